@@ -1,0 +1,1 @@
+"""Writes artifacts. Reading them is the runtime's job."""

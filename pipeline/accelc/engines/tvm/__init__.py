@@ -1,0 +1,1 @@
+"""Apache TVM: compiles a graph to native kernels."""

@@ -1,0 +1,1 @@
+"""ONNX-to-ONNX passes, and the form in which graphs are stored."""

@@ -1,0 +1,1 @@
+"""Timing, and the statistics that turn times into ratios."""

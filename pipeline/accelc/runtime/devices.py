@@ -1,0 +1,108 @@
+"""What a device is, as far as tuning and native code depend on it."""
+
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from numpy._core import _multiarray_umath
+
+from .errors import UnavailableError
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device as one provider sees it."""
+
+    name: str
+    index: int = 0
+    driver: str = ""
+    software: bool = False
+    """Whether this is a GPU interface that really computes on the CPU."""
+    versions: dict[str, str] = field(default_factory=dict)
+    """The packages that drive it, as pip names them."""
+    features: tuple[str, ...] = ()
+    """The platform and instruction sets that native code may have used."""
+    threads: int = 0
+    """For a CPU, the cores that this process may use."""
+    memory: int = 0
+    """Dedicated memory in bytes, where known."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} (software adapter)" if self.software else self.name
+
+    def changes_since(self, tuned_on: "Device") -> list[str]:
+        """The differences that make native code, caches and tuned settings from `tuned_on` unfit for this device."""
+        pairs = [
+            ("device", tuned_on.name, self.name),
+            ("driver", tuned_on.driver, self.driver),
+            ("cores", tuned_on.threads, self.threads),
+            *((package, version, self.versions.get(package)) for package, version in tuned_on.versions.items()),
+        ]
+        changes = [f"{what} was {then}, is {now}" for what, then, now in pairs if then != now]
+        if lacking := sorted(set(tuned_on.features) - set(self.features)):
+            changes.append(f"this machine lacks {', '.join(lacking)}")
+        return changes
+
+
+def cpu_device(*packages: str) -> Device:
+    """This machine's CPU, driven by the named packages."""
+    versions = {package: package_version(package) for package in packages}
+    return Device(cpu_name(), versions=versions, features=cpu_features(), threads=usable_cores())
+
+
+def package_version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError as error:
+        raise UnavailableError(f"The package {package} is not installed.", f"Run: pip install {package}") from error
+
+
+@cache
+def cpu_name() -> str:
+    if sys.platform == "win32":
+        import winreg
+
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, r"HARDWARE\DESCRIPTION\System\CentralProcessor\0") as key:
+            name = str(winreg.QueryValueEx(key, "ProcessorNameString")[0])
+    elif sys.platform == "darwin":
+        name = subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True)
+    else:
+        lines = Path("/proc/cpuinfo").read_text(encoding="utf-8", errors="replace").splitlines()
+        name = next((line.partition(":")[2] for line in lines if line.startswith("model name")), platform.machine())
+    return " ".join(name.split())
+
+
+# Names that every supported NumPy reports alike; its other names come and go between releases.
+_INSTRUCTION_SETS = (
+    *("AVX", "AVX2", "FMA3", "F16C", "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL", "AVX512VBMI", "AVX512VNNI"),
+    *("AVX512FP16", "ASIMD", "ASIMDHP", "ASIMDDP", "SVE"),
+)
+
+
+@cache
+def cpu_features() -> tuple[str, ...]:
+    present: dict[str, bool] = vars(_multiarray_umath)["__cpu_features__"]
+    system = f"{sys.platform}-{platform.machine()}".lower()
+    return (system, *(name.lower() for name in _INSTRUCTION_SETS if present.get(name)))
+
+
+def usable_cores() -> int:
+    """The cores left to this process by its affinity and its container, counting hyperthreads once on Linux."""
+    if sys.platform == "linux":
+        cores = len({_core_of(cpu) for cpu in os.sched_getaffinity(0)})
+        limit = Path("/sys/fs/cgroup/cpu.max")
+        quota, period = limit.read_text().split() if limit.exists() else ("max", "")
+        return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))
+    else:  # noqa: RET505 (mypy reads platform checks only as branches)
+        return os.cpu_count() or 1
+
+
+def _core_of(cpu: int) -> str:
+    siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+    return siblings.read_text() if siblings.exists() else str(cpu)

@@ -1,0 +1,93 @@
+"""The contract that every engine meets, so that what is timed is what ships."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from .devices import Device
+from .errors import UnavailableError
+from .tensors import Array, Arrays
+
+Settings = dict[str, bool | int | float | str]
+"""Under accelc's own keys; each runner spells them as its engine wants."""
+
+Buffer = Any
+"""A tensor in device memory. Only the runner that made it may look inside."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything needed to run a graph. Paths are relative to one root folder, with forward slashes."""
+
+    engine: str
+    provider: str
+    graph: str
+    device_index: int = 0
+    settings: Settings = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    """Native code, packed weights and caches, by the role that the runner knows them under."""
+
+
+class Runner(ABC):
+    """One graph, loaded on one device.
+
+    A runner raises `UnavailableError` rather than compute anywhere but on the plan's device, and `EngineError` when
+    its engine fails. It never writes under `root`. `run` may be called from several threads at once.
+    """
+
+    @abstractmethod
+    def __init__(self, root: Path, plan: Plan) -> None: ...
+
+    @classmethod
+    @abstractmethod
+    def devices(cls, provider: str) -> list[Device]:
+        """The provider's devices, the most capable first. Raises `UnavailableError`, with the cause, if it has none."""
+
+    @abstractmethod
+    def run(self, feeds: Arrays) -> dict[str, Array]:
+        """Runs on valid, contiguous inputs. The outputs come in the graph's order, and belong to the caller."""
+
+    @abstractmethod
+    def upload(self, array: Array) -> Buffer:
+        """Copies an array to the device."""
+
+    @abstractmethod
+    def run_on_device(self, feeds: Mapping[str, Buffer]) -> dict[str, Buffer]:
+        """Runs without touching the host. The outputs are new buffers, fit to be fed back as inputs."""
+
+    @abstractmethod
+    def download(self, buffer: Buffer) -> Array:
+        """Waits for the device, and copies a buffer to the host."""
+
+    def cpu_nodes(self) -> dict[str, int]:
+        """How many operators of each type a GPU provider left on the CPU."""
+        return {}
+
+    def save_caches(self, folder: Path) -> dict[str, Path]:
+        """Writes into `folder` what the engine has tuned or compiled while running, by its role in `Plan.files`."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027 (most engines free everything with their last reference)
+        """Frees the device and any temporary files."""
+
+
+RUNNERS = {
+    "ort": ".runners.ort:OrtRunner",
+    "openvino": ".runners.ort:OrtRunner",
+    "tvm": ".runners.tvm:TvmRunner",
+    "tinygrad": ".runners.tinygrad:TinygradRunner",
+}
+
+
+def runner_class(engine: str) -> type[Runner]:
+    if engine not in RUNNERS:
+        raise UnavailableError(f"This release of accelc has no engine {engine!r}.", "Upgrade accelc.")
+    module, _, name = RUNNERS[engine].partition(":")
+    try:
+        found: type[Runner] = getattr(import_module(module, __package__), name)
+    except ImportError as error:
+        raise UnavailableError(f"The {engine} engine cannot be imported: {error}") from error
+    return found

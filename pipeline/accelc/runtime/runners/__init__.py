@@ -1,0 +1,1 @@
+"""One runner for each engine, imported on first use."""

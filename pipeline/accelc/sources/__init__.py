@@ -1,0 +1,1 @@
+"""Models as people have them, each turned into a canonical ONNX graph with reference outputs."""

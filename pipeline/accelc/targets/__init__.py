@@ -1,0 +1,1 @@
+"""Kinds of device, as users name them."""

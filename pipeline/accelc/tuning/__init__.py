@@ -1,0 +1,1 @@
+"""The search for the fastest correct candidate, and its log."""

@@ -1,0 +1,1 @@
+"""Child processes with deadlines, in which all vendor code runs."""
