@@ -130,7 +130,9 @@ def _structure_hash(model: ir.Model) -> str:
     opaque = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS, ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
     parts: list[object] = [(describe(value), str(value.dtype), str(value.shape)) for value in model.graph.inputs]
     for node in model.graph.all_nodes():
-        attributes = sorted((name, str(item.value)) for name, item in node.attributes.items() if item.type not in opaque)
+        attributes = sorted(
+            (name, str(item.value)) for name, item in node.attributes.items() if item.type not in opaque
+        )
         parts.append((node.domain, node.op_type, attributes, [describe(v) for v in (*node.inputs, *node.outputs)]))
     parts.append([describe(value) for value in model.graph.outputs])
     return short_hash(repr(parts))

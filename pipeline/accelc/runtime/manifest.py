@@ -1,0 +1,170 @@
+"""What an artifact says about itself."""
+
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+from .devices import Device
+from .errors import InputError
+from .records import from_json, parse_json
+from .runner import Plan, Settings
+from .tensors import AxisRange, Shape, Signature, TensorSpec
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+Status = Literal["ok", "wrong", "failed", "unavailable", "skipped"]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    """Short, and fit to name a folder."""
+    framework: str
+    framework_version: str
+    fingerprint: str
+    """Changes with the model's weights or code, and not with the shapes that it is exported for."""
+    spec: str | None = None
+    """The MODEL argument that gives this model on any machine, if there is one. Never a path."""
+    random_weights: bool = False
+    generated_inputs: bool = False
+    classes: tuple[str, ...] = ()
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    """How an image becomes an input, where that is known."""
+
+
+@dataclass(frozen=True)
+class StoredExport:
+    """The canonical graph for one set of shapes, and the samples that its variants are checked on."""
+
+    graph: str
+    samples: str
+    signature: Signature
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """How many times faster, with a 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one competitor did. Times and ratios are present only if it was right."""
+
+    engine: str
+    provider: str
+    status: Status
+    label: str = ""
+    """How it differs from its engine's defaults."""
+    reason: str | None = None
+    error: float | None = None
+    median_ms: float | None = None
+    p90_ms: float | None = None
+    p99_ms: float | None = None
+    load_ms: float | None = None
+    first_call_ms: float | None = None
+    over_framework: Ratio | None = None
+    over_default: Ratio | None = None
+    cpu_nodes: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """The final race, whose times can be compared with each other and with nothing else."""
+
+    date: str
+    machine: str
+    search_seconds: float
+    winner: Outcome
+    framework: Outcome | None = None
+    finalists: tuple[Outcome, ...] = ()
+    """The others in the final race, the default among them unless it won."""
+    eliminated: tuple[Outcome, ...] = ()
+    """Those that lost, failed or were skipped before it."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One target, device, precision and set of shapes."""
+
+    name: str
+    target: str
+    device: str | None
+    engine: str
+    provider: str
+    precision: str
+    shapes: dict[str, Shape]
+    status: Literal["tuned", "prepared"]
+    graph: str
+    untuned: Plan
+    """The target's graph with default settings, for a device or versions other than those in `tuned_on`."""
+    tolerance: float
+    error: float
+    cpu_nodes: tuple[str, ...] = ()
+    settings: Settings = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    needs: tuple[str, ...] = ()
+    """Every file that this variant reads, tuned or untuned."""
+    tuned_on: Device | None = None
+    measurements: Measurements | None = None
+
+    def plan(self, device: Device) -> Plan:
+        return Plan(self.engine, self.provider, self.graph, device.index, self.settings, self.files)
+
+
+@dataclass(frozen=True)
+class Checksum:
+    sha256: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    accelc_version: str
+    model: ModelInfo
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    ranges: dict[str, AxisRange]
+    exports: tuple[StoredExport, ...]
+    variants: tuple[Variant, ...]
+    files: dict[str, Checksum]
+
+    def export_of(self, variant: Variant) -> StoredExport:
+        return next(export for export in self.exports if export.signature.shapes == variant.shapes)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        problem = f"is not an artifact: it has no {MANIFEST}" if folder.exists() else "does not exist"
+        raise InputError(f"{folder} {problem}.", "`accelc compile MODEL` makes an artifact.")
+    try:
+        data = parse_json(path.read_bytes())
+        version = data.get("format_version") if isinstance(data, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this accelc reads up to {FORMAT_VERSION}.", "Upgrade accelc."
+            )
+        manifest = from_json(Manifest, data)
+        _check_references(manifest)
+    except ValueError as error:
+        raise InputError(f"{path} is not a valid accelc manifest: {error}.") from error
+    return manifest
+
+
+def _check_references(manifest: Manifest) -> None:
+    for name in manifest.files:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or {"\\", ":"} & set(name):
+            raise ValueError(f"the path {name!r} leaves the artifact")
+    used = [name for export in manifest.exports for name in (export.graph, export.samples)]
+    for variant in manifest.variants:
+        if all(export.signature.shapes != variant.shapes for export in manifest.exports):
+            raise ValueError(f"no export has the shapes of variant {variant.name!r}")
+        used += [variant.graph, variant.untuned.graph, *variant.files.values(), *variant.needs]
+    if unlisted := [name for name in used if name not in manifest.files]:
+        raise ValueError(f"{unlisted[0]!r} is used but not listed among the files")

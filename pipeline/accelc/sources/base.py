@@ -1,0 +1,53 @@
+"""What the rest of accelc asks of a model, whatever its kind."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from accelc.graph.store import Graph
+from accelc.measure.timing import Timer
+from accelc.runtime.compare import DEFAULT_TOLERANCE
+from accelc.runtime.manifest import ModelInfo
+from accelc.runtime.tensors import Arrays, Sample, Signature
+from accelc.workers.worker import DEFAULT_TIMEOUT
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """The command line's options of the same names. `shapes` and `dynamic` are as the user typed them."""
+
+    weights: Path | None = None
+    random_weights: bool = False
+    trust: bool = False
+    shapes: tuple[str, ...] = ()
+    batch: tuple[int, ...] = ()
+    dynamic: tuple[str, ...] = ()
+    inputs: Path | None = None
+    tolerance: float = DEFAULT_TOLERANCE
+    timeout: float = DEFAULT_TIMEOUT
+
+
+@dataclass(frozen=True)
+class Export:
+    """The canonical graph for one set of shapes."""
+
+    graph: Graph
+    signature: Signature
+    samples: tuple[Sample, ...]
+    """The first is the one that is timed. Where an axis is dynamic, they cover several sizes."""
+
+
+class Source(Protocol):
+    """A model that is loaded in its own framework."""
+
+    @property
+    def info(self) -> ModelInfo: ...
+
+    @property
+    def exports(self) -> tuple[Export, ...]:
+        """One for each set of shapes that was asked for, each already checked against the framework."""
+
+    def timer(self, feeds: Arrays) -> Timer:
+        """Times the framework itself, on the CPU, NumPy in and out."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,15 @@
+"""This machine's own processor."""
+
+from accelc.engines import openvino, ort
+from accelc.engines.tvm.space import cpu_space
+from accelc.targets.base import Route, Target
+
+CPU = Target(
+    name="cpu",
+    routes=(
+        Route("ort", "cpu", ("onnxruntime",), ort.cpu_space),
+        Route("openvino", "openvino", ("onnxruntime", "onnxruntime-ep-openvino"), openvino.cpu_space),
+        Route("tvm", "llvm", ("apache-tvm", "apache-tvm-ffi"), lambda device, _: cpu_space(device)),
+    ),
+    untuned=ort.CPU_DEFAULT,
+)

@@ -1,0 +1,221 @@
+"""The caller's end of a worker: a child process that runs functions under deadlines."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Generic, Self, TypeVar, TypeVarTuple, cast
+
+from accelc.files import File, Files, atomic_write
+from accelc.runtime.errors import AccelcWarning, EngineError, UnavailableError
+from accelc.workers import protocol, server
+from accelc.workers.interpreter import THIS_PYTHON, Interpreter
+from accelc.workers.protocol import Handle, Reply, Request
+
+Kept = TypeVar("Kept")
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_TIMEOUT = 600.0
+_CHUNK_BYTES = 4 << 20
+_EXIT_SECONDS = 5
+
+
+class WorkerDiedError(EngineError):
+    """The worker crashed, or could no longer be understood."""
+
+
+class DeadlineError(EngineError):
+    """The worker did not answer in time, and was killed."""
+
+
+class Worker:
+    """Functions are sent by name and arguments by value, so both must be importable in the worker's interpreter.
+
+    `timeout` bounds each call, in seconds, and may be changed between calls. A worker serves one thread at a time.
+    """
+
+    def __init__(self, interpreter: Interpreter = THIS_PYTHON, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self.timeout = timeout
+        self._interpreter = interpreter
+        self._held: dict[str, str] = {}
+        self._greeted = False
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the worker)
+        command, self._preamble = interpreter.launch()
+        # NumPy's BLAS would start a spinning thread for each core, and no engine uses it.
+        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **interpreter.environment}
+        environment |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        try:
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log,
+                env=environment, start_new_session=True,
+            )  # fmt: skip
+        except OSError as error:
+            self._log.close()
+            raise UnavailableError(f"Cannot start {command[0]}: {error.strerror}.") from error
+        self._requests = cast(IO[bytes], self._process.stdin)
+        self._replies = cast(IO[bytes], self._process.stdout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def call(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        return cast(Result, self._ask(Request(function, arguments, "call")))
+
+    def keep(self, factory: Callable[[*Arguments], Kept], *arguments: *Arguments) -> "Remote[Kept]":
+        """Makes an object that stays in the worker."""
+        return Remote(self, self._ask(Request(factory, arguments, "keep")))
+
+    def stream(
+        self, consume: Callable[[Result], object], function: Callable[[*Arguments], Iterable[Result]],
+        *arguments: *Arguments,
+    ) -> None:  # fmt: skip
+        """Hands each item to `consume` as the worker yields it, so that a later crash loses none."""
+        self._ask(Request(function, arguments, "stream"), consume)
+
+    def put(self, files: Files) -> None:
+        """Lays files out in the worker's `scratch_folder`, sending only those whose content it lacks."""
+        for name, file in files.items():
+            if self._held.get(name) != file.sha256:
+                with file.path.open("rb") as stream:
+                    for offset in range(0, max(1, file.path.stat().st_size), _CHUNK_BYTES):
+                        self.call(server.write_chunk, name, offset, stream.read(_CHUNK_BYTES))
+                self._held[name] = file.sha256
+
+    def get(self, name: str, destination: Path) -> File:
+        """Fetches a file from the worker's `scratch_folder`."""
+        with atomic_write(destination) as partial, partial.open("wb") as stream:
+            self.stream(stream.write, server.read_chunks, name, _CHUNK_BYTES)
+        return File.at(destination)
+
+    def output(self) -> str:
+        """All that the worker has printed, from Python or native code."""
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace").replace("\0", "").strip()
+
+    def close(self) -> None:
+        if self._log.closed:
+            return
+        with suppress(OSError):  # a dead worker's pipe cannot be flushed
+            self._requests.close()  # the worker's lifeline sees this, and tidies up
+        try:
+            self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._kill()
+            self._process.wait()
+        if logger.isEnabledFor(logging.DEBUG) and (output := self.output()):
+            logger.debug("Output of a worker in %s:\n%s", self._interpreter.name, output)
+        self._replies.close()
+        self._log.close()
+
+    def _ask(self, request: Request, consume: Callable[[Any], object] = lambda _: None) -> Any:
+        if self._log.closed:
+            raise WorkerDiedError("The worker has ended.")
+        with self._deadline():
+            self._greet()
+            protocol.send(self._requests, request)
+            while True:
+                reply: Reply = protocol.receive(self._replies)
+                if reply.kind == "item":
+                    consume(reply.value)
+                elif reply.kind == "warning":
+                    warnings.warn(reply.value, AccelcWarning, stacklevel=3)
+                else:
+                    break
+        if reply.kind == "error":
+            raise reply.value
+        return reply.value
+
+    def _greet(self) -> None:
+        if not self._greeted:
+            self._requests.write(self._preamble)
+            self._requests.flush()
+            if protocol.GREETING not in self._replies:  # skips whatever a launcher prints first
+                raise EOFError
+            self._greeted = True
+
+    @contextmanager
+    def _deadline(self) -> Iterator[None]:
+        """Killing the worker is the one way, on every system, to end a blocked read or write."""
+        overdue = threading.Event()
+
+        def expire() -> None:
+            overdue.set()
+            self._kill()
+
+        timer = threading.Timer(min(self.timeout, threading.TIMEOUT_MAX), expire)
+        timer.start()
+        try:
+            yield
+        except BaseException as error:
+            timer.cancel()
+            failure = self._explain(error, overdue.is_set())
+            self._kill()  # the conversation broke off in the middle, so it cannot go on
+            self.close()
+            if failure is None:
+                raise
+            raise failure from None
+        timer.cancel()
+
+    def _explain(self, error: BaseException, overdue: bool) -> EngineError | None:
+        if overdue:
+            return DeadlineError(
+                f"No answer within {self.timeout:.3g} s.", "If it is only slow, raise --trial-timeout."
+            )
+        if isinstance(error, protocol.GarbledError):
+            return WorkerDiedError(f"The worker wrote rubbish in place of an answer ({error}).")
+        if not isinstance(error, EOFError | OSError):
+            return None
+        try:
+            status = self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            return None if isinstance(error, OSError) else WorkerDiedError("The worker closed its output.")
+        return _crash(status, self.output())
+
+    def _kill(self) -> None:
+        if self._process.poll() is not None:
+            return
+        if sys.platform == "win32":
+            self._process.kill()
+        else:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+
+@dataclass(frozen=True)
+class Remote(Generic[Kept]):
+    """An object in a worker."""
+
+    worker: Worker
+    handle: Handle
+
+    def call(self, function: Callable[[Kept, *Arguments], Result], *arguments: *Arguments) -> Result:
+        """Calls `function` there, with the object as its first argument."""
+        return self.worker.call(function, cast(Kept, self.handle), *arguments)
+
+
+def _crash(status: int, output: str) -> WorkerDiedError:
+    hint = "Run with --verbose for its output. If a driver is at fault, another version of it may help."
+    if status >= 0:
+        how = f"exit code {status:#010x}" if status > 0xFFFF else f"exit code {status}"
+    else:
+        how = f"signal {signal.Signals(-status).name if -status in list(signal.Signals) else -status}"
+        if how.endswith("SIGKILL"):
+            hint = "The system does that when memory runs out; a smaller batch may fit."
+    last_words = output.partition("Fatal Python error")[0].strip().splitlines()[-1:]
+    return WorkerDiedError(
+        f"The worker died with {how}{''.join(f': {line[:300]}' for line in last_words) or '.'}", hint
+    )
