@@ -1,1 +1,1 @@
-"""Apache TVM: compiles a graph to native kernels."""
+"""Compiles a graph for the CPU with Apache TVM. Only `space`, `compiler` and `cpu` can be imported without it."""

@@ -1,0 +1,136 @@
+; The thread pool that runs a program's phases. It is LLVM IR because TIR has no atomic operations on the CPU.
+;
+; The leader deals each phase's tasks out evenly, so that a thread tends to get the rows that are in its cache. A thread
+; that runs out takes from the others: the work gets done even if a helper is asleep, or has lost its core.
+
+%Phase = type { ptr, i64, ptr }                   ; function, tasks, its tensors' addresses
+%Program = type { i64, ptr, i64, [0 x %Phase] }   ; phases, the threads' workspaces, bytes in each
+%Line = type { i64, [7 x i64] }                   ; a word with a cache line to itself
+%Pool = type { %Line, %Line, [0 x %Line] }        ; running program, unfinished tasks, each thread's share
+%Any = type { i64, i64 }                          ; an argument from Python: type, value
+
+; A share is one word, phase:16 end:24 next:24, so that a single addition claims a task and says what it is.
+define internal i1 @holds_task(i64 %share) {
+  %next = trunc i64 %share to i24
+  %shifted = lshr i64 %share, 24
+  %end = trunc i64 %shifted to i24
+  %holds = icmp ult i24 %next, %end
+  ret i1 %holds
+}
+
+; Runs one task, from this thread's share or else from another's. False if there was none.
+define internal i1 @work(ptr %pool, i64 %threads, i64 %me) {
+entry:
+  br label %look
+look:
+  %step = phi i64 [ 0, %entry ], [ %further, %move_on ]
+  %ahead = add i64 %me, %step
+  %owner = urem i64 %ahead, %threads
+  %share = getelementptr %Pool, ptr %pool, i64 0, i32 2, i64 %owner
+  %seen = load atomic i64, ptr %share monotonic, align 8
+  %promising = call i1 @holds_task(i64 %seen)
+  br i1 %promising, label %claim, label %move_on
+claim:
+  %claimed = atomicrmw add ptr %share, i64 1 acquire
+  %mine = call i1 @holds_task(i64 %claimed)
+  br i1 %mine, label %run, label %move_on
+move_on:
+  %further = add i64 %step, 1
+  %more = icmp ult i64 %further, %threads
+  br i1 %more, label %look, label %idle
+idle:
+  PAUSE
+  ret i1 false
+run:
+  %program = load atomic ptr, ptr %pool monotonic, align 8
+  %header = load { i64, ptr, i64 }, ptr %program
+  %workspaces = extractvalue { i64, ptr, i64 } %header, 1
+  %bytes = extractvalue { i64, ptr, i64 } %header, 2
+  %skipped = mul i64 %me, %bytes
+  %workspace = getelementptr i8, ptr %workspaces, i64 %skipped
+  %number = lshr i64 %claimed, 48
+  %entry_of_phase = getelementptr %Program, ptr %program, i64 0, i32 3, i64 %number
+  %phase = load %Phase, ptr %entry_of_phase
+  %function = extractvalue %Phase %phase, 0
+  %tensors = extractvalue %Phase %phase, 2
+  %task = and i64 %claimed, 16777215
+  call void %function(ptr %tensors, i64 %task, ptr %workspace)
+  %unfinished = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %before = atomicrmw sub ptr %unfinished, i64 1 release
+  ret i1 true
+}
+
+define internal i64 @argument(ptr %arguments, i64 %position) {
+  %address = getelementptr %Any, ptr %arguments, i64 %position, i32 1
+  %value = load i64, ptr %address
+  ret i64 %value
+}
+
+; lead(pool, threads, program) runs a program to its end, as thread 0.
+define dllexport i32 @__tvm_ffi_lead(ptr %self, ptr %arguments, i32 %count, ptr %result) {
+entry:
+  %pool_address = call i64 @argument(ptr %arguments, i64 0)
+  %threads = call i64 @argument(ptr %arguments, i64 1)
+  %program_address = call i64 @argument(ptr %arguments, i64 2)
+  %pool = inttoptr i64 %pool_address to ptr
+  %program = inttoptr i64 %program_address to ptr
+  %unfinished = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %phases = load i64, ptr %program
+  store atomic ptr %program, ptr %pool monotonic, align 8
+  br label %next_phase
+next_phase:
+  %number = phi i64 [ 0, %entry ], [ %following, %wait ]
+  %remaining = icmp ult i64 %number, %phases
+  br i1 %remaining, label %open, label %done
+open:
+  %following = add i64 %number, 1
+  %tasks_address = getelementptr %Program, ptr %program, i64 0, i32 3, i64 %number, i32 1
+  %tasks = load i64, ptr %tasks_address
+  %label = shl i64 %number, 48
+  store atomic i64 %tasks, ptr %unfinished monotonic, align 8
+  br label %deal
+deal:                                             ; the last thread first, so that none finds only another's share
+  %left = phi i64 [ %threads, %open ], [ %owner, %deal ]
+  %end = phi i64 [ %tasks, %open ], [ %begin, %deal ]
+  %owner = sub i64 %left, 1
+  %even = udiv i64 %end, %left
+  %begin = sub i64 %end, %even
+  %end_field = shl i64 %end, 24
+  %range = or i64 %end_field, %begin
+  %word = or i64 %label, %range
+  %share = getelementptr %Pool, ptr %pool, i64 0, i32 2, i64 %owner
+  store atomic i64 %word, ptr %share release, align 8
+  %dealt = icmp eq i64 %owner, 0
+  br i1 %dealt, label %wait, label %deal
+wait:
+  %worked = call i1 @work(ptr %pool, i64 %threads, i64 0)
+  %open_tasks = load atomic i64, ptr %unfinished acquire, align 8
+  %finished = icmp eq i64 %open_tasks, 0
+  br i1 %finished, label %next_phase, label %wait
+done:
+  store atomic ptr null, ptr %pool monotonic, align 8
+  ret i32 0
+}
+
+; assist(pool, threads, me, patience) takes tasks until it has looked `patience` times and found no program running.
+define dllexport i32 @__tvm_ffi_assist(ptr %self, ptr %arguments, i32 %count, ptr %result) {
+entry:
+  %pool_address = call i64 @argument(ptr %arguments, i64 0)
+  %threads = call i64 @argument(ptr %arguments, i64 1)
+  %me = call i64 @argument(ptr %arguments, i64 2)
+  %patience = call i64 @argument(ptr %arguments, i64 3)
+  %pool = inttoptr i64 %pool_address to ptr
+  br label %spin
+spin:
+  %looks = phi i64 [ 0, %entry ], [ %in_vain, %spin ]
+  %worked = call i1 @work(ptr %pool, i64 %threads, i64 %me)
+  %program = load atomic ptr, ptr %pool monotonic, align 8
+  %running = icmp ne ptr %program, null
+  %busy = or i1 %worked, %running
+  %one_more = add i64 %looks, 1
+  %in_vain = select i1 %busy, i64 0, i64 %one_more
+  %patient = icmp ult i64 %in_vain, %patience
+  br i1 %patient, label %spin, label %done
+done:
+  ret i32 0
+}

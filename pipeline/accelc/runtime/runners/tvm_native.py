@@ -1,0 +1,127 @@
+"""Loads the TVM engine's object code without a linker, and runs it on a pool of threads."""
+
+import queue
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from ..errors import EngineError, UnavailableError
+from ..tensors import Array
+
+ALIGNMENT = 64
+_PATIENCE = 50_000
+"""How often a helper looks for the next call before it sleeps: for a few milliseconds."""
+
+
+def import_without_torch(name: str) -> Any:
+    """TVM's packages import PyTorch wherever it is installed, which takes seconds, but work as well without it."""
+    modules: dict[str, Any] = sys.modules
+    hide = name not in modules and "torch" not in modules
+    if hide:
+        modules["torch"] = None
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise UnavailableError(f"The tvm engine cannot be imported: {error}", "Reinstall its packages.") from error
+    finally:
+        if hide:
+            del modules["torch"]
+
+
+def allocate(size: int) -> Array:
+    """Bytes that start at a cache line."""
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size]
+
+
+def _load(objects: Sequence[bytes]) -> Any:
+    try:
+        return import_without_torch("tvm_ffi_orcjit").default_session().load_module(objects)
+    except RuntimeError as error:
+        raise EngineError(f"TVM's compiled code cannot be loaded: {error}", "Compile the model again.") from error
+
+
+class Library:
+    """Object files in memory. Their functions stay at `addresses` for as long as this lives."""
+
+    def __init__(self, objects: Sequence[bytes], functions: int) -> None:
+        self._module = _load(objects)
+        addresses = np.zeros(functions, np.int64)
+        self._module["locate"](addresses.ctypes.data)
+        self.addresses: list[int] = addresses.tolist()
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function to call once for each task, on any thread, after the call before it has ended."""
+
+    function: int
+    tasks: int
+    tensors: Sequence[int]
+    """Addresses, like `function`."""
+
+
+class Program:
+    """Calls, laid out as the pool reads them."""
+
+    def __init__(self, calls: Sequence[Call], workspaces: Array) -> None:
+        self._workspaces = workspaces
+        self._tensors = [np.array(call.tensors, np.int64) for call in calls]
+        words = [len(calls), workspaces.ctypes.data, workspaces.shape[1]]
+        for call, tensors in zip(calls, self._tensors, strict=True):
+            words += [call.function, call.tasks, tensors.ctypes.data]
+        self._words = np.array(words, np.int64)
+        self.address = self._words.ctypes.data
+
+
+class Pool:
+    """The calling thread and its helpers. Runs one program at a time."""
+
+    def __init__(self, code: bytes, threads: int) -> None:
+        module = _load([code])
+        self._lead = module["lead"]
+        self._threads = threads
+        self._state = allocate((2 + threads) * ALIGNMENT)
+        self._state.fill(0)
+        self._address = self._state.ctypes.data
+        helpers = [_Helper(module["assist"], self._state, threads, number) for number in range(1, threads)]
+        self._alarms = [helper.alarm for helper in helpers]
+        self.close = weakref.finalize(self, _stop, helpers)
+
+    def workspaces(self, size: int) -> Array:
+        """`size` bytes for each thread."""
+        size += -size % ALIGNMENT
+        return allocate(self._threads * size).reshape(self._threads, size)
+
+    def run(self, program: Program) -> None:
+        for alarm in self._alarms:
+            if alarm.empty():
+                alarm.put(True)
+        self._lead(self._address, self._threads, program.address)
+
+
+class _Helper(threading.Thread):
+    def __init__(self, assist: Any, state: Array, threads: int, number: int) -> None:
+        super().__init__(name=f"accelc-tvm-{number}", daemon=True)
+        self.alarm: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._assist = lambda: assist(state.ctypes.data, threads, number, _PATIENCE)
+        self.start()
+
+    def run(self) -> None:
+        while self.alarm.get():
+            self._assist()
+
+
+def _stop(helpers: Sequence[_Helper]) -> None:
+    for helper in helpers:
+        helper.alarm.put(False)
+    for helper in helpers:
+        if helper is not threading.current_thread():  # the garbage collector may call this on any thread
+            helper.join()
