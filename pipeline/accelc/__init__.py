@@ -1,3 +1,50 @@
-"""Finds the fastest correct way to run a model on each device, and ships it as an artifact."""
+"""Finds the fastest correct way to run a model on each device, and ships it as an artifact.
+
+artifact = accelc.compile(model, example_inputs, target="cpu", out="artifacts/net")
+outputs = accelc.load("artifacts/net").run({"x": array})
+"""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError, EngineError, InputError, UnavailableError
+
+if TYPE_CHECKING:
+    from accelc.artifact.stored import Artifact
+    from accelc.compiling import compile, tune
+    from accelc.loading import load
+    from accelc.runtime.session import Session
 
 __version__ = "0.1.0"
+__all__ = [
+    "AccelcError",
+    "AccelcWarning",
+    "Artifact",
+    "CheckError",
+    "EngineError",
+    "InputError",
+    "Session",
+    "UnavailableError",
+    "compile",
+    "load",
+    "tune",
+]
+
+# ONNX Runtime reads this once, when it loads, and an exporter may load it before any runner does.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+_IMPORTED_ON_FIRST_USE = {
+    "Artifact": "accelc.artifact.stored",
+    "Session": "accelc.runtime.session",
+    "compile": "accelc.compiling",
+    "load": "accelc.loading",
+    "tune": "accelc.compiling",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _IMPORTED_ON_FIRST_USE:
+            raise AttributeError(f"module 'accelc' has no attribute {name!r}")
+        return getattr(import_module(_IMPORTED_ON_FIRST_USE[name]), name)

@@ -4,10 +4,12 @@ import hashlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+from accelc.runtime.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class File:
 
 Files = Mapping[str, File]
 """A folder in waiting: each relative name, with forward slashes, and where its content lies now."""
+
+
+def files_in(folder: Path, manifest: Manifest, names: Iterable[str]) -> dict[str, File]:
+    return {name: File(folder / name, manifest.files[name].sha256) for name in names}
 
 
 def short_hash(text: str) -> str:

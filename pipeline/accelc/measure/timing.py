@@ -74,9 +74,12 @@ class Race(Generic[Key]):
                 try:
                     self.rounds.setdefault(key, []).append(self._turn(key))
                 except AccelcError as error:
-                    self.failures[key] = error
-                    del self.rounds[key]
+                    self.disqualify(key, error)
             self._finished += 1
+
+    def disqualify(self, key: Key, error: AccelcError) -> None:
+        self.failures[key] = error
+        self.rounds.pop(key, None)
 
     def _turn(self, key: Key) -> list[float]:
         if key not in self._steady:

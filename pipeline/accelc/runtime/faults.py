@@ -1,11 +1,11 @@
-"""Puts what engines and drivers throw into a few readable words."""
+"""Puts what engines, drivers and file systems throw into a few readable words."""
 
 import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .errors import AccelcError, EngineError
+from .errors import AccelcError, EngineError, InputError
 
 _LONGEST_MESSAGE = 600
 
@@ -38,3 +38,17 @@ def message_of(error: BaseException) -> str:
 
 def is_disk_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC))
+
+
+def file_error(error: OSError) -> InputError:
+    where = f"{error.filename}: " if error.filename else ""
+    hint = "Free some space and run the command again; earlier results are unharmed." if is_disk_full(error) else None
+    return InputError(f"{where}{error.strerror or error}.", hint)
+
+
+@contextmanager
+def file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise file_error(error) from error

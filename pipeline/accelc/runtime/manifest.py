@@ -1,12 +1,15 @@
 """What an artifact says about itself."""
 
+import hashlib
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from .devices import Device
 from .errors import InputError
-from .records import from_json, parse_json
+from .records import from_json
 from .runner import Plan, Settings
 from .tensors import AxisRange, Shape, Signature, TensorSpec
 
@@ -100,20 +103,20 @@ class Variant:
     shapes: dict[str, Shape]
     status: Literal["tuned", "prepared"]
     graph: str
-    untuned: Plan
-    """The target's graph with default settings, for a device or versions other than those in `tuned_on`."""
+    untuned: tuple[Plan, ...]
+    """Ways to run on the target with default settings, for a device or versions other than those in `tuned_on`."""
     tolerance: float
     error: float
     cpu_nodes: tuple[str, ...] = ()
+    cpu_node_counts: dict[str, int] = field(default_factory=dict)
     settings: Settings = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
     needs: tuple[str, ...] = ()
-    """Every file that this variant reads, tuned or untuned."""
     tuned_on: Device | None = None
     measurements: Measurements | None = None
 
     def plan(self, device: Device) -> Plan:
-        return Plan(self.engine, self.provider, self.graph, device.index, self.settings, self.files)
+        return Plan(self.engine, self.provider, self.graph, device.index, self.settings, self.files, self.needs)
 
 
 @dataclass(frozen=True)
@@ -144,7 +147,7 @@ def read_manifest(folder: Path) -> Manifest:
         problem = f"is not an artifact: it has no {MANIFEST}" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {problem}.", "`accelc compile MODEL` makes an artifact.")
     try:
-        data = parse_json(path.read_bytes())
+        data = json.loads(path.read_bytes())  # from bytes, it also takes a byte-order mark and UTF-16
         version = data.get("format_version") if isinstance(data, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise InputError(
@@ -157,14 +160,28 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
+def verify_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+    hint = "Copy the artifact again, or compile it anew."
+    for name in names:
+        path = folder / name
+        if not path.is_file():
+            raise InputError(f"{path} is missing.", hint)
+        with path.open("rb") as stream:
+            if hashlib.file_digest(stream, "sha256").hexdigest() != manifest.files[name].sha256:
+                raise InputError(f"{path} has changed since the artifact was written.", hint)
+
+
 def _check_references(manifest: Manifest) -> None:
     for name in manifest.files:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or {"\\", ":"} & set(name):
             raise ValueError(f"the path {name!r} leaves the artifact")
+    if not manifest.variants:
+        raise ValueError("it has no variant")
     used = [name for export in manifest.exports for name in (export.graph, export.samples)]
     for variant in manifest.variants:
         if all(export.signature.shapes != variant.shapes for export in manifest.exports):
             raise ValueError(f"no export has the shapes of variant {variant.name!r}")
-        used += [variant.graph, variant.untuned.graph, *variant.files.values(), *variant.needs]
+        for plan in (variant, *variant.untuned):
+            used += [plan.graph, *plan.files.values(), *plan.needs]
     if unlisted := [name for name in used if name not in manifest.files]:
         raise ValueError(f"{unlisted[0]!r} is used but not listed among the files")

@@ -29,11 +29,6 @@ def from_json(kind: type[Record], data: Any) -> Record:
     return cast(Record, _read(kind, data, kind.__name__.lower()))
 
 
-def parse_json(content: bytes) -> Any:
-    """Also takes JSON as Windows editors save it: with a byte-order mark, or in UTF-16."""
-    return json.loads(content)
-
-
 _hints = cache(get_type_hints)
 
 

@@ -29,6 +29,8 @@ class Plan:
     settings: Settings = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
     """Native code, packed weights and caches, by the role that the runner knows them under."""
+    needs: tuple[str, ...] = ()
+    """Every file that the runner will read, the graph's weights among them."""
 
 
 class Runner(ABC):

@@ -1,5 +1,6 @@
 """A runner that lives in a worker, driven from here."""
 
+import math
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -21,9 +22,14 @@ class RemoteRunner:
     """Loads a plan in a worker of its own. `files` holds every file that the plan needs."""
 
     def __init__(
-        self, plan: Plan, files: Files, interpreter: Interpreter = THIS_PYTHON, timeout: float = DEFAULT_TIMEOUT
+        self,
+        plan: Plan,
+        files: Files,
+        interpreter: Interpreter = THIS_PYTHON,
+        timeout: float = DEFAULT_TIMEOUT,
+        not_after: float = math.inf,
     ) -> None:
-        self.worker = Worker(interpreter, timeout)
+        self.worker = Worker(interpreter, timeout, not_after)
         self._turn = threading.Lock()
         try:
             self.worker.put(files)

@@ -1,12 +1,14 @@
 """The caller's end of a worker: a child process that runs functions under deadlines."""
 
 import logging
+import math
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -39,14 +41,22 @@ class DeadlineError(EngineError):
     """The worker did not answer in time, and was killed."""
 
 
+class OutOfTimeError(DeadlineError):
+    """The worker was killed at `not_after`, through no fault of its own."""
+
+
 class Worker:
     """Functions are sent by name and arguments by value, so both must be importable in the worker's interpreter.
 
-    `timeout` bounds each call, in seconds, and may be changed between calls. A worker serves one thread at a time.
+    `timeout` bounds each call, in seconds; `not_after` bounds them all, on the monotonic clock. Both may be changed
+    between calls. A worker serves one thread at a time.
     """
 
-    def __init__(self, interpreter: Interpreter = THIS_PYTHON, timeout: float = DEFAULT_TIMEOUT) -> None:
+    def __init__(
+        self, interpreter: Interpreter = THIS_PYTHON, timeout: float = DEFAULT_TIMEOUT, not_after: float = math.inf
+    ) -> None:
         self.timeout = timeout
+        self.not_after = not_after
         self._interpreter = interpreter
         self._held: dict[str, str] = {}
         self._greeted = False
@@ -156,7 +166,7 @@ class Worker:
             overdue.set()
             self._kill()
 
-        timer = threading.Timer(min(self.timeout, threading.TIMEOUT_MAX), expire)
+        timer = threading.Timer(min(self.timeout, self.not_after - time.monotonic(), threading.TIMEOUT_MAX), expire)
         timer.start()
         try:
             yield
@@ -171,6 +181,8 @@ class Worker:
         timer.cancel()
 
     def _explain(self, error: BaseException, overdue: bool) -> EngineError | None:
+        if overdue and time.monotonic() >= self.not_after:
+            return OutOfTimeError("The budget ran out.")
         if overdue:
             return DeadlineError(
                 f"No answer within {self.timeout:.3g} s.", "If it is only slow, raise --trial-timeout."

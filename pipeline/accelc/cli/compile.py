@@ -1,0 +1,118 @@
+"""`accelc compile` and `accelc tune`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import accelc
+from accelc.cli import options
+from accelc.cli.output import console, print_json, reporting
+from accelc.cli.setup import offer_setup
+
+
+def compile_model(
+    model: Annotated[
+        str, Argument(help="A built-in name, file.py:name, hf:ORG/NAME, timm:NAME, torchvision:NAME or a model file.")
+    ],
+    targets: options.Targets = None,
+    out: Annotated[
+        Path | None, Option("--out", "-o", help="The artifact's folder.", show_default="artifacts/MODEL")
+    ] = None,
+    engine: options.Engine = None,
+    provider: options.Provider = None,
+    require_device: options.RequireDevice = False,
+    budget: options.Budget = "60s",
+    trial_timeout: options.TrialTimeout = "10m",
+    logs: options.Logs = Path("tuning_logs"),
+    fresh: options.Fresh = False,
+    weights: options.Weights = None,
+    random_weights: options.RandomWeights = False,
+    trust: options.Trust = False,
+    shapes: options.Shapes = None,
+    batch: options.Batch = None,
+    dynamic: options.Dynamic = None,
+    inputs: options.Inputs = None,
+    precision: Annotated[str, Option(help="Only fp32 so far.")] = "fp32",
+    tolerance: options.Tolerance = None,
+    yes: options.Yes = False,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Export, tune and check a model, and write an artifact."""
+    with reporting(verbose, as_json):
+        _offer_environments(targets, yes)
+        artifact = accelc.compile(
+            model,
+            target=targets,
+            out=out,
+            engine=engine,
+            provider=provider,
+            require_device=require_device,
+            budget=budget,
+            trial_timeout=trial_timeout,
+            logs=logs,
+            fresh=fresh,
+            weights=weights,
+            random_weights=random_weights,
+            trust=trust,
+            shape=shapes or (),
+            batch=batch,
+            dynamic=dynamic or (),
+            inputs=inputs,
+            precision=precision,
+            tolerance=tolerance,
+        )
+    _print(artifact, as_json)
+
+
+def tune(
+    folder: options.ArtifactFolder,
+    targets: options.Targets = None,
+    engine: options.Engine = None,
+    provider: options.Provider = None,
+    require_device: options.RequireDevice = False,
+    budget: options.Budget = "60s",
+    trial_timeout: options.TrialTimeout = "10m",
+    logs: options.Logs = Path("tuning_logs"),
+    fresh: options.Fresh = False,
+    tolerance: options.Tolerance = None,
+    yes: options.Yes = False,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Tune an artifact on this machine, without its source model."""
+    with reporting(verbose, as_json):
+        _offer_environments(targets, yes)
+        artifact = accelc.tune(
+            folder,
+            target=targets,
+            engine=engine,
+            provider=provider,
+            require_device=require_device,
+            budget=budget,
+            trial_timeout=trial_timeout,
+            logs=logs,
+            fresh=fresh,
+            tolerance=tolerance,
+        )
+    _print(artifact, as_json)
+
+
+def _offer_environments(names: list[str] | None, yes: bool) -> None:
+    from accelc.targets.registry import parse_target
+    from accelc.targets.survey import survey
+
+    for target, index in [parse_target(name) for name in names or ()]:
+        if target.name != "cpu" and not survey(target, index).backends:
+            offer_setup(target, yes)
+
+
+def _print(artifact: "accelc.Artifact", as_json: bool) -> None:
+    from accelc.reports.terminal import compile_report
+    from accelc.runtime.records import to_json
+
+    if as_json:
+        print_json(to_json(artifact.manifest))
+    else:
+        console().print(compile_report(artifact.path, artifact.manifest, artifact.new_variants))

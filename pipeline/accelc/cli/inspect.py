@@ -1,0 +1,35 @@
+"""`accelc inspect` and `accelc models`."""
+
+from dataclasses import asdict
+
+from accelc.cli import options
+from accelc.cli.output import console, print_json, reporting
+
+
+def inspect(folder: options.ArtifactFolder, as_json: options.Json = False, verbose: options.Verbose = False) -> None:
+    """Show what an artifact holds, and how each variant did."""
+    from accelc.reports.terminal import artifact_report
+    from accelc.runtime.manifest import read_manifest
+    from accelc.runtime.records import to_json
+
+    with reporting(verbose, as_json):
+        manifest = read_manifest(folder)
+    if as_json:
+        print_json(to_json(manifest))
+    else:
+        console().print(artifact_report(folder, manifest))
+
+
+def models(as_json: options.Json = False, verbose: options.Verbose = False) -> None:
+    """List the built-in models."""
+    from accelc.reports.terminal import table
+    from accelc.sources.builtins import BUILTINS
+
+    if as_json:
+        print_json({"models": [asdict(model) for model in BUILTINS]})
+        return
+    grid = table("Name", "Framework", "Weights", "Extra", "Description")
+    for model in BUILTINS:
+        names = " = ".join([model.name, *model.aliases])
+        grid.add_row(names, model.framework, model.weights, model.extra, model.description)
+    console().print(grid)

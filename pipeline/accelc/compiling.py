@@ -1,0 +1,173 @@
+"""`accelc.compile` and `accelc.tune`."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from accelc import progress
+from accelc.artifact.commit import earlier_manifest
+from accelc.artifact.exports import read_export
+from accelc.artifact.stored import Artifact
+from accelc.artifact.variants import NewVariant
+from accelc.artifact.writing import write_artifact
+from accelc.runtime.errors import AccelcError, InputError
+from accelc.runtime.faults import file_errors
+from accelc.runtime.manifest import ModelInfo, read_manifest
+from accelc.selection import select_for_artifact, select_targets
+from accelc.sources.base import Export, Source, SourceOptions
+from accelc.targets.base import Survey
+from accelc.tuning.final import Framework
+from accelc.tuning.logs import Logs
+from accelc.tuning.options import DEFAULT_LOGS, TuningOptions, tuning_options
+from accelc.tuning.tuner import Tuner
+
+PathLike = str | os.PathLike[str]
+
+
+def compile(
+    model: object,
+    example_inputs: object = None,
+    *,
+    target: str | Sequence[str] | None = None,
+    out: PathLike | None = None,
+    engine: str | None = None,
+    provider: str | None = None,
+    require_device: bool = False,
+    budget: str | float = "60s",
+    trial_timeout: str | float = "10m",
+    logs: PathLike = DEFAULT_LOGS,
+    fresh: bool = False,
+    weights: PathLike | None = None,
+    random_weights: bool = False,
+    trust: bool = False,
+    shape: str | Sequence[str] = (),
+    batch: int | str | Sequence[int] | None = None,
+    dynamic: str | Sequence[str] = (),
+    inputs: PathLike | None = None,
+    precision: str = "fp32",
+    tolerance: float | None = None,
+) -> Artifact:
+    """Exports a model, finds the fastest correct way to run it on each target, and writes that as an artifact.
+
+    Args:
+        model: A live PyTorch or Keras model or `tf.function`, or anything that `accelc compile` takes as MODEL.
+        example_inputs: For a live model, its arguments: one tensor, a tuple, or a dict by name.
+        target: One or several, such as "cpu" or "dml:1". By default, every target with real hardware here.
+        out: The artifact's folder, by default `artifacts/<model>`. Other variants of the same model in it are kept.
+        engine: Lets only this engine compete.
+        provider: Lets only this provider compete.
+        require_device: Fails where a target's device is absent, instead of writing a prepared variant.
+        budget: Search time for each target, in seconds or as "10m". Time already in the logs counts.
+        trial_timeout: How long one step of a trial may take before its worker is killed.
+        logs: The folder of tuning logs.
+        fresh: Ignores all logs, the shipped ones too.
+        weights: A file of weights to load into the model.
+        random_weights: Uses seeded weights, and downloads none.
+        trust: Allows pickled modules and a hub's own code to run.
+        shape: Input shapes, such as "1x3x224x224" or "x=1x3x224x224".
+        batch: Batch sizes, each of which gets a tuned variant.
+        dynamic: Axes that may vary, such as "x:0" or "x:0=1..64".
+        inputs: A file or folder of real samples to check on, in place of generated ones.
+        precision: Only "fp32" so far.
+        tolerance: The largest error allowed, relative to the scale of its channel; 1e-4 by default.
+
+    Raises:
+        AccelcError: With what is wrong and what to do. An earlier artifact in `out` is still whole. If only some
+            targets fail, the variants of the others are written first.
+    """
+    from accelc.sources.opening import open_source
+    from accelc.sources.shapes import parse_batch
+
+    if precision.lower() != "fp32":
+        raise InputError(f"The precision {precision!r} is not supported.", "This release compiles to fp32 only.")
+    options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, tolerance)
+    source_options = SourceOptions(
+        weights=None if weights is None else Path(weights),
+        random_weights=random_weights,
+        trust=trust,
+        shapes=_several(shape),
+        batch=()
+        if batch is None
+        else parse_batch(str(batch) if isinstance(batch, int | str) else ",".join(map(str, batch))),
+        dynamic=_several(dynamic),
+        inputs=None if inputs is None else Path(inputs),
+        tolerance=options.tolerance,
+        # A short deadline is meant for trials, and should not cut off a download or an export.
+        timeout=max(options.trial_timeout, SourceOptions.timeout),
+    )
+    with file_errors():
+        if out is not None:
+            earlier_manifest(Path(out))
+        surveys = select_targets(_several(target or ()), options, require_device)
+        with closing(open_source(model, example_inputs, source_options)) as source:
+            folder = Path("artifacts", source.info.name) if out is None else Path(out)
+            earlier_manifest(folder)
+            return _tune_into(folder, source.info, source.exports, surveys, options, source)
+
+
+def tune(
+    artifact: PathLike,
+    *,
+    target: str | Sequence[str] | None = None,
+    engine: str | None = None,
+    provider: str | None = None,
+    require_device: bool = False,
+    budget: str | float = "60s",
+    trial_timeout: str | float = "10m",
+    logs: PathLike = DEFAULT_LOGS,
+    fresh: bool = False,
+    tolerance: float | None = None,
+) -> Artifact:
+    """Tunes an artifact on this machine, without its source model. The arguments are those of `compile`.
+
+    By default it tunes each of the artifact's targets whose device is here, to the tolerance it was compiled with.
+    """
+    with file_errors():
+        folder = Path(artifact)
+        manifest = read_manifest(folder)
+        tolerance = manifest.variants[-1].tolerance if tolerance is None else tolerance
+        options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, tolerance)
+        if target:
+            surveys = select_targets(_several(target), options, require_device)
+        else:
+            surveys = select_for_artifact(manifest, options, require_device)
+        exports = [read_export(folder, manifest, stored) for stored in manifest.exports]
+        return _tune_into(folder, manifest.model, exports, surveys, options)
+
+
+def _tune_into(
+    folder: Path,
+    model: ModelInfo,
+    exports: Sequence[Export],
+    surveys: Sequence[Survey],
+    options: TuningOptions,
+    source: Source | None = None,
+) -> Artifact:
+    logs = Logs(options.logs, options.fresh)
+    options = replace(options, budget=options.budget / len(exports))
+    variants: list[NewVariant] = []
+    failures: list[AccelcError] = []
+    with tempfile.TemporaryDirectory(prefix="accelc-") as workspace:
+        for export in exports:
+            framework = source and Framework(model.framework, source.timer(export.samples[0].inputs))
+            tuner = Tuner(model.name, export, framework, Path(workspace), logs, options)
+            for survey in surveys:
+                try:
+                    variants.append(tuner.variant_for(survey))
+                except AccelcError as error:
+                    failures.append(error)
+        if not variants:
+            raise failures[0]
+        progress.step(f"Writing {folder}")
+        artifact = write_artifact(folder, model, exports, variants)
+    if failures:
+        lines = [*dict.fromkeys(error.message for error in failures), f"{folder} has the variants that did work."]
+        raise type(failures[0])("\n".join(lines), failures[0].hint) from failures[0]
+    return artifact
+
+
+def _several(value: str | Sequence[str]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)

@@ -1,0 +1,115 @@
+"""A loaded model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from .devices import Device
+from .errors import InputError
+from .manifest import Manifest, Variant
+from .runner import Plan
+from .tensors import Array, Arrays, Signature, TensorSpec, format_shape
+
+
+class Running(Protocol):
+    """As much of a `Runner` as a session needs, which one in another process can offer too."""
+
+    def run(self, feeds: Arrays) -> dict[str, Array]: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class OpenVariant:
+    variant: Variant
+    signature: Signature
+    plan: Plan
+    device: Device
+    runner: Running
+    untuned_because: str | None = None
+
+
+class Session:
+    """Runs a model on one device, with the variant that fits each call's shapes. Threads may share it.
+
+    Attributes:
+        inputs, outputs: Each with `name`, `shape` and `dtype`. An axis that can vary has a name in place of a size.
+        target, engine, provider, device, precision: What really runs. Where there are variants for several shapes,
+            `engine` and `provider` are those of the first.
+        tuned: False if some variant runs with default settings, having been tuned for something else or not at all.
+    """
+
+    def __init__(self, manifest: Manifest, variants: Sequence[OpenVariant]) -> None:
+        first = variants[0]
+        described = first.signature if len(variants) == 1 else manifest
+        self.inputs: tuple[TensorSpec, ...] = described.inputs
+        self.outputs: tuple[TensorSpec, ...] = described.outputs
+        self.target = first.variant.target
+        self.precision = first.variant.precision
+        self.engine = first.plan.engine
+        self.provider = first.plan.provider
+        self.device = first.device.label
+        self.tuned = all(variant.untuned_because is None for variant in variants)
+        self.signatures = tuple(variant.signature for variant in variants)
+        """The sets of shapes that `run` takes."""
+        self._variants = sorted(variants, key=lambda variant: variant.signature.is_dynamic)
+        self._by_shapes: dict[tuple[Any, ...], Running] = {
+            tuple(variant.signature.shapes.values()): variant.runner for variant in variants
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<accelc.Session: {self.engine} on {self.target} ({self.device}), {self.precision}>"
+
+    def run(self, inputs: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
+        """Takes arrays by name and gives arrays by name, in the model's order. No later call changes them.
+
+        Raises:
+            InputError: A name, type or shape is wrong. Nothing is cast or reshaped to fit.
+        """
+        if not isinstance(inputs, Mapping) or len(inputs) != len(self.inputs):
+            raise self._wrong_names(inputs)
+        feeds = {}
+        for spec in self.inputs:
+            if spec.name not in inputs:
+                raise self._wrong_names(inputs)
+            array = feeds[spec.name] = np.asarray(inputs[spec.name], order="C")
+            if array.dtype != spec.dtype:
+                raise InputError(
+                    f"Input {spec.name!r} has the wrong type: expected {spec.dtype}, given {array.dtype}.",
+                    f"Convert it with .astype({spec.dtype.name!r}).",
+                )
+        runner = self._by_shapes.get(tuple([array.shape for array in feeds.values()])) or self._runner_for(feeds)
+        return runner.run(feeds)
+
+    def close(self) -> None:
+        """Frees the device now rather than when the session is collected."""
+        variants, self._variants, self._by_shapes = self._variants, [], {}
+        for variant in variants:
+            variant.runner.close()
+
+    def _runner_for(self, feeds: Arrays) -> Running:
+        shapes = {name: array.shape for name, array in feeds.items()}
+        problem: str | None = "This session is closed."
+        for variant in self._variants:
+            if (problem := variant.signature.misfit(shapes)) is None:
+                return variant.runner
+        options = [" and ".join(map(format_shape, variant.signature.shapes.values())) for variant in self._variants]
+        raise InputError(str(problem), f"This artifact takes {', or '.join(options)}." if len(options) > 1 else None)
+
+    def _wrong_names(self, inputs: object) -> InputError:
+        expected = f"The model takes {'; '.join(map(str, self.inputs))}."
+        if not isinstance(inputs, Mapping):
+            return InputError(f"Inputs go in a dict, by name; given {type(inputs).__name__}.", expected)
+        names = [spec.name for spec in self.inputs]
+        problems = [f"{name!r} is missing" for name in names if name not in inputs]
+        problems += [f"{name!r} is not an input" for name in inputs if name not in names]
+        return InputError(f"Wrong inputs: {', '.join(problems)}.", expected)

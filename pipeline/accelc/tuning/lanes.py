@@ -1,0 +1,46 @@
+"""The engines that compete for one device, each with what it may try."""
+
+from dataclasses import dataclass
+
+from accelc.engines.base import Candidate, Space
+from accelc.sources.base import Export
+from accelc.targets.base import Backend, Survey
+from accelc.tuning.logs import TrialKey
+
+
+@dataclass(frozen=True)
+class Lane:
+    backend: Backend
+    space: Space
+    key: TrialKey
+
+    def label(self, candidate: Candidate) -> str:
+        """How a candidate differs from this lane's default."""
+        default = self.space.default
+        changes = [name for name in candidate.rewrites if name not in default.rewrites]
+        changes += [
+            f"{key}={str(value).lower() if isinstance(value, bool) else value}"
+            for key, value in candidate.settings.items()
+            if default.settings.get(key) != value
+        ]
+        return ", ".join(changes) or ("tuned kernels" if self.space.compiler else "default")
+
+    def name(self, candidate: Candidate) -> str:
+        return f"{engine_name(candidate.engine, candidate.provider)} ({self.label(candidate)})"
+
+
+def lanes_of(survey: Survey, export: Export) -> list[Lane]:
+    """The target's default comes first."""
+    lanes = []
+    for backend in survey.backends:
+        space = backend.route.space(backend.device, export.graph.operators)
+        default, graph, shapes = space.default, export.graph, export.signature.shapes
+        key = TrialKey(
+            default.target, default.engine, default.provider, default.precision, graph.structure, shapes, backend.device
+        )
+        lanes.append(Lane(backend, space, key))
+    return lanes
+
+
+def engine_name(engine: str, provider: str) -> str:
+    return engine if provider in (engine, "cpu", "llvm") else f"{engine}/{provider}"

@@ -1,0 +1,94 @@
+"""What earlier searches found, in the user's logs and in those that ship with accelc."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from accelc.engines.base import Candidate, KernelRecord
+from accelc.files import short_hash
+from accelc.runtime.devices import Device
+from accelc.runtime.tensors import Shape
+from accelc.tuning import journal
+from accelc.tuning.journal import Record
+
+_PACKAGED = Path(__file__).with_name("shipped")
+SHIPPED = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[3] / "tuning_logs" / "shipped"
+
+
+@dataclass(frozen=True)
+class TrialKey:
+    """Results carry over where all of this is equal. Weights are no part of it."""
+
+    target: str
+    engine: str
+    provider: str
+    precision: str
+    structure: str
+    shapes: dict[str, Shape]
+    device: Device
+
+
+@dataclass(frozen=True)
+class TrialRecord:
+    model: str
+    candidate: Candidate
+    status: Literal["ok", "wrong", "failed", "timeout", "unfinished"]
+    """`unfinished` holds only search time: the budget ran out, or a kernel search is under way."""
+    seconds: float
+    """The search time that it took."""
+    key: TrialKey
+    date: str
+    budget: float
+    trial_timeout: float
+    speedup: float | None = None
+    median_ms: float | None = None
+    against: str | None = None
+    """The candidate that `speedup` is over, which was timed in the same rounds."""
+    error: float | None = None
+    reason: str | None = None
+
+
+class Logs:
+    """Reads each file once, and sees its own additions. With `fresh` it sees nothing else."""
+
+    def __init__(self, folder: Path, fresh: bool = False) -> None:
+        self._folder = folder
+        self._read_from = [] if fresh else list(dict.fromkeys([SHIPPED.resolve(), folder.resolve()]))
+        self._trials: dict[str, list[TrialRecord]] = {}
+        self._kernels: dict[str, list[KernelRecord]] = {}
+
+    def trials(self, key: TrialKey) -> list[TrialRecord]:
+        """Oldest first."""
+        records = self._records(self._trials, _trials_file(key), TrialRecord)
+        return [record for record in records if _same(record.key, key)]
+
+    def add_trial(self, record: TrialRecord) -> None:
+        name = _trials_file(record.key)
+        self._records(self._trials, name, TrialRecord).append(record)
+        journal.append(self._folder / name, record)
+
+    def kernels(self, kind: str) -> list[KernelRecord]:
+        return list(self._records(self._kernels, _kernels_file(kind), KernelRecord))
+
+    def add_kernel(self, kind: str, record: KernelRecord) -> None:
+        self._records(self._kernels, _kernels_file(kind), KernelRecord).append(record)
+        journal.append(self._folder / _kernels_file(kind), record)
+
+    def _records(self, loaded: dict[str, list[Record]], name: str, kind: type[Record]) -> list[Record]:
+        if name not in loaded:
+            loaded[name] = [record for folder in self._read_from for record in journal.read(folder / name, kind)]
+        return loaded[name]
+
+
+def _same(logged: TrialKey, key: TrialKey) -> bool:
+    """Two cards of one kind are the same device."""
+    return replace(logged, device=replace(logged.device, index=key.device.index)) == key
+
+
+def _trials_file(key: TrialKey) -> str:
+    return f"{key.target}/{key.structure}.jsonl"
+
+
+def _kernels_file(kind: str) -> str:
+    return f"kernels/{re.sub(r'[^A-Za-z0-9.]+', '-', kind)[:60]}-{short_hash(kind)[:6]}.jsonl"

@@ -1,0 +1,227 @@
+"""Spends a budget on finding the candidates that deserve a place in the final race.
+
+Every engine's default goes first. Tweaks follow, for the engines that are still in reach of the lead, and a compiler's
+kernel search gets most of the time. Each candidate is timed against one anchor, the target's default, in alternating
+rounds, so that their speed-ups can be compared although they were measured at different moments.
+"""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+from accelc import progress
+from accelc.engines.base import Candidate, Compiler
+from accelc.measure.arena import WrongResultError
+from accelc.measure.statistics import percentile_ms, speedup
+from accelc.measure.timing import Race
+from accelc.runtime.errors import AccelcError
+from accelc.tuning.lanes import Lane
+from accelc.tuning.logs import Logs, TrialRecord
+from accelc.tuning.options import TuningOptions
+from accelc.tuning.trials import Trial, Trials
+from accelc.workers.worker import DeadlineError, OutOfTimeError
+
+_OVERRUN = 0.15
+"""The share of the budget past its end at which a trial under way is killed."""
+_SHARE_BEFORE_KERNELS = 0.3
+_SHORTEST_KERNEL_SEARCH = 15.0
+_IN_REACH = 0.65
+"""No tweak is expected to lift an engine that is slower than this, relative to the leader."""
+_WORTH_KEEPING = 1.03
+_ROUNDS = ((1, 0.6), (2, 1.0), (3, math.inf))
+"""Rounds to run, and the share of the speed-up to beat that earns a candidate the next ones."""
+_CHECKPOINT_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Result:
+    lane: Lane
+    candidate: Candidate
+    record: TrialRecord | None
+    """None if it was skipped for lack of time."""
+
+    @property
+    def speedup(self) -> float:
+        return (self.record and self.record.speedup) or 0.0
+
+
+class Search:
+    def __init__(self, model: str, lanes: Sequence[Lane], trials: Trials, logs: Logs, options: TuningOptions) -> None:
+        self.anchor: Trial | None = None
+        self.results: list[Result] = []
+        self.seconds = 0.0
+        """Search time spent in this run."""
+        self._model = model
+        self._baseline = lanes[0]
+        self._lanes = [lane for lane in lanes if options.admits(lane.key.engine, lane.key.provider)]
+        self._trials = trials
+        self._logs = logs
+        self._options = options
+        self._usual_seconds = 0.0
+        self._clock = time.monotonic()
+
+    def run(self) -> None:
+        """Candidates whose results are in the logs cost nothing, so a repeated search retraces the earlier one."""
+        self._try(self._baseline, self._baseline.space.default, always=True)
+        for lane in self._lanes:
+            if lane is not self._baseline and not lane.space.compiler:
+                self._try(lane, lane.space.default, always=not self.ranking())
+        compilers = [lane for lane in self._lanes if lane.space.compiler]
+        tweaks = self._tweaks()
+        while self._spent() < _SHARE_BEFORE_KERNELS * self._options.budget and (tweak := next(tweaks, None)):
+            self._try(*tweak)
+        for lane in compilers:
+            self._try(lane, lane.space.default, always=not self.ranking())
+        for tweak in tweaks:
+            self._try(*tweak)
+
+    def ranking(self) -> list[Result]:
+        """The candidates that were right and may win, the fastest first."""
+        eligible = [result for result in self.results if result.speedup and result.lane in self._lanes]
+        return sorted(eligible, key=lambda result: -result.speedup)
+
+    def _tweaks(self) -> Iterator[tuple[Lane, Candidate]]:
+        """Engines take turns, the fastest first. Each tweak applies to the best of its lane at that moment."""
+        for position in range(max(len(lane.space.tweaks) for lane in self._lanes)):
+            for lane in sorted(self._lanes, key=lambda lane: -self._best(lane).speedup):
+                best, ranking = self._best(lane), self.ranking()
+                # A default that is merely wrong may be mended by a setting; one that cannot run will not be.
+                mendable = best.record is not None and best.record.status == "wrong"
+                in_reach = bool(ranking) and best.speedup >= _IN_REACH * ranking[0].speedup
+                if position < len(lane.space.tweaks) and (in_reach or mendable):
+                    candidate = lane.space.tweaks[position].applied_to(best.candidate)
+                    if all(candidate != result.candidate for result in self.results):
+                        yield lane, candidate
+
+    def _best(self, lane: Lane) -> Result:
+        tried = [result for result in self.results if result.lane is lane]
+        best = tried[0] if tried else Result(lane, lane.space.default, None)
+        for result in tried[1:]:
+            if result.speedup > _WORTH_KEEPING * best.speedup:
+                best = result
+        return best
+
+    def _spent(self) -> float:
+        return sum(record.seconds for lane in self._lanes for record in self._logs.trials(lane.key))
+
+    def _try(self, lane: Lane, candidate: Candidate, always: bool = False) -> None:
+        left = self._options.budget - self._spent()
+        affordable = left > max(self._usual_seconds, _SHORTEST_KERNEL_SEARCH if lane.space.compiler else 0.0)
+        record = self._logged(lane, candidate, affordable)
+        if record is None and (affordable or always):
+            record = self._measure(lane, candidate, left, always)
+        self.results.append(Result(lane, candidate, record if record and record.status != "unfinished" else None))
+
+    def _logged(self, lane: Lane, candidate: Candidate, affordable: bool) -> TrialRecord | None:
+        """The last result for a candidate, unless today's options could change it."""
+        if self.anchor is None:
+            return None
+        options = self._options
+        records = [
+            record
+            for record in self._logs.trials(lane.key)
+            if record.candidate == candidate
+            and record.status != "unfinished"
+            and record.against in (None, self.anchor.name)
+        ]
+        if not records:
+            return None
+        last = records[-1]
+        outdated = {
+            "ok": affordable and lane.space.compiler is not None and options.budget > last.budget,
+            "wrong": last.error is not None and last.error <= options.tolerance,
+            "timeout": options.trial_timeout > last.trial_timeout,
+        }
+        return None if outdated.get(last.status) else last
+
+    def _measure(self, lane: Lane, candidate: Candidate, left: float, always: bool) -> TrialRecord:
+        started = self._clock = time.monotonic()
+        is_baseline = not self.results
+        not_after = math.inf if always else started + left + _OVERRUN * self._options.budget
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        blank = TrialRecord(
+            self._model, candidate, "unfinished", 0.0, lane.key, now, self._options.budget, self._options.trial_timeout
+        )
+        self._announce(f"trying {lane.name(candidate)}")
+        try:
+            if lane.space.compiler and left > _SHORTEST_KERNEL_SEARCH:
+                self._search_kernels(lane, lane.space.compiler, blank, started + left - self._usual_seconds, not_after)
+            record = self._time(self._trials.start(lane, candidate, not_after), blank)
+        except AccelcError as error:
+            record = _failed(blank, error)
+        if is_baseline:  # it runs every time, outside the budget
+            self._usual_seconds, self._clock = time.monotonic() - started, time.monotonic()
+        return self._log(record)
+
+    def _search_kernels(
+        self, lane: Lane, compiler: Compiler, blank: TrialRecord, until: float, not_after: float
+    ) -> None:
+        measured = 0
+
+        def on_record() -> None:
+            nonlocal measured
+            measured += 1
+            if time.monotonic() - self._clock > _CHECKPOINT_SECONDS:
+                self._log(blank)  # so that the time counts even if the run is killed
+                self._announce(f"{lane.key.engine} has measured {measured} kernel schedules")
+
+        self._trials.builder.search_kernels(lane, compiler, until, not_after, on_record)
+
+    def _time(self, trial: Trial, blank: TrialRecord) -> TrialRecord:
+        arena = self._trials.arena
+        try:
+            anchor = self.anchor or trial
+            race = Race({entry: entry.entrant.time for entry in (anchor, trial)})
+            to_beat = max(self._best(trial.lane).speedup, 0.9 * max((r.speedup for r in self.ranking()), default=0.0))
+            for rounds, share in _ROUNDS:
+                race.run(rounds)
+                if trial in race.failures:
+                    raise race.failures[trial]
+                if anchor in race.failures:
+                    self._lose_anchor(anchor, race.failures[anchor])
+                    anchor = trial
+                ratio = speedup(race.rounds[trial], race.rounds[anchor]).value
+                if anchor is trial or ratio < share * to_beat:
+                    break
+            self._trials.keep_caches(trial)
+            self.anchor = anchor
+        finally:
+            if self.anchor is not trial:
+                arena.dismiss(trial.entrant)
+        median = percentile_ms(race.rounds[trial], 50)
+        return replace(
+            blank, status="ok", speedup=ratio, median_ms=median, against=anchor.name, error=trial.entrant.error
+        )
+
+    def _lose_anchor(self, anchor: Trial, error: AccelcError) -> None:
+        self._trials.arena.dismiss(anchor.entrant)
+        self.anchor = None
+        for index, result in enumerate(self.results):
+            if result.candidate == anchor.candidate and result.record:
+                self.results[index] = replace(result, record=self._log(_failed(result.record, error)))
+
+    def _log(self, record: TrialRecord) -> TrialRecord:
+        """Charges the record with the time since the last one."""
+        now = time.monotonic()
+        record = replace(record, seconds=round(now - self._clock, 2))
+        self._clock = now
+        self.seconds += record.seconds
+        self._logs.add_trial(record)
+        return record
+
+    def _announce(self, doing: str) -> None:
+        line = f"{self._baseline.key.target}, {self._spent():.0f} of {self._options.budget:.0f} s: {doing}"
+        if (ranking := self.ranking()) and (best := ranking[0]).record:
+            line += f". Best so far: {best.lane.name(best.candidate)}, {best.record.median_ms:.3g} ms"
+        progress.step(line)
+
+
+def _failed(record: TrialRecord, error: AccelcError) -> TrialRecord:
+    record = replace(record, speedup=None, median_ms=None, against=None, reason=" ".join(str(error).splitlines()))
+    if isinstance(error, WrongResultError):
+        return replace(record, status="wrong", error=error.error)
+    if isinstance(error, DeadlineError):
+        return replace(record, status="unfinished" if isinstance(error, OutOfTimeError) else "timeout")
+    return replace(record, status="failed")

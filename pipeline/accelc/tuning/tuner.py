@@ -1,0 +1,123 @@
+"""From an export and a target to a variant: tuned where the device is here, and prepared where it is not."""
+
+import warnings
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from accelc import progress
+from accelc.artifact.variants import NewVariant, new_variant
+from accelc.measure.arena import Arena, Entry
+from accelc.measure.machine import this_machine
+from accelc.runtime.devices import cpu_device
+from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError, EngineError
+from accelc.runtime.manifest import Measurements, Outcome
+from accelc.runtime.runner import Plan
+from accelc.sources.base import Export
+from accelc.targets.base import Survey
+from accelc.targets.prepare import expected_cpu_nodes
+from accelc.tuning.builds import Build, Builder
+from accelc.tuning.final import Final, Framework
+from accelc.tuning.lanes import engine_name, lanes_of
+from accelc.tuning.logs import Logs
+from accelc.tuning.options import TuningOptions
+from accelc.tuning.search import Result, Search
+from accelc.tuning.trials import Trials
+from accelc.workers.interpreter import THIS_PYTHON
+
+
+class Tuner:
+    """Makes the variants of one export. Their files lie in `workspace` until the artifact is written."""
+
+    def __init__(
+        self,
+        model: str,
+        export: Export,
+        framework: Framework | None,
+        workspace: Path,
+        logs: Logs,
+        options: TuningOptions,
+    ) -> None:
+        self._model = model
+        self._export = export
+        self._framework = framework
+        self._logs = logs
+        self._options = options
+        self._builder = Builder(export.graph, workspace, logs, options)
+
+    def variant_for(self, survey: Survey) -> NewVariant:
+        with Arena(self._export.samples, self._options.tolerance, self._options.trial_timeout) as arena:
+            return self._tune(survey, arena) if survey.backends else self._prepare(survey, arena)
+
+    def _tune(self, survey: Survey, arena: Arena) -> NewVariant:
+        lanes, trials = lanes_of(survey, self._export), Trials(self._builder, arena)
+        search = Search(self._model, lanes, trials, self._logs, self._options)
+        search.run()
+        final = Final(trials, search.anchor, self._framework)
+        winner = final.run(search.ranking())
+        raced = [result.candidate for result in final.raced] + ([search.anchor.candidate] if search.anchor else [])
+        eliminated = [_outcome(result) for result in search.results if result.candidate not in raced]
+        eliminated += [
+            Outcome(obstacle.route.engine, obstacle.route.provider, "unavailable", reason=obstacle.reason)
+            for obstacle in survey.obstacles
+            if self._options.admits(obstacle.route.engine, obstacle.route.provider)
+        ]
+        if winner is None:
+            raise _nothing_works(survey, [*final.others, *eliminated])
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        measurements = Measurements(
+            now,
+            this_machine().id,
+            round(search.seconds, 1),
+            winner.outcome,
+            final.framework,
+            tuple(final.others),
+            tuple(eliminated),
+        )
+        # Besides the target's own default, one that is known to work here, should only that provider be installed.
+        defaults = [survey.target.untuned]
+        if search.anchor and not search.anchor.build.compiled and search.anchor.candidate not in defaults:
+            defaults.insert(0, search.anchor.candidate)
+        untuned = [Build(default, self._builder.graph(default.rewrites)) for default in defaults]
+        return new_variant(
+            survey.target, self._export.signature, winner.build, untuned, self._options.tolerance,
+            error=winner.outcome.error or 0.0, cpu_nodes=winner.outcome.cpu_nodes,
+            device=winner.lane.backend.device, measurements=measurements,
+        )  # fmt: skip
+
+    def _prepare(self, survey: Survey, arena: Arena) -> NewVariant:
+        target = survey.target
+        progress.step(f"{target.name}: preparing the graph, and checking it on the CPU")
+        graph = self._builder.graph(target.untuned.rewrites)
+        entrant = arena.admit(Entry(Plan("ort", "cpu", graph.name), graph.files, THIS_PYTHON, cpu_device()))
+        obstacle = survey.obstacles[0]
+        message = f"{target.name} is not available here, so its variant is prepared: checked on the CPU, and not yet"
+        message += f" run on {target.name}. {obstacle.reason} {obstacle.hint or ''}"
+        warnings.warn(message.strip(), AccelcWarning, stacklevel=2)
+        build = Build(target.untuned, graph)
+        return new_variant(
+            target, self._export.signature, build, [build], self._options.tolerance,
+            error=entrant.error, cpu_nodes=expected_cpu_nodes(target, graph),
+        )  # fmt: skip
+
+
+def _outcome(result: Result) -> Outcome:
+    """Times from the search belong to other moments than the final race, so only the ratio is kept."""
+    key, record = result.lane.key, result.record
+    skipped = Outcome(key.engine, key.provider, "skipped", result.lane.label(result.candidate), "The budget ran out.")
+    if record is None:
+        return skipped
+    if record.status == "ok":
+        reason = f"Dropped in the search, at {record.speedup:.2f}x the speed of {record.against}."
+        return replace(skipped, status="ok", reason=reason, error=record.error)
+    return replace(skipped, status="wrong" if record.status == "wrong" else "failed", reason=record.reason)
+
+
+def _nothing_works(survey: Survey, outcomes: list[Outcome]) -> AccelcError:
+    failures = [outcome for outcome in outcomes if outcome.status in ("wrong", "failed")]
+    reasons = {engine_name(outcome.engine, outcome.provider): outcome.reason for outcome in reversed(failures)}
+    lines = [f"Nothing runs this model correctly on {survey.target.name} ({survey.backends[0].device.label})."]
+    lines += [f"  {engine}: {reason}" for engine, reason in reversed(reasons.items())]
+    if any(outcome.status == "wrong" for outcome in failures):
+        return CheckError("\n".join(lines), "If an error of that size is acceptable, raise --tolerance.")
+    return EngineError("\n".join(lines))
