@@ -1,0 +1,116 @@
+"""From kernels to object code, with the LLVM that is inside TVM."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from .cpu import Cpu
+from .kernels.base import Kernel, Routine, Schedule
+
+
+@dataclass(frozen=True)
+class Compiled:
+    code: bytes
+    """An object file."""
+    phases: dict[str, int]
+    """The number of tasks for each of its functions, in the order in which to call them."""
+    scratch: int
+    workspace: int
+
+
+_Key = tuple[Kernel, str, Cpu]
+_compiled: dict[_Key, Future[Compiled]] = {}
+"""Kept for the life of the worker, so that a build reuses what the search compiled."""
+
+
+def is_compiled(kernel: Kernel, schedule: Schedule, cpu: Cpu) -> bool:
+    return _key(kernel, schedule, cpu) in _compiled
+
+
+def compile_kernels(kernels: Sequence[tuple[Kernel, Schedule]], cpu: Cpu) -> list[Future[Compiled]]:
+    """Gives finished futures, so that each kernel fails alone.
+
+    This thread writes the TIR, which needs the interpreter, while the others run LLVM, which does not.
+    """
+    with ThreadPoolExecutor(cpu.threads) as executor:
+        for kernel, schedule in kernels:
+            if (key := _key(kernel, schedule, cpu)) in _compiled:
+                continue
+            symbol = f"kernel_{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}"
+            try:
+                _compiled[key] = executor.submit(_compile, kernel.routine(schedule, cpu), symbol, cpu)
+            except (RuntimeError, TypeError, ValueError) as error:
+                _compiled[key] = Future()
+                _compiled[key].set_exception(error)
+    return [_compiled[_key(kernel, schedule, cpu)] for kernel, schedule in kernels]
+
+
+@cache
+def pool_code() -> bytes:
+    source = resources.files(__package__).joinpath("pool.ll").read_text(encoding="utf-8")
+    pause = "call void @llvm.x86.sse2.pause()" if _triple().startswith("x86") else "call void @llvm.aarch64.hint(i32 1)"
+    return _assemble(source.replace("PAUSE", pause))
+
+
+def directory_code(symbols: Sequence[str]) -> bytes:
+    """The function `locate(table)`, which writes the address of each symbol into a table."""
+    declarations = "".join(f"declare void @{symbol}(ptr, i64, ptr)\n" for symbol in symbols)
+    addresses = f"[{len(symbols)} x ptr]"
+    return _assemble(
+        f"""{declarations}
+        define dllexport i32 @__tvm_ffi_locate(ptr %self, ptr %arguments, i32 %count, ptr %result) {{
+          %first = getelementptr i64, ptr %arguments, i64 1
+          %table = load ptr, ptr %first
+          store {addresses} [{", ".join(f"ptr @{symbol}" for symbol in symbols)}], ptr %table
+          ret i32 0
+        }}"""
+    )
+
+
+def _key(kernel: Kernel, schedule: Schedule, cpu: Cpu) -> _Key:
+    return kernel, json.dumps(schedule, sort_keys=True), cpu
+
+
+def _compile(routine: Routine, symbol: str, cpu: Cpu) -> Compiled:
+    target = tvm.target.Target({"kind": "llvm", "mcpu": cpu.instructions.llvm_cpu, "opt-level": 2})
+    phases = {f"{symbol}_{number}": phase for number, phase in enumerate(routine.phases)}
+    functions = {
+        name: phase.function.with_attr({"global_symbol": name, "target": target}) for name, phase in phases.items()
+    }
+    module = tvm.get_global_func("target.build.llvm")(tirx.transform.LowerIntrin()(tvm.IRModule(functions)), target)
+    tasks = {name: phase.tasks for name, phase in phases.items()}
+    workspace = max((phase.workspace for phase in routine.phases), default=0)
+    return Compiled(_object_code(module), tasks, routine.scratch, workspace)
+
+
+def _triple() -> str:
+    return str(tvm.get_global_func("tvm.codegen.llvm.GetDefaultTargetTriple")())
+
+
+def _assemble(source: str) -> bytes:
+    with _temporary("code.ll") as path:
+        path.write_text(f'target triple = "{_triple()}"\n{source}', encoding="utf-8")
+        return _object_code(tvm.get_global_func("ffi.Module.load_from_file.ll")(str(path), "ll"))
+
+
+def _object_code(module: Any) -> bytes:
+    with _temporary("code.o") as path:
+        module.write_to_file(str(path))
+        return path.read_bytes()
+
+
+@contextmanager
+def _temporary(name: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="accelc-") as folder:
+        yield Path(folder, name)

@@ -1,0 +1,118 @@
+"""Elementwise functions of float vectors, under their ONNX names. None calls the C library, so all stay in registers."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from .code import Code, Expr, lanes_of, splat
+
+# Abramowitz and Stegun, formula 7.1.26: erfc to within 1.5e-7.
+_ERFC_SCALE = 0.3275911
+_ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+_LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
+_ROUNDER = 1.5 * 2**23
+"""Adding this rounds to an integer, which is then the low bits of the sum."""
+
+
+def _like(x: Expr, number: float) -> Expr:
+    return splat(number, lanes_of(x))
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """The constant term comes first."""
+    total = _like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def clip(x: Expr, low: float, high: float) -> Expr:
+    """Keeps NaN, because TVM's `min` and `max` give their second operand when either is NaN."""
+    x = x if low == -math.inf else tirx.max(_like(x, low), x)
+    return x if high == math.inf else tirx.min(_like(x, high), x)
+
+
+def exp(code: Code, x: Expr) -> Expr:
+    """2^n · e^r for a small r. What would be subnormal is zero."""
+    x = code.let(clip(x, -88.0, 89.0))
+    rounded = code.let(x * math.log2(math.e) + _ROUNDER)
+    n = code.let(rounded - _ROUNDER)
+    r = code.let(n * -_LN2_LOW + (n * -_LN2_HIGH + x))
+    bits = f"int32x{lanes_of(x)}" if lanes_of(x) > 1 else "int32"
+    power = tirx.reinterpret(x.ty, (tirx.reinterpret(bits, rounded) + 127) << 23)
+    return _polynomial(r, [1 / math.factorial(k) for k in range(7)]) * power
+
+
+def _erfc(code: Code, magnitude: Expr) -> Expr:
+    t = code.let(1.0 / (magnitude * _ERFC_SCALE + 1.0))
+    return code.let(_polynomial(t, _ERFC_TERMS) * t * exp(code, magnitude * magnitude * -1.0))
+
+
+def _odd(code: Code, x: Expr, of_magnitude: Callable[[Expr], Expr], series: Sequence[float]) -> Expr:
+    """An odd function. Near zero its series keeps the relative error small."""
+    magnitude = code.let(tirx.abs(x))
+    far = code.let(of_magnitude(magnitude))
+    return tirx.Select(magnitude < 0.1, x * _polynomial(code.let(x * x), series), tirx.Select(x < 0.0, far * -1.0, far))
+
+
+def _erf(code: Code, x: Expr) -> Expr:
+    series = [2 / math.sqrt(math.pi) * term for term in (1, -1 / 3, 1 / 10)]
+    return _odd(code, x, lambda magnitude: 1.0 - _erfc(code, magnitude), series)
+
+
+def _tanh(code: Code, x: Expr) -> Expr:
+    return _odd(code, x, lambda magnitude: 1.0 - 2.0 / (exp(code, magnitude * 2.0) + 1.0), (1, -1 / 3, 2 / 15))
+
+
+def _sigmoid(code: Code, x: Expr) -> Expr:
+    return 1.0 / (exp(code, x * -1.0) + 1.0)
+
+
+def _gelu(code: Code, x: Expr, approximate: str) -> Expr:
+    if approximate == "tanh":
+        return x * _sigmoid(code, (x * x * 0.044715 + 1.0) * x * (2 * math.sqrt(2 / math.pi)))
+    tail = code.let(_erfc(code, code.let(tirx.abs(x) * math.sqrt(0.5))) * 0.5)
+    return x * tirx.Select(x < 0.0, tail, 1.0 - tail)
+
+
+def _where(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+    return tirx.Select(condition, chosen, otherwise)
+
+
+def _leaky(x: Expr, slope: Expr) -> Expr:
+    return tirx.Select(x < 0.0, x * slope, x)
+
+
+def _pure(function: Callable[..., Expr]) -> Callable[..., Expr]:
+    return lambda code, *arguments: function(*arguments)
+
+
+FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    "Abs": _pure(tirx.abs),
+    "Add": _pure(operator.add),
+    "Clip": _pure(clip),
+    "Div": _pure(operator.truediv),
+    "Erf": _erf,
+    "Exp": exp,
+    "Gelu": _gelu,
+    "Greater": _pure(operator.gt),
+    "HardSigmoid": lambda code, x, alpha, beta: clip(x * alpha + beta, 0.0, 1.0),
+    "HardSwish": lambda code, x: x * clip(x * (1 / 6) + 0.5, 0.0, 1.0),
+    "IsNaN": _pure(tirx.isnan),
+    "LeakyRelu": _pure(_leaky),
+    "Less": _pure(operator.lt),
+    "Mul": _pure(operator.mul),
+    "Neg": lambda code, x: x * -1.0,
+    "Pow": lambda code, x, exponent: math.prod([x] * (exponent - 1), start=x),
+    "PRelu": _pure(_leaky),
+    "Reciprocal": lambda code, x: 1.0 / x,
+    "Relu": lambda code, x: clip(x, 0.0, math.inf),
+    "Sigmoid": _sigmoid,
+    "Sqrt": _pure(tirx.sqrt),
+    "Sub": _pure(operator.sub),
+    "Tanh": _tanh,
+    "Where": _pure(_where),
+}
+"""Each takes the code being written, its operands, and then its attributes."""

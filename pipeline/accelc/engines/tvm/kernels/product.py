@@ -1,0 +1,193 @@
+"""Matrix products: dense layers, attention, and the core of direct convolution."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+
+from accelc.engines.tvm.cpu import Cpu
+from accelc.engines.tvm.views import Dims, coalesce
+from accelc.runtime.tensors import Array
+
+from .base import Kernel, Phase, Routine, Schedule, ceil_div, tasks_for
+from .code import Code, Expr, Pointer, choose, divide, least, offset_of, splat
+from .epilogue import Epilogue
+from .tiles import Tile, best_tiles, even_parts, nearby_parts, pack_panels
+
+_ROWS_PER_FETCH = 20
+"""Reading a weight from main memory takes about as long as multiplying it with this many rows."""
+
+
+@dataclass(frozen=True)
+class Axes:
+    """Axes of the left factor that are walked as one."""
+
+    shape: Dims
+    strides: Dims
+
+    @classmethod
+    def of(cls, shape: Dims, strides: Dims) -> "Axes":
+        return cls(*coalesce(shape, strides))
+
+    def __str__(self) -> str:
+        return ",".join(f"{size}:{stride}" for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def offset(self, index: Expr) -> Expr:
+        return offset_of(index, self.shape, self.strides)
+
+
+@dataclass(frozen=True)
+class Product(Kernel):
+    """result[batch, row, column] = Σ left[batch, row, k] · right[batch, k, column]
+
+    A schedule has the tile's `rows` and `vectors`; the `depth` summed at a time; and `row_parts` by `column_parts`
+    tasks, ordered so that each thread takes its own rows if `by_rows`, and otherwise its own columns.
+    """
+
+    batch: Axes
+    rows: Axes
+    depth: Axes
+    columns: int
+    epilogue: Epilogue
+    right: tuple[Axes, int, int] | None = None
+    """The batch, and the strides along k and columns, of a right factor that is no weight and is packed in each call."""
+
+    @property
+    def effort(self) -> float:
+        return self.batch.size * (self.rows.size + _ROWS_PER_FETCH) * self.depth.size * self.columns
+
+    def default(self, cpu: Cpu) -> Schedule:
+        return self._around(self._tiles(cpu)[0], cpu)
+
+    def plain(self, cpu: Cpu) -> Schedule:
+        return self._around({"rows": 1, "vectors": min(4, ceil_div(self.columns, cpu.lanes))}, cpu)
+
+    def alternatives(self, best: Schedule, cpu: Cpu) -> Iterator[Schedule]:
+        tiles, panels = self._counts(Tile.of(best, cpu))
+        tile = {"rows": best["rows"], "vectors": best["vectors"]}
+        others = [self._around(other, cpu, best["by_rows"]) for other in self._tiles(cpu)[:6] if other != tile]
+        depths = self._depths()
+        yield from others[:1]
+        yield self._around(tile, cpu, not best["by_rows"])
+        yield from others[1:2]
+        yield from (best | {"depth": depth} for depth in depths[::-1] if depth <= best["depth"] // 2 <= 2 * depth - 1)
+        yield from (best | {"depth": depth} for depth in [more for more in depths if more >= 2 * best["depth"]][:1])
+        yield from (best | {"row_parts": parts} for parts in nearby_parts(best["row_parts"], tiles))
+        yield from (best | {"column_parts": parts} for parts in nearby_parts(best["column_parts"], panels))
+        yield from others[2:]
+
+    def pack(self, weights: Array, schedule: Schedule, cpu: Cpu) -> Array:
+        matrices = weights.reshape(self.batch.size, self.depth.size, self.columns)
+        return pack_panels(matrices, Tile.of(schedule, cpu).width)
+
+    def routine(self, schedule: Schedule, cpu: Cpu) -> Routine:
+        code = Code()
+        left = code.tensor(self.epilogue.arity)
+        if self.right is None:
+            return Routine([self.phase(code, left, code.weights, schedule, cpu)])
+        tile = Tile.of(schedule, cpu)
+        packed = self.batch.size * self._counts(tile)[1] * self.depth.size * tile.width
+        return Routine([self._packing(tile, cpu), self.phase(code, left, code.scratch, schedule, cpu)], 4 * packed)
+
+    def phase(self, code: Code, left: Pointer, right: Pointer, schedule: Schedule, cpu: Cpu) -> Phase:
+        tile, depth = Tile.of(schedule, cpu), schedule["depth"]
+        tiles, panels = self._counts(tile)
+        row_parts, column_parts = schedule["row_parts"], schedule["column_parts"]
+        blocks, block_size, tile_size = self.depth.size // depth, depth * tile.width, tile.rows * tile.width
+        walk = self.depth if blocks == 1 else Axes((depth,), self.depth.strides[-1:])
+        most_tiles = ceil_div(tiles, row_parts)
+        sums = code.reserve(tile_size * (most_tiles * ceil_div(panels, column_parts) if blocks > 1 else 1))
+
+        batch, part = divide(code.task, row_parts * column_parts)
+        row_part, column_part = divide(part, column_parts) if schedule["by_rows"] else divide(part, row_parts)[::-1]
+        own_tiles, first_tile = code.part(row_part, row_parts, tiles)
+        own_panels, first_panel = code.part(column_part, column_parts, panels)
+        right = code.at(right + (batch * panels + first_panel) * (blocks * block_size))
+        for block in code.loop(blocks):
+            start = code.at(left + (self.batch.offset(batch) + self.depth.offset(block * depth)))
+            for panel in code.loop(own_panels):
+                this = code.let(panel * blocks + block)
+                wrapped = choose(block + 1 < blocks, block + 1, own_panels * blocks)
+                following = right + code.let(choose(panel + 1 < own_panels, this + blocks, wrapped)) * block_size
+                for number in code.loop(own_tiles):
+                    # The last tile overlaps the one before it, to be whole.
+                    row = code.let(least((first_tile + number) * tile.rows, self.rows.size - tile.rows))
+                    upcoming = tile.upcoming(code, following, depth, number, tiles // row_parts)
+                    rows = self._starts(code, start, row, tile)
+                    results = tile.multiply(code, rows, walk.shape, walk.strides, right + this * block_size, upcoming)
+                    kept = code.at(sums + ((panel * most_tiles + number) * tile_size if blocks > 1 else 0))
+                    for _ in code.when(block < 1):
+                        for place, result in tile.places(kept, results):
+                            code.store(place, result)
+                    for _ in code.when(block > 0):
+                        for place, result in tile.places(kept, results):
+                            code.store(place, place.load(tile.lanes) + result)
+                    for _ in code.when(block + 1 >= blocks):
+                        self._finish(code, kept, batch * self.rows.size + row, first_panel + panel, tile)
+        return code.phase(self.batch.size * row_parts * column_parts)
+
+    def _starts(self, code: Code, start: Pointer, row: Expr, tile: Tile) -> list[Pointer]:
+        if len(self.rows.shape) == 1 or self.rows.shape[-1] % tile.rows == 0:  # one register addresses them all
+            first = code.at(start + self.rows.offset(row))
+            return [first + below * self.rows.strides[-1] for below in range(tile.rows)]
+        return [code.at(start + self.rows.offset(row + below)) for below in range(tile.rows)]
+
+    def _finish(self, code: Code, sums: Pointer, row: Expr, panel: Expr, tile: Tile) -> None:
+        for width in code.lengths(panel, tile.width, self.columns):
+            for below in code.loop(tile.rows):
+                finish = self.epilogue.row(code, row + below)
+                for column, lanes in code.vectors(width, tile.lanes):
+                    finish((sums + (below * tile.width + column)).load(lanes), panel * tile.width + column)
+
+    def _packing(self, tile: Tile, cpu: Cpu) -> Phase:
+        assert self.right is not None
+        batches, down, across = self.right
+        panels, depth = self._counts(tile)[1], self.depth.size
+        lines = self.batch.size * panels * depth
+        tasks = tasks_for(lines * tile.width, lines, cpu)
+        code = Code()
+        for line in code.share(tasks, lines):
+            matrix, k = divide(line, depth)
+            batch, panel = divide(matrix, panels)
+            source = code.tensor(self.epilogue.arity + 1) + (batches.offset(batch) + k * down)
+            source, target = code.at(source + panel * tile.width * across), code.at(code.scratch + line * tile.width)
+            for width in code.lengths(panel, tile.width, self.columns):
+                for column in range(width - width % tile.lanes, tile.width, tile.lanes):
+                    code.store(target + column, splat(0.0, tile.lanes))
+                for column, lanes in code.vectors(width, tile.lanes):
+                    code.store(target + column, (source + column * across).load(lanes, across))
+        return code.phase(tasks)
+
+    def _counts(self, tile: Tile) -> tuple[int, int]:
+        return ceil_div(self.rows.size, tile.rows), ceil_div(self.columns, tile.width)
+
+    def _tiles(self, cpu: Cpu) -> list[Schedule]:
+        # Rows that are unevenly spaced need an address register each, and those 4 KB apart share one set of the cache.
+        tall = len(self.rows.shape) == 1 and self.rows.strides[0] % 512 != 0
+        return best_tiles(self.rows.size, self.columns, cpu, 14 if tall else 8)
+
+    def _depths(self) -> list[int]:
+        """In rising order."""
+        run = self.depth.shape[-1]
+        return sorted({self.depth.size, *(depth for depth in range(32, run + 1) if run % depth == 0)})
+
+    def _around(self, shape: Schedule, cpu: Cpu, by_rows: bool | None = None) -> Schedule:
+        """Completes a schedule so that what a task reads more than once stays in its core's cache."""
+        tile = Tile.of(shape, cpu)
+        tiles, panels = self._counts(tile)
+        fitting = [depth for depth in self._depths() if depth * tile.width <= cpu.cache // 6]
+        depth = fitting[-1] if fitting else self._depths()[0]
+        if by_rows is None:
+            by_rows = self.rows.size >= self.columns or self.depth.size * self.columns <= cpu.cache // 4
+        wanted = ceil_div(4 * cpu.threads, self.batch.size)
+        row_parts = ceil_div(self.rows.size * depth, cpu.cache // 2)
+        if by_rows:
+            row_parts = even_parts(max(4 * row_parts, wanted), tiles, cpu) if wanted * row_parts > 1 else 1
+            column_parts = min(panels, ceil_div(wanted, row_parts))
+        else:
+            column_parts = panels if depth == self.depth.size else even_parts(wanted, panels, cpu)
+            row_parts = min(tiles, max(row_parts, ceil_div(wanted, column_parts)))
+        return shape | {"depth": depth, "row_parts": row_parts, "column_parts": column_parts, "by_rows": by_rows}

@@ -1,0 +1,221 @@
+"""Winograd's convolution for 3×3 filters, which trades most multiplications for additions and larger weights.
+
+Each square patch of the image is transformed into as many points. Each point is then a matrix product over the
+channels, and a patch's points are transformed back into a smaller square of results.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from accelc.engines.tvm.cpu import LINE, Cpu
+from accelc.engines.tvm.views import Dims
+from accelc.runtime.tensors import Array
+
+from .base import Kernel, Routine, Schedule, ceil_div, round_up, tasks_for
+from .code import Code, Expr, Pointer, choose, clamp, divide, least, splat, unravel, within
+from .epilogue import Epilogue
+from .tiles import Tile, best_tiles, even_parts, nearby_parts, pack_panels
+from .transforms import transform_inputs, transform_results, transforms
+from .window import Window
+
+
+def estimated_cycles(window: Window, filters: int, side: int, cpu: Cpu) -> float:
+    """A rough cost that ranks the methods before any is measured. A side of 1 is direct convolution."""
+    channels, points = window.image[3], (side + 2) ** 2
+    patches = window.image[0] * prod(ceil_div(places, side) for places in window.places)
+    arithmetic = patches * points * channels * filters / (1.7 * cpu.lanes)
+    fetching = points * channels * filters * 1.1
+    transforming = patches * points * (channels + filters) * (4 + side) / cpu.lanes if side > 1 else 0
+    return max(arithmetic, fetching) + 0.3 * min(arithmetic, fetching) + transforming
+
+
+@dataclass(frozen=True)
+class Winograd(Kernel):
+    """A schedule has the tile's `rows` and `vectors`, and `row_parts` by `column_parts` tasks.
+
+    With one column part, each task transforms its own patches, which thus never leave its cache. With more, which
+    suits large weights, a phase before transforms them all.
+    """
+
+    window: Window
+    filters: int
+    side: int
+    """Of a square of results."""
+    epilogue: Epilogue
+
+    @property
+    def _span(self) -> int:
+        return self.side + 2
+
+    @property
+    def _grid(self) -> Dims:
+        return self.window.image[0], *(ceil_div(places, self.side) for places in self.window.places)
+
+    @property
+    def _patches(self) -> int:
+        return prod(self._grid)
+
+    @property
+    def _channels(self) -> int:
+        return self.window.image[3]
+
+    def default(self, cpu: Cpu) -> Schedule:
+        return self._around(best_tiles(self._patches, self.filters, cpu)[0], cpu)
+
+    def alternatives(self, best: Schedule, cpu: Cpu) -> Iterator[Schedule]:
+        tiles, panels = self._counts(Tile.of(best, cpu))
+        tile, alone = {"rows": best["rows"], "vectors": best["vectors"]}, best["column_parts"] == 1
+        shapes = best_tiles(self._patches, self.filters, cpu)[:6]
+        others = [self._around(other, cpu, alone) for other in shapes if other != tile]
+        yield self._around(tile, cpu, not alone)
+        yield from others[:2]
+        yield from (best | {"row_parts": parts} for parts in nearby_parts(best["row_parts"], tiles))
+        yield from (best | {"column_parts": parts} for parts in nearby_parts(best["column_parts"], panels))
+        yield from others[2:]
+
+    def pack(self, weights: Array, schedule: Schedule, cpu: Cpu) -> Array:
+        """To the axes (panel, point, channel, filter)."""
+        matrix = transforms(self.side).filters
+        panels = pack_panels(weights.reshape(9 * self._channels, self.filters), Tile.of(schedule, cpu).width)
+        packed: Array = np.kron(matrix, matrix).astype(np.float32) @ panels.reshape(len(panels), 9, -1)
+        return packed
+
+    def routine(self, schedule: Schedule, cpu: Cpu) -> Routine:
+        tile, points, channels = Tile.of(schedule, cpu), self._span**2, self._channels
+        tiles, panels = self._counts(tile)
+        row_parts, column_parts = schedule["row_parts"], schedule["column_parts"]
+        most = ceil_div(tiles, row_parts) * tile.rows
+        alone = column_parts == 1
+        inputs = _Planes(most if alone else self._patches, round_up(channels, LINE) + LINE * (channels % 256 == 0))
+        sums = _Planes(most, tile.width)
+        block = channels * tile.width
+
+        code = Code()
+        row_part, column_part = divide(code.task, column_parts) if row_parts >= cpu.threads else (
+            divide(code.task, row_parts)[::-1]
+        )  # fmt: skip
+        own_tiles, first_tile = code.part(row_part, row_parts, tiles)
+        own_panels, first_panel = code.part(column_part, column_parts, panels)
+        # The last tile overlaps the one before it, to be whole.
+        first = code.let(least(first_tile * tile.rows, self._patches - tile.rows))
+        count = code.let(least((first_tile + own_tiles) * tile.rows, self._patches) - first)
+        if alone:
+            transformed = code.reserve(points * inputs.plane)
+            for patch in code.loop(count):
+                self._transform(code, first + patch, transformed + patch * inputs.row, inputs.plane, cpu)
+        else:
+            transformed = code.at(code.scratch + first * inputs.row)
+        products = code.reserve(points * sums.plane)
+        for panel in code.loop(own_panels, first_panel):
+            for point in code.loop(points):
+                weights = code.at(code.weights + (panel * points + point) * block)
+                for number in code.loop(own_tiles):
+                    row = code.let(least(number * tile.rows, count - tile.rows))
+                    start = code.at(transformed + (point * inputs.plane + row * inputs.row))
+                    rows = [start + below * inputs.row for below in range(tile.rows)]
+                    upcoming = tile.upcoming(code, weights + block, channels, number, tiles // row_parts)
+                    results = tile.multiply(code, rows, (channels,), (1,), weights, upcoming)
+                    for place, result in tile.places(
+                        code.at(products + (point * sums.plane + row * sums.row)), results
+                    ):
+                        code.store(place, result)
+            for width in code.lengths(panel, tile.width, self.filters):
+                for patch in code.loop(count):
+                    source = products + patch * sums.row
+                    self._restore(code, first + patch, source, sums.plane, panel * tile.width, width, cpu)
+        multiplying = code.phase(row_parts * column_parts)
+        if alone:
+            return Routine([multiplying])
+
+        code = Code()
+        tasks = tasks_for(self._patches * points * channels, self._patches, cpu)
+        for patch in code.share(tasks, self._patches):
+            self._transform(code, patch, code.scratch + patch * inputs.row, inputs.plane, cpu)
+        return Routine([code.phase(tasks), multiplying], 4 * points * inputs.plane)
+
+    def _transform(self, code: Code, patch: Expr, target: Pointer, plane: int, cpu: Cpu) -> None:
+        window, span, lanes = self.window, self._span, cpu.lanes
+        _, height, width, channels = window.image
+        image, down, across = unravel(patch, self._grid)
+        top, left = code.let(down * self.side - window.before[0]), code.let(across * self.side - window.before[1])
+        source, target = code.tensor(self.epilogue.arity) + image * window.strides[0], code.at(target)
+        lines = [code.at(source + clamp(top + y, 0, height - 1) * window.strides[1]) for y in range(span)]
+        vectors = ceil_div(channels, lanes)
+        half_done = code.reserve(span * span * lanes)
+        zeros = splat(0.0, lanes)
+        for vector in code.loop(vectors):
+            channel = code.let(least(vector * lanes, channels - lanes))  # the last overlaps, to be whole
+            for x in code.loop(span):
+                offset = code.let(clamp(left + x, 0, width - 1) * window.strides[2] + channel)
+                column = [(line + offset).load(lanes) for line in lines]
+                column = [code.let(choose(within(top + y, height), value, zeros)) for y, value in enumerate(column)]
+                for y, value in enumerate(transform_inputs(code, self.side, column)):
+                    code.store(half_done + (y * span + x) * lanes, choose(within(left + x, width), value, zeros))
+            for y in code.loop(span):
+                row = [code.let((half_done + (y * span + x) * lanes).load(lanes)) for x in range(span)]
+                for x, value in enumerate(transform_inputs(code, self.side, row)):
+                    code.store(target + ((y * span + x) * plane + channel), value)
+
+    def _restore(
+        self, code: Code, patch: Expr, source: Pointer, plane: int, first: Expr, filters: int, cpu: Cpu
+    ) -> None:
+        """Transforms a patch's sums for `filters` filters, from `first` on, and finishes the results."""
+        span, side, lanes = self._span, self.side, cpu.lanes
+        height, width = self.window.places
+        image, down, across = unravel(patch, self._grid)
+        top, left, source = code.let(down * side), code.let(across * side), code.at(source)
+        vectors = ceil_div(filters, lanes)
+        pixel = vectors * lanes
+        half_done, done = code.reserve(side * span * pixel), code.reserve(side * pixel)
+        for x in code.loop(span):
+            for vector in code.loop(vectors):
+                column = [
+                    code.let((source + ((y * span + x) * plane + vector * lanes)).load(lanes)) for y in range(span)
+                ]
+                for y, value in enumerate(transform_results(code, side, column)):
+                    code.store(half_done + ((y * span + x) * pixel + vector * lanes), value)
+        for y in code.loop(code.let(least(height - top, side)) if height % side else side):
+            for vector in code.loop(vectors):
+                row = [
+                    code.let((half_done + ((y * span + x) * pixel + vector * lanes)).load(lanes)) for x in range(span)
+                ]
+                for x, value in enumerate(transform_results(code, side, row)):
+                    code.store(done + (x * pixel + vector * lanes), value)
+            for x in code.loop(code.let(least(width - left, side)) if width % side else side):
+                finish = self.epilogue.row(code, (image * height + top + y) * width + left + x)
+                for place, length in code.vectors(filters, lanes):
+                    finish((done + (x * pixel + place)).load(length), first + place)
+
+    def _counts(self, tile: Tile) -> tuple[int, int]:
+        return ceil_div(self._patches, tile.rows), ceil_div(self.filters, tile.width)
+
+    def _around(self, shape: Schedule, cpu: Cpu, alone: bool | None = None) -> Schedule:
+        """Completes a schedule so that a task's patches stay in the cache, but are enough to repay reading weights."""
+        tile = Tile.of(shape, cpu)
+        tiles, panels = self._counts(tile)
+        points = self._span**2
+        weights = points * self._channels * self.filters
+        fitting = cpu.cache // 4 // (points * (self._channels + tile.width))
+        patches = max(fitting, tile.rows) if weights <= 0.6 * cpu.cache else max(2 * fitting, 32)
+        row_parts = min(tiles, max(1, self._patches // patches))
+        if alone is None:
+            alone = row_parts >= cpu.threads
+        if alone or panels == 1:
+            row_parts, panels = even_parts(row_parts, tiles, cpu), 1
+        return shape | {"winograd": self.side, "row_parts": row_parts, "column_parts": panels}
+
+
+@dataclass(frozen=True)
+class _Planes:
+    """The strides of memory with the axes (point, patch, channel)."""
+
+    patches: int
+    row: int
+
+    @property
+    def plane(self) -> int:
+        """An odd number of cache lines, so that a patch's points fall into different sets of the cache."""
+        return (ceil_div(self.patches * self.row, LINE) | 1) * LINE

@@ -1,0 +1,109 @@
+"""Keeps track, while a graph is lowered, of where each of its values lies."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from accelc.runtime.errors import EngineError
+from accelc.runtime.tensors import Array
+
+from .kernels.base import Access, Kernel
+from .kernels.elementwise import Map
+from .kernels.epilogue import Epilogue, Operation
+from .network import Network, Step
+from .views import Dims, View, coalesce
+
+
+class NoTemplateError(Exception):
+    """A rule does not cover this form of its operator, which is left to Relax."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise NoTemplateError
+
+
+def shape_of(value: ir.Value) -> Dims:
+    if value.const_value is not None:
+        return tuple(value.const_value.shape.numpy())
+    if value.shape is not None and value.shape.is_static() and all(value.shape.numpy()):
+        return value.shape.numpy()
+    producer = value.producer()
+    what = f"the result of {producer.op_type}" if producer else f"input {value.name!r}"
+    raise EngineError(
+        f"TVM needs fixed shapes that are not empty, but {what} has the shape {value.shape}.",
+        "If an input has a dynamic axis, fix it with --shape or --batch.",
+    )
+
+
+def is_float(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype == ir.DataType.FLOAT
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def optional_input(node: ir.Node, position: int) -> ir.Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+class Planner:
+    def __init__(self, graph: ir.Graph) -> None:
+        self.network = Network()
+        self.positions = {node: position for position, node in enumerate(graph)}
+        self.views: dict[ir.Value, View] = {}
+        self.fused: set[ir.Node] = set()
+        """Nodes that an earlier kernel's epilogue has computed."""
+        self.scales: dict[ir.Value, float] = {}
+        """Factors that these values still lack, and that the products which use them will apply."""
+        self.operator = ""
+        """That of the node being lowered."""
+
+    def knows(self, value: ir.Value) -> bool:
+        return value in self.views or value.const_value is not None
+
+    def view(self, value: ir.Value | None) -> View:
+        assert value is not None
+        if value not in self.views:
+            assert value.const_value is not None
+            self.views[value] = View.of(value.const_value.numpy())
+        return self.views[value]
+
+    def is_constant(self, value: ir.Value | None) -> bool:
+        return value is not None and self.knows(value) and self.view(value).is_constant
+
+    def constant(self, value: ir.Value | None) -> Array:
+        require(self.is_constant(value))
+        return self.view(value).array()
+
+    def scalar(self, value: ir.Value | None) -> float | None:
+        """The value of a constant with one element."""
+        return float(self.constant(value).item()) if self.is_constant(value) and self.view(value).size == 1 else None
+
+    def add(self, kernel: Kernel, tensors: Sequence[View], weights: Array | None = None) -> None:
+        self.network.steps.append(Step(self.operator, kernel, tuple(tensors), weights))
+
+    def map(self, source: View, tensors: Sequence[View], operations: Sequence[Operation] = ()) -> None:
+        """Passes `source` through an epilogue with these tensors, walking in the order of the first's memory."""
+        order = tensors[0].order
+        walks = [view.permuted(order) for view in (source, *tensors)]
+        shape, own, *strides = coalesce(walks[0].shape, *(view.strides for view in walks))
+        accesses = tuple(Access(steps, view.dtype.name) for steps, view in zip(strides, tensors, strict=True))
+        self.add(Map(own, source.dtype.name, Epilogue(shape, accesses, tuple(operations))), (*tensors, source))
+
+    def copy(self, view: View, order: Sequence[int] | None = None) -> View:
+        copied = View.new(view.shape, view.dtype, order)
+        self.map(view, [copied])
+        return copied
+
+    def dense(self, view: View) -> View:
+        """The same values, laid out in the order of their axes, at the start of a block."""
+        if view.is_dense and not view.offset:
+            return view
+        return View.of(view.array()) if view.is_constant else self.copy(view)
+
+
+Rule = Callable[[Planner, ir.Node], None]
+"""Lowers a node, or raises `NoTemplateError` before it has added anything."""

@@ -1,0 +1,153 @@
+"""Every other operator goes through TVM's own importer: ONNX to Relax to TIR, one node at a time."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import lru_cache
+from io import StringIO
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import tvm
+from tvm import relax
+from tvm.relax.frontend.onnx import from_onnx
+
+from accelc.engines.tvm.kernels.elementwise import Guard
+from accelc.engines.tvm.kernels.imported import Imported
+from accelc.engines.tvm.network import IndexCheck
+from accelc.engines.tvm.planner import Planner, attribute, shape_of
+from accelc.engines.tvm.views import View
+from accelc.runtime.errors import EngineError
+
+_LARGEST_PARAMETER = 32
+"""Constants up to this size may be shapes, axes or scales, which the importer must see."""
+
+# These read or write wherever their data says, and `_safe_indices` does not know how to keep them in bounds.
+_UNGUARDED = frozenset({"EmbedLayerNormalization", "MaxRoiPool", "MaxUnpool", "RoiAlign", "Scatter"})
+
+
+def import_node(planner: Planner, node: ir.Node, opset: int) -> None:
+    has_graphs = any(item.type == ir.AttributeType.GRAPH for item in node.attributes.values())
+    if node.domain or has_graphs or node.op_type in _UNGUARDED:
+        raise _unsupported(node)
+    inputs = [None if value is None else planner.dense(planner.view(value)) for value in node.inputs]
+    if sizes := _indexed_sizes(node, inputs):
+        inputs[1] = _safe_indices(planner, node, sizes)
+    variables = [view for view in inputs if view and not _is_parameter(view)]
+    try:
+        module = _legalized(_alone(node, inputs, opset))
+        results = _add_calls(planner, module, variables)
+    except Exception as error:  # the importer and its passes raise every kind of exception
+        raise _unsupported(node, error) from error
+    for value, view in zip(filter(_is_named, node.outputs), results, strict=True):
+        if value.uses() or value.is_graph_output():
+            if view.shape != shape_of(value) or (value.dtype and view.dtype != value.dtype.numpy()):
+                raise _unsupported(
+                    node, ValueError(f"it gives {view.dtype} {view.shape}, not {value.type} {value.shape}")
+                )
+            planner.views[value] = view
+
+
+def _unsupported(node: ir.Node, cause: Exception | None = None) -> EngineError:
+    name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    reason = f": {(str(cause).strip() or repr(cause)).splitlines()[0]}" if cause else "."
+    return EngineError(f"TVM cannot compile the operator {name}{reason}", "Use another engine for this model.")
+
+
+def _is_named(value: ir.Value) -> bool:
+    return bool(value.name)
+
+
+def _is_parameter(view: View) -> bool:
+    return view.is_constant and view.size <= _LARGEST_PARAMETER
+
+
+def _indexed_sizes(node: ir.Node, inputs: Sequence[View | None]) -> Sequence[int]:
+    """For an operator that takes indices, the size of the axis that each part of an index selects from."""
+    data, indices, *_ = *inputs, None, None
+    if data and node.op_type in ("Gather", "GatherElements", "ScatterElements"):
+        return [data.shape[attribute(node, "axis", 0)]]
+    if data and indices and node.op_type in ("GatherND", "ScatterND"):
+        return data.shape[attribute(node, "batch_dims", 0) :][: indices.shape[-1]]
+    return ()
+
+
+def _safe_indices(planner: Planner, node: ir.Node, sizes: Sequence[int]) -> View:
+    """TVM's kernels trust their indices, and would crash on one that is out of range."""
+    given = planner.dense(planner.view(node.inputs[1]))
+    if given.is_constant:
+        indices, limits = given.array(), np.array(sizes, given.dtype).squeeze()
+        if np.any((indices < -limits) | (indices >= limits)):
+            raise EngineError(f"A {node.op_type} in the graph has a constant index that is out of range.")
+        return View.of(indices % limits)
+    safe, parts = View.new(given.shape, given.dtype), len(sizes)
+    for part, size in enumerate(sizes):
+        stray = View.new((), np.int64)
+        target, source = (view.reshaped((view.size,)).sliced(0, range(part, view.size)) for view in (safe, given))
+        planner.add(Guard(given.size // parts, parts, size, given.dtype.name), [target, stray, source])
+        planner.network.checks.append(IndexCheck(stray, node.op_type, size))
+    return safe
+
+
+def _alone(node: ir.Node, inputs: Sequence[View | None], opset: int) -> bytes:
+    """A model of just this node, without its names, so that equal nodes give equal bytes."""
+    names = [f"input{position}" if view else "" for position, view in enumerate(inputs)]
+    results = [f"output{position}" if value.name else "" for position, value in enumerate(node.outputs)]
+    alone = onnx.helper.make_node(node.op_type, names, results)
+    alone.attribute.extend(ir.serde.serialize_attribute(item) for item in node.attributes.values())
+    graph = onnx.helper.make_graph([alone], "node", [], [onnx.ValueInfoProto(name=name) for name in results if name])
+    for name, view in zip(names, inputs, strict=True):
+        if view and _is_parameter(view):
+            graph.initializer.append(onnx.numpy_helper.from_array(view.array(), name))
+        elif view:
+            kind = onnx.helper.np_dtype_to_tensor_dtype(view.dtype)
+            graph.input.append(onnx.helper.make_tensor_value_info(name, kind, view.shape))
+    return bytes(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)]).SerializeToString())
+
+
+@lru_cache(maxsize=1024)
+def _legalized(model: bytes) -> Any:
+    passes = relax.transform
+    # The importer warns that the model's outputs have no types, and prints the errors that it also raises.
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(StringIO()):
+        module = from_onnx(onnx.load_from_string(model))
+    pipeline = [
+        passes.DecomposeOpsForInference(),
+        passes.LegalizeOps(),
+        passes.AnnotateTIROpPattern(),
+        passes.FoldConstant(),
+        passes.FuseOps(),
+        passes.FuseTIR(),
+    ]
+    with tvm.target.Target("llvm"):
+        return tvm.transform.Sequential(pipeline)(module)
+
+
+def _add_calls(planner: Planner, module: Any, variables: Sequence[View]) -> list[View]:
+    """Follows a Relax function that does nothing but call TIR functions. Every value is a list of tensors."""
+    main = module["main"]
+    values = {parameter: [view] for parameter, view in zip(main.params, variables, strict=True)}
+
+    def evaluate(expression: Any) -> list[View]:
+        if isinstance(expression, tvm.ir.Var):
+            return values[expression]
+        if isinstance(expression, tvm.ir.GenericConst):
+            return [View.of(expression.value.numpy())]
+        if isinstance(expression, relax.Tuple):
+            return [view for field in expression.fields for view in evaluate(field)]
+        if isinstance(expression, relax.TupleGetItem):
+            return [evaluate(expression.tuple_value)[expression.index]]
+        if not isinstance(expression, relax.Call) or expression.op.name != "relax.call_tir":
+            raise NotImplementedError("it needs TVM's virtual machine, or shapes that depend on the data")
+        types = expression.ty.fields if isinstance(expression.ty, relax.TupleType) else [expression.ty]
+        results = [View.new(tuple(map(int, kind.shape.values)), str(kind.dtype)) for kind in types]
+        kernel = Imported.of(planner.operator, module[expression.args[0]], len(results))
+        planner.add(kernel, [*results, *evaluate(expression.args[1])])
+        return results
+
+    for block in main.body.blocks:
+        for binding in block.bindings:
+            values[binding.var] = evaluate(binding.value)
+    return evaluate(main.body.body)

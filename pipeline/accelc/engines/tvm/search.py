@@ -1,0 +1,170 @@
+"""Finds a fast schedule for each kernel: a climb from its default, with most time for the kernels that take most."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from accelc.engines.base import KernelRecord
+from accelc.runtime.tensors import Array
+
+from .bench import Bench, Entrant, Rig
+from .codegen import compile_kernels, is_compiled
+from .cpu import Cpu
+from .kernels.base import Kernel, Schedule
+from .network import Network, Step
+
+_TOLERANCE = 5e-5
+"""Of the largest result."""
+_SMALLEST_SHARE = 0.003
+"""Of the network's time, for a kernel to be worth tuning."""
+_SMALLEST_GAIN = 0.015
+_CHALLENGERS = 3
+_ROUNDS, _FURTHER_ROUNDS = 7, 24
+_LONGEST_DUEL_SECONDS = 1.0
+_EFFORT_PER_SECOND = 4e10
+"""For each thread. Ranks the kernels that have not been measured."""
+_COMPILE_SECONDS, _PACK_SECONDS = 0.5, 4e-8
+"""What a build needs for each kernel and each weight, on a slow machine."""
+
+
+@dataclass
+class _Task:
+    """All the steps whose kernels share a name."""
+
+    steps: list[Step]
+    records: list[KernelRecord]
+    cpu: Cpu
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.steps[0].kernel
+
+    @property
+    def leader(self) -> KernelRecord | None:
+        timed = [record for record in self.records if record.seconds is not None]
+        return min(timed, key=lambda record: record.seconds or 0, default=None)
+
+    @property
+    def best(self) -> Schedule:
+        if self.leader is not None:
+            return dict(self.leader.schedule)
+        default = self.kernel.default(self.cpu)
+        return self.kernel.plain(self.cpu) if self.has_tried(default) else default
+
+    @property
+    def seconds(self) -> float:
+        measured = self.leader.seconds if self.leader else None
+        return len(self.steps) * (measured or self.kernel.effort / (_EFFORT_PER_SECOND * self.cpu.threads))
+
+    def has_tried(self, schedule: Schedule) -> bool:
+        return any(record.schedule == schedule for record in self.records)
+
+    def untried(self) -> Iterator[Schedule]:
+        seen = [self.best]
+        for schedule in self.kernel.alternatives(self.best, self.cpu):
+            if schedule not in seen and not self.has_tried(schedule):
+                seen.append(schedule)
+                yield schedule
+
+
+def best_schedules(network: Network, cpu: Cpu, known: Sequence[KernelRecord]) -> dict[Kernel, Schedule]:
+    return _chosen(_tasks(network, cpu, known))
+
+
+def search(network: Network, cpu: Cpu, known: Sequence[KernelRecord], deadline: float) -> Iterator[KernelRecord]:
+    """Ends when nothing promising is left, or in time for a build to end by the monotonic `deadline`."""
+    tasks = _tasks(network, cpu, known)
+    unfinished = [task for task in tasks if task.kernel.effort]
+    packing = _PACK_SECONDS * sum(step.weights.size for step in network.steps if step.weights is not None)
+    rig: Rig | None = None
+    longest = 0.0
+    while True:
+        total = sum(task.seconds for task in tasks)
+        unfinished = [task for task in unfinished if task.seconds >= _SMALLEST_SHARE * total]
+        uncompiled = sum(not is_compiled(kernel, schedule, cpu) for kernel, schedule in _chosen(tasks).items())
+        last_start = deadline - 1 - packing - _COMPILE_SECONDS * uncompiled - max(longest, 2)
+        if not unfinished or (start := time.monotonic()) > last_start:
+            return
+        task = max(unfinished, key=lambda task: task.seconds / (_CHALLENGERS + len(task.records)))
+        if challengers := list(islice(task.untried(), _CHALLENGERS)):
+            rig = rig or Rig(cpu)
+            for record in _contest(task, challengers, rig):
+                task.records.append(record)
+                yield record
+            longest = max(longest, time.monotonic() - start)
+        else:
+            unfinished = [other for other in unfinished if other is not task]
+
+
+def _tasks(network: Network, cpu: Cpu, known: Sequence[KernelRecord]) -> list[_Task]:
+    steps, records = defaultdict(list), defaultdict(list)
+    for step in network.steps:
+        steps[step.kernel.name].append(step)
+    for record in known:
+        records[record.kernel].append(record)
+    return [_Task(steps[name], records[name], cpu) for name in steps]
+
+
+def _chosen(tasks: Sequence[_Task]) -> dict[Kernel, Schedule]:
+    return {step.kernel: best for task in tasks for best in [task.best] for step in task.steps}
+
+
+def _contest(task: _Task, challengers: Sequence[Schedule], rig: Rig) -> Iterator[KernelRecord]:
+    """Checks the best schedule and its challengers against the plain one, and times those that are right.
+
+    A machine's speed drifts, so a challenger's time is recorded as the leader's, times the ratio between the two.
+    """
+    kernel, schedules = task.kernel, [task.best, *challengers]
+    plain = kernel.plain(rig.cpu)
+    reference, *results = compile_kernels([(kernel, schedule) for schedule in (plain, *schedules)], rig.cpu)
+    if (error := reference.exception()) is not None:
+        yield from (KernelRecord(kernel.name, schedule, None, _first_line(error)) for schedule in challengers)
+        return
+    bench = Bench(task.steps[0], rig)
+    expected = bench.result(bench.enter(plain, reference.result()))
+    right: list[tuple[Schedule, Entrant]] = []
+    for schedule, result in zip(schedules, results, strict=True):
+        if (error := result.exception()) is not None:
+            yield KernelRecord(kernel.name, schedule, None, _first_line(error))
+            continue
+        entrant = bench.enter(schedule, result.result())
+        if problem := _difference(bench.result(entrant), expected):
+            yield KernelRecord(kernel.name, schedule, None, problem)
+        else:
+            right.append((schedule, entrant))
+    if right:
+        first, ratios = _race(bench, [entrant for _, entrant in right])
+        scale = (task.leader.seconds if task.leader and task.leader.schedule == right[0][0] else None) or first
+        for (schedule, _), ratio in zip(right, ratios, strict=True):
+            if not task.has_tried(schedule):
+                yield KernelRecord(kernel.name, schedule, scale * ratio)
+
+
+def _race(bench: Bench, entrants: Sequence[Entrant]) -> tuple[float, list[float]]:
+    """The first's time, and each one's ratio to it. One that seems ahead must show it again, in fresh rounds."""
+    times = bench.times(entrants, 1)
+    affordable = max(1, int(_LONGEST_DUEL_SECONDS / times.sum()))
+    times = bench.times(entrants, min(_ROUNDS, affordable))
+    ratios = np.median(times / times[:, :1], axis=0)
+    if len(close := [0, *(1 + np.flatnonzero(ratios[1:] < 1.02))]) > 1:
+        again = bench.times([entrants[number] for number in close], min(_FURTHER_ROUNDS, affordable))
+        ratios[close] = np.median(again / again[:, :1], axis=0)
+    ratios[(ratios < 1) & (ratios > 1 - _SMALLEST_GAIN)] = 1
+    return float(np.median(times[:, 0])), ratios.tolist()
+
+
+def _difference(result: Array, expected: Array) -> str:
+    finite = np.isfinite(expected)
+    if not finite.any():
+        return "the made-up inputs give no finite result to check it by"
+    largest = np.abs(expected[finite]).max()
+    error = np.abs(result[finite] - expected[finite]).max()
+    return "" if error <= _TOLERANCE * largest else f"wrong by {error:.2g}, in results of up to {largest:.2g}"
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
