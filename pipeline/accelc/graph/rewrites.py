@@ -13,6 +13,10 @@ from accelc.runtime.faults import engine_errors
 REWRITES = {
     "fold": "accelc.graph.fold:fold",
     "transformer-fusions": "accelc.graph.transformer_fusions:fuse_transformer",
+    "for-dml": "accelc.graph.lowering.targets:for_dml",
+    "for-rocm": "accelc.graph.lowering.targets:for_rocm",
+    "for-cuda": "accelc.graph.lowering.targets:for_cuda",
+    "for-webgpu": "accelc.graph.lowering.targets:for_webgpu",
 }
 
 

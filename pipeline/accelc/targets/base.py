@@ -28,6 +28,10 @@ class Target:
     untuned: Candidate
     """The first route with default settings: what is prepared for an absent device, and run on an unknown one."""
     aliases: tuple[str, ...] = ()
+    absence: Callable[[], str | None] = lambda: None
+    """Why this machine cannot have a real device of the kind, judged at once and without running any driver."""
+    advice: Callable[[], str | None] = lambda: None
+    """What is known to help with this machine's device, should a route fail."""
 
 
 @dataclass(frozen=True)

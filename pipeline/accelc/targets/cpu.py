@@ -9,7 +9,7 @@ CPU = Target(
     routes=(
         Route("ort", "cpu", ("onnxruntime",), ort.cpu_space),
         Route("openvino", "openvino", ("onnxruntime", "onnxruntime-ep-openvino"), openvino.cpu_space),
-        Route("tvm", "llvm", ("apache-tvm", "apache-tvm-ffi"), lambda device, _: cpu_space(device)),
+        Route("tvm", "llvm", ("apache-tvm-ffi", "apache-tvm-ffi-orcjit"), lambda device, _: cpu_space(device)),
     ),
     untuned=ort.CPU_DEFAULT,
 )

@@ -1,112 +1,133 @@
 """ONNX Runtime, with any of its providers."""
 
-import json
-import os
-from collections.abc import Mapping
-from functools import cache
+import threading
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, when the library loads
-
 import numpy as np
-import onnxruntime as ort
 
-from ..devices import Device, cpu_device
-from ..errors import UnavailableError
-from ..faults import engine_error, engine_errors
-from ..runner import Buffer, Plan, Runner, Settings
+from ..devices import Device
+from ..errors import AccelcError, EngineError
+from ..faults import engine_errors
+from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
-
-ort.disable_telemetry_events()  # for when the application imported it first
-
-_OPTIMISATION_LEVELS = {
-    "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
-    "basic": ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
-    "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
-    "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
-}
+from .ort_capture import CapturedGraph, is_fixed, zeros_like
+from .providers import placement, provider_class
 
 
 class OrtRunner(Runner):
     def __init__(self, root: Path, plan: Plan) -> None:
-        options = _session_options(plan.settings)
-        providers = None
-        with engine_errors("ONNX Runtime cannot load the graph"):
-            if plan.provider == "openvino":
-                config = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-                if "threads" in plan.settings:
-                    config["INFERENCE_NUM_THREADS"] = str(plan.settings["threads"])
-                options.add_provider_for_devices([_openvino_cpu()], {"load_config": json.dumps({"CPU": config})})
-            else:
-                providers = ["CPUExecutionProvider"]
-            self._session = ort.InferenceSession(str(root / plan.graph), options, providers, enable_fallback=0)
+        self._provider = provider = provider_class(plan.provider)(plan.device_index, plan.settings)
+        self._graph = str(root / plan.graph)
+        self._turn: AbstractContextManager[Any] = nullcontext() if provider.is_thread_safe else threading.Lock()
+        if "cache" in plan.files:
+            with engine_errors(f"{provider.title}'s cache cannot be read"):
+                with zipfile.ZipFile(root / plan.files["cache"]) as archive:
+                    archive.extractall(provider.cache)
+        self._session = provider.open(self._graph)
         self._outputs = [output.name for output in self._session.get_outputs()]
-        self._binds = bool(plan.settings.get("io_binding"))
+        with self._failures("cannot load the graph"):
+            if provider.is_gpu:
+                provider.restore_tuning(self._session)
+                if placement.is_recorded(self._session):
+                    self.cpu_nodes()  # raises if the provider has taken nothing
+            self._captured = CapturedGraph(self._session, provider) if plan.settings.get("graph_capture") else None
+        self._run: Callable[[Arrays], Any] = partial(self._session.run, self._outputs)
+        if self._captured:
+            self._run = self._captured.run
+        elif plan.settings.get("io_binding"):
+            self._run = self._run_bound
 
     @classmethod
     def devices(cls, provider: str) -> list[Device]:
-        if provider == "openvino":
-            _openvino_cpu()
-            return [cpu_device("onnxruntime", "onnxruntime-ep-openvino")]
-        return [cpu_device("onnxruntime")]
+        return provider_class(provider).devices()
 
     def run(self, feeds: Arrays) -> dict[str, Array]:
         try:
-            results = self._run_bound(feeds) if self._binds else self._session.run(self._outputs, feeds)
+            if self._provider.is_gpu:
+                self._provider.check_feeds(feeds)
+                with self._turn:
+                    results = self._run(feeds)
+            else:
+                results = self._run(feeds)
+        except AccelcError:
+            raise
         except Exception as error:
-            raise engine_error("ONNX Runtime failed while running", error) from error
+            raise self._provider.failure(f"{self._provider.title} failed while running", error) from error
         return dict(zip(self._outputs, results, strict=True))
 
     def upload(self, array: Array) -> Buffer:
-        return ort.OrtValue.ortvalue_from_numpy(np.array(array, order="C"))
+        self._provider.check_feeds({"array": array})
+        with self._failures("cannot copy to the device"), self._turn:
+            return self._provider.upload(self._session, np.array(array, order="C"))
 
     def run_on_device(self, feeds: Mapping[str, Buffer]) -> dict[str, Buffer]:
-        with engine_errors("ONNX Runtime failed while running"):
-            binding = self._new_binding()
+        if self._captured:
+            raise EngineError("A captured graph has buffers of its own, and cannot be given others.")
+        memory = self._provider.memory
+        with self._failures("failed while running"), self._turn:
+            binding = self._session.io_binding()  # OpenVINO gives stale results from one that is used again
             for name, buffer in feeds.items():
                 binding.bind_ortvalue_input(name, buffer)
+            for output in self._session.get_outputs():
+                if memory.vendor is None:
+                    binding.bind_output(output.name, memory.kind, memory.index)
+                elif is_fixed(output):  # bind_output cannot name a vendor
+                    binding.bind_ortvalue_output(output.name, self._provider.upload(self._session, zeros_like(output)))
+                else:
+                    binding.bind_output(output.name)
             self._session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
             return dict(zip(self._outputs, binding.get_outputs(), strict=True))
 
     def download(self, buffer: Buffer) -> Array:
-        return np.array(buffer.numpy())
+        with self._failures("cannot copy from the device"), self._turn:
+            return np.array(self._provider.download(buffer))
+
+    def cpu_nodes(self) -> dict[str, int]:
+        if not self._provider.is_gpu:
+            return {}
+        if placement.is_recorded(self._session):
+            return placement.left_on_cpu(self._provider, placement.recorded_placement(self._session))
+        return placement.left_on_cpu(self._provider, placement.logged_placement(self._provider, self._graph))
+
+    def save_caches(self, folder: Path) -> dict[str, Path]:
+        if not self._provider.is_gpu:
+            return {}
+        with self._failures("cannot give what it has tuned"):
+            self._provider.store_tuning(self._session)
+        cache = self._provider.cache
+        if not (paths := sorted(path for path in cache.rglob("*") if path.is_file())):
+            return {}
+        # One archive, since providers find their files by names that only they know.
+        with zipfile.ZipFile(folder / "cache.zip", "w", strict_timestamps=False) as archive:
+            for path in paths:
+                archive.write(path, path.relative_to(cache))
+        return {"cache": folder / "cache.zip"}
+
+    def close(self) -> None:
+        if self._captured:
+            self._captured.close()
+        self._provider.close()
 
     def _run_bound(self, feeds: Arrays) -> Any:
-        binding = self._new_binding()
+        binding = self._session.io_binding()  # one for each call, since threads cannot share it
         for name, array in feeds.items():
             binding.bind_cpu_input(name, array)
+        for name in self._outputs:
+            binding.bind_output(name)
         self._session.run_with_iobinding(binding)
         return binding.copy_outputs_to_cpu()
 
-    def _new_binding(self) -> Any:
-        # One for each call: threads cannot share a binding, and OpenVINO gives stale results from a reused one.
-        binding = self._session.io_binding()
-        for name in self._outputs:
-            binding.bind_output(name)
-        return binding
-
-
-def _session_options(settings: Settings) -> Any:
-    options = ort.SessionOptions()
-    options.log_severity_level = 3
-    options.intra_op_num_threads = int(settings.get("threads", 0))
-    options.graph_optimization_level = _OPTIMISATION_LEVELS[str(settings.get("optimisation", "all"))]
-    if "spinning" in settings:
-        options.add_session_config_entry("session.intra_op.allow_spinning", "1" if settings["spinning"] else "0")
-    return options
-
-
-@cache
-def _openvino_cpu() -> Any:
-    try:
-        import onnxruntime_ep_openvino as plugin
-    except ImportError as error:
-        raise UnavailableError(
-            "The OpenVINO plugin is not installed.", "Run: pip install onnxruntime-ep-openvino"
-        ) from error
-    ort.register_execution_provider_library("accelc-openvino", plugin.get_library_path())
-    for device in ort.get_ep_devices():
-        if device.ep_name == "OpenVINOExecutionProvider" and device.ep_metadata.get("ov_device") == "CPU":
-            return device
-    raise UnavailableError("The OpenVINO plugin offers no CPU device.")
+    @contextmanager
+    def _failures(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except (AccelcError, OSError):
+            raise
+        except Exception as error:
+            raise self._provider.failure(f"{self._provider.title} {doing}", error) from error

@@ -1,0 +1,27 @@
+"""Which of ONNX Runtime's builds are installed. All write the same folder, so only pip's records tell them apart."""
+
+from contextlib import suppress
+from importlib import metadata
+
+_BUILDS = (
+    *("onnxruntime", "onnxruntime-directml", "onnxruntime-windowsml", "onnxruntime-gpu", "onnxruntime-rocm"),
+    *("onnxruntime-migraphx", "onnxruntime-openvino", "onnxruntime-webgpu", "onnxruntime-training"),
+)
+
+
+def installed_builds() -> dict[str, str]:
+    """Their versions by name. More than one is a clash, which the last to be installed has won."""
+    versions = {}
+    for name in _BUILDS:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def build_versions() -> dict[str, str]:
+    """The build that is in use, as in `Device.versions`."""
+    import onnxruntime as ort
+
+    builds = installed_builds()
+    name = next(iter(builds)) if len(builds) == 1 else ort.package_name
+    return {name: builds.get(name, ort.__version__)}

@@ -1,0 +1,34 @@
+"""ONNX Runtime's execution providers, each with its own way to be found, configured and cached."""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, when the library loads
+
+import onnxruntime as ort
+
+from ...errors import UnavailableError
+from .base import Provider
+from .cpu import Cpu, OpenVino
+from .cuda import Cuda, TensorRt
+from .dml import DirectMl
+from .rocm import MiGraphX, Rocm
+from .webgpu import WebGpu
+
+ort.disable_telemetry_events()  # for when the application imported it first
+
+PROVIDERS: dict[str, type[Provider]] = {
+    "cpu": Cpu,
+    "openvino": OpenVino,
+    "dml": DirectMl,
+    "rocm": Rocm,
+    "migraphx": MiGraphX,
+    "cuda": Cuda,
+    "tensorrt": TensorRt,
+    "webgpu": WebGpu,
+}
+
+
+def provider_class(name: str) -> type[Provider]:
+    if name not in PROVIDERS:
+        raise UnavailableError(f"This release of accelc has no provider {name!r}.", "Upgrade accelc.")
+    return PROVIDERS[name]

@@ -1,0 +1,200 @@
+"""What all providers share: checked settings, and a session that is on the provider or does not exist."""
+
+import io
+import tempfile
+from abc import ABC, abstractmethod
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import Any, ClassVar
+
+import onnxruntime as ort
+
+from ...devices import Device
+from ...errors import AccelcError, EngineError, UnavailableError
+from ...runner import Settings
+from ...tensors import Array, Arrays
+from ..ort_builds import build_versions
+from .messages import cause_in, native_output, plain
+
+Attachment = list[tuple[str, dict[str, str]]] | None
+"""The `providers` argument of a session. None for a plugin, which is added to the session's options instead."""
+
+_OPTIMISATION_LEVELS = {
+    "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
+    "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
+    "basic": ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+    "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
+}
+_COMMON_CHOICES: dict[str, Any] = {
+    "optimisation": tuple(_OPTIMISATION_LEVELS),
+    "threads": range(1 << 16),
+    "spinning": (True, False),
+    "io_binding": (False, True),
+}
+# A model whose output is its input: enough to start a provider, with nothing for it to compile.
+_EMPTY_MODEL = bytes.fromhex(
+    "08083a251201675a0f0a0178120a0a08080112040a020801620f0a0178120a0a08080112040a02080142021011"
+)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Where tensors lie, in ONNX Runtime's terms."""
+
+    kind: str = "cpu"
+    index: int = 0
+    vendor: int | None = None
+
+    @property
+    def arguments(self) -> tuple[str | int, ...]:
+        return (self.kind, self.index) if self.vendor is None else (self.kind, self.index, self.vendor)
+
+
+class Provider(ABC):
+    """One provider, set up for one device with one set of settings."""
+
+    name: ClassVar[str]
+    """As ONNX Runtime knows it."""
+    title: ClassVar[str]
+    choices: ClassVar[dict[str, Any]] = {}
+    """The values that each of its own settings may take. The first is the default."""
+    is_gpu: ClassVar[bool] = True
+    is_thread_safe: ClassVar[bool] = True
+    setup_hint: ClassVar[str | None] = None
+    """What to do when this Python's ONNX Runtime lacks the provider."""
+    start_hint: ClassVar[str | None] = None
+    """What to do when it is there but will not start."""
+
+    def __init__(self, index: int, settings: Settings) -> None:
+        choices = _COMMON_CHOICES | self.choices
+        for key, value in settings.items():
+            if key not in choices:
+                raise EngineError(f"{self.title} has no setting {key!r}.", f"It has {', '.join(sorted(choices))}.")
+            if type(value) is not type(choices[key][0]) or value not in choices[key]:
+                raise EngineError(f"The setting {key!r} of {self.title} cannot be {value!r}.")
+        self.index = index
+        self.settings: Settings = {key: values[0] for key, values in choices.items()} | settings
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+
+    @classmethod
+    @abstractmethod
+    def devices(cls) -> list[Device]:
+        """The most capable first. Raises `UnavailableError` unless the provider really starts."""
+
+    @abstractmethod
+    def attach(self, options: Any) -> Attachment:
+        """Spells the settings as this provider wants them, in `options` or in the result."""
+
+    @cached_property
+    def memory(self) -> Memory:
+        return Memory()
+
+    def upload(self, session: Any, array: Array) -> Any:
+        return ort.OrtValue.ortvalue_from_numpy(array, *self.memory.arguments)
+
+    def download(self, value: Any) -> Array:
+        array: Array = value.numpy()
+        return array
+
+    def check_feeds(self, feeds: Arrays) -> None:  # noqa: B027
+        """Raises for inputs that a GPU provider would get wrong without a word."""
+
+    def hint_for(self, message: str) -> str | None:
+        """What an error of this provider's means, where that is known."""
+        return None
+
+    @property
+    def cache(self) -> Path:
+        """This session's own folder for what it compiles and tunes. Providers' own cache keys ignore the weights."""
+        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="accelc-", ignore_cleanup_errors=True)
+        return Path(self._folder.name)
+
+    def restore_tuning(self, session: Any) -> None:  # noqa: B027
+        """Hands a new session whatever in `cache` it does not read by itself."""
+
+    def store_tuning(self, session: Any) -> None:  # noqa: B027
+        """Puts into `cache` whatever the session does not write by itself."""
+
+    def close(self) -> None:
+        if self._folder:
+            self._folder.cleanup()
+
+    def open(self, model: str | bytes, verbose: bool = False) -> Any:
+        """A session on this provider. ONNX Runtime has several ways to give one on the CPU instead."""
+        try:
+            session = self._create(model, verbose)
+        except AccelcError:
+            raise
+        except Exception as error:
+            if self.is_gpu:
+                self.start()  # raises if the provider is at fault, and not the graph
+            raise self.failure(f"{self.title} cannot load the graph", error) from error
+        if self.name not in session.get_providers():
+            self.start()
+            raise EngineError(f"{self.title} cannot load the graph: {self._try(model)}")
+        session.disable_fallback()  # or a failed run would move the session to the CPU for good
+        return session
+
+    def start(self) -> None:
+        """Raises `UnavailableError`, with the true cause, unless the provider starts on this device."""
+        if cause := self._try(_EMPTY_MODEL):
+            raise UnavailableError(f"{self.title} cannot start: {cause}", self.start_hint)
+
+    def failure(self, doing: str, error: Exception) -> EngineError:
+        message = plain(error)
+        return EngineError(f"{doing}: {message}", self.hint_for(message))
+
+    @classmethod
+    def require_built_in(cls) -> None:
+        if cls.name not in ort.get_available_providers():
+            build = " ".join(*build_versions().items())
+            raise UnavailableError(f"The installed {build} has no {cls.title} provider.", cls.setup_hint)
+
+    def _create(self, model: str | bytes, verbose: bool = False) -> Any:
+        options = ort.SessionOptions()
+        options.log_severity_level = 0 if verbose else 3
+        options.intra_op_num_threads = self.settings["threads"]
+        options.graph_optimization_level = _OPTIMISATION_LEVELS[str(self.settings["optimisation"])]
+        if not self.settings["spinning"]:
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if self.is_gpu:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        return ort.InferenceSession(model, options, self.attach(options), enable_fallback=0)
+
+    def _try(self, model: str | bytes) -> str | None:
+        """Why no session on this provider comes of `model`. The cause is often only printed."""
+        with native_output() as logged, redirect_stdout(io.StringIO()) as printed:
+            try:
+                if self.name in self._create(model).get_providers():
+                    return None
+            except AccelcError:
+                raise
+            except Exception as error:  # noqa: BLE001 (it is the answer)
+                return plain(error)
+            return cause_in(logged() + printed.getvalue()) or "ONNX Runtime chose the CPU in its place."
+
+
+@cache
+def plugin_devices(module: str, title: str) -> list[Any]:
+    """Registers a plugin, which can be done only once in a process, and gives the devices that it offers."""
+    try:
+        plugin = import_module(module)
+    except ImportError as error:
+        hint = f"Run: pip install {module.replace('_', '-')}"
+        raise UnavailableError(f"The {title} plugin is not installed.", hint) from error
+    paths = plugin.get_library_paths() if hasattr(plugin, "get_library_paths") else [plugin.get_library_path()]
+    names = plugin.get_ep_names()
+    try:
+        for name, path in zip(names, paths, strict=False):
+            if all(device.ep_name != name for device in ort.get_ep_devices()):  # the application may have been first
+                ort.register_execution_provider_library(name, path)
+    except Exception as error:
+        raise UnavailableError(f"The {title} plugin cannot be loaded: {plain(error)}") from error
+    return [device for device in ort.get_ep_devices() if device.ep_name in names]
+
+
+def digit(flag: object) -> str:
+    return "1" if flag else "0"

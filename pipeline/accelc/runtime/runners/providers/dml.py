@@ -1,0 +1,69 @@
+"""DirectML."""
+
+import sys
+from functools import cached_property
+from typing import Any, ClassVar
+
+import onnxruntime as ort
+
+from ...devices import Device
+from ...errors import UnavailableError
+from ..ort_builds import build_versions
+from . import adapters
+from .base import Attachment, Memory, Provider, digit
+
+_OTHER_DRIVER = "Another driver version may help, or --target webgpu."
+_MEANINGS = {
+    "80004005": f"The graphics driver refused a shader that this model needs. {_OTHER_DRIVER}",
+    "80070057": f"DirectML refused the sizes or types of an operator. {_OTHER_DRIVER}",
+    "8007000E": "The GPU ran out of memory; a smaller batch may fit.",
+    "887A0004": "This adapter or its driver lacks DirectX 12.",
+    "887A0005": f"The GPU was reset or removed, which a faulty driver can cause. {_OTHER_DRIVER}",
+    "887A0006": "The GPU took too long over one step, and Windows reset it; a smaller batch may help.",
+}
+
+
+class DirectMl(Provider):
+    name = "DmlExecutionProvider"
+    title = "DirectML"
+    choices: ClassVar[dict[str, Any]] = {
+        "metacommands": (True, False),
+        "graph_fusion": (True, False),
+        "graph_capture": (False, True),
+        "sync_spinning": (False, True),
+    }
+    is_thread_safe = False
+    setup_hint = (
+        "Run: accelc setup dml"
+        if sys.platform == "win32"
+        else "On Windows, run `accelc setup dml`; in WSL, `accelc setup dml --python` with Windows' python.exe."
+    )
+    start_hint = "Update the graphics driver. DirectML needs DirectX 12, on Windows 10 1903 or later."
+
+    @classmethod
+    def devices(cls) -> list[Device]:
+        cls.require_built_in()
+        if not hasattr(ort, "get_ep_devices"):
+            raise UnavailableError(f"ONNX Runtime {ort.__version__} is too old to list adapters.", cls.setup_hint)
+        entries = adapters.by_performance([entry for entry in ort.get_ep_devices() if entry.ep_name == cls.name])
+        if not entries:
+            raise UnavailableError("DirectML finds no GPU.", cls.start_hint)
+        return [adapters.describe(entry, int(entry.ep_options["device_id"]), build_versions()) for entry in entries]
+
+    def attach(self, options: Any) -> Attachment:
+        self.require_built_in()
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("ep.dml.disable_graph_fusion", digit(not self.settings["graph_fusion"]))
+        options.add_session_config_entry("ep.dml.enable_graph_capture", digit(self.settings["graph_capture"]))
+        options.add_session_config_entry("ep.dml.enable_cpu_sync_spinning", digit(self.settings["sync_spinning"]))
+        # As a provider option, "1" is an error.
+        spelled = {"device_id": str(self.index), "disable_metacommands": str(not self.settings["metacommands"])}
+        return [(self.name, spelled)]
+
+    @cached_property
+    def memory(self) -> Memory:
+        # Python's allocator always opens adapter 0, and its buffers crash a session on any other.
+        return Memory("dml") if self.index == 0 else Memory()
+
+    def hint_for(self, message: str) -> str | None:
+        return next((meaning for code, meaning in _MEANINGS.items() if code in message.upper()), None)

@@ -1,0 +1,90 @@
+"""ONNX Runtime's WebGPU plugin."""
+
+import sys
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import onnxruntime as ort
+
+from ...devices import Device, package_version
+from ...errors import InputError, UnavailableError
+from ...tensors import Array, Arrays
+from ..gpu_drivers import vulkan_devices
+from ..ort_builds import build_versions
+from . import adapters
+from .base import Attachment, Memory, Provider, digit, plugin_devices
+
+_INT32 = np.iinfo(np.int32)
+
+
+class WebGpu(Provider):
+    name = "WebGpuExecutionProvider"
+    title = "WebGPU"
+    choices: ClassVar[dict[str, Any]] = {
+        "layout": ("nhwc", "nchw"),
+        "int64": (True, False),
+        "graph_capture": (False, True),
+        "buffer_cache": ("bucket", "simple"),
+        "validation": (True, False),
+    }
+    is_thread_safe = False
+    start_hint = (
+        "Install a recent Vulkan driver (on Debian and Ubuntu: apt install libvulkan1 mesa-vulkan-drivers)."
+        if sys.platform == "linux"
+        else "Update the graphics driver."
+    )
+
+    @classmethod
+    def devices(cls) -> list[Device]:
+        """Only one: the plugin picks the most capable GPU by itself, and cannot be given another."""
+        entry = cls._entry()
+        cls(0, {}).start()
+        versions = build_versions() | {"onnxruntime-ep-webgpu": package_version("onnxruntime-ep-webgpu")}
+        # The entry names a card on the bus, even where the only Vulkan driver is one that computes on the CPU.
+        return vulkan_devices(versions)[:1] if sys.platform == "linux" else [adapters.describe(entry, 0, versions)]
+
+    def attach(self, options: Any) -> Attachment:
+        if self.index:
+            raise UnavailableError(f"WebGPU cannot be given device {self.index}; it picks the most capable itself.")
+        options.enable_mem_pattern = not self.settings["graph_capture"]
+        spelled = {
+            "powerPreference": "high-performance",
+            "preferredLayout": str(self.settings["layout"]).upper(),
+            "enableInt64": digit(self.settings["int64"]),
+            "enableGraphCapture": digit(self.settings["graph_capture"]),
+            "storageBufferCacheMode": str(self.settings["buffer_cache"]),
+        }
+        if not self.settings["validation"]:
+            spelled["validationMode"] = "disabled"
+        options.add_provider_for_devices([self._entry()], spelled)
+        return None
+
+    @cached_property
+    def memory(self) -> Memory:
+        return Memory("webgpu")
+
+    def upload(self, session: Any, array: Array) -> Any:
+        value = session.create_ortvalue_from_shape_and_type(array.shape, array.dtype, "webgpu")
+        value.update_inplace(array)
+        return value
+
+    def download(self, value: Any) -> Array:
+        host = ort.OrtValue.ortvalue_from_shape_and_type(value.shape(), value.element_type())
+        ort.copy_tensors([value], [host])
+        return super().download(host)
+
+    def check_feeds(self, feeds: Arrays) -> None:
+        for name, array in feeds.items():
+            if array.dtype == np.int64 and array.size and (array.min() < _INT32.min or array.max() > _INT32.max):
+                raise InputError(
+                    f"Input {name!r} holds integers beyond 32 bits, which WebGPU would cut short.",
+                    "Use another target for this model.",
+                )
+
+    @classmethod
+    def _entry(cls) -> Any:
+        if entries := adapters.by_performance(plugin_devices("onnxruntime_ep_webgpu", cls.title)):
+            return entries[0]
+        software = "To allow a software adapter, good only for checks, set ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1."
+        raise UnavailableError("The WebGPU plugin offers no device.", f"{cls.start_hint} {software}")
