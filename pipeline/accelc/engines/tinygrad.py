@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
-from accelc.engines.base import Candidate, Space
+from accelc.engines.base import Candidate, Space, Tweak
 from accelc.runtime.devices import Device
+
+# A whole beam search can take hours, so it is offered in lengths, and the budget decides how many are tried.
+_SEARCH_SECONDS = (15, 90, 480)
 
 
 def default_for(target: str, provider: str) -> Candidate:
@@ -11,4 +14,5 @@ def default_for(target: str, provider: str) -> Candidate:
 
 
 def space_for(target: str, provider: str) -> Callable[[Device, Mapping[str, int]], Space]:
-    return lambda device, operators: Space(default_for(target, provider))
+    tweaks = tuple(Tweak({"beam_seconds": seconds}) for seconds in _SEARCH_SECONDS)
+    return lambda device, operators: Space(default_for(target, provider), tweaks)

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import AccelcError, InputError, UnavailableError
@@ -47,19 +48,24 @@ def present_targets() -> list[Survey]:
 def explore(target: Target) -> tuple[list[Reach], list[Obstacle]]:
     with ThreadPoolExecutor() as pool:
         answers = list(pool.map(lambda route: _follow(target, route), target.routes))
-    return [item for item in answers if isinstance(item, Reach)], [
-        item for item in answers if isinstance(item, Obstacle)
-    ]
+    reaches = [answer for answer in answers if isinstance(answer, Reach)]
+    return reaches, [answer for answer in answers if isinstance(answer, Obstacle)]
 
 
 def _follow(target: Target, route: Route) -> Reach | Obstacle:
+    try:
+        interpreters = [*interpreters_for(target.name, route.provider), THIS_PYTHON]
+    except AccelcError as error:
+        return Obstacle(route, error.message, error.hint)
     errors = []
-    for interpreter in [*interpreters_for(target.name, route.provider), THIS_PYTHON]:
+    for interpreter in interpreters:
         try:
             return Reach(route, interpreter, find_devices(route.engine, route.provider, interpreter))
         except AccelcError as error:
             errors.append(error)
     cause = errors[0]  # an environment made for the purpose knows more than this Python does
+    if interpreters[0].command and not Path(interpreters[0].command[0]).exists():
+        cause = UnavailableError(f"Its Python, {interpreters[0].name}, has gone.", f"Run: accelc setup {target.name}")
     reason = " ".join(filter(None, [target.absence(), cause.message]))
     return Obstacle(route, reason, " ".join(filter(None, [cause.hint, target.advice()])) or None)
 

@@ -42,7 +42,7 @@ def python_for(target_name: str, provider: str) -> Path | None:
     try:
         return environments_folder() / from_json(_Record, json.loads(path.read_bytes())).python
     except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}.", f"Delete it, and run: accelc setup {target_name}") from error
+        raise InputError(f"{path} is damaged: {error}.", f"Run: accelc setup {target_name}") from error
 
 
 def register(target_name: str, provider: str, python: Path) -> None:

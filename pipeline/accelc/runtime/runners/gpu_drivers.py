@@ -11,17 +11,22 @@ from ..devices import Device
 from ..errors import UnavailableError
 
 _NVIDIA_HINT = "Install NVIDIA's driver, and check it with nvidia-smi."
+_OPENCL_HINT = (
+    "Install the GPU's OpenCL driver (on Debian and Ubuntu: apt install mesa-opencl-icd or intel-opencl-icd)."
+)
 _ROCM_HINT = "Install ROCm, join the groups render and video, and check it with rocminfo."
 
 
+def cuda_version() -> tuple[int, int]:
+    """The newest CUDA that the driver can run."""
+    major, rest = divmod(_number(_cuda(), "cuDriverGetVersion"), 1000)
+    return major, rest // 10
+
+
 def cuda_devices(versions: dict[str, str]) -> list[Device]:
-    library = load_library(
-        "NVIDIA's driver", ["nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"], _NVIDIA_HINT
-    )
-    call = _caller(library, "NVIDIA's driver", _NVIDIA_HINT)
+    call = _cuda()
     call("cuInit", 0)
-    version = _number(call, "cuDriverGetVersion")
-    driver = f"CUDA {version // 1000}.{version % 1000 // 10}"
+    driver = "CUDA {}.{}".format(*cuda_version())
     return _list(call, ("cuDeviceGetCount", "cuDeviceGetName", "cuDeviceTotalMem_v2"), driver, versions)
 
 
@@ -62,6 +67,48 @@ def vulkan_devices(versions: dict[str, str]) -> list[Device]:
     return [device for _, device in sorted(ranked, key=lambda pair: pair[0])]
 
 
+def opencl_handles() -> list[int]:
+    """The devices of every platform, in the order of their indices."""
+    library, handles = _opencl(), []
+    count, platforms = ctypes.c_uint32(), (ctypes.c_void_p * 64)()
+    if library.clGetPlatformIDs(len(platforms), platforms, ctypes.byref(count)) == 0:
+        for platform in platforms[: count.value]:
+            found, every_kind = (ctypes.c_void_p * 64)(), ctypes.c_uint64(0xFFFFFFFF)
+            if (
+                library.clGetDeviceIDs(ctypes.c_void_p(platform), every_kind, len(found), found, ctypes.byref(count))
+                == 0
+            ):
+                handles += found[: count.value]
+    if not handles:
+        raise UnavailableError("OpenCL finds no device.", _OPENCL_HINT)
+    return handles
+
+
+def opencl_devices(versions: dict[str, str]) -> list[Device]:
+    call = _caller(_opencl(), "OpenCL", _OPENCL_HINT)
+
+    def ask(handle: int, question: int) -> bytes:
+        answer = ctypes.create_string_buffer(1024)
+        call("clGetDeviceInfo", ctypes.c_void_p(handle), question, ctypes.c_size_t(len(answer)), answer, None)
+        return answer.raw
+
+    ranked = []
+    for index, handle in enumerate(opencl_handles()):
+        name, driver = _text(ask(handle, 0x102B)), _text(ask(handle, 0x102D))
+        kind, memory, is_integrated = (
+            int.from_bytes(ask(handle, key), sys.byteorder) for key in (0x1000, 0x101F, 0x1035)
+        )
+        software = bool(kind & 2) or "llvmpipe" in name or "Basic Render Driver" in name
+        device = Device(name, index, driver, software, versions, memory=0 if software or is_integrated else memory)
+        ranked.append(device)
+    return sorted(ranked, key=lambda device: (device.software, -device.memory))
+
+
+def _opencl() -> Any:
+    names = {"win32": "OpenCL.dll", "darwin": "/System/Library/Frameworks/OpenCL.framework/OpenCL"}
+    return load_library("OpenCL", [names.get(sys.platform, "libOpenCL.so.1")], _OPENCL_HINT)
+
+
 def load_library(what: str, names: list[str], hint: str) -> Any:
     errors = []
     for name in names:
@@ -70,6 +117,11 @@ def load_library(what: str, names: list[str], hint: str) -> Any:
         except OSError as error:
             errors.append(error)
     raise UnavailableError(f"{what} is not installed ({errors[0]}).", hint)
+
+
+def _cuda() -> Callable[..., None]:
+    name = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+    return _caller(load_library("NVIDIA's driver", [name], _NVIDIA_HINT), "NVIDIA's driver", _NVIDIA_HINT)
 
 
 def _caller(library: Any, what: str, hint: str) -> Callable[..., None]:

@@ -25,9 +25,8 @@ class OrtRunner(Runner):
         self._graph = str(root / plan.graph)
         self._turn: AbstractContextManager[Any] = nullcontext() if provider.is_thread_safe else threading.Lock()
         if "cache" in plan.files:
-            with engine_errors(f"{provider.title}'s cache cannot be read"):
-                with zipfile.ZipFile(root / plan.files["cache"]) as archive:
-                    archive.extractall(provider.cache)
+            with engine_errors("The cache cannot be read"), zipfile.ZipFile(root / plan.files["cache"]) as archive:
+                archive.extractall(provider.cache)
         self._session = provider.open(self._graph)
         self._outputs = [output.name for output in self._session.get_outputs()]
         with self._failures("cannot load the graph"):

@@ -3,6 +3,8 @@
 from contextlib import suppress
 from importlib import metadata
 
+from ..faults import engine_errors
+
 _BUILDS = (
     *("onnxruntime", "onnxruntime-directml", "onnxruntime-windowsml", "onnxruntime-gpu", "onnxruntime-rocm"),
     *("onnxruntime-migraphx", "onnxruntime-openvino", "onnxruntime-webgpu", "onnxruntime-training"),
@@ -25,3 +27,10 @@ def build_versions() -> dict[str, str]:
     builds = installed_builds()
     name = next(iter(builds)) if len(builds) == 1 else ort.package_name
     return {name: builds.get(name, ort.__version__)}
+
+
+def offered_providers() -> list[str]:
+    """By accelc's names, the providers that this Python's packages hold, whether or not they would start."""
+    with engine_errors("ONNX Runtime cannot be imported"):
+        from .providers import PROVIDERS
+    return [name for name, provider in PROVIDERS.items() if provider.is_installed()]

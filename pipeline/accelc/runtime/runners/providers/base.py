@@ -148,8 +148,12 @@ class Provider(ABC):
         return EngineError(f"{doing}: {message}", self.hint_for(message))
 
     @classmethod
+    def is_installed(cls) -> bool:
+        return cls.name in ort.get_available_providers()
+
+    @classmethod
     def require_built_in(cls) -> None:
-        if cls.name not in ort.get_available_providers():
+        if not cls.is_installed():
             build = " ".join(*build_versions().items())
             raise UnavailableError(f"The installed {build} has no {cls.title} provider.", cls.setup_hint)
 

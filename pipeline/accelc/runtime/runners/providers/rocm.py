@@ -91,6 +91,10 @@ class MiGraphX(_Amd):
         package = _PLUGIN.replace("_", "-")
         return hip_devices(build_versions() | ({package: package_version(package)} if _is_plugin() else {}))
 
+    @classmethod
+    def is_installed(cls) -> bool:
+        return _is_plugin() or super().is_installed()
+
     def attach(self, options: Any) -> Attachment:
         if name := next((name for name in _OVERRIDES if os.environ.get(name, "") not in ("", "0")), None):
             raise UnavailableError(f"{name} is set, and would override accelc's own settings.", f"Run: unset {name}")

@@ -1,0 +1,123 @@
+"""`accelc setup`, and the offer of it that `compile` makes."""
+
+import sys
+import warnings
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from accelc import progress
+from accelc.cli.doctor import checkup_json, print_checkup
+from accelc.cli.options import Json, Verbose, Yes
+from accelc.cli.output import console, hide_progress, print_json, reporting
+from accelc.runtime.errors import AccelcWarning, InputError, UnavailableError
+
+if TYPE_CHECKING:
+    from accelc.targets.base import Target
+    from accelc.workers.environments_setup import Environment
+    from accelc.workers.environments_wheels import Wheel
+
+
+def setup(
+    name: Annotated[str, typer.Argument(metavar="TARGET", help="dml, rocm or cuda.")],
+    python: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Use this Python, which has the vendor's build, and install nothing."),
+    ] = None,
+    index: Annotated[
+        str | None, typer.Option(metavar="URL", help="Take the build from this index or folder, such as the vendor's.")
+    ] = None,
+    tensorrt: Annotated[bool, typer.Option("--tensorrt", help="For cuda, add TensorRT, which is several GB.")] = False,
+    yes: Yes = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Give a vendor's build of ONNX Runtime an environment of its own."""
+    with reporting(verbose, as_json):
+        from accelc.doctor import examine
+        from accelc.targets.registry import parse_target
+        from accelc.workers.environments_setup import adopt
+        from accelc.workers.environments_wheels import TARGETS_WITH_ENVIRONMENTS, wheels_for
+
+        target, _ = parse_target(name)
+        if target.name not in TARGETS_WITH_ENVIRONMENTS:
+            hint = "Its packages come with accelc; `accelc doctor` says whether a driver is missing."
+            raise InputError(f"The {target.name} target needs no environment.", hint)
+        if python is None:
+            environments = _install(target, wheels_for(target.name, index, tensorrt), yes)
+        elif index or tensorrt:
+            raise InputError("--python installs nothing, so it cannot go with --index or --tensorrt.")
+        else:
+            environments = [adopt(target.name, _providers(target), python)]
+        progress.step(f"Trying {target.name}")
+        checkup = examine((target,))
+    if as_json:
+        made = [
+            {"python": str(item.python), "providers": item.providers, "builds": item.builds} for item in environments
+        ]
+        print_json({"environments": made, **checkup_json(checkup)})
+        return
+    for item in environments:
+        console().print(f"{' and '.join(item.providers)} will run in {item.python}", soft_wrap=True)
+    print_checkup(checkup)
+
+
+def offer_setup(target: "Target", yes: bool) -> bool:
+    """Where this machine has a target's hardware and no environment for it, offers one. Says if it made one."""
+    from accelc.workers.environments import interpreters_for
+    from accelc.workers.environments_wheels import TARGETS_WITH_ENVIRONMENTS, wheels_for
+
+    if target.name not in TARGETS_WITH_ENVIRONMENTS or target.absence():
+        return False
+    if any(interpreters_for(target.name, provider) for provider in _providers(target)):
+        return False
+    try:
+        wheels = wheels_for(target.name)
+    except UnavailableError as error:
+        warnings.warn(
+            f"{target.name} cannot be set up for you. {error.message} {error.hint}", AccelcWarning, stacklevel=2
+        )
+        return False
+    _announce(target, wheels)
+    if not (yes or _agrees(f"This machine has a GPU for {target.name}, but not the software. Install that now?")):
+        return False
+    return bool(_create(target, wheels))
+
+
+def _install(target: "Target", wheels: list["Wheel"], yes: bool) -> list["Environment"]:
+    _announce(target, wheels)
+    if not (yes or all(wheel.is_official for wheel in wheels) or _agrees("Install these?")):
+        raise InputError(
+            "Nothing was installed, since these wheels are not the vendor's.", "To accept them, add --yes."
+        )
+    return _create(target, wheels)
+
+
+def _announce(target: "Target", wheels: list["Wheel"]) -> None:
+    from accelc.workers.environments_wheels import amd_index_hint, rocm_version
+
+    hide_progress()
+    lines = [f"{target.name} needs {wheel.requirement}, from {wheel.publisher}." for wheel in wheels]
+    if target.name == "rocm" and rocm_version() is None:
+        lines.append("No ROCm was found in /opt/rocm or ROCM_PATH, so these are the builds for ROCm 7.0.")
+    if not all(wheel.is_official for wheel in wheels):
+        lines.append(amd_index_hint())
+    console(stderr=True).print("\n".join(lines))
+
+
+def _agrees(question: str) -> bool:
+    """A script is never kept waiting."""
+    if sys.stdin is None or not sys.stdin.isatty():
+        return False
+    console(stderr=True).print(f"{question} [y/N] ", end="")
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _create(target: "Target", wheels: list["Wheel"]) -> list["Environment"]:
+    from accelc.workers.environments_setup import create
+
+    return [create(target.name, _providers(target), wheel) for wheel in wheels]
+
+
+def _providers(target: "Target") -> list[str]:
+    return [route.provider for route in target.routes if route.engine == "ort"]
