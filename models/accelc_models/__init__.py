@@ -1,0 +1,1 @@
+"""The built-in models. Each file is an example of what `accelc compile file.py:name` takes."""

@@ -1,0 +1,9 @@
+"""ResNet-50, trained on ImageNet."""
+
+import timm
+import torch
+
+
+def resnet50(pretrained: bool = True) -> tuple[torch.nn.Module, tuple[torch.Tensor]]:
+    model = timm.create_model("resnet50.a1_in1k", pretrained=pretrained)
+    return model.eval(), (torch.randn(1, 3, 224, 224),)

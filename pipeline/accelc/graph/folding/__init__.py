@@ -1,0 +1,1 @@
+"""The passes that `accelc.graph.fold` runs."""

@@ -1,0 +1,137 @@
+"""Moves batch norm, and constant scales and shifts, into the weights of convolutions and dense layers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from accelc.graph.editing import (
+    attribute,
+    become,
+    bypass,
+    constant,
+    is_used_once,
+    made_by,
+    nodes_of,
+    operand,
+    optional_operand,
+    rank,
+    remove_if_unused,
+    set_constant,
+)
+from accelc.runtime.tensors import Array
+
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+_WIDE_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+
+
+@dataclass(frozen=True)
+class _Affine:
+    """`source * scale + shift`. Both are vectors: of one number, or of one for each place along axis 1."""
+
+    source: ir.Value
+    scale: Array
+    shift: Array
+
+
+def fold_scales(model: ir.Model) -> None:
+    for node in nodes_of(model, "BatchNormalization", "Conv", *_ARITHMETIC):
+        if node.op_type == "Conv":
+            _absorb_input_scale(node)
+        elif (affine := _as_affine(node)) and is_used_once(affine.source):
+            if layer := made_by(affine.source, "Conv", "ConvTranspose", "Gemm", "MatMul"):
+                if _absorb(layer, affine):
+                    bypass(node, affine.source)
+            elif node.op_type == "Add":
+                _join_as_batch_norm(node, affine)
+
+
+def _as_affine(node: ir.Node) -> _Affine | None:
+    with np.errstate(all="ignore"):
+        affine = _batch_norm(node) if node.op_type == "BatchNormalization" else _arithmetic(node)
+    if affine is None or affine.source.dtype not in _WIDE_FLOATS:
+        return None
+    return affine if np.isfinite(affine.scale).all() and np.isfinite(affine.shift).all() else None
+
+
+def _batch_norm(node: ir.Node) -> _Affine | None:
+    arrays = [array.astype(np.float64) for value in node.inputs[1:] if (array := constant(value)) is not None]
+    if len(arrays) != 4 or attribute(node, "training_mode", 0):
+        return None
+    gamma, beta, mean, variance = arrays
+    scale = gamma / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
+    return _Affine(operand(node, 0), scale, beta - mean * scale)
+
+
+def _arithmetic(node: ir.Node) -> _Affine | None:
+    index = 0 if node.op_type in ("Add", "Mul") and constant(node.inputs[0]) is not None else 1
+    source, array = operand(node, 1 - index), constant(node.inputs[index])
+    axes = rank(source)
+    if array is None or source.shape is None or axes is None or axes < max(2, array.ndim):
+        return None
+    if array.size != 1:
+        sizes = (1,) * (axes - array.ndim) + array.shape
+        if sizes[1] != array.size or source.shape[1] != array.size:
+            return None
+    vector = array.astype(np.float64).ravel()
+    if node.op_type in ("Add", "Sub"):
+        return _Affine(source, np.ones(1), vector if node.op_type == "Add" else -vector)
+    return _Affine(source, vector if node.op_type == "Mul" else 1 / vector, np.zeros(1))
+
+
+def _absorb(layer: ir.Node, affine: _Affine) -> bool:
+    weight, given_bias = constant(layer.inputs[1]), optional_operand(layer, 2)
+    bias = np.zeros(1) if given_bias is None else constant(given_bias)
+    if weight is None or bias is None:
+        return False
+    if layer.op_type == "MatMul":
+        if weight.ndim != 2 or rank(operand(layer, 0)) != 2:
+            return False
+        layer.op_type = "Gemm"
+    if layer.op_type == "Gemm":
+        bias = bias * attribute(layer, "beta", 1.0)
+        layer.attributes.pop("beta", None)
+    groups = attribute(layer, "group", 1) if layer.op_type == "ConvTranspose" else 1
+    rows_are_outputs = layer.op_type == "Conv" or attribute(layer, "transB", 0)
+    channels = weight.shape[0] if rows_are_outputs else weight.shape[1] * groups
+    scale = np.broadcast_to(affine.scale, channels)
+    if (scale != 1).any():
+        if rows_are_outputs:
+            factors = scale.reshape(-1, 1)
+        else:
+            factors = np.repeat(scale.reshape(groups, -1), weight.shape[0] // groups, axis=0)
+        _scale_weight(layer, weight, factors)
+    bias = bias * scale + affine.shift
+    if given_bias is not None or bias.any():
+        set_constant(layer, 2, bias.astype(weight.dtype))
+    return True
+
+
+def _absorb_input_scale(conv: ir.Node) -> None:
+    """A shift cannot follow the scale in, since the convolution pads with zeros after it."""
+    node, weight = made_by(conv.inputs[0], "Mul", "Div"), constant(conv.inputs[1])
+    if node is None or weight is None or not is_used_once(node.outputs[0]) or not (affine := _as_affine(node)):
+        return
+    groups = attribute(conv, "group", 1)
+    scale = np.broadcast_to(affine.scale, weight.shape[1] * groups)
+    _scale_weight(conv, weight, np.repeat(scale.reshape(groups, -1), weight.shape[0] // groups, axis=0))
+    bypass(node, affine.source)
+
+
+def _scale_weight(layer: ir.Node, weight: Array, factors: Array) -> None:
+    """`factors` spans the first two axes of the weight."""
+    set_constant(layer, 1, weight * factors.astype(weight.dtype).reshape(factors.shape + (1,) * (weight.ndim - 2)))
+
+
+def _join_as_batch_norm(add: ir.Node, shifted: _Affine) -> None:
+    """Keras spells batch norm as a Mul and an Add, which take engines out of their blocked image layouts."""
+    mul = made_by(shifted.source, "Mul")
+    if mul is None or rank(shifted.source) != 4 or not (scaled := _as_affine(mul)):
+        return
+    if scaled.scale.size == shifted.shift.size > 1 and scaled.source.dtype == ir.DataType.FLOAT:
+        epsilon = 2.0**-10  # adds to the variance below to give exactly one
+        become(add, "BatchNormalization", [scaled.source], epsilon=epsilon)
+        mean = np.zeros_like(scaled.scale)
+        for index, vector in enumerate((scaled.scale, shifted.shift, mean, mean + 1 - epsilon), start=1):
+            set_constant(add, index, vector.astype(np.float32))
+        remove_if_unused(mul)

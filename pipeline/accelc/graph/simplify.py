@@ -1,0 +1,122 @@
+"""Exact simplifications of single nodes and pairs.
+
+ONNX Script has rules like these, but they take 1e-9 for zero and remove a parameter that happens to be all zeros.
+"""
+
+from collections.abc import Callable, Set
+
+import numpy as np
+import onnx_ir as ir
+
+from accelc.graph.editing import (
+    attribute,
+    become,
+    bypass,
+    constant,
+    made_by,
+    nodes_of,
+    operand,
+    optional_operand,
+    rank,
+    remove_if_unused,
+    set_constant,
+    static_shape,
+)
+
+Parameters = Set[ir.Value]
+
+
+def simplify(model: ir.Model, parameters: Parameters) -> bool:
+    """Says whether anything changed."""
+    return any([_RULES[node.op_type](node, parameters) for node in nodes_of(model, *_RULES)])  # noqa: C419 (all must run)
+
+
+def permutation(transpose: ir.Node) -> list[int] | None:
+    if (order := attribute(transpose, "perm")) is not None:
+        return list(order)
+    axes = rank(operand(transpose, 0))
+    return None if axes is None else list(reversed(range(axes)))
+
+
+def merge_transposes(node: ir.Node) -> bool:
+    order, source = permutation(node), operand(node, 0)
+    if order is None:
+        return False
+    if (earlier := made_by(source, "Transpose")) and (first := permutation(earlier)):
+        order, source = [first[axis] for axis in order], operand(earlier, 0)
+    elif order != sorted(order):
+        return False
+    if order == sorted(order):
+        bypass(node, source)
+    else:
+        become(node, "Transpose", [source], perm=order)
+    if earlier:
+        remove_if_unused(earlier)
+    return True
+
+
+def _neutral_operand(node: ir.Node, parameters: Parameters) -> bool:
+    neutral = 1 if node.op_type in ("Mul", "Div") else 0
+    for index in (1, 0) if node.op_type in ("Mul", "Add") else (1,):
+        value, other = operand(node, index), operand(node, 1 - index)
+        if value not in parameters and (array := constant(value)) is not None and np.all(array == neutral):
+            keeps_shape = static_shape(other) is not None and static_shape(other) == static_shape(node.outputs[0])
+            if keeps_shape or (array.size == 1 and array.ndim <= (rank(other) or 0)):
+                bypass(node, other)
+                return True
+    return False
+
+
+def _zero_bias(node: ir.Node, parameters: Parameters) -> bool:
+    bias = optional_operand(node, 2)
+    if bias in parameters or (array := constant(bias)) is None or array.any():
+        return False
+    node.resize_inputs(2)
+    return True
+
+
+def _whole_slice(node: ir.Node, _: Parameters) -> bool:
+    source, given = operand(node, 0), optional_operand(node, 4)
+    steps = np.ones(1) if given is None else constant(given)
+    if steps is None or (steps != 1).any():
+        return False
+    starts, ends = constant(optional_operand(node, 1)), constant(optional_operand(node, 2))
+    is_open = starts is not None and ends is not None and not starts.any() and (ends == np.iinfo(np.int64).max).all()
+    if is_open or (static_shape(source) is not None and static_shape(source) == static_shape(node.outputs[0])):
+        bypass(node, source)
+        return True
+    return False
+
+
+def _empty_pad(node: ir.Node, _: Parameters) -> bool:
+    if (pads := constant(optional_operand(node, 1))) is None or pads.any():
+        return False
+    bypass(node, operand(node, 0))
+    return True
+
+
+def _plain_reshape(node: ir.Node, _: Parameters) -> bool:
+    """Gives a reshape a constant target, and skips the reshapes before it."""
+    shape = node.outputs[0].shape
+    if shape is None or len(node.inputs) != 2:
+        return False
+    sizes = [size if isinstance(size, int) else -1 for size in shape]
+    if 0 in sizes or sizes.count(-1) > 1:
+        return False
+    source, target = operand(node, 0), constant(operand(node, 1))
+    earlier = made_by(source, "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+    if not earlier and not node.attributes and target is not None and target.tolist() == sizes:
+        return False
+    become(node, "Reshape", [operand(earlier, 0) if earlier else source])
+    set_constant(node, 1, np.array(sizes, np.int64))
+    return True
+
+
+_RULES: dict[str, Callable[[ir.Node, Parameters], bool]] = {
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _neutral_operand),
+    **dict.fromkeys(("Conv", "ConvTranspose"), _zero_bias),
+    "Pad": _empty_pad,
+    "Reshape": _plain_reshape,
+    "Slice": _whole_slice,
+    "Transpose": lambda node, _: merge_transposes(node),
+}

@@ -1,0 +1,90 @@
+"""What each framework's adapter provides. Everything here lives in the process that holds the model."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from accelc.runtime.errors import AccelcError, InputError
+from accelc.runtime.faults import is_disk_full, message_of
+from accelc.runtime.tensors import Array, Arrays
+from accelc.sources.layouts import Input, Layout
+
+Run = Callable[[Arrays], dict[str, Array]]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A model as its exporter wrote it, with the layout's names for its inputs and their dynamic axes."""
+
+    model: ir.Model
+    parameters: frozenset[str]
+    doubtful_sizes: dict[str, list[int]] = field(default_factory=dict)
+    """For a dynamic axis, sizes just beyond those that the exporter vouches for."""
+    notices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    """One call of a module or layer, under the name that nodes have in their metadata."""
+
+    module: str
+    inputs: list[Array]
+    outputs: list[Array]
+
+
+class FrameworkModel(ABC):
+    framework: str
+    version: str
+    inputs: tuple[Input, ...]
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A hash of the weights and the code."""
+
+    @abstractmethod
+    def convert(self, layout: Layout, example: Arrays) -> Conversion: ...
+
+    @abstractmethod
+    def running(self) -> AbstractContextManager[Run]:
+        """Sets the model up for inference, and afterwards puts it back as it was."""
+
+    @abstractmethod
+    def trace(self, feeds: Arrays) -> list[ModuleCall]:
+        """The calls within one run, in the order that they end."""
+
+    def classes(self) -> tuple[str, ...]:
+        return ()
+
+    def preprocessing(self) -> dict[str, Any]:
+        return {}
+
+
+def is_pytorch(model: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
+
+
+def is_tensorflow(model: object) -> bool:
+    tf, keras = sys.modules.get("tensorflow"), sys.modules.get("keras")
+    if tf is None:
+        return False
+    functions = (tf.types.experimental.PolymorphicFunction, tf.types.experimental.ConcreteFunction)
+    return isinstance(model, (tf.Module, *functions)) or (keras is not None and isinstance(model, keras.Layer))
+
+
+@contextmanager
+def model_errors(doing: str, hint: str | None = None) -> Iterator[None]:
+    """A user's model, and the framework that reads it, may raise anything."""
+    try:
+        yield
+    except AccelcError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and is_disk_full(error):
+            raise
+        raise InputError(f"{doing}: {type(error).__name__}: {message_of(error)}", hint) from error

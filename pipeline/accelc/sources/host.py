@@ -1,0 +1,197 @@
+"""Does everything that needs the model itself, in whichever process holds it."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from accelc.graph.analysis import has_sizes_from_data, index_limits, peak_bytes
+from accelc.graph.canonical import make_canonical
+from accelc.graph.store import Graph, save_graph
+from accelc.measure.timing import time_calls
+from accelc.runtime.errors import AccelcWarning, InputError
+from accelc.runtime.faults import engine_errors
+from accelc.runtime.manifest import ModelInfo
+from accelc.runtime.tensors import Array, Arrays, Sample, Signature, TensorSpec
+from accelc.sources.base import Export, SourceOptions
+from accelc.sources.cache import Entry, ExportCache
+from accelc.sources.data import read_inputs
+from accelc.sources.framework import FrameworkModel, ModuleCall, model_errors
+from accelc.sources.generating import plain_inputs
+from accelc.sources.layouts import BATCH, Layout, plan_layouts
+from accelc.sources.limits import require_memory, require_room_for_inputs
+from accelc.sources.loading import Origin
+from accelc.sources.sampling import Sizes, make_samples, not_dynamic, probe_sizes, run_sample, settle_doubts
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    export: Export
+    layout: Layout
+    was_cached: bool
+
+
+class Host:
+    def __init__(self, origin: Origin, example_inputs: object, options: SourceOptions) -> None:
+        self._origin, self._options = origin, options
+        self._model: FrameworkModel = origin.load(example_inputs, options)
+        self._fingerprint = self._model.fingerprint()
+        self._preprocessing = self._model.preprocessing()
+        self._cache = ExportCache(self._fingerprint, self._model.version)
+        self._data: dict[str, Array] | None = None
+        self._layouts = [self._with_data(layout) for layout in plan_layouts(self._model.inputs, options)]
+        self._dropped: dict[object, dict[str, Array]] = {}
+        self._held: list[Arrays] = []
+
+    def info(self) -> ModelInfo:
+        return ModelInfo(
+            name=re.sub(r"[^\w.-]+", "-", self._origin.name).strip(".-")[:80] or "model",
+            framework=self._model.framework,
+            framework_version=self._model.version,
+            fingerprint=self._fingerprint,
+            spec=None if self._options.weights else self._origin.spec,
+            random_weights=(self._origin.is_seeded or self._options.random_weights) and not self._options.weights,
+            generated_inputs=self._options.inputs is None,
+            classes=self._model.classes(),
+            preprocessing=self._preprocessing,
+        )
+
+    def count(self) -> int:
+        return len(self._layouts)
+
+    def export(self, index: int, may_reuse: bool) -> Unchecked:
+        layout = self._layouts[index]
+        other_sizes: list[Sizes] = []
+        if layout.varying:
+            with self._model.running() as run:
+                run_sample(run, layout, plain_inputs(layout))
+                layout, other_sizes = probe_sizes(run, layout)
+        cached = self._cache.find(layout) if may_reuse else None
+        graph, entry = cached or self._convert(layout, other_sizes)
+        for notice in entry.notices:
+            warnings.warn(notice, AccelcWarning, 2)
+        model = graph.load()
+        require_memory(f"Running the model on {layout}", 2 * peak_bytes(model), "Give a smaller shape or batch.")
+        with self._model.running() as run:
+            layout, doubtful = settle_doubts(run, layout, entry.doubtful_sizes)
+            other_sizes += [sizes for sizes in doubtful if sizes not in other_sizes]
+            samples = make_samples(run, layout, other_sizes, index_limits(model), self._data)
+        signature = _signature(model, layout, samples)
+        if has_sizes_from_data(model) and self._data is None and _has_sizes_of_its_own(signature):
+            warnings.warn(
+                "The size of an output depends on the data, so generated inputs may mislead both the check and the "
+                "timing. Give real ones with --inputs.", AccelcWarning, 2,
+            )  # fmt: skip
+        kept = tuple(self._without_dropped(sample, signature) for sample in samples)
+        return Unchecked(Export(graph, signature, kept), layout, cached is not None)
+
+    def hold(self, feeds: Arrays) -> int:
+        """Keeps inputs here for `time`, under the number that it gives."""
+        self._held.append(self._complete(feeds))
+        return len(self._held) - 1
+
+    def time(self, held: int, calls: int) -> list[float]:
+        with self._model.running() as run, engine_errors(f"{self._model.framework} failed"):
+            return time_calls(partial(run, self._held[held]), calls)
+
+    def trace(self, feeds: Arrays) -> list[ModuleCall]:
+        with model_errors("The model cannot be traced"):
+            return self._model.trace(self._complete(feeds))
+
+    def _with_data(self, layout: Layout) -> Layout:
+        """Real samples stand in for the example, and give open axes their sizes."""
+        if self._options.inputs is not None:
+            specs = [replace(spec, shape=(BATCH, *spec.shape[1:])) if spec.shape else spec for spec in layout.specs]
+            self._data = data = read_inputs(self._options.inputs, specs, self._preprocessing)
+            for item in layout.inputs:
+                sizes = zip(item.axes[1:], data[item.name].shape[1:], strict=True)
+                layout = layout.resized({str(axis.name): size for axis, size in sizes if axis.varies})
+            examples = {spec.name: data[spec.name][:1] if spec.shape else data[spec.name][0, ...] for spec in specs}
+            layout = Layout(tuple(replace(item, example=examples[item.name]) for item in layout.inputs))
+        require_room_for_inputs(str(layout), [item.sizes for item in layout.inputs])
+        return layout
+
+    def _convert(self, layout: Layout, other_sizes: Sequence[Sizes]) -> tuple[Graph, Entry]:
+        # Exporters take a size of one for a constant.
+        larger = {name: size for sizes in other_sizes for name, size in sizes.items() if layout.varying[name].size == 1}
+        traced = layout.resized(larger)
+        example = plain_inputs(traced)
+        try:
+            conversion = self._model.convert(layout, example)
+        except InputError:
+            with self._model.running() as run:
+                run_sample(run, traced, example)  # if the model fails too, its own error says more
+            raise
+        model = conversion.model
+        _require_dynamic(model, layout)
+        with engine_errors("The exported graph cannot be tidied"):
+            make_canonical(model, conversion.parameters)
+        used = {value.name for value in model.graph.inputs}
+        notices = [
+            f"Input {item.name!r} was dropped: no output depends on it."
+            for item in layout.inputs
+            if item.name not in used
+        ]
+        graph = save_graph(model, self._cache.folder)
+        entry = Entry(graph.file.sha256, graph.name, conversion.doubtful_sizes, [*conversion.notices, *notices])
+        self._cache.add(layout, entry)
+        return graph, entry
+
+    def _without_dropped(self, sample: Sample, signature: Signature) -> Sample:
+        inputs = {spec.name: sample.inputs[spec.name] for spec in signature.inputs}
+        self._dropped[_shapes(inputs)] = {name: array for name, array in sample.inputs.items() if name not in inputs}
+        return Sample(inputs, sample.outputs)
+
+    def _complete(self, feeds: Arrays) -> dict[str, Array]:
+        """The framework still wants the inputs that the graph does without."""
+        dropped = self._dropped.get(_shapes(feeds), next(iter(self._dropped.values())))
+        return {name: np.array(array) for name, array in {**dropped, **feeds}.items()}
+
+
+def _shapes(feeds: Arrays) -> object:
+    return frozenset((name, array.shape) for name, array in feeds.items())
+
+
+def _require_dynamic(model: ir.Model, layout: Layout) -> None:
+    shapes = {value.name: value.shape for value in model.graph.inputs}
+    for item in layout.inputs:
+        for axis, size in zip(item.axes, shapes.get(item.name) or (), strict=False):
+            if axis.varies and isinstance(size, int):
+                raise not_dynamic(layout, str(axis.name), "the model's code fixes its size.")
+
+
+def _signature(model: ir.Model, layout: Layout, samples: Sequence[Sample]) -> Signature:
+    used = {value.name for value in model.graph.inputs}
+    inputs = tuple(spec for spec in layout.specs if spec.name in used)
+    sizes = {
+        axis: [sample.inputs[spec.name].shape[index] for sample in samples]
+        for spec in inputs for index, axis in enumerate(spec.shape) if isinstance(axis, str)
+    }  # fmt: skip
+    may_vary = has_sizes_from_data(model)
+    outputs = tuple(_output_spec(value, samples, sizes, may_vary) for value in model.graph.outputs)
+    ranges = {name: axis.range for name, axis in layout.varying.items() if axis.range and name in sizes}
+    return Signature(inputs, outputs, ranges)
+
+
+def _output_spec(value: ir.Value, samples: Sequence[Sample], sizes: dict[str, list[int]], may_vary: bool) -> TensorSpec:
+    """An axis has an input's name if it followed that in every sample."""
+    arrays = [sample.outputs[str(value.name)] for sample in samples]
+    inferred = list(value.shape or ())
+    shape: list[int | str] = []
+    for index, seen in enumerate(map(list, zip(*(array.shape for array in arrays), strict=False))):
+        symbol = inferred[index] if len(inferred) == arrays[0].ndim else None
+        if len(set(seen)) == 1 and (isinstance(symbol, int) or not may_vary):
+            shape.append(seen[0])
+        else:
+            followed = sorted((name for name in sizes if sizes[name] == seen), key=lambda name: name != str(symbol))
+            shape.append(followed[0] if followed else re.sub(r"\W+", "_", f"{value.name}_axis{index}"))
+    return TensorSpec(str(value.name), tuple(shape), arrays[0].dtype)
+
+
+def _has_sizes_of_its_own(signature: Signature) -> bool:
+    known = {axis for spec in signature.inputs for axis in spec.shape}
+    return any(isinstance(axis, str) and axis not in known for spec in signature.outputs for axis in spec.shape)

@@ -1,0 +1,1 @@
+"""PyTorch models: live, from code, from files and from hubs."""

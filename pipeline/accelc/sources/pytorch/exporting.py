@@ -1,0 +1,198 @@
+"""Runs PyTorch's exporters, and puts their names and failures in the user's terms."""
+
+import ast
+import io
+import logging
+import re
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from accelc.graph.canonical import OPSET
+from accelc.graph.editing import MODULE
+from accelc.runtime.errors import InputError
+from accelc.runtime.faults import message_of
+from accelc.runtime.tensors import Arrays
+from accelc.sources.framework import Conversion
+from accelc.sources.layouts import Layout
+
+Outputs = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]
+
+_PREFIX = "wrapped"
+
+logger = logging.getLogger(__name__)
+
+
+class _Flat(torch.nn.Module):
+    """Tensors in and out by position, which is all that the exporters handle well. It notes the outputs' names."""
+
+    def __init__(self, module: torch.nn.Module, outputs: Outputs, input_names: list[str]) -> None:
+        super().__init__()
+        self.add_module(_PREFIX, module)
+        self.training = False
+        names: list[str] = []
+
+        def call(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            named = outputs(dict(zip(input_names, tensors, strict=True)))
+            names[:] = named
+            return tuple(named.values())
+
+        self.call, self.output_names = call, lambda: names
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.call(*tensors)
+
+
+def export_module(module: torch.nn.Module, outputs: Outputs, layout: Layout, example: Arrays) -> Conversion:
+    flat = _Flat(module, outputs, list(example))
+    tensors = tuple(torch.from_numpy(array.copy()) for array in example.values())
+    is_scripted = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+    try:
+        with _quiet():
+            model, doubtful = _export_script(flat, tensors, layout) if is_scripted else _export(flat, tensors, layout)
+    except InputError:
+        raise
+    except Exception as error:
+        raise _export_error(error) from error
+    parameters = _restore_parameter_names(model, module)
+    _name_ends(model, list(example), flat.output_names())
+    return Conversion(model, parameters, doubtful)
+
+
+def _export(flat: _Flat, tensors: tuple[torch.Tensor, ...], layout: Layout) -> tuple[ir.Model, dict[str, list[int]]]:
+    axes = tuple(
+        {i: torch.export.Dim.AUTO for i, axis in enumerate(item.axes) if axis.varies} for item in layout.inputs
+    )
+    program = torch.onnx.export(
+        flat, tensors, dynamic_shapes=(axes,) if layout.varying else None,
+        opset_version=OPSET, dynamo=True, optimize=False, verbose=False,
+    )  # fmt: skip
+    if program is None or program.exported_program is None:
+        raise RuntimeError("the exporter gave no program")
+    model: ir.Model = program.model
+    for node in model.graph.all_nodes():
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        if modules := [scope for scope in scopes if scope.startswith(f"{_PREFIX}.")]:
+            node.metadata_props[MODULE] = modules[-1].removeprefix(f"{_PREFIX}.")
+    ranges = {str(symbol): bounds for symbol, bounds in program.exported_program.range_constraints.items()}
+    names = _name_axes(model, layout)
+    return model, {name: _just_outside(ranges[symbol]) for symbol, name in names.items() if symbol in ranges}
+
+
+def _export_script(
+    flat: _Flat, tensors: tuple[torch.Tensor, ...], layout: Layout
+) -> tuple[ir.Model, dict[str, list[int]]]:
+    """torch.export cannot read TorchScript, so the older exporter does."""
+    names = [f"input.{index}" for index in range(len(tensors))]
+    axes = {
+        name: {index: axis.name for index, axis in enumerate(item.axes) if axis.varies}
+        for name, item in zip(names, layout.inputs, strict=True)
+    }
+    traced: Any = torch.jit.trace(flat, tensors, check_trace=False, strict=False)  # type: ignore[no-untyped-call]
+    with tempfile.TemporaryDirectory(prefix="accelc-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder) / "model.onnx"
+        torch.onnx.export(
+            traced, tensors, str(path), input_names=names, dynamic_axes=axes, opset_version=OPSET, dynamo=False,
+            do_constant_folding=False, training=torch.onnx.TrainingMode.PRESERVE,
+        )  # fmt: skip
+        model = ir.external_data.load_to_model(ir.load(path))
+    for node in model.graph.all_nodes():
+        node.metadata_props[MODULE] = ".".join((node.name or "").split("/")[2:-1])
+    present = {value.name: value for value in model.graph.inputs}  # it leaves out those that are not used
+    model.graph.inputs[:] = [present.get(name) or ir.Value(name=name) for name in names]
+    return model, {}
+
+
+def _just_outside(bounds: Any) -> list[int]:
+    below = [int(bounds.lower) - 1] if bounds.lower > 1 else []
+    return below + ([int(bounds.upper) + 1] if bounds.upper < 1 << 31 else [])
+
+
+def _name_axes(model: ir.Model, layout: Layout) -> dict[str, str]:
+    """Gives the layout's name for each of the exporter's symbols."""
+    names: dict[str, str] = {}
+    for value, item in zip(model.graph.inputs, layout.inputs, strict=True):
+        pairs = list(zip(value.shape or (), item.axes, strict=True))
+        for size, axis in pairs:
+            if not isinstance(size, int):
+                names.setdefault(str(size), str(axis.name))
+        value.shape = ir.Shape([size if isinstance(size, int) else axis.name for size, axis in pairs])
+    for value in (value for node in model.graph.all_nodes() for value in node.outputs):
+        if value.shape is not None:
+            value.shape = ir.Shape(
+                [size if isinstance(size, int) else names.get(str(size), size) for size in value.shape]
+            )
+    return names
+
+
+def _restore_parameter_names(model: ir.Model, module: torch.nn.Module) -> frozenset[str]:
+    """Gives the names of the weights and statistics, as against constants that the code makes."""
+    state = module.state_dict()
+    parameters = set()
+    taken = {value.name: value for node in model.graph.all_nodes() for value in node.outputs}
+    for name, value in tuple(model.graph.initializers.items()):
+        own = name.removeprefix(f"{_PREFIX}.")
+        if own in state and state[own].is_floating_point():
+            if own in taken:
+                taken[own].name = f"{own}.computed"
+            value.name = own
+            parameters.add(own)
+    return frozenset(parameters)
+
+
+def _name_ends(model: ir.Model, input_names: list[str], output_names: list[str]) -> None:
+    """Each output gets a node of its own, since the model may return an input, a weight, or one tensor twice."""
+    graph = model.graph
+    wanted = {*input_names, *output_names}
+    for value in (*graph.initializers.values(), *(value for node in graph.all_nodes() for value in node.outputs)):
+        if value.name in wanted:
+            value.name = f"{value.name}.inner"
+    for value, name in zip(graph.inputs, input_names, strict=True):
+        value.name = name
+    for index, (value, name) in enumerate(zip(tuple(graph.outputs), output_names, strict=True)):
+        output = ir.Value(name=name, type=value.type, shape=value.shape)
+        graph.append(ir.node("Identity", [value], outputs=[output]))
+        graph.outputs[index] = output
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters print warnings about their own insides, and on failure the whole graph so far."""
+    loggers = [logging.getLogger(name) for name in ("torch", "torch.onnx", "torch.export", "onnxscript")]
+    levels = [item.level for item in loggers]
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()) as printed:
+            for item in loggers:
+                item.setLevel(logging.CRITICAL)
+            yield
+    finally:
+        for item, level in zip(loggers, levels, strict=True):
+            item.setLevel(level)
+        logger.debug("The exporter printed:\n%s", printed.getvalue())
+
+
+def _export_error(error: BaseException) -> InputError:
+    while error.__cause__ is not None and type(error).__module__.startswith("torch.onnx"):
+        error = error.__cause__
+    if isinstance(error, InputError):
+        return error
+    own_folders = (Path(torch.__file__).parent, Path(__file__).parents[2])
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__)
+        if frame.line and not any(Path(frame.filename).is_relative_to(folder) for folder in own_folders)
+    ]  # fmt: skip
+    where = f"\n  {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}" if frames else ""
+    if re.search("DataDependent|data-dependent", f"{type(error).__name__} {error}"):
+        return InputError(
+            f"The model cannot be exported: its Python code depends on a tensor's value.{where}",
+            "A graph holds one path for all inputs. In place of `if`, use torch.where or torch.cond.",
+        )
+    reason = f"{type(error).__name__}: {message_of(error)}"
+    return InputError(f"PyTorch cannot export the model: {reason}{where}", "--verbose shows the whole traceback.")

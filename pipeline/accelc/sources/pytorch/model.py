@@ -1,0 +1,125 @@
+"""A PyTorch module, with named tensors in and out."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from accelc.runtime.tensors import Array, Arrays
+from accelc.sources.code_hash import CodeHash
+from accelc.sources.examples import Call, named_outputs, named_tensors, to_numpy
+from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run
+from accelc.sources.layouts import BATCH, Input, Layout, inputs_like
+from accelc.sources.pytorch import descriptions
+from accelc.sources.pytorch.exporting import export_module
+
+_TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+# What every module has, of which only the forward hooks bear on its results.
+_BOOKKEEPING = set(vars(torch.nn.Module())) - {"_forward_hooks", "_forward_pre_hooks"}
+
+
+class TorchModel(FrameworkModel):
+    framework = "PyTorch"
+    version = str(torch.__version__).partition("+")[0]
+
+    def __init__(self, module: torch.nn.Module, call: Call, inputs: tuple[Input, ...] | None = None) -> None:
+        self.module, self._call = module, call
+        tokens = call.examples.get("input_ids")
+        labels = {
+            name: (BATCH, "sequence") for name, array in call.examples.items()
+            if name in _TOKEN_INPUTS and tokens is not None and array.ndim == 2 and array.shape == tokens.shape
+        }  # fmt: skip
+        self.inputs = inputs or inputs_like(call.examples, labels)
+
+    def fingerprint(self) -> str:
+        digest = CodeHash()
+        parts = dict(self.module.named_modules())
+        digest.skip(parts.values())
+        digest.add(self._call.constants)
+        for name, part in parts.items():
+            if isinstance(part, torch.jit.ScriptModule | torch.fx.GraphModule):
+                digest.add((name, getattr(part, "code", None)))
+            else:
+                digest.add((name, type(part), {k: v for k, v in vars(part).items() if k not in _BOOKKEEPING}))
+        digest.add(dict(self.module.named_parameters()) | dict(self.module.named_buffers()))
+        digest.add(descriptions.configuration(self.module))
+        return digest.hexdigest()
+
+    def convert(self, layout: Layout, example: Arrays) -> Conversion:
+        with self._evaluating():
+            return export_module(self.module, self._outputs, layout, example)
+
+    @contextmanager
+    def running(self) -> Iterator[Run]:
+        with self._evaluating():
+            yield self._run
+
+    def trace(self, feeds: Arrays) -> list[ModuleCall]:
+        calls: list[ModuleCall] = []
+        pending: list[list[Array]] = []
+
+        def copies(value: object) -> list[Array]:
+            return [to_numpy(tensor).copy() for _, tensor in named_tensors(value)]
+
+        def after(name: str, _module: object, _arguments: object, result: object) -> None:
+            calls.append(ModuleCall(name, pending.pop(), copies(result)))
+
+        with ExitStack() as hooks, self.running() as run:
+            for name, part in self.module.named_modules():
+                if name and not isinstance(part, torch.jit.ScriptModule):
+                    hooks.enter_context(part.register_forward_pre_hook(lambda _, given: pending.append(copies(given))))
+                    hooks.enter_context(part.register_forward_hook(partial(after, name)))
+            run(feeds)
+        return calls
+
+    def classes(self) -> tuple[str, ...]:
+        return descriptions.classes(self.module)
+
+    def preprocessing(self) -> dict[str, Any]:
+        return descriptions.preprocessing(self.module)
+
+    def _outputs(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return named_outputs(self._call(self.module, tensors), list(tensors))
+
+    def _run(self, feeds: Arrays) -> dict[str, Array]:
+        outputs = self._outputs({name: torch.from_numpy(array) for name, array in feeds.items()})
+        return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = {part: part.training for part in self.module.modules() if hasattr(part, "training")}
+        buffers = [(buffer, buffer.clone()) for buffer in self.module.buffers()]
+        if any(modes.values()):
+            self.module.eval()
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                yield
+        finally:
+            if any(modes.values()):
+                self.module.train(modes[self.module])
+                for part, mode in modes.items():
+                    part.training = mode
+            for buffer, before in buffers:
+                if not torch.equal(buffer, before):
+                    buffer.data.copy_(before)
+
+
+def forward_of(module: torch.nn.Module) -> Callable[..., Any]:
+    """Something with the signature of the module's `forward`."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        return module.forward
+
+    def forward() -> None: ...
+
+    arguments = module.forward.schema.arguments[1:]  # type: ignore[attr-defined]
+    forward.__signature__ = inspect.Signature([  # type: ignore[attr-defined]
+        inspect.Parameter(
+            item.name.replace(".", "_"), inspect.Parameter.POSITIONAL_OR_KEYWORD,
+            default=item.default_value if item.has_default_value() else inspect.Parameter.empty,
+        )
+        for item in arguments
+    ])  # fmt: skip
+    return forward
