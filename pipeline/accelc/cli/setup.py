@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def setup(
-    name: Annotated[str, typer.Argument(metavar="TARGET", help="dml, rocm or cuda.")],
+    name: Annotated[str, typer.Argument(metavar="TARGET", help="dml, rocm or cuda; or torch-rocm or torch-directml.")],
     python: Annotated[
         str | None,
         typer.Option(metavar="PATH", help="Use this Python, which has the vendor's build, and install nothing."),
@@ -32,25 +32,26 @@ def setup(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Give a vendor's build of ONNX Runtime an environment of its own."""
+    """Give a vendor's build of ONNX Runtime, or of PyTorch, an environment of its own."""
     with reporting(verbose, as_json):
         from accelc.doctor import examine
         from accelc.targets.registry import parse_target
         from accelc.workers.environments_setup import adopt
-        from accelc.workers.environments_wheels import TARGETS_WITH_ENVIRONMENTS, wheels_for
+        from accelc.workers.environments_wheels import TARGETS_WITH_ENVIRONMENTS, TORCH_ENVIRONMENTS, wheels_for
 
-        target, _ = parse_target(name)
-        if target.name not in TARGETS_WITH_ENVIRONMENTS:
+        targets = () if name.lower() in TORCH_ENVIRONMENTS else (parse_target(name)[0],)
+        name, providers = (targets[0].name, _providers(targets[0])) if targets else (name.lower(), ["torch"])
+        if name not in (*TARGETS_WITH_ENVIRONMENTS, *TORCH_ENVIRONMENTS):
             hint = "Its packages come with accelc; `accelc doctor` says whether a driver is missing."
-            raise InputError(f"The {target.name} target needs no environment.", hint)
+            raise InputError(f"The {name} target needs no environment.", hint)
         if python is None:
-            environments = _install(target, wheels_for(target.name, index, tensorrt), yes)
+            environments = _install(name, providers, wheels_for(name, index, tensorrt), yes)
         elif index or tensorrt:
             raise InputError("--python installs nothing, so it cannot go with --index or --tensorrt.")
         else:
-            environments = [adopt(target.name, _providers(target), python)]
-        progress.step(f"Trying {target.name}")
-        checkup = examine((target,))
+            environments = [adopt(name, providers, python)]
+        progress.step(f"Trying {name}")
+        checkup = examine(targets)
     if as_json:
         made = [
             {"python": str(item.python), "providers": item.providers, "builds": item.builds} for item in environments
@@ -78,27 +79,27 @@ def offer_setup(target: "Target", yes: bool) -> bool:
             f"{target.name} cannot be set up for you. {error.message} {error.hint}", AccelcWarning, stacklevel=2
         )
         return False
-    _announce(target, wheels)
+    _announce(target.name, wheels)
     if not (yes or _agrees(f"This machine has a GPU for {target.name}, but not the software. Install that now?")):
         return False
-    return bool(_create(target, wheels))
+    return bool(_create(target.name, _providers(target), wheels))
 
 
-def _install(target: "Target", wheels: list["Wheel"], yes: bool) -> list["Environment"]:
-    _announce(target, wheels)
+def _install(name: str, providers: list[str], wheels: list["Wheel"], yes: bool) -> list["Environment"]:
+    _announce(name, wheels)
     if not (yes or all(wheel.is_official for wheel in wheels) or _agrees("Install these?")):
         raise InputError(
             "Nothing was installed, since these wheels are not the vendor's.", "To accept them, add --yes."
         )
-    return _create(target, wheels)
+    return _create(name, providers, wheels)
 
 
-def _announce(target: "Target", wheels: list["Wheel"]) -> None:
+def _announce(name: str, wheels: list["Wheel"]) -> None:
     from accelc.workers.environments_wheels import amd_index_hint, rocm_version
 
     hide_progress()
-    lines = [f"{target.name} needs {wheel.requirement}, from {wheel.publisher}." for wheel in wheels]
-    if target.name == "rocm" and rocm_version() is None:
+    lines = [f"{name} needs {wheel.requirement}, from {wheel.publisher}." for wheel in wheels]
+    if name == "rocm" and rocm_version() is None:
         lines.append("No ROCm was found in /opt/rocm or ROCM_PATH, so these are the builds for ROCm 7.0.")
     if not all(wheel.is_official for wheel in wheels):
         lines.append(amd_index_hint())
@@ -113,10 +114,10 @@ def _agrees(question: str) -> bool:
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
-def _create(target: "Target", wheels: list["Wheel"]) -> list["Environment"]:
+def _create(name: str, providers: list[str], wheels: list["Wheel"]) -> list["Environment"]:
     from accelc.workers.environments_setup import create
 
-    return [create(target.name, _providers(target), wheel) for wheel in wheels]
+    return [create(name, providers, wheel) for wheel in wheels]
 
 
 def _providers(target: "Target") -> list[str]:

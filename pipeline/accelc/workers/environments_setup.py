@@ -13,7 +13,8 @@ from accelc import progress
 from accelc.runtime.errors import AccelcError, InputError, UnavailableError
 from accelc.runtime.runners.ort_builds import installed_builds, offered_providers
 from accelc.workers.environments import environments_folder, interpreter_at, python_for, register
-from accelc.workers.environments_wheels import Wheel
+from accelc.workers.environments_torch import torch_build
+from accelc.workers.environments_wheels import TORCH_ENVIRONMENTS, Wheel
 from accelc.workers.worker import Worker
 
 
@@ -30,7 +31,7 @@ def adopt(target_name: str, providers: Sequence[str], python: str) -> Environmen
     if found is None:
         raise InputError(f"{python} is not a program.", "Give the path of a python or python.exe.")
     # Links are not followed, since a virtual environment is known by the path of its link.
-    environment = _examine(Path(found).absolute(), providers)
+    environment = _examine(target_name, providers, Path(found).absolute())
     _record(target_name, providers, environment)
     return environment
 
@@ -43,11 +44,13 @@ def create(target_name: str, providers: Sequence[str], wheel: Wheel) -> Environm
     install = [str(python), "-m", "pip", "install", "--disable-pip-version-check", "--no-input"]
     try:
         _run(f"Making an environment for {wheel.provider}", [sys.executable, "-m", "venv", str(folder)])
-        if wheel.index:  # alone, or pip would take a newer wheel of the same name from its own index
+        if wheel.index and wheel.is_whole_index:
+            install += ["--index-url", wheel.index]
+        elif wheel.index:  # alone, or pip would take a newer wheel of the same name from its own index
             only_there = ["--no-deps", "--index-url", wheel.index, "--find-links", wheel.index]
             _run(f"Fetching {wheel.requirement}", [*install, *only_there, wheel.requirement])
         _run(f"Installing {wheel.requirement}", [*install, wheel.requirement, "numpy>=2", *wheel.companions])
-        environment = _examine(python, providers)
+        environment = _examine(target_name, providers, python)
         _record(target_name, providers, environment)
     except BaseException:
         if all(_recorded_python(target_name, provider) != python for provider in providers):
@@ -56,10 +59,12 @@ def create(target_name: str, providers: Sequence[str], wheel: Wheel) -> Environm
     return environment
 
 
-def _examine(python: Path, providers: Sequence[str]) -> Environment:
-    needs = "It needs Python 3.11 or later, NumPy 2 and the vendor's build of ONNX Runtime."
+def _examine(target_name: str, providers: Sequence[str], python: Path) -> Environment:
+    needs = "It needs Python 3.11 or later, NumPy 2 and the vendor's build."
     try:
         with Worker(interpreter_at(python), timeout=120) as worker:
+            if target_name in TORCH_ENVIRONMENTS:
+                return Environment(python, list(providers), worker.call(torch_build, target_name))
             builds, offered = worker.call(installed_builds), worker.call(offered_providers)
     except AccelcError as error:
         raise UnavailableError(f"{python} cannot be used. {error.message}", needs) from error

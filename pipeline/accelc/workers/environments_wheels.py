@@ -12,6 +12,8 @@ from accelc.runtime.runners.gpu_drivers import cuda_version
 from accelc.workers.worker import Worker
 
 TARGETS_WITH_ENVIRONMENTS = ("dml", "rocm", "cuda")
+TORCH_ENVIRONMENTS = ("torch-rocm", "torch-directml")
+"""Vendors' builds of PyTorch, to compare with. Each is set up like a target whose one provider is `torch`."""
 
 _THIRD_PARTY = "a third party (github.com/Looong01/onnxruntime-rocm-build), although its metadata names Microsoft"
 
@@ -25,13 +27,17 @@ class Wheel:
     publisher: str
     is_official: bool = True
     index: str | None = None
-    """Where the wheel itself comes from, if not pip's own index. What it depends on always comes from there."""
+    """Where the wheel itself comes from, if not pip's own index. What it depends on comes from pip's."""
     companions: tuple[str, ...] = ()
+    is_whole_index: bool = False
+    """Whether `index` holds all that is needed, and must give the companions too."""
 
 
 def wheels_for(target_name: str, index: str | None = None, tensorrt: bool = False) -> list[Wheel]:
     if tensorrt and target_name != "cuda":
         raise InputError("--tensorrt is only for the cuda target.")
+    if target_name in TORCH_ENVIRONMENTS:
+        return [_torch_wheel(target_name, index)]
     if target_name == "rocm":
         return _rocm_wheels(index)
     return [_dml_wheel(index) if target_name == "dml" else _cuda_wheel(index, tensorrt)]
@@ -79,6 +85,18 @@ def _rocm_wheels(index: str | None) -> list[Wheel]:
         return [Wheel("migraphx", "onnxruntime-ep-migraphx", index, index=index, companions=("onnxruntime==1.29.*",))]
     names = ["rocm"] * (version <= (7, 0)) + ["migraphx"] * (version >= (7, 0))
     return [Wheel(name, f"onnxruntime-{name}", index, index=index) for name in names]
+
+
+def _torch_wheel(name: str, index: str | None) -> Wheel:
+    if name == "torch-directml":
+        if sys.version_info >= (3, 13):
+            raise UnavailableError("torch-directml needs Python 3.12 or older.", "Install it there, and give --python.")
+        return Wheel("torch", "torch-directml>=0.2.5.dev0", "Microsoft", index=index)
+    if index is None and (version := rocm_version()):
+        index = "https://download.pytorch.org/whl/rocm{}.{}".format(*version)
+    if index is None:
+        raise UnavailableError("No ROCm was found in /opt/rocm or ROCM_PATH.", "Install it, or give --index.")
+    return Wheel("torch", "torch", index, index=index, companions=("torchvision",), is_whole_index=True)
 
 
 def _cuda_wheel(index: str | None, tensorrt: bool) -> Wheel:

@@ -113,6 +113,25 @@ def _gather_nd(write: Writer, node: ir.Node) -> ir.Value | None:
     return write("Gather", flat, np.asarray(rows, np.int64), axis=0)
 
 
+def _slice(write: Writer, node: ir.Node) -> ir.Value | None:
+    data, shape = operand(node, 0), operand(node, 0).shape
+    if shape is None or any(value is not None and constant(value) is None for value in node.inputs[1:]):
+        return None
+    starts, ends, axes, steps = (constant(optional_operand(node, index)) for index in range(1, 5))
+    if starts is None or ends is None:
+        return None
+    for position, axis in enumerate(range(len(starts)) if axes is None else axes.tolist()):
+        if not isinstance(size := shape[axis], int):
+            return None
+        chosen = slice(max(-size, starts[position]), ends[position], 1 if steps is None else steps[position])
+        data = write("Gather", data, np.arange(size, dtype=np.int64)[chosen], axis=axis)
+    return data
+
+
+def _neg(write: Writer, node: ir.Node) -> ir.Value:
+    return write("Mul", operand(node, 0), -1)
+
+
 RULES: dict[str, Callable[[Writer, ir.Node], ir.Value | None]] = {
     "ConstantOfShape": _constant_of_shape,
     "Dropout": _dropout,
@@ -121,10 +140,12 @@ RULES: dict[str, Callable[[Writer, ir.Node], ir.Value | None]] = {
     "IsNaN": _is_nan,
     "Mean": _sum,
     "Mod": _mod,
+    "Neg": _neg,
     "OneHot": _one_hot,
     "Or": _or,
     "Round": _round,
     "Sign": _sign,
+    "Slice": _slice,
     "Sum": _sum,
     "Xor": _xor,
 }

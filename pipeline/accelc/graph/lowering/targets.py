@@ -52,8 +52,10 @@ def _replace_lacking(model: ir.Model, table: KernelTable, narrow: bool) -> bool:
     opset, on_cpu_anyway = model.opset_imports[""], shape_arithmetic(model)
     changed, definitions = False, {}
     for node in [node for node in table.lacking(model) if node not in on_cpu_anyway]:
+        if any(value is not None and value.dtype == ir.DataType.DOUBLE for value in node.inputs):
+            continue  # no other form would have kernels either
         has_kernel = table.types_of(node.op_type, opset) is not None
-        if retype(node, table, opset, narrow) or ((not has_kernel or node.op_type == "GatherND") and spell_out(node)):
+        if retype(node, table, opset, narrow) or spell_out(node):
             changed = True
         elif not has_kernel and (function := definition_of(node, opset)) and _can_run(function, table, opset):
             definitions[node] = function

@@ -87,6 +87,15 @@ class OrtRunner(Runner):
         with self._failures("cannot copy from the device"), self._turn:
             return np.array(self._provider.download(buffer))
 
+    def unbound_because(self) -> str | None:
+        """Why the buffers of a GPU provider lie in the host's memory, if they do."""
+        if not self._provider.is_gpu or self._provider.memory.kind != "cpu":
+            return None
+        return (
+            f"{self._provider.title} can keep tensors only on adapter 0, so each step copies them in and out. "
+            "Making this GPU the one that drives the main display makes it adapter 0."
+        )
+
     def cpu_nodes(self) -> dict[str, int]:
         if not self._provider.is_gpu:
             return {}

@@ -66,7 +66,7 @@ class Kernels:
 
     def search(self, seconds: float) -> None:
         """Shares the time among the kernels compiled so far, by how long each takes to run."""
-        until = time.monotonic() + seconds
+        until, in_use = time.monotonic() + seconds, set(self._in_use)
         starts = {key: _time(_scheduler(ast, renderer, opts)) for key, (ast, renderer, opts) in self._seen.items()}
         queue = sorted((key for key in starts if starts[key].seconds < math.inf), key=lambda key: starts[key].seconds)
         while queue and (left := until - time.monotonic()) > 0:
@@ -76,7 +76,7 @@ class Kernels:
             best = _beam(starts[key], _scheduler(ast, renderer, ()), time.monotonic() + share * left)
             if best is not starts[key]:
                 self.schedules[key] = [[opt.op.name, opt.axis, opt.arg] for opt in best.scheduler.applied_opts]
-        self._in_use.clear()
+        self._in_use = in_use  # the binaries that were only tried need not travel
 
     def _schedule(self, ast: Any, renderer: Any, beam: int = 0) -> Any:
         if ast.tag is not None:  # scheduled already
