@@ -17,6 +17,7 @@ from accelc.runtime.errors import AccelcError, InputError
 from accelc.runtime.faults import file_errors
 from accelc.runtime.manifest import ModelInfo, read_manifest
 from accelc.selection import select_for_artifact, select_targets
+from accelc.sites import Site, open_site
 from accelc.sources.base import Export, Source, SourceOptions
 from accelc.targets.base import Survey
 from accelc.tuning.final import Framework
@@ -49,6 +50,8 @@ def compile(
     inputs: PathLike | None = None,
     precision: str = "fp32",
     tolerance: float | None = None,
+    fleet: str | None = None,
+    credentials: PathLike | None = None,
 ) -> Artifact:
     """Exports a model, finds the fastest correct way to run it on each target, and writes that as an artifact.
 
@@ -73,6 +76,8 @@ def compile(
         inputs: A file or folder of real samples to check on, in place of generated ones.
         precision: Only "fp32" so far.
         tolerance: The largest error allowed, relative to the scale of its channel; 1e-4 by default.
+        fleet: The address of a Dask scheduler, whose machines then run the trials in place of this one.
+        credentials: The folder that `accelc fleet init` made.
 
     Raises:
         AccelcError: With what is wrong and what to do. An earlier artifact in `out` is still whole. If only some
@@ -98,14 +103,14 @@ def compile(
         # A short deadline is meant for trials, and should not cut off a download or an export.
         timeout=max(options.trial_timeout, SourceOptions.timeout),
     )
-    with file_errors():
+    with file_errors(), open_site(fleet, credentials) as site:
         if out is not None:
             earlier_manifest(Path(out))
-        surveys = select_targets(_several(target or ()), options, require_device)
+        surveys = select_targets(_several(target or ()), options, require_device, site)
         with closing(open_source(model, example_inputs, source_options)) as source:
             folder = Path("artifacts", source.info.name) if out is None else Path(out)
             earlier_manifest(folder)
-            return _tune_into(folder, source.info, source.exports, surveys, options, source)
+            return _tune_into(folder, source.info, source.exports, surveys, site, options, source)
 
 
 def tune(
@@ -120,22 +125,24 @@ def tune(
     logs: PathLike = DEFAULT_LOGS,
     fresh: bool = False,
     tolerance: float | None = None,
+    fleet: str | None = None,
+    credentials: PathLike | None = None,
 ) -> Artifact:
     """Tunes an artifact on this machine, without its source model. The arguments are those of `compile`.
 
     By default it tunes each of the artifact's targets whose device is here, to the tolerance it was compiled with.
     """
-    with file_errors():
+    with file_errors(), open_site(fleet, credentials) as site:
         folder = Path(artifact)
         manifest = read_manifest(folder)
         tolerance = manifest.variants[-1].tolerance if tolerance is None else tolerance
         options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, tolerance)
         if target:
-            surveys = select_targets(_several(target), options, require_device)
+            surveys = select_targets(_several(target), options, require_device, site)
         else:
-            surveys = select_for_artifact(manifest, options, require_device)
+            surveys = select_for_artifact(manifest, options, require_device, site)
         exports = [read_export(folder, manifest, stored) for stored in manifest.exports]
-        return _tune_into(folder, manifest.model, exports, surveys, options)
+        return _tune_into(folder, manifest.model, exports, surveys, site, options)
 
 
 def _tune_into(
@@ -143,6 +150,7 @@ def _tune_into(
     model: ModelInfo,
     exports: Sequence[Export],
     surveys: Sequence[Survey],
+    site: Site,
     options: TuningOptions,
     source: Source | None = None,
 ) -> Artifact:
@@ -156,7 +164,7 @@ def _tune_into(
             tuner = Tuner(model.name, export, framework, Path(workspace), logs, options)
             for survey in surveys:
                 try:
-                    variants.append(tuner.variant_for(survey))
+                    variants.append(site.variant_for(tuner, survey))
                 except AccelcError as error:
                     failures.append(error)
         if not variants:

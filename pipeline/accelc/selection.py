@@ -6,27 +6,29 @@ from collections.abc import Sequence
 from accelc import progress
 from accelc.runtime.errors import AccelcWarning, InputError, UnavailableError
 from accelc.runtime.manifest import Manifest
+from accelc.sites import Site
 from accelc.spelling import did_you_mean
 from accelc.targets.base import Route, Survey, Target
 from accelc.targets.registry import TARGETS, parse_target
-from accelc.targets.survey import present_targets, survey
 from accelc.tuning.options import TuningOptions
 
 
-def look_for(names: Sequence[str], options: TuningOptions) -> list[Survey]:
+def look_for(names: Sequence[str], options: TuningOptions, site: Site) -> list[Survey]:
     """The named targets, present or not. Without names, every one that has real hardware and a route to it."""
     wanted = {(target.name, index): target for target, index in map(parse_target, names)}
     for targets in [[target] for target in wanted.values()] or [list(TARGETS)]:
         _check_engine(targets, options)
     progress.step("Looking for devices")
     if wanted:
-        return [survey(target, index) for (_, index), target in wanted.items()]
-    return [found for found in present_targets() if any(_admitted(route, options) for route in found.target.routes)]
+        return [site.survey(target, index) for (_, index), target in wanted.items()]
+    return [
+        found for found in site.present_targets() if any(_admitted(route, options) for route in found.target.routes)
+    ]
 
 
-def select_targets(names: Sequence[str], options: TuningOptions, require_device: bool) -> list[Survey]:
+def select_targets(names: Sequence[str], options: TuningOptions, require_device: bool, site: Site) -> list[Survey]:
     """The targets to tune, or to prepare for where they have no backends."""
-    surveys = look_for(names, options)
+    surveys = look_for(names, options, site)
     if not names:
         surveys = [found for found in surveys if _usable(found, options)] or surveys
     if not surveys:
@@ -39,13 +41,13 @@ def select_targets(names: Sequence[str], options: TuningOptions, require_device:
     return surveys
 
 
-def select_for_artifact(manifest: Manifest, options: TuningOptions, require_device: bool) -> list[Survey]:
+def select_for_artifact(manifest: Manifest, options: TuningOptions, require_device: bool, site: Site) -> list[Survey]:
     """The artifact's own targets that can be tuned here."""
     names = list(dict.fromkeys(variant.target for variant in manifest.variants))
     targets = [parse_target(name)[0] for name in names]
     _check_engine(targets, options)
     offering = [target.name for target in targets if any(_admitted(route, options) for route in target.routes)]
-    surveys = look_for(offering, options)
+    surveys = look_for(offering, options, site)
     usable = [found for found in surveys if _usable(found, options)]
     for found in surveys:
         if found not in usable:

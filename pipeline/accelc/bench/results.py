@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from accelc import __version__
-from accelc.measure.machine import this_machine
+from accelc.measure.machine import Machine, this_machine
 from accelc.runtime.manifest import Outcome
 from accelc.runtime.records import to_json
 from accelc.runtime.tensors import Shape
@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Row:
     model: str
+    machine: Machine
     target: str
     device: str | None
     precision: str

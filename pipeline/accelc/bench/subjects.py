@@ -45,14 +45,12 @@ def from_artifact(folder: Path, manifest: Manifest, options: SourceOptions, stac
         )
     source = _source_of(manifest.model, stack)
     tolerance = max(variant.tolerance for variant in manifest.variants)
-    return [
-        Subject(
-            manifest.model, export, source if isinstance(source, AccelcError) else source.timer(export.samples[0].inputs),
-            tolerance, folder, manifest,
-        )
-        for export, size in zip(exports, sizes, strict=True)
-        if size in options.batch or not options.batch
-    ]  # fmt: skip
+    subjects = []
+    for export, size in zip(exports, sizes, strict=True):
+        if size in options.batch or not options.batch:
+            framework = source if isinstance(source, AccelcError) else source.timer(export.samples[0].inputs)
+            subjects.append(Subject(manifest.model, export, framework, tolerance, folder, manifest))
+    return subjects
 
 
 def _source_of(model: ModelInfo, stack: ExitStack) -> Source | AccelcError:

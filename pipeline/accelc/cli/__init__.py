@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from accelc import __version__
+from accelc.cli import fleet
 from accelc.cli.bench import bench
 from accelc.cli.compile import compile_model, tune
 from accelc.cli.doctor import doctor
@@ -24,6 +25,7 @@ app = typer.Typer(
 app.command("compile")(compile_model)
 for command in (tune, bench, run, inspect, models, doctor, setup):
     app.command()(command)
+app.add_typer(fleet.app, name="fleet")
 
 
 def _print_version(asked: bool) -> None:

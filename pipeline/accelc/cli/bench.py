@@ -1,6 +1,7 @@
 """`accelc bench`."""
 
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -32,15 +33,18 @@ def bench(
     batch: options.Batch = None,
     inputs: options.Inputs = None,
     tolerance: options.Tolerance = None,
+    fleet: options.Fleet = None,
+    credentials: options.Credentials = None,
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
     """Time models or artifacts on each target, beside their framework."""
-    with reporting(verbose, as_json):
+    with reporting(verbose, as_json), ExitStack() as stack:
         from accelc.bench.results import Row, results_document
         from accelc.bench.running import bench as run_bench
         from accelc.files import atomic_write
         from accelc.reports.terminal import bench_report
+        from accelc.sites import open_site
         from accelc.sources.base import SourceOptions
         from accelc.sources.shapes import parse_batch
         from accelc.tuning.options import tuning_options
@@ -54,9 +58,10 @@ def bench(
             weights, random_weights, trust, tuple(shapes or ()), parse_batch(batch) if batch else (),
             inputs=inputs, tolerance=tuning.tolerance,
         )  # fmt: skip
+        site = stack.enter_context(open_site(fleet, credentials))
         rows: list[Row] = []
         for model in models or _DEFAULT_MODELS:
-            for race in run_bench(model, targets or (), source, tuning):
+            for race in run_bench(model, targets or (), source, tuning, site):
                 rows += race
                 if not as_json:
                     print_beside_progress(bench_report(race))

@@ -35,13 +35,16 @@ def compile_model(
     inputs: options.Inputs = None,
     precision: Annotated[str, Option(help="Only fp32 so far.")] = "fp32",
     tolerance: options.Tolerance = None,
+    fleet: options.Fleet = None,
+    credentials: options.Credentials = None,
     yes: options.Yes = False,
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
     """Export, tune and check a model, and write an artifact."""
     with reporting(verbose, as_json):
-        _offer_environments(targets, yes)
+        if fleet is None:
+            _offer_environments(targets, yes)
         artifact = accelc.compile(
             model,
             target=targets,
@@ -62,6 +65,8 @@ def compile_model(
             inputs=inputs,
             precision=precision,
             tolerance=tolerance,
+            fleet=fleet,
+            credentials=credentials,
         )
     _print(artifact, as_json)
 
@@ -77,13 +82,16 @@ def tune(
     logs: options.Logs = Path("tuning_logs"),
     fresh: options.Fresh = False,
     tolerance: options.Tolerance = None,
+    fleet: options.Fleet = None,
+    credentials: options.Credentials = None,
     yes: options.Yes = False,
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
     """Tune an artifact on this machine, without its source model."""
     with reporting(verbose, as_json):
-        _offer_environments(targets, yes)
+        if fleet is None:
+            _offer_environments(targets, yes)
         artifact = accelc.tune(
             folder,
             target=targets,
@@ -95,6 +103,8 @@ def tune(
             logs=logs,
             fresh=fresh,
             tolerance=tolerance,
+            fleet=fleet,
+            credentials=credentials,
         )
     _print(artifact, as_json)
 

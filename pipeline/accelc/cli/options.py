@@ -30,6 +30,8 @@ Tolerance = Annotated[
     float | None,
     Option(help="The largest error allowed, relative to its channel.", show_default="1e-4", rich_help_panel=_SEARCH),
 ]
+Fleet = Annotated[str | None, Option(metavar="ADDRESS", help="Run the trials on the machines of this fleet.")]
+Credentials = Annotated[Path | None, Option(metavar="DIR", help="The folder that `accelc fleet init` made.")]
 
 Weights = Annotated[Path | None, Option(help="Weights to load into the model.", rich_help_panel=_MODEL)]
 RandomWeights = Annotated[

@@ -43,18 +43,18 @@ def hide_progress() -> None:
 
 
 def print_json(document: Any) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False))
+    print(json.dumps(document, indent=2, allow_nan=False), flush=True)
 
 
 @contextmanager
-def reporting(verbose: bool, as_json: bool) -> Iterator[None]:
+def reporting(verbose: bool, as_json: bool, resumable: bool = True) -> Iterator[None]:
     """Shows progress and notices while a command works, and turns its failure into a few lines and an exit status."""
     errors = console(stderr=True)
     try:
         with _progress_on(errors, verbose), _notices_on(errors, verbose):
             yield
     except KeyboardInterrupt:
-        errors.print("Interrupted. Finished trials are saved: run the command again to go on.")
+        errors.print("Interrupted." + " Finished trials are saved: run the command again to go on." * resumable)
         raise typer.Exit(_INTERRUPTED) from None
     except (AccelcError, OSError, MemoryError) as cause:
         error = _readable(cause)

@@ -8,6 +8,10 @@ from typing import Any, Protocol
 from accelc.runtime.devices import Device
 from accelc.runtime.runner import Settings
 
+Share = tuple[int, int]
+"""Which part of a search one machine takes, out of how many."""
+WHOLE: Share = (0, 1)
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -57,9 +61,12 @@ class Compiler(Protocol):
         """Names the family of devices, and the compiler version, among which kernel records carry over."""
 
     def search(
-        self, graph: Path, candidate: Candidate, known: Sequence[KernelRecord], seconds: float
+        self, graph: Path, candidate: Candidate, known: Sequence[KernelRecord], seconds: float, share: Share = WHOLE
     ) -> Iterator[KernelRecord]:
-        """Yields each new measurement at once. Stops early enough that `build` too ends within `seconds`."""
+        """Yields each new measurement at once. Stops early enough that `build` too ends within `seconds`.
+
+        With a share of (i, n) it searches every n-th kernel from the i-th, and leaves no time for `build`.
+        """
 
     def build(self, graph: Path, candidate: Candidate, known: Sequence[KernelRecord], folder: Path) -> dict[str, Path]:
         """Compiles with the best known schedules into `folder`, and gives the files by their role in `Plan.files`."""

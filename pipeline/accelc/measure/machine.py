@@ -22,7 +22,14 @@ class Machine:
 def this_machine() -> Machine:
     cpu, cores = cpu_name(), usable_cores()
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
-    return Machine(short_hash(f"{platform.node()} {cpu} {cores}"), cpu, cores, system, platform.python_version())
+    identity = short_hash(f"{platform.node()} {cpu} {usable_processors()}")
+    return Machine(identity, cpu, cores, system, platform.python_version())
+
+
+def usable_processors() -> list[int]:
+    """Processes pinned to different cores of one computer count as different machines."""
+    pinned = getattr(os, "sched_getaffinity", None)
+    return sorted(pinned(0) if pinned else range(os.cpu_count() or 1))
 
 
 def physical_memory() -> int:

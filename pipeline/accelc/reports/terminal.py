@@ -44,10 +44,11 @@ def artifact_report(folder: Path, manifest: Manifest) -> RenderableType:
 
 
 def bench_report(rows: Sequence[Row]) -> RenderableType:
-    """Of one race, whose first row is the source framework."""
+    """Of one model and set of shapes. The first row is the source framework."""
     first = rows[0]
     numeric = ("ms", "p99", f"vs {first.outcome.engine}", "Error")
-    grid = table("Target", "Engine", *numeric, numeric=numeric)
+    several = len({row.machine for row in rows}) > 1
+    grid = table(*["Machine"] * several, "Target", "Engine", *numeric, numeric=numeric)
     notes = [
         f"{target}: {device}" for target, device in dict.fromkeys((row.target, row.device) for row in rows) if device
     ]
@@ -58,7 +59,10 @@ def bench_report(rows: Sequence[Row]) -> RenderableType:
         else:
             cells = [outcome.status]
             notes.append(f"{row.target} {_name(outcome)}: {outcome.reason}")
-        grid.add_row(*map(Text, [target, _name_with_placement(outcome), *cells]))
+        grid.add_row(*map(Text, [*[row.machine.id[:6]] * several, target, _name_with_placement(outcome), *cells]))
+    if several:
+        machines = dict.fromkeys(row.machine for row in rows)
+        notes += [f"{machine.id[:6]}: {machine.cpu}, {machine.cores} cores, {machine.system}" for machine in machines]
     heading = Text(f"{first.model}, {_shapes(first.shapes)}", "bold")
     return Group(heading, grid, *map(Text, notes), *_caveats(first.random_weights, first.generated_inputs), Text(""))
 

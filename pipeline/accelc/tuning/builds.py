@@ -2,13 +2,14 @@
 
 import math
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from accelc import __version__
-from accelc.engines.base import Candidate, Compiler, KernelRecord
+from accelc.engines.base import WHOLE, Candidate, Compiler, KernelRecord, Share
 from accelc.files import File, short_hash
 from accelc.graph.rewrites import rewrite
 from accelc.graph.store import Graph
@@ -18,6 +19,7 @@ from accelc.tuning.lanes import Lane
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import TuningOptions
 from accelc.workers import compiler as remote
+from accelc.workers.connection import Connection
 from accelc.workers.worker import Worker
 
 
@@ -49,16 +51,17 @@ class Builder:
         self._logs = logs
         self._options = options
         self._graphs: dict[tuple[str, ...], Graph] = {(): canonical}
+        self._rewriting = threading.Lock()
         self._products: dict[str, dict[str, File]] = {}
 
     def graph(self, rewrites: tuple[str, ...], not_after: float = math.inf) -> Graph:
-        if rewrites not in self._graphs:
-            done = max((made for made in self._graphs if rewrites[: len(made)] == made), key=len)
-            with Worker(timeout=self._options.trial_timeout, not_after=not_after) as worker:
-                self._graphs[rewrites] = worker.call(
-                    rewrite, self._graphs[done], rewrites[len(done) :], self._workspace
-                )
-        return self._graphs[rewrites]
+        with self._rewriting:
+            if rewrites not in self._graphs:
+                done = max((made for made in self._graphs if rewrites[: len(made)] == made), key=len)
+                with Worker(timeout=self._options.trial_timeout, not_after=not_after) as worker:
+                    graph = worker.call(rewrite, self._graphs[done], rewrites[len(done) :], self._workspace)
+                self._graphs[rewrites] = graph
+            return self._graphs[rewrites]
 
     def build(self, lane: Lane, candidate: Candidate, not_after: float = math.inf) -> Build:
         graph = self.graph(candidate.rewrites, not_after)
@@ -66,14 +69,20 @@ class Builder:
         if key not in self._products and not self._options.fresh and (cached := build_cache.fetch(key)):
             self._products[key] = cached
         if lane.space.compiler and key not in self._products:
-            with Worker(lane.backend.interpreter, self._options.trial_timeout, not_after) as worker:
+            with lane.backend.interpreter.start(self._options.trial_timeout, not_after) as worker:
                 self._compile(worker, lane, lane.space.compiler, candidate)
         return Build(candidate, graph, self._products.get(key, {}), compiled=lane.space.compiler is not None)
 
     def search_kernels(
-        self, lane: Lane, compiler: Compiler, until: float, not_after: float, on_record: Callable[[], None]
+        self,
+        lane: Lane,
+        compiler: Compiler,
+        until: float,
+        not_after: float,
+        share: Share,
+        on_record: Callable[[], None],
     ) -> None:
-        """Searches, logging each measurement as it arrives, and builds the lane's default with the best of them."""
+        """Logs each measurement as it arrives. A search of all the kernels goes on to build the lane's default."""
         candidate, kind = lane.space.default, compiler.kind_of(lane.backend.device)
         graph = self.graph(candidate.rewrites, not_after)
 
@@ -81,13 +90,14 @@ class Builder:
             self._logs.add_kernel(kind, record)
             on_record()
 
-        with Worker(lane.backend.interpreter, self._options.trial_timeout, not_after) as worker:
+        with lane.backend.interpreter.start(self._options.trial_timeout, not_after) as worker:
             worker.put(graph.files)
             seconds = max(0.0, until - time.monotonic())
             worker.timeout += seconds
-            worker.stream(log, remote.search, compiler, graph.name, candidate, self._logs.kernels(kind), seconds)
-            worker.timeout = self._options.trial_timeout
-            self._compile(worker, lane, compiler, candidate)
+            worker.stream(log, remote.search, compiler, graph.name, candidate, self._logs.kernels(kind), seconds, share)
+            if share == WHOLE:
+                worker.timeout = self._options.trial_timeout
+                self._compile(worker, lane, compiler, candidate)
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._workspace))
@@ -103,7 +113,7 @@ class Builder:
         self._products.pop(key, None)
         build_cache.forget(key)
 
-    def _compile(self, worker: Worker, lane: Lane, compiler: Compiler, candidate: Candidate) -> None:
+    def _compile(self, worker: Connection, lane: Lane, compiler: Compiler, candidate: Candidate) -> None:
         graph, folder = self._graphs[candidate.rewrites], self.new_folder()
         worker.put(graph.files)
         names = worker.call(remote.build, compiler, graph.name, candidate, self._known_kernels(lane))

@@ -1,6 +1,7 @@
 """What earlier searches found, in the user's logs and in those that ship with accelc."""
 
 import re
+import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -55,6 +56,7 @@ class Logs:
     def __init__(self, folder: Path, fresh: bool = False) -> None:
         self._folder = folder
         self._read_from = [] if fresh else list(dict.fromkeys([SHIPPED.resolve(), folder.resolve()]))
+        self._reading = threading.Lock()
         self._trials: dict[str, list[TrialRecord]] = {}
         self._kernels: dict[str, list[KernelRecord]] = {}
 
@@ -76,9 +78,10 @@ class Logs:
         journal.append(self._folder / _kernels_file(kind), record)
 
     def _records(self, loaded: dict[str, list[Record]], name: str, kind: type[Record]) -> list[Record]:
-        if name not in loaded:
-            loaded[name] = [record for folder in self._read_from for record in journal.read(folder / name, kind)]
-        return loaded[name]
+        with self._reading:
+            if name not in loaded:
+                loaded[name] = [record for folder in self._read_from for record in journal.read(folder / name, kind)]
+            return loaded[name]
 
 
 def _same(logged: TrialKey, key: TrialKey) -> bool:

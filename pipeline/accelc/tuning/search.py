@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from accelc import progress
-from accelc.engines.base import Candidate, Compiler
+from accelc.engines.base import WHOLE, Candidate, Share
 from accelc.measure.arena import WrongResultError
 from accelc.measure.statistics import percentile_ms, speedup
 from accelc.measure.timing import Race
@@ -54,7 +54,7 @@ class Search:
         self.seconds = 0.0
         """Search time spent in this run."""
         self._model = model
-        self._baseline = lanes[0]
+        self.baseline = lanes[0]
         self._lanes = [lane for lane in lanes if options.admits(lane.key.engine, lane.key.provider)]
         self._trials = trials
         self._logs = logs
@@ -64,18 +64,18 @@ class Search:
 
     def run(self) -> None:
         """Candidates whose results are in the logs cost nothing, so a repeated search retraces the earlier one."""
-        self._try(self._baseline, self._baseline.space.default, always=True)
+        self.attempt(self.baseline, self.baseline.space.default, always=True)
         for lane in self._lanes:
-            if lane is not self._baseline and not lane.space.compiler:
-                self._try(lane, lane.space.default, always=not self.ranking())
+            if lane is not self.baseline and not lane.space.compiler:
+                self.attempt(lane, lane.space.default, always=not self.ranking())
         compilers = [lane for lane in self._lanes if lane.space.compiler]
         tweaks = self._tweaks()
         while self._spent() < _SHARE_BEFORE_KERNELS * self._options.budget and (tweak := next(tweaks, None)):
-            self._try(*tweak)
+            self.attempt(*tweak)
         for lane in compilers:
-            self._try(lane, lane.space.default, always=not self.ranking())
+            self.attempt(lane, lane.space.default, always=not self.ranking())
         for tweak in tweaks:
-            self._try(*tweak)
+            self.attempt(*tweak)
 
     def ranking(self) -> list[Result]:
         """The candidates that were right and may win, the fastest first."""
@@ -106,13 +106,17 @@ class Search:
     def _spent(self) -> float:
         return sum(record.seconds for lane in self._lanes for record in self._logs.trials(lane.key))
 
-    def _try(self, lane: Lane, candidate: Candidate, always: bool = False) -> None:
+    def attempt(self, lane: Lane, candidate: Candidate, always: bool = False) -> None:
+        """Adds a candidate to the results: from the logs, or by a trial if there is time or it must `always` run."""
         left = self._options.budget - self._spent()
         affordable = left > max(self._usual_seconds, _SHORTEST_KERNEL_SEARCH if lane.space.compiler else 0.0)
         record = self._logged(lane, candidate, affordable)
-        if record is None and (affordable or always):
+        if record is None and (affordable or always) and self._may_measure(lane, candidate):
             record = self._measure(lane, candidate, left, always)
         self.results.append(Result(lane, candidate, record if record and record.status != "unfinished" else None))
+
+    def _may_measure(self, lane: Lane, candidate: Candidate) -> bool:
+        return True
 
     def _logged(self, lane: Lane, candidate: Candidate, affordable: bool) -> TrialRecord | None:
         """The last result for a candidate, unless today's options could change it."""
@@ -146,18 +150,18 @@ class Search:
         )
         self._announce(f"trying {lane.name(candidate)}")
         try:
-            if lane.space.compiler and left > _SHORTEST_KERNEL_SEARCH:
-                self._search_kernels(lane, lane.space.compiler, blank, started + left - self._usual_seconds, not_after)
-            record = self._time(self._trials.start(lane, candidate, not_after), blank)
+            record = self._trial(lane, blank, started + left - self._usual_seconds, not_after)
         except AccelcError as error:
             record = _failed(blank, error)
         if is_baseline:  # it runs every time, outside the budget
             self._usual_seconds, self._clock = time.monotonic() - started, time.monotonic()
         return self._log(record)
 
-    def _search_kernels(
-        self, lane: Lane, compiler: Compiler, blank: TrialRecord, until: float, not_after: float
-    ) -> None:
+    def _trial(self, lane: Lane, blank: TrialRecord, search_until: float, not_after: float) -> TrialRecord:
+        self._search_kernels(lane, blank, search_until, not_after, WHOLE)
+        return self._time(self._trials.start(lane, blank.candidate, not_after), blank)
+
+    def _search_kernels(self, lane: Lane, blank: TrialRecord, until: float, not_after: float, share: Share) -> None:
         measured = 0
 
         def on_record() -> None:
@@ -167,7 +171,8 @@ class Search:
                 self._log(blank)  # so that the time counts even if the run is killed
                 self._announce(f"{lane.key.engine} has measured {measured} kernel schedules")
 
-        self._trials.builder.search_kernels(lane, compiler, until, not_after, on_record)
+        if lane.space.compiler and until > time.monotonic():
+            self._trials.builder.search_kernels(lane, lane.space.compiler, until, not_after, share, on_record)
 
     def _time(self, trial: Trial, blank: TrialRecord) -> TrialRecord:
         arena = self._trials.arena
@@ -212,7 +217,7 @@ class Search:
         return record
 
     def _announce(self, doing: str) -> None:
-        line = f"{self._baseline.key.target}, {self._spent():.0f} of {self._options.budget:.0f} s: {doing}"
+        line = f"{self.baseline.key.target}, {self._spent():.0f} of {self._options.budget:.0f} s: {doing}"
         if (ranking := self.ranking()) and (best := ranking[0]).record:
             line += f". Best so far: {best.lane.name(best.candidate)}, {best.record.median_ms:.3g} ms"
         progress.step(line)

@@ -1,12 +1,15 @@
 """From an export and a target to a variant: tuned where the device is here, and prepared where it is not."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from accelc import progress
 from accelc.artifact.variants import NewVariant, new_variant
+from accelc.engines.base import Share
 from accelc.measure.arena import Arena, Entry
 from accelc.measure.machine import this_machine
 from accelc.runtime.devices import cpu_device
@@ -22,6 +25,7 @@ from accelc.tuning.lanes import engine_name, lanes_of
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import TuningOptions
 from accelc.tuning.search import Result, Search
+from accelc.tuning.shared_search import Claims, SharedSearch
 from accelc.tuning.trials import Trials
 from accelc.workers.interpreter import THIS_PYTHON
 
@@ -46,14 +50,25 @@ class Tuner:
         self._builder = Builder(export.graph, workspace, logs, options)
 
     def variant_for(self, survey: Survey) -> NewVariant:
-        with Arena(self._export.samples, self._options.tolerance, self._options.trial_timeout) as arena:
+        with self._arena() as arena:
             return self._tune(survey, arena) if survey.backends else self._prepare(survey, arena)
+
+    @contextmanager
+    def shared_search(self, survey: Survey, claims: Claims, share: Share) -> Iterator[SharedSearch]:
+        """One machine's part in a search that several run at once. What it finds reaches `variant_for` by the logs."""
+        with self._arena() as arena:
+            lanes, trials = lanes_of(survey, self._export), Trials(self._builder, arena)
+            yield SharedSearch(self._model, lanes, trials, self._logs, self._options, claims, share)
+
+    def _arena(self) -> Arena:
+        return Arena(self._export.samples, self._options.tolerance, self._options.trial_timeout)
 
     def _tune(self, survey: Survey, arena: Arena) -> NewVariant:
         lanes, trials = lanes_of(survey, self._export), Trials(self._builder, arena)
         search = Search(self._model, lanes, trials, self._logs, self._options)
         search.run()
-        final = Final(trials, search.anchor, self._framework)
+        machine = survey.backends[0].interpreter.machine
+        final = Final(trials, search.anchor, self._framework if machine == this_machine() else None)
         winner = final.run(search.ranking())
         raced = [result.candidate for result in final.raced] + ([search.anchor.candidate] if search.anchor else [])
         eliminated = [_outcome(result) for result in search.results if result.candidate not in raced]
@@ -67,7 +82,7 @@ class Tuner:
         now = datetime.now(UTC).isoformat(timespec="seconds")
         measurements = Measurements(
             now,
-            this_machine().id,
+            machine.id,
             round(search.seconds, 1),
             winner.outcome,
             final.framework,

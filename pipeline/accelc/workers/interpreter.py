@@ -2,11 +2,15 @@
 
 import io
 import json
+import math
 import sys
 import zipfile
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+
+from accelc.measure.machine import Machine, this_machine
+from accelc.workers.connection import Connection
 
 _WITH_OUR_PATH = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); from accelc.workers.server import serve; serve()"
@@ -29,6 +33,16 @@ class Interpreter:
     name: str = "this Python"
     command: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
+
+    def start(self, timeout: float, not_after: float = math.inf) -> Connection:
+        from accelc.workers.worker import Worker
+
+        return Worker(self, timeout, not_after)
+
+    @property
+    def machine(self) -> Machine:
+        """Where its workers run. Times can be compared only within one machine."""
+        return this_machine()
 
     def launch(self) -> tuple[list[str], bytes]:
         """The command line of a worker, and what to write to it first."""

@@ -15,7 +15,7 @@ from accelc.runtime.runner import Plan, runner_class
 from accelc.runtime.tensors import Array, Arrays
 from accelc.workers.interpreter import THIS_PYTHON, Interpreter
 from accelc.workers.server import scratch_folder
-from accelc.workers.worker import DEFAULT_TIMEOUT, Worker
+from accelc.workers.worker import DEFAULT_TIMEOUT
 
 
 class RemoteRunner:
@@ -29,7 +29,7 @@ class RemoteRunner:
         timeout: float = DEFAULT_TIMEOUT,
         not_after: float = math.inf,
     ) -> None:
-        self.worker = Worker(interpreter, timeout, not_after)
+        self.worker = interpreter.start(timeout, not_after)
         self._turn = threading.Lock()
         try:
             self.worker.put(files)
@@ -104,7 +104,7 @@ def names_in_scratch(paths: dict[str, Path]) -> dict[str, str]:
 
 def find_devices(engine: str, provider: str, interpreter: Interpreter = THIS_PYTHON) -> list[Device]:
     """Asks in a worker, since even listing devices runs a driver's code."""
-    with Worker(interpreter, timeout=120) as worker:
+    with interpreter.start(timeout=120) as worker:
         return worker.call(_devices, engine, provider)
 
 

@@ -1,4 +1,4 @@
-"""The caller's end of a worker: a child process that runs functions under deadlines."""
+"""The caller's end of a worker on this machine: a child process that runs functions under deadlines."""
 
 import logging
 import math
@@ -10,26 +10,23 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Generic, Self, TypeVar, TypeVarTuple, cast
+from typing import IO, Any, cast
 
 from accelc.files import File, Files, atomic_write
 from accelc.runtime.errors import AccelcWarning, EngineError, UnavailableError
 from accelc.workers import protocol, server
+from accelc.workers.connection import CHUNK_BYTES, Connection, Remote
 from accelc.workers.interpreter import THIS_PYTHON, Interpreter
-from accelc.workers.protocol import Handle, Reply, Request
+from accelc.workers.protocol import Reply, Request
 
-Kept = TypeVar("Kept")
-Result = TypeVar("Result")
-Arguments = TypeVarTuple("Arguments")
+__all__ = ["DEFAULT_TIMEOUT", "DeadlineError", "OutOfTimeError", "Remote", "Worker", "WorkerDiedError"]
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_TIMEOUT = 600.0
-_CHUNK_BYTES = 4 << 20
 _EXIT_SECONDS = 5
 
 
@@ -45,12 +42,8 @@ class OutOfTimeError(DeadlineError):
     """The worker was killed at `not_after`, through no fault of its own."""
 
 
-class Worker:
-    """Functions are sent by name and arguments by value, so both must be importable in the worker's interpreter.
-
-    `timeout` bounds each call, in seconds; `not_after` bounds them all, on the monotonic clock. Both may be changed
-    between calls. A worker serves one thread at a time.
-    """
+class Worker(Connection):
+    """A child of this process."""
 
     def __init__(
         self, interpreter: Interpreter = THIS_PYTHON, timeout: float = DEFAULT_TIMEOUT, not_after: float = math.inf
@@ -76,39 +69,17 @@ class Worker:
         self._requests = cast(IO[bytes], self._process.stdin)
         self._replies = cast(IO[bytes], self._process.stdout)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def call(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-        return cast(Result, self._ask(Request(function, arguments, "call")))
-
-    def keep(self, factory: Callable[[*Arguments], Kept], *arguments: *Arguments) -> "Remote[Kept]":
-        """Makes an object that stays in the worker."""
-        return Remote(self, self._ask(Request(factory, arguments, "keep")))
-
-    def stream(
-        self, consume: Callable[[Result], object], function: Callable[[*Arguments], Iterable[Result]],
-        *arguments: *Arguments,
-    ) -> None:  # fmt: skip
-        """Hands each item to `consume` as the worker yields it, so that a later crash loses none."""
-        self._ask(Request(function, arguments, "stream"), consume)
-
     def put(self, files: Files) -> None:
-        """Lays files out in the worker's `scratch_folder`, sending only those whose content it lacks."""
         for name, file in files.items():
             if self._held.get(name) != file.sha256:
                 with file.path.open("rb") as stream:
-                    for offset in range(0, max(1, file.path.stat().st_size), _CHUNK_BYTES):
-                        self.call(server.write_chunk, name, offset, stream.read(_CHUNK_BYTES))
+                    for offset in range(0, max(1, file.path.stat().st_size), CHUNK_BYTES):
+                        self.call(server.write_chunk, name, offset, stream.read(CHUNK_BYTES))
                 self._held[name] = file.sha256
 
     def get(self, name: str, destination: Path) -> File:
-        """Fetches a file from the worker's `scratch_folder`."""
         with atomic_write(destination) as partial, partial.open("wb") as stream:
-            self.stream(stream.write, server.read_chunks, name, _CHUNK_BYTES)
+            self.stream(stream.write, server.read_chunks, name, CHUNK_BYTES)
         return File.at(destination)
 
     def output(self) -> str:
@@ -124,14 +95,14 @@ class Worker:
         try:
             self._process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
-            self._kill()
+            self.kill()
             self._process.wait()
         if logger.isEnabledFor(logging.DEBUG) and (output := self.output()):
             logger.debug("Output of a worker in %s:\n%s", self._interpreter.name, output)
         self._replies.close()
         self._log.close()
 
-    def _ask(self, request: Request, consume: Callable[[Any], object] = lambda _: None) -> Any:
+    def ask(self, request: Request, consume: Callable[[Any], object] = lambda _: None) -> Any:
         if self._log.closed:
             raise WorkerDiedError("The worker has ended.")
         with self._deadline():
@@ -164,7 +135,7 @@ class Worker:
 
         def expire() -> None:
             overdue.set()
-            self._kill()
+            self.kill()
 
         timer = threading.Timer(min(self.timeout, self.not_after - time.monotonic(), threading.TIMEOUT_MAX), expire)
         timer.start()
@@ -173,7 +144,7 @@ class Worker:
         except BaseException as error:
             timer.cancel()
             failure = self._explain(error, overdue.is_set())
-            self._kill()  # the conversation broke off in the middle, so it cannot go on
+            self.kill()  # the conversation broke off in the middle, so it cannot go on
             self.close()
             if failure is None:
                 raise
@@ -197,7 +168,8 @@ class Worker:
             return None if isinstance(error, OSError) else WorkerDiedError("The worker closed its output.")
         return _crash(status, self.output())
 
-    def _kill(self) -> None:
+    def kill(self) -> None:
+        """Any thread may call this. A call under way then fails."""
         if self._process.poll() is not None:
             return
         if sys.platform == "win32":
@@ -205,18 +177,6 @@ class Worker:
         else:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-
-
-@dataclass(frozen=True)
-class Remote(Generic[Kept]):
-    """An object in a worker."""
-
-    worker: Worker
-    handle: Handle
-
-    def call(self, function: Callable[[Kept, *Arguments], Result], *arguments: *Arguments) -> Result:
-        """Calls `function` there, with the object as its first argument."""
-        return self.worker.call(function, cast(Kept, self.handle), *arguments)
 
 
 def _crash(status: int, output: str) -> WorkerDiedError:

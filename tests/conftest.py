@@ -1,0 +1,55 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+from toolkit import save_dense
+
+import accelc
+from accelc.measure import timing
+
+#pytest_plugins = ["target_options"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_home(tmp_path_factory, request):
+    """Keeps tests away from the user's caches and environments, unless the user's hardware is what is tested."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.config.getoption("--target", None):
+            patch.setenv("ACCELC_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _short_races():
+    """No test judges a time, so none needs the long turns that steady one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing, "_PAUSE_SECONDS", 0.0)
+        patch.setattr(timing, "_TURN_SECONDS", 0.005)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def _compiled_dense(tmp_path_factory, _own_home):
+    folder = tmp_path_factory.mktemp("dense")
+    model = save_dense(folder / "dense.onnx")
+    accelc.compile(model, target="cpu", engine="ort", budget=0, out=folder / "artifact", logs=folder / "logs")
+    return folder / "artifact"
+
+
+@pytest.fixture
+def dense_artifact(_compiled_dense, tmp_path):
+    """A copy, for the test to do with as it likes, of an artifact of `toolkit.save_dense`."""
+    return shutil.copytree(_compiled_dense, tmp_path / "artifact")
+
+
+def pytest_xdist_auto_num_workers(config):
+    return min(4, os.cpu_count() or 1)
