@@ -32,6 +32,21 @@ def make_canonical(model: ir.Model, parameters: Collection[str]) -> None:
         model.ir_version = IR_VERSION
 
 
+def name_ends(model: ir.Model, input_names: list[str], output_names: list[str]) -> None:
+    """Each output gets a node of its own, since the model may return an input, a weight, or one tensor twice."""
+    graph = model.graph
+    wanted = {*input_names, *output_names}
+    for value in (*graph.initializers.values(), *(value for node in graph.all_nodes() for value in node.outputs)):
+        if value.name in wanted:
+            value.name = f"{value.name}.inner"
+    for value, name in zip(graph.inputs, input_names, strict=True):
+        value.name = name
+    for index, (value, name) in enumerate(zip(tuple(graph.outputs), output_names, strict=True)):
+        output = ir.Value(name=name, type=value.type, shape=value.shape)
+        graph.append(ir.node("Identity", [value], outputs=[output]))
+        graph.outputs[index] = output
+
+
 def _values(model: ir.Model) -> Iterator[ir.Value]:
     for graph in model.graphs():
         yield from graph.inputs

@@ -115,7 +115,9 @@ def _is_within(node: ir.Node, module: str) -> bool:
 
 
 def _is_close(array: Array, wanted: Array, tolerance: float) -> bool:
-    """Shapes may differ, since tidying merges reshapes across modules."""
+    """Shapes may differ, since tidying merges reshapes and transposes across modules."""
     if array.size != wanted.size or array.dtype != wanted.dtype:
         return False
+    if array.ndim == wanted.ndim > 2 and array.shape != wanted.shape == np.moveaxis(array, 1, -1).shape:
+        array = np.moveaxis(array, 1, -1)
     return compare([{"": array.reshape(wanted.shape)}], [{"": wanted}], tolerance).problem is None

@@ -1,5 +1,6 @@
 """Where a model comes from, and how it is loaded from there. Frameworks are imported only by `load`."""
 
+import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +12,7 @@ from accelc.sources.base import SourceOptions
 from accelc.sources.builtins import Builtin
 from accelc.sources.framework import FrameworkModel, is_pytorch, is_tensorflow
 from accelc.sources.hubs import build_hub_model, with_local_files_first
-from accelc.sources.scripts import build_from_script
+from accelc.sources.scripts import build_from_script, split_example
 from accelc.sources.sniffing import Kind
 
 _VAGUE_NAMES = {"", "build", "build_model", "create_model", "get_model", "load_model", "make", "make_model", "model"}
@@ -69,10 +70,11 @@ class BuiltinOrigin(Origin):
         return self.builtin.weights == "seeded"
 
     def load(self, example_inputs: object, options: SourceOptions) -> FrameworkModel:
+        os.environ["KERAS_BACKEND"] = "tensorflow"
         module, _, function = self.builtin.builder.partition(":")
         build = getattr(import_module(f"accelc_models.{module}"), function)
         if self.is_seeded:
-            model, example = build()
+            model, example = split_example(build())
             options = replace(options, random_weights=False)
         else:
             pretrained = not (options.random_weights or options.weights)
@@ -129,6 +131,7 @@ class FileOrigin(Origin):
 
             return OnnxFile(self.path, example_inputs, options)
         if self.kind in (Kind.KERAS, Kind.HDF5, Kind.SAVED_MODEL):
+            os.environ["KERAS_BACKEND"] = "tensorflow"  # a file does not mind which backend saved it
             from accelc.sources.tensorflow.files import load_tensorflow_file
 
             return load_tensorflow_file(self.path, self.kind, self.signature, example_inputs, options)

@@ -36,6 +36,9 @@ def locate(model: str | Path, options: SourceOptions) -> Origin:
         if not _exists(Path(script[1])):
             raise _missing(Path(script[1]))
         return ScriptOrigin(Path(script[1]).absolute(), (script[2] or "").strip().removesuffix("()"))
+    folder, _, signature = str(path).rpartition(":")
+    if folder and _exists(Path(folder, "saved_model.pb")):
+        return _file(Path(folder), options, signature)
     hub, colon, name = (part.strip() for part in text.partition(":"))
     if colon and hub.lower() in _HUBS:
         if not name:
@@ -75,7 +78,7 @@ def _missing(path: Path) -> InputError:
     return InputError(f"{path} does not exist.", hint)
 
 
-def _file(path: Path, options: SourceOptions) -> Origin:
+def _file(path: Path, options: SourceOptions, signature: str | None = None) -> Origin:
     kind, path = sniff(path)
     if kind is Kind.TRANSFORMERS:
         require_extra("transformers", str(path))
@@ -87,4 +90,4 @@ def _file(path: Path, options: SourceOptions) -> Origin:
         require_extra("tensorflow", str(path))
     if options.random_weights:
         raise InputError(f"--random-weights is for built-in and hub models, and {path} has weights of its own.")
-    return FileOrigin(path, kind)
+    return FileOrigin(path, kind, signature)

@@ -37,10 +37,14 @@ def build_from_script(path: Path, name: str) -> tuple[object, object]:
         with _script_errors(path):
             _seed(set(sys.modules))
             found = found()
-    model, example = found if isinstance(found, tuple | list) and len(found) == 2 else (found, None)
+    model, example = split_example(found)
     if not _is_model(model):
         raise InputError(f"{path.name}:{name} gives a {type(model).__name__}, which is not a model.", _CONTRACT)
     return model, example
+
+
+def split_example(built: object) -> tuple[object, object]:
+    return (built[0], built[1]) if isinstance(built, tuple | list) and len(built) == 2 else (built, None)
 
 
 def _is_model(candidate: object) -> bool:

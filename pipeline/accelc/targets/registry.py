@@ -2,6 +2,7 @@
 
 from accelc.runtime.errors import InputError
 from accelc.spelling import did_you_mean
+from accelc.targets import hardware
 from accelc.targets.base import Target
 from accelc.targets.cpu import CPU
 from accelc.targets.cuda import CUDA
@@ -31,6 +32,12 @@ _REACHED_BY = {
     for word in words.split()
 }
 
+_MAKERS = {
+    **dict.fromkeys(("amd", "radeon", "amdgpu"), hardware.AMD),
+    **dict.fromkeys(("nvidia", "geforce"), hardware.NVIDIA),
+    **dict.fromkeys(("intel", "arc", "xpu"), hardware.INTEL),
+}
+
 
 def parse_target(text: str) -> tuple[Target, int | None]:
     """The target that `text` names, and the device's index if it gives one, as in `dml:1`."""
@@ -46,7 +53,8 @@ def _suggestion(name: str) -> str:
     if name not in _REACHED_BY:
         return did_you_mean(name, _BY_NAME)
     targets = _REACHED_BY[name]
-    if fitting := [target for target in targets if target.absence() is None]:
+    is_made_here = name not in _MAKERS or hardware.no_gpu(_MAKERS[name]) is None
+    if fitting := [target for target in targets if is_made_here and target.absence() is None]:
         return f"On this machine, use {_options(fitting)}."
     return f"This machine has no such device. To prepare a model for one that has, use {_options(list(targets))}."
 

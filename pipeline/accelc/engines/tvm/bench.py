@@ -17,7 +17,8 @@ from .views import Block
 
 _COLD_BYTES = 96 * 2**20
 _TURN_SECONDS = 1e-3
-_NOISE = np.random.default_rng(0).standard_normal(100_003, np.float32)
+_RANDOM = np.random.default_rng(0)
+_NOISE = _RANDOM.standard_normal(100_003, np.float32)
 
 
 class Rig:
@@ -56,26 +57,33 @@ class Entrant:
 class Bench:
     def __init__(self, step: Step, rig: Rig) -> None:
         self._step, self._rig = step, rig
-        self._memory = {view.block: _filled(view.block, view.dtype == np.float32) for view in step.tensors}
-        self._addresses = [self._memory[v.block].ctypes.data + v.offset * v.dtype.itemsize for v in step.tensors]
+        self._memory = [_filled(view.block, view.dtype == np.float32) for view in step.tensors]
+        self._addresses = [
+            memory.ctypes.data + view.offset * view.dtype.itemsize
+            for memory, view in zip(self._memory, step.tensors, strict=True)
+        ]
 
     def enter(self, schedule: Schedule, compiled: Compiled) -> Entrant:
         step, rig = self._step, self._rig
-        library = Library([compiled.code, directory_code(list(compiled.phases))], len(compiled.phases))
+        library = Library([*compiled.objects.values(), directory_code(list(compiled.phases))], len(compiled.phases))
         weights = _aligned(np.empty(0) if step.weights is None else step.kernel.pack(step.weights, schedule, rig.cpu))
         return Entrant(compiled, library, weights, allocate(compiled.scratch), rig.pool.workspaces(compiled.workspace))
 
     def result(self, entrant: Entrant) -> Array:
-        output = self._memory[self._step.tensors[0].block].view(np.float32)
+        output = self._memory[0].view(np.float32)
         output.fill(np.nan)
         self._run(entrant, [entrant.weights])
         return output.copy()
 
     def times(self, entrants: Sequence[Entrant], rounds: int) -> Array:
-        """Seconds for each call, by round and entrant. They take short turns, so that all meet the same noise."""
+        """Each one's seconds for a call: the lower quartile of short turns, in an order that changes by the round."""
         once = min(self._time(entrant, 1) for entrant in entrants)
         repeats = max(1, min(50, int(_TURN_SECONDS / once)))
-        return np.array([[self._time(entrant, repeats) for entrant in entrants] for _ in range(rounds)])
+        turns = np.empty((rounds, len(entrants)))
+        for seconds in turns:
+            for number in _RANDOM.permutation(len(entrants)):
+                seconds[number] = self._time(entrants[number], repeats)
+        return np.asarray(np.quantile(turns, 0.25, axis=0))
 
     def _time(self, entrant: Entrant, repeats: int) -> float:
         return self._run(entrant, [self._rig.cold(entrant.weights) for _ in range(repeats)]) / repeats

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ from .kernels.base import Kernel, Routine, Schedule
 
 @dataclass(frozen=True)
 class Compiled:
-    code: bytes
-    """An object file."""
+    objects: dict[str, bytes]
+    """Object files by name. Kernels have those of their subroutines in common."""
     phases: dict[str, int]
     """The number of tasks for each of its functions, in the order in which to call them."""
     scratch: int
@@ -32,6 +32,7 @@ class Compiled:
 _Key = tuple[Kernel, str, Cpu]
 _compiled: dict[_Key, Future[Compiled]] = {}
 """Kept for the life of the worker, so that a build reuses what the search compiled."""
+_subroutines: dict[tuple[str, Cpu], bytes] = {}
 
 
 def is_compiled(kernel: Kernel, schedule: Schedule, cpu: Cpu) -> bool:
@@ -83,15 +84,22 @@ def _key(kernel: Kernel, schedule: Schedule, cpu: Cpu) -> _Key:
 
 
 def _compile(routine: Routine, symbol: str, cpu: Cpu) -> Compiled:
-    target = tvm.target.Target({"kind": "llvm", "mcpu": cpu.instructions.llvm_cpu, "opt-level": 2})
     phases = {f"{symbol}_{number}": phase for number, phase in enumerate(routine.phases)}
-    functions = {
-        name: phase.function.with_attr({"global_symbol": name, "target": target}) for name, phase in phases.items()
-    }
-    module = tvm.get_global_func("target.build.llvm")(tirx.transform.LowerIntrin()(tvm.IRModule(functions)), target)
-    tasks = {name: phase.tasks for name, phase in phases.items()}
+    objects = {symbol: _generate({name: phase.function for name, phase in phases.items()}, cpu)}
+    for phase in routine.phases:
+        for name, function in phase.subroutines.items():
+            if (name, cpu) not in _subroutines:
+                _subroutines[name, cpu] = _generate({name: function}, cpu)
+            objects[name] = _subroutines[name, cpu]
     workspace = max((phase.workspace for phase in routine.phases), default=0)
-    return Compiled(_object_code(module), tasks, routine.scratch, workspace)
+    return Compiled(objects, {name: phase.tasks for name, phase in phases.items()}, routine.scratch, workspace)
+
+
+def _generate(functions: Mapping[str, Any], cpu: Cpu) -> bytes:
+    target = tvm.target.Target({"kind": "llvm", "mcpu": cpu.instructions.llvm_cpu, "opt-level": 2})
+    named = {name: body.with_attr({"global_symbol": name, "target": target}) for name, body in functions.items()}
+    module = tirx.transform.LowerIntrin()(tvm.IRModule(named))
+    return _object_code(tvm.get_global_func("target.build.llvm")(module, target))
 
 
 def _triple() -> str:

@@ -22,14 +22,19 @@ class TvmCompiler:
         return f"{family}-{device.threads}threads-tvm{package_version('apache-tvm')}-templates{TEMPLATES_VERSION}"
 
     def search(
-        self, graph: Path, candidate: Candidate, known: Sequence[KernelRecord], seconds: float
+        self,
+        graph: Path,
+        candidate: Candidate,
+        known: Sequence[KernelRecord],
+        seconds: float,
+        share: tuple[int, int] = (0, 1),
     ) -> Iterator[KernelRecord]:
         deadline = time.monotonic() + seconds
         import_without_torch("tvm")
         from .lowering import lower
         from .search import search
 
-        yield from search(lower(graph), _cpu_for(candidate), known, deadline)
+        yield from search(lower(graph), _cpu_for(candidate), known, deadline, share)
 
     def build(self, graph: Path, candidate: Candidate, known: Sequence[KernelRecord], folder: Path) -> dict[str, Path]:
         import_without_torch("tvm")

@@ -54,8 +54,7 @@ class Chain:
 
     def tensors(self, order: Sequence[int] | None = None) -> list[View]:
         """Makes room for the result, with its axes in `order`, and gives it followed by the operands."""
-        self._planner.views[self._result] = View.new(self._shape, order=order)
-        return [self._planner.views[self._result], *self._operands]
+        return [self._planner.place(self._result, order), *self._operands]
 
     def finish(
         self, order: Sequence[int] | None = None, arrange: Callable[[View], View] = lambda view: view

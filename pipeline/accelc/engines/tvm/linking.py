@@ -35,7 +35,7 @@ def link(network: Network, schedules: Mapping[Kernel, Schedule], cpu: Cpu, folde
         LAYOUT: json.dumps(layout).encode(),
         POOL: pool_code(),
         "directory.o": directory_code(symbols),
-        **{f"kernel{number}.o": kernel.code for number, kernel in enumerate(compiled.values())},
+        **{f"{name}.o": code for kernel in compiled.values() for name, code in kernel.objects.items()},
     }
     with zipfile.ZipFile(files["library"], "w") as archive:
         for name, content in members.items():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from accelc.runtime.errors import EngineError
@@ -25,16 +26,19 @@ def require(condition: object) -> None:
 
 
 def shape_of(value: ir.Value) -> Dims:
-    if value.const_value is not None:
-        return tuple(value.const_value.shape.numpy())
-    if value.shape is not None and value.shape.is_static() and all(value.shape.numpy()):
-        return value.shape.numpy()
+    if (shape := _known_shape(value)) is not None and all(shape):
+        return shape
     producer = value.producer()
     what = f"the result of {producer.op_type}" if producer else f"input {value.name!r}"
     raise EngineError(
         f"TVM needs fixed shapes that are not empty, but {what} has the shape {value.shape}.",
         "If an input has a dynamic axis, fix it with --shape or --batch.",
     )
+
+
+def _known_shape(value: ir.Value) -> Dims | None:
+    shape = value.shape if value.const_value is None else value.const_value.shape
+    return shape.numpy() if shape is not None and shape.is_static() else None
 
 
 def is_float(value: ir.Value | None) -> bool:
@@ -60,6 +64,7 @@ class Planner:
         """Factors that these values still lack, and that the products which use them will apply."""
         self.operator = ""
         """That of the node being lowered."""
+        self._wholes: dict[ir.Node, View] = {}
 
     def knows(self, value: ir.Value) -> bool:
         return value in self.views or value.const_value is not None
@@ -81,6 +86,23 @@ class Planner:
     def scalar(self, value: ir.Value | None) -> float | None:
         """The value of a constant with one element."""
         return float(self.constant(value).item()) if self.is_constant(value) and self.view(value).size == 1 else None
+
+    def place(self, value: ir.Value, order: Sequence[int] | None = None) -> View:
+        """Makes room for a float result. One that is to be concatenated goes straight into its part of the whole."""
+        concat = next((node for node in value.consumers() if node.op_type == "Concat" and not node.domain), None)
+        if concat is None:
+            self.views[value] = View.new(shape_of(value), order=order)
+        else:
+            self.views[value] = self.concatenation(concat, np.float32, order)[1][concat.inputs.index(value)]
+        return self.views[value]
+
+    def concatenation(self, concat: ir.Node, dtype: Any, order: Sequence[int] | None) -> tuple[View, list[View]]:
+        """The room for a Concat's result, and each input's part of it. The first to ask sets the order of the axes."""
+        axis = attribute(concat, "axis")
+        whole = self._wholes.setdefault(concat, View.new(shape_of(concat.outputs[0]), dtype, order))
+        return whole, whole.split(
+            axis, [(_known_shape(part) or shape_of(part))[axis] for part in concat.inputs if part]
+        )
 
     def add(self, kernel: Kernel, tensors: Sequence[View], weights: Array | None = None) -> None:
         self.network.steps.append(Step(self.operator, kernel, tuple(tensors), weights))

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
@@ -23,8 +24,9 @@ _SMALLEST_SHARE = 0.003
 """Of the network's time, for a kernel to be worth tuning."""
 _SMALLEST_GAIN = 0.015
 _CHALLENGERS = 3
-_ROUNDS, _FURTHER_ROUNDS = 7, 24
-_LONGEST_DUEL_SECONDS = 1.0
+_ROUNDS, _FURTHER_ROUNDS = 12, 40
+_LONGEST_RACE_SECONDS = 0.5
+_USUAL_CONTEST_SECONDS = 2.0
 _EFFORT_PER_SECOND = 4e10
 """For each thread. Ranks the kernels that have not been measured."""
 _COMPILE_SECONDS, _PACK_SECONDS = 0.5, 4e-8
@@ -43,6 +45,10 @@ class _Task:
     def kernel(self) -> Kernel:
         return self.steps[0].kernel
 
+    @cached_property
+    def effort(self) -> float:
+        return len(self.steps) * self.kernel.effort
+
     @property
     def leader(self) -> KernelRecord | None:
         timed = [record for record in self.records if record.seconds is not None]
@@ -58,7 +64,7 @@ class _Task:
     @property
     def seconds(self) -> float:
         measured = self.leader.seconds if self.leader else None
-        return len(self.steps) * (measured or self.kernel.effort / (_EFFORT_PER_SECOND * self.cpu.threads))
+        return len(self.steps) * measured if measured else self.effort / (_EFFORT_PER_SECOND * self.cpu.threads)
 
     def has_tried(self, schedule: Schedule) -> bool:
         return any(record.schedule == schedule for record in self.records)
@@ -75,19 +81,23 @@ def best_schedules(network: Network, cpu: Cpu, known: Sequence[KernelRecord]) ->
     return _chosen(_tasks(network, cpu, known))
 
 
-def search(network: Network, cpu: Cpu, known: Sequence[KernelRecord], deadline: float) -> Iterator[KernelRecord]:
-    """Ends when nothing promising is left, or in time for a build to end by the monotonic `deadline`."""
+def search(
+    network: Network, cpu: Cpu, known: Sequence[KernelRecord], deadline: float, share: tuple[int, int]
+) -> Iterator[KernelRecord]:
+    """Ends when nothing promising is left, or in time for a build to end by the monotonic `deadline`.
+
+    With a `share` of (i, n) it takes every n-th kernel from the i-th on, and another machine does the build.
+    """
     tasks = _tasks(network, cpu, known)
-    unfinished = [task for task in tasks if task.kernel.effort]
-    packing = _PACK_SECONDS * sum(step.weights.size for step in network.steps if step.weights is not None)
+    first, machines = share
+    unfinished = sorted((task for task in tasks if task.effort), key=lambda task: -task.effort)[first::machines]
     rig: Rig | None = None
-    longest = 0.0
+    longest = _USUAL_CONTEST_SECONDS
     while True:
         total = sum(task.seconds for task in tasks)
         unfinished = [task for task in unfinished if task.seconds >= _SMALLEST_SHARE * total]
-        uncompiled = sum(not is_compiled(kernel, schedule, cpu) for kernel, schedule in _chosen(tasks).items())
-        last_start = deadline - 1 - packing - _COMPILE_SECONDS * uncompiled - max(longest, 2)
-        if not unfinished or (start := time.monotonic()) > last_start:
+        reserved = longest + (_build_seconds(tasks, cpu) if machines == 1 else 0)
+        if not unfinished or (start := time.monotonic()) > deadline - reserved:
             return
         task = max(unfinished, key=lambda task: task.seconds / (_CHALLENGERS + len(task.records)))
         if challengers := list(islice(task.untried(), _CHALLENGERS)):
@@ -111,6 +121,12 @@ def _tasks(network: Network, cpu: Cpu, known: Sequence[KernelRecord]) -> list[_T
 
 def _chosen(tasks: Sequence[_Task]) -> dict[Kernel, Schedule]:
     return {step.kernel: best for task in tasks for best in [task.best] for step in task.steps}
+
+
+def _build_seconds(tasks: Sequence[_Task], cpu: Cpu) -> float:
+    weights = sum(step.weights.size for task in tasks for step in task.steps if step.weights is not None)
+    uncompiled = sum(not is_compiled(kernel, schedule, cpu) for kernel, schedule in _chosen(tasks).items())
+    return 1 + _PACK_SECONDS * weights + _COMPILE_SECONDS * uncompiled
 
 
 def _contest(task: _Task, challengers: Sequence[Schedule], rig: Rig) -> Iterator[KernelRecord]:
@@ -146,15 +162,14 @@ def _contest(task: _Task, challengers: Sequence[Schedule], rig: Rig) -> Iterator
 
 def _race(bench: Bench, entrants: Sequence[Entrant]) -> tuple[float, list[float]]:
     """The first's time, and each one's ratio to it. One that seems ahead must show it again, in fresh rounds."""
-    times = bench.times(entrants, 1)
-    affordable = max(1, int(_LONGEST_DUEL_SECONDS / times.sum()))
+    affordable = max(2, int(_LONGEST_RACE_SECONDS / bench.times(entrants, 1).sum()))
     times = bench.times(entrants, min(_ROUNDS, affordable))
-    ratios = np.median(times / times[:, :1], axis=0)
-    if len(close := [0, *(1 + np.flatnonzero(ratios[1:] < 1.02))]) > 1:
+    ratios = times / times[0]
+    if len(close := np.flatnonzero(ratios < 1.04).tolist()) > 1:
         again = bench.times([entrants[number] for number in close], min(_FURTHER_ROUNDS, affordable))
-        ratios[close] = np.median(again / again[:, :1], axis=0)
+        ratios[close] = again / again[0]
     ratios[(ratios < 1) & (ratios > 1 - _SMALLEST_GAIN)] = 1
-    return float(np.median(times[:, 0])), ratios.tolist()
+    return float(times[0]), ratios.tolist()
 
 
 def _difference(result: Array, expected: Array) -> str:

@@ -5,6 +5,7 @@ Transposing, slicing and most reshaping thus cost nothing, and a layout is only 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -80,6 +81,9 @@ class View:
         shape[axis], strides[axis] = len(indices), strides[axis] * indices.step
         offset = self.offset + indices.start * self.strides[axis]
         return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
+
+    def split(self, axis: int, sizes: Sequence[int]) -> list["View"]:
+        return [self.sliced(axis, range(end - size, end)) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
     def can_reshape(self, shape: Dims) -> bool:
         return self._strides_as(shape) is not None

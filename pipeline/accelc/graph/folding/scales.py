@@ -109,8 +109,12 @@ def _absorb(layer: ir.Node, affine: _Affine) -> bool:
 
 def _absorb_input_scale(conv: ir.Node) -> None:
     """A shift cannot follow the scale in, since the convolution pads with zeros after it."""
-    node, weight = made_by(conv.inputs[0], "Mul", "Div"), constant(conv.inputs[1])
+    transpose = made_by(conv.inputs[0], "Transpose")
+    reader = transpose if transpose and is_used_once(transpose.outputs[0]) else conv
+    node, weight = made_by(reader.inputs[0], "Mul", "Div"), constant(conv.inputs[1])
     if node is None or weight is None or not is_used_once(node.outputs[0]) or not (affine := _as_affine(node)):
+        return
+    if reader is not conv and affine.scale.size > 1:
         return
     groups = attribute(conv, "group", 1)
     scale = np.broadcast_to(affine.scale, weight.shape[1] * groups)

@@ -15,7 +15,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from accelc.graph.canonical import OPSET
+from accelc.graph.canonical import OPSET, name_ends
 from accelc.graph.editing import MODULE
 from accelc.runtime.errors import InputError
 from accelc.runtime.faults import message_of
@@ -62,7 +62,7 @@ def export_module(module: torch.nn.Module, outputs: Outputs, layout: Layout, exa
     except Exception as error:
         raise _export_error(error) from error
     parameters = _restore_parameter_names(model, module)
-    _name_ends(model, list(example), flat.output_names())
+    name_ends(model, list(example), flat.output_names())
     return Conversion(model, parameters, doubtful)
 
 
@@ -145,21 +145,6 @@ def _restore_parameter_names(model: ir.Model, module: torch.nn.Module) -> frozen
             value.name = own
             parameters.add(own)
     return frozenset(parameters)
-
-
-def _name_ends(model: ir.Model, input_names: list[str], output_names: list[str]) -> None:
-    """Each output gets a node of its own, since the model may return an input, a weight, or one tensor twice."""
-    graph = model.graph
-    wanted = {*input_names, *output_names}
-    for value in (*graph.initializers.values(), *(value for node in graph.all_nodes() for value in node.outputs)):
-        if value.name in wanted:
-            value.name = f"{value.name}.inner"
-    for value, name in zip(graph.inputs, input_names, strict=True):
-        value.name = name
-    for index, (value, name) in enumerate(zip(tuple(graph.outputs), output_names, strict=True)):
-        output = ir.Value(name=name, type=value.type, shape=value.shape)
-        graph.append(ir.node("Identity", [value], outputs=[output]))
-        graph.outputs[index] = output
 
 
 @contextmanager

@@ -4,23 +4,22 @@ import argparse
 import pickle
 import re
 from collections.abc import Mapping
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+from torch.nn.parameter import is_lazy
 
 from accelc.runtime.errors import InputError
-from accelc.runtime.tensors import format_shape
 from accelc.sources.framework import model_errors
 from accelc.sources.limits import require_room_for_file
+from accelc.sources.mismatches import misfit_error, mismatches
 from accelc.sources.sniffing import is_safetensors, refuse_placeholder
 
 State = Mapping[str, torch.Tensor]
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "module")
-_MISMATCHES_SHOWN = 5
 _DAMAGED = "If it was cut off, download or copy it again."
 
 
@@ -51,10 +50,7 @@ def load_weights(module: torch.nn.Module, path: Path, trust: bool) -> None:
         raise InputError(f"{path} holds no weights.")
     state = min(states, key=lambda state: len(_mismatches(module, state)))
     if problems := _mismatches(module, state):
-        more = [f"and {len(problems) - _MISMATCHES_SHOWN} more"] if len(problems) > _MISMATCHES_SHOWN else []
-        raise InputError(
-            "\n  ".join([f"The weights in {path} do not fit the model:", *problems[:_MISMATCHES_SHOWN], *more])
-        )
+        raise misfit_error(path, problems)
     module.load_state_dict(state, strict=False)
 
 
@@ -80,14 +76,8 @@ def _without_prefixes(state: State) -> list[State]:
 def _mismatches(module: torch.nn.Module, state: State) -> list[str]:
     own = module.state_dict(keep_vars=True)
     given = {id(own[key]) for key in own if key in state}  # safetensors holds tied weights once
-    problems = [
-        f"{key} is {format_shape(state[key].shape)} in the file and {format_shape(own[key].shape)} in the model"
-        for key in own
-        if key in state and not torch.nn.parameter.is_lazy(own[key]) and state[key].shape != own[key].shape
-    ]
-    missing = [key for key in own if id(own[key]) not in given and not key.endswith("num_batches_tracked")]
-    unknown = [key for key in state if key not in own]
-    # In turn, so that the first few show both spellings of a renamed key.
-    for lacking, extra in zip_longest(missing, unknown):
-        problems += [f"{lacking} is not in the file"] * bool(lacking) + [f"{extra} is not in the model"] * bool(extra)
-    return problems
+    needed = [key for key in own if key in state or not (id(own[key]) in given or key.endswith("num_batches_tracked"))]
+    shapes = {key: tuple(tensor.shape) for key, tensor in state.items()}
+    return mismatches(
+        {key: shapes.get(key, ()) if is_lazy(own[key]) else tuple(own[key].shape) for key in needed}, shapes
+    )

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from accelc.engines.tvm.cpu import Cpu
@@ -23,6 +23,8 @@ class Phase:
     tasks: int
     workspace: int = 0
     """Bytes that the thread has to itself."""
+    subroutines: dict[str, Any] = field(default_factory=dict)
+    """The TIR functions that it calls, by symbols that are derived from their content."""
 
 
 @dataclass(frozen=True)

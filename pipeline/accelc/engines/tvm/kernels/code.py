@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
+import tvm_ffi
 from tvm import tirx
 from tvm.ir import PointerType, PrimType
 
@@ -57,12 +58,14 @@ class Code:
         self._table = self._declare("int64", self._addresses)
         self._own = self._declare("float32", self._workspace)
         self._reserved = 0
+        self._subroutines: dict[str, Any] = {}
         self.scratch = self._argument(0, "float32")
         self.weights = self._argument(1, "float32")
 
     def phase(self, tasks: int) -> Phase:
         body = _sequence([*self._declarations, *self._statements])
-        return Phase(tirx.PrimFunc([self._addresses, self.task, self._workspace], body), tasks, 4 * self._reserved)
+        function = tirx.PrimFunc([self._addresses, self.task, self._workspace], body)
+        return Phase(function, tasks, 4 * self._reserved, self._subroutines)
 
     def tensor(self, position: int, dtype: str = "float32") -> Pointer:
         return self._argument(2 + position, "uint8" if dtype == "bool" else dtype)
@@ -76,7 +79,7 @@ class Code:
     def variable(self, initial: Expr) -> Pointer:
         """A value that changes, and that LLVM keeps in a register."""
         buffer = tirx.decl_buffer((1,), initial.ty, "variable", scope="local", layout=None)
-        self._declarations.append(tirx.AllocBuffer(buffer))
+        self.emit(tirx.AllocBuffer(buffer))
         self.assign(Pointer(buffer), initial)
         return Pointer(buffer)
 
@@ -150,6 +153,21 @@ class Code:
         with self._nested() as body:
             yield
         self.emit(tirx.IfThenElse(condition, _sequence(body), None))
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Writes a subroutine, and a call to it. It is compiled alone, since LLVM would otherwise inline it and give
+        its registers to the constants of the code around it."""
+        with self._nested() as body:
+            yield
+        used = list(tirx.analysis.undefined_vars(_sequence(body), []))
+        addresses = {name: tirx.Var("address", name.data.ty) for name in used if tirx.is_buffer_var(name)}
+        declarations = [tirx.DeclBuffer(buffer, data=address) for buffer, address in addresses.items()]
+        function = tirx.PrimFunc([addresses.get(name, name) for name in used], _sequence([*declarations, *body]))
+        symbol = f"subroutine_{tvm_ffi.structural_hash(function):x}"
+        self._subroutines[symbol] = function
+        arguments = [name.data if name in addresses else name for name in used]
+        self.emit(tirx.Evaluate(tirx.call_extern("void", symbol, *arguments)))
 
     @contextmanager
     def _nested(self) -> Iterator[list[Any]]:

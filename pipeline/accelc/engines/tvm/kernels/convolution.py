@@ -10,7 +10,8 @@ from accelc.runtime.tensors import Array
 from .base import Kernel, Phase, Routine, Schedule, tasks_for
 from .code import Code, divide, splat, within
 from .epilogue import Epilogue
-from .product import Axes, Product
+from .product import Product
+from .tiles import Axes
 from .window import Window
 from .winograd import Winograd, estimated_cycles
 

@@ -1,4 +1,4 @@
-"""Elementwise functions of float vectors, under their ONNX names. None calls the C library, so all stay in registers."""
+"""Elementwise functions of float vectors, under their ONNX names. None calls the C library."""
 
 import math
 import operator

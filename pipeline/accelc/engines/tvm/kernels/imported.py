@@ -1,6 +1,7 @@
 """Kernels that come from Relax, and whose schedules come from MetaSchedule."""
 
 import hashlib
+import json
 import logging
 import sys
 from collections.abc import Iterator
@@ -105,6 +106,8 @@ def _elements(buffer: Any) -> int:
 
 
 def _place(code: Code, buffer: Any, pointer: Pointer) -> None:
+    if isinstance(buffer.elem_offset, tirx.Var):
+        code.emit(tirx.Bind(buffer.elem_offset, tirx.const(0, buffer.elem_offset.ty)))
     address = tirx.reinterpret(tirx.buffer_data_pointer_type(buffer), tirx.address_of(pointer.load()))
     code.emit(tirx.DeclBuffer(buffer, data=address))
 
@@ -137,7 +140,8 @@ def _serial(statement: Any) -> Any:
 
 def _parallelize(schedule: Any, cpu: Cpu) -> None:
     """Shares out each block's outer loops. LLVM vectorises the inner ones where it can."""
-    for block in schedule.get_child_blocks(schedule.get_sblock("root")):
+    root = schedule.get_sblock(schedule.mod["main"].body.block.name_hint)
+    for block in schedule.get_child_blocks(root):
         loops, axes = schedule.get_loops(block), schedule.get(block).iter_vars
         extents = [int(schedule.get(loop).extent) for loop in loops]
         if len(loops) != len(axes) or prod(extents) < 4096:
@@ -190,4 +194,5 @@ def _traces(kernel: Imported, cpu: Cpu) -> list[Any]:
         logger=logging.getLogger(__name__),
     )
     context.pre_tuning(_SAMPLES, _SAMPLES)
-    return [candidate.sch.trace.as_json() for candidate in context.generate_measure_candidates() or ()]
+    traces = [candidate.sch.trace.as_json() for candidate in context.generate_measure_candidates() or ()]
+    return list(json.loads(json.dumps(traces, default=lambda number: number.value)))  # some are still TIR constants

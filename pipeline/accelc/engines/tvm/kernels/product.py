@@ -2,49 +2,25 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
 
 from accelc.engines.tvm.cpu import Cpu
-from accelc.engines.tvm.views import Dims, coalesce
 from accelc.runtime.tensors import Array
 
 from .base import Kernel, Phase, Routine, Schedule, ceil_div, tasks_for
-from .code import Code, Expr, Pointer, choose, divide, least, offset_of, splat
+from .code import Code, Expr, Pointer, choose, divide, least, splat
 from .epilogue import Epilogue
-from .tiles import Tile, best_tiles, even_parts, nearby_parts, pack_panels
+from .tiles import Axes, Tile, Upcoming, best_tiles, even_parts, nearby_parts, pack_panels
 
 _ROWS_PER_FETCH = 20
 """Reading a weight from main memory takes about as long as multiplying it with this many rows."""
 
 
 @dataclass(frozen=True)
-class Axes:
-    """Axes of the left factor that are walked as one."""
-
-    shape: Dims
-    strides: Dims
-
-    @classmethod
-    def of(cls, shape: Dims, strides: Dims) -> "Axes":
-        return cls(*coalesce(shape, strides))
-
-    def __str__(self) -> str:
-        return ",".join(f"{size}:{stride}" for size, stride in zip(self.shape, self.strides, strict=True))
-
-    @property
-    def size(self) -> int:
-        return prod(self.shape)
-
-    def offset(self, index: Expr) -> Expr:
-        return offset_of(index, self.shape, self.strides)
-
-
-@dataclass(frozen=True)
 class Product(Kernel):
     """result[batch, row, column] = Σ left[batch, row, k] · right[batch, k, column]
 
-    A schedule has the tile's `rows` and `vectors`; the `depth` summed at a time; and `row_parts` by `column_parts`
-    tasks, ordered so that each thread takes its own rows if `by_rows`, and otherwise its own columns.
+    A schedule has a `Tile`'s fields; the `depth` summed at a time; and `row_parts` by `column_parts` tasks,
+    ordered so that each thread takes its own rows if `by_rows`, and otherwise its own columns.
     """
 
     batch: Axes
@@ -53,7 +29,7 @@ class Product(Kernel):
     columns: int
     epilogue: Epilogue
     right: tuple[Axes, int, int] | None = None
-    """The batch, and the strides along k and columns, of a right factor that is no weight and is packed in each call."""
+    """For a right factor that is packed in each call, not ahead: its batch, and its strides along k and columns."""
 
     @property
     def effort(self) -> float:
@@ -72,6 +48,7 @@ class Product(Kernel):
         depths = self._depths()
         yield from others[:1]
         yield self._around(tile, cpu, not best["by_rows"])
+        yield best | {"prefetch": not best["prefetch"]}
         yield from others[1:2]
         yield from (best | {"depth": depth} for depth in depths[::-1] if depth <= best["depth"] // 2 <= 2 * depth - 1)
         yield from (best | {"depth": depth} for depth in [more for more in depths if more >= 2 * best["depth"]][:1])
@@ -115,16 +92,10 @@ class Product(Kernel):
                 for number in code.loop(own_tiles):
                     # The last tile overlaps the one before it, to be whole.
                     row = code.let(least((first_tile + number) * tile.rows, self.rows.size - tile.rows))
-                    upcoming = tile.upcoming(code, following, depth, number, tiles // row_parts)
+                    upcoming = Upcoming.share(code, following, block_size, number, tiles // row_parts, depth)
                     rows = self._starts(code, start, row, tile)
-                    results = tile.multiply(code, rows, walk.shape, walk.strides, right + this * block_size, upcoming)
                     kept = code.at(sums + ((panel * most_tiles + number) * tile_size if blocks > 1 else 0))
-                    for _ in code.when(block < 1):
-                        for place, result in tile.places(kept, results):
-                            code.store(place, result)
-                    for _ in code.when(block > 0):
-                        for place, result in tile.places(kept, results):
-                            code.store(place, place.load(tile.lanes) + result)
+                    tile.multiply(code, rows, walk, right + this * block_size, upcoming, kept, adds=block > 0)
                     for _ in code.when(block + 1 >= blocks):
                         self._finish(code, kept, batch * self.rows.size + row, first_panel + panel, tile)
         return code.phase(self.batch.size * row_parts * column_parts)
@@ -178,7 +149,7 @@ class Product(Kernel):
         """Completes a schedule so that what a task reads more than once stays in its core's cache."""
         tile = Tile.of(shape, cpu)
         tiles, panels = self._counts(tile)
-        fitting = [depth for depth in self._depths() if depth * tile.width <= cpu.cache // 6]
+        fitting = [depth for depth in self._depths() if depth * tile.width <= cpu.cache // (6 if tiles > 1 else 64)]
         depth = fitting[-1] if fitting else self._depths()[0]
         if by_rows is None:
             by_rows = self.rows.size >= self.columns or self.depth.size * self.columns <= cpu.cache // 4
@@ -190,4 +161,5 @@ class Product(Kernel):
         else:
             column_parts = panels if depth == self.depth.size else even_parts(wanted, panels, cpu)
             row_parts = min(tiles, max(row_parts, ceil_div(wanted, column_parts)))
-        return shape | {"depth": depth, "row_parts": row_parts, "column_parts": column_parts, "by_rows": by_rows}
+        parts = {"row_parts": row_parts, "column_parts": column_parts, "by_rows": by_rows}
+        return shape | {"prefetch": tile.outgrows_first_cache(depth), "depth": depth} | parts

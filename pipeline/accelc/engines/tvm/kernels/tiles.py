@@ -1,17 +1,44 @@
 """The innermost part of every matrix product: a tile of results, summed in registers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from math import prod
 
 import numpy as np
 
 from accelc.engines.tvm.cpu import LINE, Cpu
-from accelc.engines.tvm.views import Dims
+from accelc.engines.tvm.views import Dims, coalesce
 from accelc.runtime.tensors import Array
 
 from .base import Schedule, ceil_div, round_up
-from .code import Code, Expr, Pointer, offset_of, splat
+from .code import Code, Expr, Pointer, choose, offset_of, splat
+
+_FIRST_CACHE = 8192
+"""Floats in the first-level cache of the processors that have least."""
+_STEPS_AHEAD = 8
+
+
+@dataclass(frozen=True)
+class Axes:
+    """Axes of the left factor that are walked as one."""
+
+    shape: Dims
+    strides: Dims
+
+    @classmethod
+    def of(cls, shape: Dims, strides: Dims) -> "Axes":
+        return cls(*coalesce(shape, strides))
+
+    def __str__(self) -> str:
+        return ",".join(f"{size}:{stride}" for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def offset(self, index: Expr) -> Expr:
+        return offset_of(index, self.shape, self.strides)
 
 
 @dataclass(frozen=True)
@@ -21,52 +48,71 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
+    prefetch: bool = False
+    """Whether to fetch the panel into the first-level cache, a few steps ahead."""
 
     @classmethod
     def of(cls, schedule: Schedule, cpu: Cpu) -> "Tile":
-        return cls(schedule["rows"], schedule["vectors"], cpu.lanes)
+        return cls(schedule["rows"], schedule["vectors"], cpu.lanes, schedule.get("prefetch", False))
 
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
 
+    def outgrows_first_cache(self, depth: int) -> bool:
+        return depth * self.width > 2 * _FIRST_CACHE
+
     def multiply(
-        self, code: Code, rows: Sequence[Pointer], depth: Dims, strides: Dims, panel: Pointer, upcoming: "Upcoming"
-    ) -> list[list[Expr]]:
-        """Multiplies rows, each a walk over the axes `depth`, by a stretch of a panel."""
-        sums = [[code.variable(splat(0.0, self.lanes)) for _ in range(self.vectors)] for _ in rows]
-        for tap in code.loop(prod(depth[:-1])):
-            skipped = code.let(offset_of(tap, depth[:-1], strides[:-1]))
-            for position in code.loop(depth[-1]):
-                step = code.let(tap * depth[-1] + position)
-                line, along = code.at(panel + step * self.width), code.let(skipped + position * strides[-1])
-                right = [code.let((line + vector * self.lanes).load(self.lanes)) for vector in range(self.vectors)]
-                upcoming.fetch(code, step)
-                for row, totals in zip(rows, sums, strict=True):
-                    left = code.let((row + along).load(self.lanes, 0))
-                    for factor, total in zip(right, totals, strict=True):
-                        code.assign(total, left * factor + total.load())
-        return [[total.load() for total in totals] for totals in sums]
+        self,
+        code: Code,
+        rows: Sequence[Pointer],
+        depth: Axes,
+        panel: Pointer,
+        upcoming: "Upcoming",
+        target: Pointer,
+        adds: Expr = False,
+    ) -> None:
+        """Multiplies rows by a stretch of a panel. The result replaces what is at `target`, unless it `adds` to it."""
+        (*taps, run), (*tap_strides, stride) = depth.shape, depth.strides
+        panel, target, adds = code.at(panel), code.at(target), code.let(choose(adds, 1, 0))
+        with code.apart():
+            sums = [[code.variable(splat(0.0, self.lanes)) for _ in range(self.vectors)] for _ in rows]
+            for tap in code.loop(prod(taps)):
+                skipped = code.let(offset_of(tap, tuple(taps), tuple(tap_strides)))
+                for position in code.loop(run):
+                    step, along = code.let(tap * run + position), code.let(skipped + position * stride)
+                    upcoming.fetch(code, step)
+                    self._step(code, [row + along for row in rows], code.at(panel + step * self.width), sums)
+            places = [(target + number * self.lanes, total) for number, total in enumerate(chain(*sums))]
+            for _ in code.when(adds > 0):
+                for place, total in places:
+                    code.assign(total, total.load() + place.load(self.lanes))
+            for place, total in places:
+                code.store(place, total.load())
 
-    def places(self, start: Pointer, results: list[list[Expr]]) -> Iterator[tuple[Pointer, Expr]]:
-        """Pairs each result with its place in memory that is as wide as the tile."""
-        for row, vectors in enumerate(results):
-            for vector, result in enumerate(vectors):
-                yield start + (row * self.width + vector * self.lanes), result
-
-    def upcoming(self, code: Code, block: Pointer, depth: int, number: Expr, tiles: int) -> "Upcoming":
-        """The part of the next block of a panel that falls to one of the `tiles` tiles which use the present one."""
-        pace = ceil_div(self.width, tiles)
-        return Upcoming(code.at(block + number * (depth * pace)), pace)
+    def _step(self, code: Code, column: Sequence[Pointer], line: Pointer, sums: list[list[Pointer]]) -> None:
+        right = [code.let((line + vector * self.lanes).load(self.lanes)) for vector in range(self.vectors)]
+        for start in range(0, self.width * self.prefetch, LINE):
+            code.prefetch(line + (_STEPS_AHEAD * self.width + start), level=1)
+        for element, totals in zip(column, sums, strict=True):
+            left = code.let(element.load(self.lanes, 0))
+            for factor, total in zip(right, totals, strict=True):
+                code.assign(total, left * factor + total.load())
 
 
 @dataclass(frozen=True)
 class Upcoming:
-    """Weights come from main memory. Fetching the next block evenly, while this one is used, hides the wait."""
+    """Weights come from main memory. Fetching the next block bit by bit, while this one is used, hides the wait."""
 
     start: Pointer
     pace: int
-    """Floats for each step of the sum."""
+    """Floats for each step."""
+
+    @classmethod
+    def share(cls, code: Code, start: Pointer, floats: int, number: Expr, sums: int, depth: int) -> "Upcoming":
+        """The part of `floats` that falls to one of `sums` sums, each of `depth` steps."""
+        pace = ceil_div(floats, sums * depth)
+        return cls(code.at(start + number * (depth * pace)), pace)
 
     def fetch(self, code: Code, step: Expr) -> None:
         for line in range(0, self.pace, LINE):

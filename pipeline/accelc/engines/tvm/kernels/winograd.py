@@ -17,7 +17,7 @@ from accelc.runtime.tensors import Array
 from .base import Kernel, Routine, Schedule, ceil_div, round_up, tasks_for
 from .code import Code, Expr, Pointer, choose, clamp, divide, least, splat, unravel, within
 from .epilogue import Epilogue
-from .tiles import Tile, best_tiles, even_parts, nearby_parts, pack_panels
+from .tiles import Axes, Tile, Upcoming, best_tiles, even_parts, nearby_parts, pack_panels
 from .transforms import transform_inputs, transform_results, transforms
 from .window import Window
 
@@ -27,14 +27,14 @@ def estimated_cycles(window: Window, filters: int, side: int, cpu: Cpu) -> float
     channels, points = window.image[3], (side + 2) ** 2
     patches = window.image[0] * prod(ceil_div(places, side) for places in window.places)
     arithmetic = patches * points * channels * filters / (1.7 * cpu.lanes)
-    fetching = points * channels * filters * 1.1
-    transforming = patches * points * (channels + filters) * (4 + side) / cpu.lanes if side > 1 else 0
+    fetching = points * channels * filters * 0.55
+    transforming = patches * points * (channels + filters) * (7 + side) / cpu.lanes if side > 1 else 0
     return max(arithmetic, fetching) + 0.3 * min(arithmetic, fetching) + transforming
 
 
 @dataclass(frozen=True)
 class Winograd(Kernel):
-    """A schedule has the tile's `rows` and `vectors`, and `row_parts` by `column_parts` tasks.
+    """A schedule has a `Tile`'s fields, and `row_parts` by `column_parts` tasks.
 
     With one column part, each task transforms its own patches, which thus never leave its cache. With more, which
     suits large weights, a phase before transforms them all.
@@ -74,6 +74,7 @@ class Winograd(Kernel):
         yield from others[:2]
         yield from (best | {"row_parts": parts} for parts in nearby_parts(best["row_parts"], tiles))
         yield from (best | {"column_parts": parts} for parts in nearby_parts(best["column_parts"], panels))
+        yield best | {"prefetch": not best["prefetch"]}
         yield from others[2:]
 
     def pack(self, weights: Array, schedule: Schedule, cpu: Cpu) -> Array:
@@ -116,12 +117,9 @@ class Winograd(Kernel):
                     row = code.let(least(number * tile.rows, count - tile.rows))
                     start = code.at(transformed + (point * inputs.plane + row * inputs.row))
                     rows = [start + below * inputs.row for below in range(tile.rows)]
-                    upcoming = tile.upcoming(code, weights + block, channels, number, tiles // row_parts)
-                    results = tile.multiply(code, rows, (channels,), (1,), weights, upcoming)
-                    for place, result in tile.places(
-                        code.at(products + (point * sums.plane + row * sums.row)), results
-                    ):
-                        code.store(place, result)
+                    upcoming = Upcoming.share(code, weights + block, block, number, tiles // row_parts, channels)
+                    target = products + (point * sums.plane + row * sums.row)
+                    tile.multiply(code, rows, Axes((channels,), (1,)), weights, upcoming, target)
             for width in code.lengths(panel, tile.width, self.filters):
                 for patch in code.loop(count):
                     source = products + patch * sums.row
@@ -202,10 +200,11 @@ class Winograd(Kernel):
         patches = max(fitting, tile.rows) if weights <= 0.6 * cpu.cache else max(2 * fitting, 32)
         row_parts = min(tiles, max(1, self._patches // patches))
         if alone is None:
-            alone = row_parts >= cpu.threads
+            alone = self._patches >= cpu.threads * (20 if weights <= 4 * cpu.cache else 32)
         if alone or panels == 1:
             row_parts, panels = even_parts(row_parts, tiles, cpu), 1
-        return shape | {"winograd": self.side, "row_parts": row_parts, "column_parts": panels}
+        parts = {"row_parts": row_parts, "column_parts": panels}
+        return {"winograd": self.side} | shape | {"prefetch": tile.outgrows_first_cache(self._channels)} | parts
 
 
 @dataclass(frozen=True)

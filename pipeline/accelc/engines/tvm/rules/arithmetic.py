@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from accelc.engines.tvm.fusion import ELEMENTWISE, Chain
-from accelc.engines.tvm.kernels.product import Axes, Product
+from accelc.engines.tvm.kernels.product import Product
 from accelc.engines.tvm.kernels.reductions import Mean, Normalize, Softmax
+from accelc.engines.tvm.kernels.tiles import Axes
 from accelc.engines.tvm.planner import Planner, Rule, attribute, is_float, optional_input, require, shape_of
 from accelc.engines.tvm.views import View
 
@@ -41,7 +42,16 @@ def _matmul(planner: Planner, node: ir.Node) -> None:
     chain = Chain(planner, node.outputs[0])
     first, second = (planner.scales.get(value, 1.0) for value in node.inputs if value)
     chain.then("Mul", first * second)
-    _product(planner, planner.view(node.inputs[0]), planner.view(node.inputs[1]), chain)
+    _product(planner, planner.view(node.inputs[0]), planner.view(node.inputs[1]), chain, _order_wanted(node.outputs[0]))
+
+
+def _order_wanted(result: ir.Value) -> Sequence[int] | None:
+    """Attention transposes its heads' results to merge them. If they are stored in that order, it needs no copy."""
+    users = result.consumers()
+    order: Sequence[int] = (
+        attribute(users[0], "perm", ()) if len(users) == 1 and users[0].op_type == "Transpose" else ()
+    )
+    return order if order and order[-1] == len(order) - 1 else None
 
 
 def _gemm(planner: Planner, node: ir.Node) -> None:
@@ -58,8 +68,8 @@ def _gemm(planner: Planner, node: ir.Node) -> None:
     _product(planner, left, right, chain)
 
 
-def _product(planner: Planner, left: View, right: View, chain: Chain) -> None:
-    epilogue, tensors = chain.finish()
+def _product(planner: Planner, left: View, right: View, chain: Chain, order: Sequence[int] | None = None) -> None:
+    epilogue, tensors = chain.finish(order)
     batch = epilogue.shape[:-2] if len(right.shape) > 2 else ()  # with one right factor, all of the left is rows
     if batch:
         left, right = left.broadcast(batch + left.shape[-2:]), right.broadcast(batch + right.shape[-2:])

@@ -1,11 +1,9 @@
 """Operators that only move elements. Most become views, and no kernel at all."""
 
-from itertools import accumulate
-
 import numpy as np
 import onnx_ir as ir
 
-from accelc.engines.tvm.planner import Planner, Rule, attribute, optional_input, require, shape_of
+from accelc.engines.tvm.planner import Planner, Rule, attribute, is_float, optional_input, require, shape_of
 from accelc.engines.tvm.views import View
 
 
@@ -52,23 +50,20 @@ def _gather(planner: Planner, node: ir.Node) -> None:
     planner.views[node.outputs[0]] = view.sliced(axis, range(index, index + 1)).reshaped(shape_of(node.outputs[0]))
 
 
-def _pieces(whole: View, axis: int, sizes: list[int]) -> list[View]:
-    return [whole.sliced(axis, range(end - size, end)) for size, end in zip(sizes, accumulate(sizes), strict=True)]
-
-
 def _split(planner: Planner, node: ir.Node) -> None:
     axis = attribute(node, "axis", 0)
-    pieces = _pieces(planner.view(node.inputs[0]), axis, [shape_of(value)[axis] for value in node.outputs])
-    planner.views.update(zip(node.outputs, pieces, strict=True))
+    parts = planner.view(node.inputs[0]).split(axis, [shape_of(value)[axis] for value in node.outputs])
+    planner.views.update(zip(node.outputs, parts, strict=True))
 
 
 def _concat(planner: Planner, node: ir.Node) -> None:
-    axis, parts = attribute(node, "axis"), [view for view in map(planner.view, node.inputs) if view.size]
-    largest = max(parts, key=lambda part: part.size)
-    order = largest.order if largest.shape[axis] > 1 else None
-    whole = planner.views[node.outputs[0]] = View.new(shape_of(node.outputs[0]), largest.dtype, order)
-    for part, piece in zip(parts, _pieces(whole, axis, [part.shape[axis] for part in parts]), strict=True):
-        planner.map(part, [piece])
+    sources = [planner.view(value) for value in node.inputs]
+    largest = max(sources, key=lambda source: source.size)
+    order = largest.order if largest.shape[attribute(node, "axis")] > 1 else None
+    planner.views[node.outputs[0]], parts = planner.concatenation(node, largest.dtype, order)
+    for source, part in zip(sources, parts, strict=True):
+        if source.size and source != part:
+            planner.map(source, [part])
 
 
 def _resize(planner: Planner, node: ir.Node) -> None:
@@ -78,14 +73,14 @@ def _resize(planner: Planner, node: ir.Node) -> None:
         attribute(node, "coordinate_transformation_mode", "half_pixel"),
         attribute(node, "nearest_mode", "round_prefer_floor"),
     )
-    require(attribute(node, "mode", "nearest") == "nearest")
+    require(is_float(node.inputs[0]) and attribute(node, "mode", "nearest") == "nearest")
     require(rounding in (("asymmetric", "floor"), ("half_pixel", "round_prefer_floor")))
     require(all(new % old == 0 for new, old in zip(shape, view.shape, strict=True)))
     if (scales := optional_input(node, 2)) is not None:
         require(not np.any(planner.constant(scales) % 1))
     split = tuple(size for new, old in zip(shape, view.shape, strict=True) for size in (old, new // old))
     repeated = view.reshaped(tuple(size for old in view.shape for size in (old, 1))).broadcast(split)
-    resized = planner.views[node.outputs[0]] = View.new(shape, view.dtype, view.order)
+    resized = planner.place(node.outputs[0], view.order)
     planner.map(repeated, [resized.reshaped(split)])
 
 

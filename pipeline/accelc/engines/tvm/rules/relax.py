@@ -115,6 +115,7 @@ def _legalized(model: bytes) -> Any:
         module = from_onnx(onnx.load_from_string(model))
     pipeline = [
         passes.DecomposeOpsForInference(),
+        relax.backend.DispatchSortScan(),
         passes.LegalizeOps(),
         passes.AnnotateTIROpPattern(),
         passes.FoldConstant(),

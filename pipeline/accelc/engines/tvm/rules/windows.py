@@ -7,7 +7,8 @@ import onnx_ir as ir
 from accelc.engines.tvm.fusion import Chain
 from accelc.engines.tvm.kernels.channelwise import Channelwise, Kind
 from accelc.engines.tvm.kernels.convolution import Convolution
-from accelc.engines.tvm.kernels.product import Axes, Product
+from accelc.engines.tvm.kernels.product import Product
+from accelc.engines.tvm.kernels.tiles import Axes
 from accelc.engines.tvm.kernels.window import Pair, Window
 from accelc.engines.tvm.planner import Planner, Rule, attribute, is_float, optional_input, require, shape_of
 from accelc.engines.tvm.views import Dims, View

@@ -1,0 +1,1 @@
+"""Trains with an artifact that was compiled with `--train`."""

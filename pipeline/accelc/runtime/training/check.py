@@ -1,0 +1,89 @@
+"""Judges a training step against what the source framework made of the same batches.
+
+Each sample is one step. Its inputs are the batch and the learning rate. Its outputs are digests of what was observed,
+each with the scale that an error in it is measured on.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..compare import Verdict
+from ..tensors import Array, Arrays, Sample
+from .recipe import SQUARES, WEIGHT
+from .stepping import Stepper
+
+LR = "step/lr"
+SCALE = "scale/"
+THE_LOSS = "the loss"
+GRADIENT = "the gradient of "
+CHANGE = "the change in "
+
+_DIGEST_LENGTH = 509  # a prime, so that no row or column of a weight falls on one place
+_PROBING_LR = 2.0**16
+
+Steps = Sequence[tuple[Arrays, float]]
+"""Batches, each with its learning rate."""
+Observations = list[dict[str, Array]]
+"""For each step, by what it is in a user's words."""
+
+
+def check_training(stepper: Stepper, weights: Arrays, samples: Sequence[Sample], tolerance: float) -> Verdict:
+    """Leaves the device in some later state than `weights`."""
+    seen = follow(stepper, weights, [(batch_of(sample), sample.inputs[LR].item()) for sample in samples])
+    worst = 0.0
+    for number, (observed, sample) in enumerate(zip(seen, samples, strict=True), 1):
+        for what, actual in observed.items():
+            error = float(np.linalg.norm(actual - sample.outputs[what]) / sample.outputs[SCALE + what])
+            if not math.isfinite(error):
+                return Verdict(math.inf, f"in step {number}, {what} is not finite")
+            if error > tolerance:
+                return Verdict(error, f"in step {number}, {what} is off (error {error:.2g}, bound {tolerance:.2g})")
+            worst = max(worst, error)
+    return Verdict(worst)
+
+
+def follow(stepper: Stepper, weights: Arrays, steps: Steps) -> Observations:
+    gradients = probe_gradients(stepper, weights, steps[0][0])
+    statistics = stepper.read(WEIGHT, stepper.training.statistics)
+    stepper.start(weights)
+    losses = [stepper.step(batch, number, lr) for number, (batch, lr) in enumerate(steps, 1)]
+    return observe(losses, gradients, statistics, weights, stepper.read(WEIGHT, stepper.training.trained))
+
+
+def batch_of(sample: Sample) -> dict[str, Array]:
+    return {name: array for name, array in sample.inputs.items() if name != LR}
+
+
+def probe_gradients(stepper: Stepper, weights: Arrays, batch: Arrays) -> dict[str, Array]:
+    """Reads the gradients off the very graph that ships, from a first step so long that no digit is lost in it."""
+    training = stepper.training
+    stepper.start(weights)
+    stepper.step(batch, 1, _PROBING_LR, replace(training.recipe, weight_decay=0.0, clip=None))
+    moves = {name: weights[name] - moved for name, moved in stepper.read(WEIGHT, training.trained).items()}
+    if training.recipe.optimizer == "sgd":
+        return {name: move / np.float32(_PROBING_LR) for name, move in moves.items()}
+    return {name: np.copysign(np.sqrt(sums), moves[name]) for name, sums in stepper.read(SQUARES, moves).items()}
+
+
+def observe(losses: Sequence[float], gradients: Arrays, statistics: Arrays, start: Arrays, end: Arrays) -> Observations:
+    """`gradients` and `statistics` are those of the first step, and `end` the weights after the last."""
+    seen: Observations = [{THE_LOSS: np.array([loss])} for loss in losses]
+    with np.errstate(all="ignore"):
+        seen[0] |= {f"{GRADIENT}{name!r}": _digest(gradient) for name, gradient in gradients.items()}
+        seen[0] |= {f"the new {name!r}": _digest(array) for name, array in statistics.items()}
+        # Adam makes a full step out of a gradient that is only rounding, so a change counts as much as its gradient.
+        for name, gradient in gradients.items():
+            seen[-1][f"{CHANGE}{name!r}"] = _digest((end[name] - start[name]) * np.abs(gradient))
+    return seen
+
+
+def _digest(array: Array) -> Array:
+    """A few sums, in which every element has its part."""
+    flat = np.ravel(array)
+    whole = flat.size - flat.size % _DIGEST_LENGTH
+    sums = flat[:whole].reshape(-1, _DIGEST_LENGTH).sum(axis=0, dtype=np.float64)
+    sums[: flat.size - whole] += flat[whole:]
+    return np.asarray(sums[: flat.size])

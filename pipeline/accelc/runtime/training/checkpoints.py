@@ -1,0 +1,49 @@
+"""A trainer's state in one `.npz` file."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..atomic import atomic_write
+from ..errors import InputError
+from ..faults import file_errors, message_of
+from ..records import from_json, to_json
+from ..samples import write_arrays
+from ..tensors import Array, Arrays, TensorSpec
+
+_HEADER = "checkpoint"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    optimizer: str
+    steps: int
+    notes: dict[str, Any]
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint, state: Arrays) -> None:
+    header = np.array(json.dumps(to_json(checkpoint)))
+    with file_errors(), atomic_write(path) as partial:
+        write_arrays(partial, {_HEADER: header, **state})
+
+
+def read_checkpoint(path: Path, optimizer: str, specs: Mapping[str, TensorSpec]) -> tuple[Checkpoint, dict[str, Array]]:
+    """Raises `InputError` unless the file holds exactly the state that `specs` describes."""
+    with file_errors(), path.open("rb") as stream:
+        try:
+            state = dict(np.lib.npyio.NpzFile(stream))
+            checkpoint = from_json(Checkpoint, json.loads(str(state.pop(_HEADER, ""))))
+        except (ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(f"{path} is damaged, or is no checkpoint of accelc's: {message_of(error)}") from error
+    if checkpoint.optimizer != optimizer:
+        raise InputError(f"{path} is a checkpoint of {checkpoint.optimizer}, and this artifact trains with {optimizer}.")
+    wanted = {(name, spec.shape, spec.dtype) for name, spec in specs.items()}
+    if odd := wanted ^ {(name, array.shape, array.dtype) for name, array in state.items()}:
+        name = min(name for name, *_ in odd)
+        raise InputError(f"{path} is a checkpoint of another model or recipe: they differ in {name!r}.")
+    return checkpoint, state

@@ -1,0 +1,1 @@
+"""Keras models, tf.functions and SavedModels, through tf2onnx."""

@@ -1,0 +1,141 @@
+"""Works out the inputs and outputs of a Keras model, a tf.function or a tf.Module."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from accelc.runtime.errors import InputError
+from accelc.sources.base import SourceOptions
+from accelc.sources.examples import Call, example_from_options, map_tensors, named_outputs, named_tensors, to_numpy
+from accelc.sources.framework import model_errors
+from accelc.sources.layouts import BATCH, Input, inputs_like
+from accelc.sources.open_axes import declared_inputs, with_examples
+from accelc.sources.tensorflow.keras_model import KerasModel
+from accelc.sources.tensorflow.model import TensorFlowModel
+from accelc.sources.tensorflow.weights import load_keras_weights
+
+
+def adapt_tensorflow(model: Any, example: object, options: SourceOptions) -> TensorFlowModel:
+    if not isinstance(model, keras.Layer):
+        if options.weights:
+            raise InputError("--weights is for PyTorch and Keras models.")
+        return adapt_function(model, example, options, _code_of(model))
+    if keras.backend.backend() != "tensorflow":
+        raise InputError(
+            f"This Keras runs on {keras.backend.backend()}, and accelc converts Keras models through TensorFlow.",
+            "Save the model as a .keras file, and compile that.",
+        )
+    is_functional = model.built and getattr(model, "inputs", None)
+    adapted = _functional(model, example) if is_functional else _subclassed(model, example, options)
+    if options.weights:
+        load_keras_weights(model, options.weights)
+    return adapted
+
+
+def adapt_function(function: Any, example: object, options: SourceOptions, identity: object) -> TensorFlowModel:
+    signature = _input_signature(function)
+    if signature is None:
+        plain = getattr(function, "python_function", function)
+        call = Call(plain, _single_precision(example_from_options(plain, options) if example is None else example))
+        return TensorFlowModel(
+            lambda tensors: named_outputs(call(function, tensors), list(tensors)), inputs_like(call.examples), identity
+        )
+    args, kwargs = signature
+    specs = named_tensors([*args, *kwargs.values()])
+    names = [spec.name or f"input_{path}" for path, spec in specs]
+
+    def outputs(tensors: Mapping[str, Any]) -> dict[str, Any]:
+        by_path = {path: tensors[name] for (path, _), name in zip(specs, names, strict=True)}
+        values = map_tensors([*args, *kwargs.values()], lambda path, _: by_path[path])
+        return named_outputs(
+            function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True))), names
+        )
+
+    return TensorFlowModel(outputs, _inputs(names, [spec for _, spec in specs], example), identity)
+
+
+def _code_of(model: Any) -> object:
+    if isinstance(model, tf.types.experimental.ConcreteFunction):
+        return [(node.op, str(node.attr.get("value", ""))) for node in model.graph.as_graph_def().node]
+    return getattr(model, "python_function", model)
+
+
+def _input_signature(function: Any) -> tuple[Sequence[Any], Mapping[str, Any]] | None:
+    if isinstance(function, tf.Module):
+        function = function.__call__ if callable(function) else None
+        if function is None:
+            raise InputError("This tf.Module cannot be called.", "Give the tf.function of it that should be compiled.")
+    if getattr(function, "input_signature", None) is not None:
+        function = function.get_concrete_function()
+    found: tuple[Sequence[Any], Mapping[str, Any]] | None = getattr(function, "structured_input_signature", None)
+    return found
+
+
+def _functional(model: Any, example: object) -> KerasModel:
+    structure = model.inputs[0] if isinstance(model, keras.Sequential) and len(model.inputs) == 1 else model.input
+    tensors = named_tensors(structure)
+    names = [
+        path if isinstance(structure, Mapping) else tensor._keras_history.operation.name for path, tensor in tensors
+    ]
+    layers = [tensor._keras_history.operation for tensor in model.outputs]
+    has_names = len({layer.name for layer in layers} - set(names)) == len(layers)
+
+    def outputs(given: Mapping[str, Any]) -> dict[str, Any]:
+        by_path = {path: given[name] for (path, _), name in zip(tensors, names, strict=True)}
+        result = model(map_tensors(structure, lambda path, _: by_path[path]), training=False)
+        if has_names and not isinstance(result, Mapping) and (len(layers) > 1 or _was_named(layers[0])):
+            return {layer.name: tensor for layer, tensor in zip(layers, tf.nest.flatten(result), strict=True)}
+        return named_outputs(result, names)
+
+    return KerasModel(model, outputs, _inputs(names, [tensor for _, tensor in tensors], example))
+
+
+def _subclassed(model: Any, example: object, options: SourceOptions) -> KerasModel:
+    call = Call(
+        model.call, _single_precision(example_from_options(model.call, options) if example is None else example)
+    )
+
+    def outputs(tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return named_outputs(call(model, tensors), list(tensors))
+
+    if not model.built:
+        with model_errors("The model itself fails on its example inputs"):
+            outputs({name: tf.constant(array) for name, array in call.examples.items()})
+    return KerasModel(model, outputs, inputs_like(call.examples))
+
+
+def _was_named(layer: Any) -> bool:
+    return re.sub(r"_\d+$", "", layer.name).replace("_", "") != type(layer).__name__.lower()
+
+
+def _single_precision(example: object) -> object:
+    """NumPy's default is float64, which Keras casts on the way in."""
+    return map_tensors(
+        example,
+        lambda _, x: x.astype(np.float32) if isinstance(x, np.ndarray) and x.dtype == np.float64 else to_numpy(x),
+    )
+
+
+def _inputs(names: Sequence[str], specs: Sequence[Any], example: object) -> tuple[Input, ...]:
+    """TensorFlow leaves the batch open in every model, so that alone does not ask for a dynamic export."""
+    declared = []
+    for name, spec in zip(names, specs, strict=True):
+        dtype = tf.as_dtype(spec.dtype)
+        if tf.TensorShape(spec.shape).rank is None or not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
+            raise InputError(f"Input {name!r} is {dtype.name} {spec.shape}, and must be numbers with known axes.")
+        declared.append((name, np.dtype(dtype.as_numpy_dtype), list(spec.shape)))
+    inputs = declared_inputs(declared)
+    if example is not None:
+        inputs = with_examples(inputs, example)
+    return tuple(
+        replace(item, axes=tuple(
+            replace(axis, kind="free") if axis.varies and (example is not None or axis.name == BATCH) else axis
+            for axis in item.axes
+        ))
+        for item in inputs
+    )  # fmt: skip

@@ -1,0 +1,118 @@
+"""Takes a TensorFlow function through tf2onnx.
+
+Weights go through as inputs, and become initializers afterwards. So nothing is folded into them, they keep their
+names and layouts, and no serialised graph has to hold them.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import onnx_ir as ir
+import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+from tf2onnx import tf_loader, tfonnx
+
+from accelc.graph.canonical import name_ends
+from accelc.graph.editing import MODULE
+from accelc.runtime.tensors import Array
+from accelc.sources.framework import Conversion, model_errors
+from accelc.sources.layouts import Layout
+from accelc.sources.tensorflow.operators import complete_operators
+
+Function = Callable[[Mapping[str, Any], Mapping[str, Any]], dict[str, Any]]
+"""From inputs and weights to outputs, all by name."""
+
+_TF2ONNX_OPSET = 18  # its newest
+_KEEPS_FROM_INLINING = ("_XlaMustCompile", "_noinline")
+
+
+def convert_function(
+    function: Function, layout: Layout, weights: Mapping[str, Array], module_of: Callable[[str], str]
+) -> Conversion:
+    """`module_of` gives the layer that a TensorFlow node's name points to."""
+    input_names = [item.name for item in layout.inputs]
+    output_names: list[str] = []
+
+    def flat(*tensors: Any) -> list[Any]:
+        given = dict(zip(weights, tensors[len(input_names) :], strict=True))
+        outputs = function(dict(zip(input_names, tensors, strict=False)), given)
+        output_names[:] = outputs
+        return list(outputs.values())
+
+    specs = [tf.TensorSpec([None if a.varies else a.size for a in item.axes], item.dtype) for item in layout.inputs]
+    specs += [tf.TensorSpec(array.shape, array.dtype) for array in weights.values()]
+    with model_errors("TensorFlow cannot convert the model"), _quiet(), tf.device("/CPU:0"):
+        traced = tf.function(flat).get_concrete_function(*specs)
+        placeholders = [tensor.name for tensor in traced.inputs[: len(specs)]]
+        named = dict(zip(placeholders[len(input_names) :], weights.items(), strict=True))
+        graph, outputs, captured = _inlined(traced)
+        named |= captured
+        model = _to_onnx(graph, [*placeholders, *captured], outputs)
+    values = {value.name: value for value in model.graph.inputs}
+    model.graph.inputs[:] = [values.get(name) or ir.Value(name=name) for name in placeholders[: len(input_names)]]
+    for placeholder, (name, array) in named.items():
+        if value := values.get(placeholder):
+            value.name, value.const_value = name, ir.tensor(array, name=name)
+            model.graph.register_initializer(value)
+    for node in model.graph.all_nodes():
+        node.metadata_props[MODULE] = module_of(node.name or "") or module_of(node.outputs[0].name or "")
+    for value, spec in zip(model.graph.inputs, layout.specs, strict=True):
+        value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(spec.dtype)), ir.Shape(spec.shape)
+    name_ends(model, input_names, output_names)
+    return Conversion(complete_operators(model), frozenset(name for name, _ in named.values()))
+
+
+def _inlined(traced: Any) -> tuple[Any, list[str], dict[str, tuple[str, Array]]]:
+    """Gives the graph, its outputs, and the variables that it captured by the placeholders that now stand for them."""
+    frozen = convert_variables_to_constants_v2(traced, lower_control_flow=False, aggressive_inlining=True)
+    graph = frozen.graph.as_graph_def(add_shapes=True)
+    variables = {id(variable.handle): variable for variable in traced.variables}
+    inside = {placeholder.op.name: variables.get(id(handle)) for handle, placeholder in traced.graph.captures}
+    looped = _read_by_loops(graph)
+    captured: dict[str, tuple[str, Array]] = {}
+    for node in graph.node:
+        variable = inside.get(node.name)
+        if node.op == "Const" and variable is not None and variable.dtype.is_floating and node.name not in looped:
+            name = variable.name.removesuffix(":0")
+            is_taken = any(name == other for other, _ in captured.values())
+            captured[f"{node.name}:0"] = (f"{name}_{len(captured)}" if is_taken else name, variable.numpy())
+            node.op = "Placeholder"
+            node.attr["shape"].shape.CopyFrom(variable.shape.as_proto())
+            del node.attr["value"]
+    # Keras hands grouped convolutions to XLA on the CPU, in calls that tf2onnx cannot read.
+    functions = graph.library.function
+    for holder in (*graph.node, *functions, *(node for function in functions for node in function.node_def)):
+        for key in set(_KEEPS_FROM_INLINING) & set(holder.attr):
+            del holder.attr[key]
+    return graph, [tensor.name for tensor in frozen.outputs], captured
+
+
+def _read_by_loops(graph: Any) -> set[str]:
+    """tf2onnx makes an LSTM or GRU operator of a loop only if its weights are constants."""
+    return {name for node in graph.node if node.op in ("While", "StatelessWhile") for name in node.input}
+
+
+def _to_onnx(graph: Any, inputs: list[str], outputs: list[str]) -> ir.Model:
+    """tf2onnx's own optimisers are left out: they are slow, and `fold` does their work."""
+    present = {f"{node.name}:0" for node in graph.node}
+    inputs = [name for name in inputs if name in present]
+    with tf.Graph().as_default():
+        graph = tf_loader.tf_optimize(inputs, outputs, graph)
+    with tf.Graph().as_default() as imported:
+        tf.import_graph_def(graph, name="")
+        converted = tfonnx.process_tf_graph(imported, opset=_TF2ONNX_OPSET, input_names=inputs, output_names=outputs)
+    return ir.from_proto(converted.make_model("graph"))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """tf2onnx logs an error for each operator that it lacks, which `supply_operators` deals with."""
+    logger = logging.getLogger("tf2onnx")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

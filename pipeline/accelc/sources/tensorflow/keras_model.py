@@ -1,0 +1,103 @@
+"""A Keras model, on the TensorFlow backend."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from accelc.runtime.tensors import Array, Arrays
+from accelc.sources.code_hash import CodeHash
+from accelc.sources.examples import named_tensors, to_numpy
+from accelc.sources.framework import Conversion, ModuleCall
+from accelc.sources.layouts import Input, Layout
+from accelc.sources.tensorflow.converting import convert_function
+from accelc.sources.tensorflow.model import Outputs, TensorFlowModel
+
+# Object addresses, and the shapes that a layer happened to be built for.
+_INCIDENTAL = ("shared_object_id", "build_config", "compile_config")
+
+
+class KerasModel(TensorFlowModel):
+    framework = "Keras"
+    version = keras.__version__
+
+    def __init__(self, model: Any, outputs: Outputs, inputs: tuple[Input, ...]) -> None:
+        self.model, self._stateful_outputs = model, outputs
+        self._layers = {layer.name: layer for layer in model._flatten_layers(include_self=False)}
+        super().__init__(partial(self.outputs_with, weights={}), inputs, None)
+
+    def outputs_with(self, tensors: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
+        """Computes with `weights` in place of the model's own, and changes none of its state."""
+        variables = variables_of(self.model)
+        with keras.StatelessScope([(variables[name], weight) for name, weight in weights.items()]):
+            return self._stateful_outputs(tensors)
+
+    def fingerprint(self) -> str:
+        digest = CodeHash()
+        layers = [self.model, *self._layers.values()]
+        digest.skip(layers)
+        digest.add([(type(layer), _settings(layer)) for layer in layers])
+        for name, variable in variables_of(self.model).items():
+            digest.add((name, variable.numpy()))
+        return digest.hexdigest()
+
+    def convert(self, layout: Layout, example: Arrays) -> Conversion:
+        # tf2onnx has to see a recurrent layer's weights, which it rearranges for ONNX's own operators.
+        recurrent = {
+            id(w) for layer in self._layers.values() if isinstance(layer, keras.layers.RNN) for w in layer.weights
+        }
+        weights = {name: item.numpy() for name, item in variables_of(self.model).items() if id(item) not in recurrent}
+        return convert_function(self.outputs_with, layout, weights, self._layer_of)
+
+    def trace(self, feeds: Arrays) -> list[ModuleCall]:
+        calls = []
+
+        def arrays(value: object) -> list[Array]:
+            return [to_numpy(tensor) for _, tensor in named_tensors(value)]
+
+        def watched(name: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            result = call(*args, **kwargs)
+            if tf.executing_eagerly():
+                calls.append(ModuleCall(name, arrays(args), arrays(result)))
+            return result
+
+        with ExitStack() as stack:
+            for name, layer in self._layers.items():
+                if "call" not in vars(layer):
+                    vars(layer)["call"] = partial(watched, name, layer.call)
+                    stack.callback(vars(layer).pop, "call")
+            self.outputs({name: tf.constant(array) for name, array in feeds.items()})
+        return calls
+
+    def _layer_of(self, node_name: str) -> str:
+        """Keras opens each layer's name scope twice, so TensorFlow adds a number to the one that the nodes are in."""
+        for scope in reversed(node_name.split("/")[:-1]):
+            for name in (re.sub(r"_\d+$", "", scope), scope):
+                if name in self._layers:
+                    return name
+        return ""
+
+
+def variables_of(model: Any) -> dict[str, Any]:
+    """By path. Keras does not keep those apart, so a repeated one gets a number."""
+    variables: dict[str, Any] = {}
+    for variable in model.weights:
+        variables[f"{variable.path}_{len(variables)}" if variable.path in variables else variable.path] = variable
+    return variables
+
+
+def _settings(layer: Any) -> object:
+    own = {key: value for key, value in vars(layer).items() if not key.startswith("_") and key != "history"}
+    with suppress(NotImplementedError, TypeError, ValueError):  # a layer need not be able to describe itself
+        own["config"] = _without_incidentals(layer.get_config())
+    return own
+
+
+def _without_incidentals(config: object) -> object:
+    if isinstance(config, dict):
+        return {key: _without_incidentals(value) for key, value in config.items() if key not in _INCIDENTAL}
+    return [_without_incidentals(item) for item in config] if isinstance(config, list | tuple) else config

@@ -1,0 +1,98 @@
+"""Spells in ONNX the TensorFlow operators that tf2onnx leaves as they are."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from accelc.graph.canonical import OPSET
+from accelc.graph.editing import MODULE, become, constant, graph_of, made_by, nodes_of, operand
+from accelc.graph.raise_opset import raise_opset
+from accelc.runtime.errors import InputError
+
+_NEWER = "accelc.newer"
+"""The domain in which operators that tf2onnx's opset lacks wait until the graph has been raised."""
+
+
+class _Builder:
+    """Adds nodes before one that is being replaced. A number becomes a constant of that node's type."""
+
+    def __init__(self, node: ir.Node) -> None:
+        self._node = node
+        self._count = 0
+
+    def __call__(self, op_type: str, *inputs: ir.Value | float, **attributes: Any) -> ir.Value:
+        values = [item if isinstance(item, ir.Value) else self._number(item) for item in inputs]
+        added = ir.node(op_type, values, attributes, metadata_props=dict(self._node.metadata_props))
+        self._count += 1
+        added.outputs[0].name = f"{self._node.outputs[0].name}.step{self._count}"
+        graph_of(self._node).insert_before(self._node, added)
+        return added.outputs[0]
+
+    def _number(self, number: float) -> ir.Value:
+        return self("CastLike", self("Constant", value=ir.tensor(np.array(number))), operand(self._node, 0))
+
+
+def _unless_zero(op: _Builder, test: ir.Value, result: ir.Value) -> ir.Value:
+    return op("Where", op("Equal", test, 0.0), 0.0, result)
+
+
+def _near_zero(op: _Builder, x: ir.Value, sign: float, elsewhere: ir.Value) -> ir.Value:
+    """Where adding or taking away one would lose the digits of a small x, the series x ± x²/2 has them."""
+    return op("Where", op("Less", op("Abs", x), 2e-3), op("Add", x, op("Mul", op("Mul", x, x), sign / 2)), elsewhere)
+
+
+_SPELLINGS: dict[str, Callable[..., ir.Value]] = {
+    "Erfc": lambda op, x: op("Sub", 1.0, op("Erf", x)),
+    "Expm1": lambda op, x: _near_zero(op, x, 1, op("Sub", op("Exp", x), 1.0)),
+    "Log1p": lambda op, x: _near_zero(op, x, -1, op("Log", op("Add", x, 1.0))),
+    "Inv": lambda op, x: op("Reciprocal", x),
+    "MulNoNan": lambda op, x, y: _unless_zero(op, y, op("Mul", x, y)),
+    "Xdivy": lambda op, x, y: _unless_zero(op, x, op("Div", x, y)),
+    "Xlogy": lambda op, x, y: _unless_zero(op, x, op("Mul", x, op("Log", y))),
+    "PreventGradient": lambda _, x: x,
+    "Snapshot": lambda _, x: x,
+}
+
+
+def complete_operators(model: ir.Model) -> ir.Model:
+    """Gives a model at accelc's opset. Raises `InputError`, naming it and its layer, for an operator with no spelling."""
+    for node in nodes_of(model, "Erfc"):
+        _restore_gelu(node)
+    ir.passes.common.RemoveUnusedNodesPass()(model)
+    for node in nodes_of(model, *_SPELLINGS):
+        become(node, "Identity", [_SPELLINGS[node.op_type](_Builder(node), *node.inputs)])
+    for node in model.graph.all_nodes():
+        if node.domain != _NEWER and not onnx.defs.has(node.op_type, node.domain):
+            layer = node.metadata_props.get(MODULE)
+            raise InputError(
+                f"TensorFlow's {node.op_type} operator{f', in {layer!r},' if layer else ''} has no ONNX equivalent.",
+                "Write that part with other operations, or move it out of the model.",
+            )
+    model.opset_imports[_NEWER] = 1
+    model = raise_opset(model, OPSET)
+    for node in model.graph.all_nodes():
+        node.domain = "" if node.domain == _NEWER else node.domain
+    return model
+
+
+def _restore_gelu(erfc: ir.Node) -> None:
+    """TensorFlow writes exact GELU as (0.5 * x) * erfc(-x * sqrt(0.5)), in which no engine recognises it."""
+    negated = made_by(_scaled_by(erfc.inputs[0], math.sqrt(0.5)), "Neg")
+    for user in erfc.outputs[0].consumers():
+        if negated and user.op_type == "Mul" and any(_scaled_by(x, 0.5) is negated.inputs[0] for x in user.inputs):
+            become(user, "Gelu", negated.inputs)
+            user.domain = _NEWER
+
+
+def _scaled_by(value: ir.Value | None, factor: float) -> ir.Value | None:
+    """What was multiplied by `factor` to give this."""
+    if product := made_by(value, "Mul"):
+        for index in (0, 1):
+            array = constant(product.inputs[index])
+            if array is not None and array.size == 1 and math.isclose(array.item(), factor, rel_tol=1e-6):
+                return product.inputs[1 - index]
+    return None

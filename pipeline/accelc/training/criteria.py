@@ -1,0 +1,92 @@
+"""The losses that `--loss` names, each a mean over the batch's real rows."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from accelc.runtime.errors import InputError
+from accelc.runtime.tensors import TensorSpec, format_shape
+from accelc.runtime.training.recipe import LABELS, Recipe
+from accelc.runtime.training.record import Criterion
+from accelc.training.algebra import total
+from accelc.training.network import PENALTY
+from accelc.training.rules.activations import log_softmax, softplus
+from accelc.training.rules.base import Scene
+from accelc.training.rules.losses import negative_likelihood, one_hot
+from accelc.training.rules.reductions import real_mean
+from accelc.training.symbols import FLOAT, Tensor, first, reshape, transpose
+
+
+def choose_criterion(recipe: Recipe, inputs: Sequence[TensorSpec], outputs: Mapping[str, Tensor], batch: int) -> Criterion:
+    """A built-in loss reads the model's first output."""
+    if recipe.loss == "model":
+        return _own_loss(outputs)
+    name, output = next(iter(outputs.items()))
+    own = "If the model computes its own loss, give --loss model."
+    if any(spec.name == LABELS for spec in inputs):
+        raise InputError(f"--loss {recipe.loss} takes its own {LABELS!r}, and the model has an input so named.", own)
+    is_classes = recipe.loss == "cross-entropy"
+    if output.dtype != FLOAT or output.rank < 1 + is_classes or output.shape[0] % batch:
+        wanted = "scores of the classes" if is_classes else "values"
+        raise InputError(
+            f"--loss {recipe.loss} needs float32 {wanted} for each of {batch} rows, "
+            f"and output {name!r} is {output.dtype} {format_shape(output.shape)}.",
+            own,
+        )
+    shape = output.shape if output.shape[0] == batch else (batch, output.shape[0] // batch, *output.shape[1:])
+    if not is_classes:
+        probabilities = recipe.loss == "bce" and _before_sigmoid(output) is not None
+        return Criterion(name, TensorSpec(LABELS, shape, FLOAT), probabilities=probabilities)
+    # PyTorch puts classes on axis 1, but a sequence model gives [batch, position, class].
+    is_sequence = output.rank == 3 and any(spec.shape[:2] == output.shape[:2] for spec in inputs)
+    axis = output.rank - 1 if recipe.keras or is_sequence else 1
+    if output.shape[axis] < 2:
+        raise InputError(f"Output {name!r} has one class, so its cross-entropy is always zero.", "Give --loss bce.")
+    place = axis + len(shape) - output.rank
+    labels = TensorSpec(LABELS, shape[:place] + shape[place + 1 :], np.dtype(np.int64))
+    probabilities = output.operator == "Softmax" and output.attributes.get("axis", -1) % output.rank == axis
+    return Criterion(name, labels, output.shape[axis], axis, probabilities)
+
+
+def loss_of(recipe: Recipe, criterion: Criterion, outputs: Mapping[str, Tensor], scene: Scene) -> Tensor:
+    loss = _measured(recipe, criterion, outputs[criterion.output], scene)
+    return loss + outputs[PENALTY] if PENALTY in outputs else loss
+
+
+def _measured(recipe: Recipe, criterion: Criterion, output: Tensor, scene: Scene) -> Tensor:
+    if criterion.labels is None:
+        return reshape(output, ())
+    labels = Tensor(tuple(map(int, criterion.labels.shape)), criterion.labels.dtype, name=LABELS)
+    rows, axes = scene.real_rows(output), range(output.rank)
+    if (axis := criterion.class_axis) is not None:
+        scores = first(output) if criterion.probabilities else output
+        chosen = one_hot(labels, scores, axis) * (rows or 1)
+        losses = negative_likelihood(log_softmax(scores, axis), chosen, axis)
+        return reshape(total(losses, axes) / total(chosen, axes), ())
+    wanted = reshape(labels, output.shape)
+    if recipe.loss == "mse":
+        losses = (output - wanted) * (output - wanted)
+    else:
+        scores = _before_sigmoid(output) or output
+        losses = softplus(scores) - scores * wanted
+    return reshape(real_mean(losses, axes, rows), ())
+
+
+def _own_loss(outputs: Mapping[str, Tensor]) -> Criterion:
+    scalars = [name for name, output in outputs.items() if output.size == 1 and name != PENALTY]
+    if not scalars:
+        given = ", ".join(f"{name} {format_shape(output.shape)}" for name, output in outputs.items())
+        raise InputError(
+            f"--loss model needs an output that is one number, and the model gives {given}.",
+            "Return the loss from the model, or choose cross-entropy, mse or bce.",
+        )
+    return Criterion("loss" if "loss" in scalars else scalars[0])
+
+
+def _before_sigmoid(output: Tensor) -> Tensor | None:
+    if output.operator == "Sigmoid":
+        return first(output)
+    if output.operator not in ("Reshape", "Transpose") or (scores := _before_sigmoid(first(output))) is None:
+        return None
+    order = output.attributes.get("perm")
+    return transpose(scores, order) if order else reshape(scores, output.shape)

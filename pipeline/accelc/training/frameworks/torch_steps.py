@@ -1,0 +1,113 @@
+"""Steps in PyTorch itself. This needs only PyTorch and NumPy, since it runs in vendors' environments too."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from accelc.runtime.errors import InputError
+from accelc.runtime.tensors import Array, Arrays
+from accelc.runtime.training.check import Observations, Steps, observe
+from accelc.runtime.training.recipe import LABELS
+from accelc.training.frameworks.base import TIMING_LR, Lesson, fitted
+
+
+class TorchReference:
+    def __init__(
+        self,
+        state: Mapping[str, Tensor],
+        forward: Callable[[dict[str, Tensor]], Tensor],
+        lesson: Lesson,
+        device: Any = "cpu",
+    ) -> None:
+        """`forward` computes, from the tensors of `state`, the output that the loss reads."""
+        self._state, self._forward, self._lesson, self._device = state, forward, lesson, torch.device(device)
+        self._trained = {name: state[name] for name in lesson.trained}
+        for tensor in state.values():
+            tensor.requires_grad_(any(tensor is other for other in self._trained.values()))
+
+    def follow(self, weights: Arrays, steps: Steps) -> Observations:
+        optimizer, losses = self._start(weights), []
+        for number, (batch, lr) in enumerate(steps, 1):
+            with _GivenNoise(self._lesson.noise(number)):
+                loss = self._loss(batch)
+            losses.append(self._update(optimizer, loss, lr))
+            if number == 1:
+                gradients = _arrays({name: weight.grad for name, weight in self._trained.items()}, weights)
+                statistics = _arrays({name: self._state[name] for name in self._lesson.statistics}, weights)
+        return observe(losses, gradients, statistics, weights, _arrays(self._trained, weights))
+
+    def stepping(self, weights: Arrays, batch: Arrays) -> Callable[[], float]:
+        optimizer = self._start(weights)
+        return lambda: self._update(optimizer, self._loss(batch), TIMING_LR)
+
+    def _start(self, weights: Arrays) -> torch.optim.Optimizer:
+        with torch.no_grad():
+            for name in self._state.keys() & weights.keys():
+                self._state[name].copy_(torch.tensor(weights[name]))
+        recipe = self._lesson.recipe
+        kinds: dict[str, Callable[..., torch.optim.Optimizer]] = {
+            "sgd": partial(torch.optim.SGD, momentum=recipe.momentum),
+            "rmsprop": partial(torch.optim.RMSprop, momentum=recipe.momentum),
+            "adam": partial(torch.optim.Adam, betas=(recipe.momentum, 0.999)),
+            "adamw": partial(torch.optim.AdamW, betas=(recipe.momentum, 0.999)),
+        }
+        return kinds[recipe.optimizer](self._trained.values(), lr=recipe.lr, weight_decay=recipe.weight_decay)
+
+    def _loss(self, batch: Arrays) -> Tensor:
+        tensors = {name: torch.tensor(array).to(self._device) for name, array in batch.items()}
+        criterion, kind = self._lesson.criterion, self._lesson.recipe.loss
+        if kind == "model":
+            return self._forward(tensors).reshape(())
+        labels = tensors.pop(LABELS)
+        output = self._forward(tensors)
+        if criterion.class_axis is not None:
+            scores = output.movedim(criterion.class_axis, -1).flatten(0, -2)
+            return functional.cross_entropy(scores.log() if criterion.probabilities else scores, labels.flatten())
+        if kind == "mse":
+            return functional.mse_loss(output, labels.reshape(output.shape))
+        if criterion.probabilities:
+            return functional.binary_cross_entropy(output, labels.reshape(output.shape))
+        return functional.binary_cross_entropy_with_logits(output, labels.reshape(output.shape))
+
+    def _update(self, optimizer: torch.optim.Optimizer, loss: Tensor, lr: float) -> float:
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.zero_grad()
+        torch.autograd.backward(loss)
+        optimizer.step()
+        weights = [weight.detach() for weight in self._trained.values()]
+        if clip := self._lesson.recipe.clip:
+            for weight in weights:
+                weight.clamp_(-clip, clip)
+        if self._device.type != "cpu":  # torch-directml has no other way to wait for the update
+            weights[-1].flatten()[0].item()
+        return loss.item()
+
+
+class _GivenNoise(TorchDispatchMode):
+    """On the CPU every kind of dropout, that inside attention too, comes down to these few calls."""
+
+    def __init__(self, noise: Sequence[Array]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._noise = iter(noise)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, aten = func(*args, **(kwargs or {})), torch.ops.aten
+        if func in (aten.bernoulli_.float, aten.bernoulli.p):
+            return result.copy_(self._next(result) < (args[1] if len(args) > 1 else 0.5))
+        if func in (aten.rand.default, aten.rand_like.default):
+            return result.copy_(self._next(result))
+        return result
+
+    def _next(self, like: Tensor) -> Tensor:
+        if (noise := next(self._noise, None)) is None:
+            raise InputError("The model draws random numbers in a way that its exported graph does not show.")
+        return torch.tensor(fitted(noise, tuple(like.shape)))
+
+
+def _arrays(tensors: Mapping[str, Tensor | None], like: Arrays) -> dict[str, Array]:
+    return {name: like[name] * 0 if item is None else item.numpy(force=True).copy() for name, item in tensors.items()}

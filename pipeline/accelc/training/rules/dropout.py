@@ -1,0 +1,41 @@
+"""Dropout and stochastic depth, on the numbers of `accelc.training.noise`."""
+
+from accelc.runtime.training.recipe import SEED, SEED_LENGTH, SEED_MODULUS
+from accelc.training.algebra import above, matmul, swapped
+from accelc.training.noise import key_tables
+from accelc.training.rules.base import Call, Scene, definition_of
+from accelc.training.symbols import Dims, Tensor, constant, elementwise, reshape
+
+
+@definition_of("Dropout")
+def _dropout(call: Call) -> Tensor:
+    kept: float = 1 - call.known(1, 0.5) if call.known(2, False) else 1
+    if kept in (0, 1):
+        return call[0] * kept
+    return call[0] * (above(kept, _uniform(call.scene, call[0].shape)) / kept)
+
+
+@definition_of("Bernoulli")
+def _bernoulli(call: Call) -> Tensor:
+    return above(call[0], _uniform(call.scene, call[0].shape))
+
+
+@definition_of("RandomUniform", "RandomUniformLike")
+def _random_uniform(call: Call) -> Tensor:
+    low, high = call.get("low", 0.0), call.get("high", 1.0)
+    drawn: Tensor = _uniform(call.scene, call.unchanged().shape) * (high - low)
+    return drawn + low if low else drawn
+
+
+def _uniform(scene: Scene, shape: Dims) -> Tensor:
+    seed = reshape(Tensor((SEED_LENGTH,), name=SEED), (-1, 1))
+    rows, columns = (
+        reshape(_fraction(matmul(constant(table.reshape(-1, SEED_LENGTH) / SEED_MODULUS), seed)), (-1, SEED_LENGTH))
+        for table in key_tables(len(scene.draws), shape)
+    )
+    scene.draws.append(shape)
+    return reshape(_fraction(matmul(rows * SEED_MODULUS, swapped(columns))), shape)
+
+
+def _fraction(x: Tensor) -> Tensor:
+    return x - elementwise("Floor", x)

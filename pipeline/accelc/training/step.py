@@ -1,0 +1,86 @@
+"""Joins forward pass, loss, backward pass and optimiser into one graph."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from accelc.runtime.errors import InputError
+from accelc.runtime.tensors import TensorSpec
+from accelc.runtime.training.recipe import LOSS, NEXT, ROWS, WEIGHT, Recipe
+from accelc.runtime.training.record import Criterion
+from accelc.training import optimizers
+from accelc.training.backward import gradients
+from accelc.training.criteria import choose_criterion, loss_of
+from accelc.training.emitting import emit
+from accelc.training.network import Network
+from accelc.training.rules.base import Scene
+from accelc.training.symbols import FLOAT, Dims, Tensor, reshape
+from accelc.training.tracing import trace
+
+
+@dataclass(frozen=True)
+class Step:
+    model: ir.Model
+    criterion: Criterion
+    trained: tuple[str, ...]
+    updates: dict[str, int]
+    """How many times a step updates each running statistic."""
+    draws: tuple[Dims, ...]
+    fewest_rows: int
+
+
+def build_step(network: Network, recipe: Recipe, batch: int, patches: bool = False) -> Step:
+    """Raises `InputError`, naming the operators, if some have no gradient rule."""
+    weights, scene = _weights(network), _scene(network, recipe, batch)
+    scene.patches = patches
+    outputs = trace(network.model, weights, scene)
+    inputs = [
+        TensorSpec(str(value.name), value.shape.numpy(), FLOAT) for value in network.model.graph.inputs if value.shape
+    ]
+    criterion = choose_criterion(recipe, inputs, outputs, batch)
+    loss = loss_of(recipe, criterion, outputs, scene)
+    names = {weights[name]: name for name in network.unfrozen(recipe.freeze) if name in weights}
+    found = gradients(loss, optimizers.gradient_of_loss(recipe), list(names))
+    if not found:
+        raise InputError(
+            "There is nothing to train: the loss depends on no float32 weight that is free to change.",
+            "Look at --freeze, and at what the model itself freezes.",
+        )
+    state = {name: updates[-1] for name, updates in scene.statistics.items()}
+    for weight, gradient in found.items():
+        state |= optimizers.update(recipe, names[weight], weight, gradient)
+    return Step(
+        emit({LOSS: reshape(loss, (1,)), **{NEXT + name: tensor for name, tensor in state.items()}}),
+        criterion,
+        tuple(names[weight] for weight in found),
+        {name.removeprefix(WEIGHT): len(updates) for name, updates in scene.statistics.items()},
+        tuple(scene.draws),
+        scene.fewest_rows,
+    )
+
+
+def build_forward(network: Network, recipe: Recipe, batch: int, criterion: Criterion) -> ir.Model:
+    """The model's own operators and the loss, with the weights as inputs."""
+    scene = _scene(network, recipe, batch)
+    outputs = trace(network.model, _weights(network), scene, for_gradients=False)
+    if criterion.output not in outputs:  # a model may give its loss only while it trains
+        return emit(outputs)
+    return emit({LOSS: reshape(loss_of(recipe, criterion, outputs, scene), (1,)), **outputs})
+
+
+def _weights(network: Network) -> dict[str, Tensor]:
+    tensors = {
+        name: Tensor(array.shape, name=WEIGHT + name)
+        for name, array in network.weights.items()
+        if array.dtype == FLOAT and name not in network.aliases
+    }
+    return tensors | {alias: tensors[name] for alias, name in network.aliases.items() if name in tensors}
+
+
+def _scene(network: Network, recipe: Recipe, batch: int) -> Scene:
+    return Scene(
+        Tensor((batch,), name=ROWS),
+        momenta={WEIGHT + name: momentum for name, momentum in network.momenta.items()},
+        unbiased=not recipe.keras,
+        padding_rows={WEIGHT + name: row for name, row in network.padding_rows.items()},
+    )

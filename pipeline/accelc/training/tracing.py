@@ -1,0 +1,73 @@
+"""Replays a model's graph on symbolic tensors."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import onnx_ir as ir
+
+from accelc.graph.canonical import OPSET
+from accelc.runtime.errors import InputError
+from accelc.training.rules import DEFINITIONS
+from accelc.training.rules.base import Call, Scene, cannot_train
+from accelc.training.symbols import Tensor, UnknownShapeError, apply_for_several, constant
+
+_ALWAYS_DEFINED = (
+    *("ReduceSum", "ReduceMean", "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"),  # they leave rows out
+    *("Dropout", "Bernoulli", "RandomUniform", "RandomUniformLike"),
+    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),  # a loss looks through them
+)
+_NEVER = ("RandomNormal", "RandomNormalLike", "Multinomial", "If", "Loop", "Scan")
+
+
+def trace(
+    model: ir.Model, weights: Mapping[str, Tensor], scene: Scene, *, for_gradients: bool = True
+) -> dict[str, Tensor]:
+    """The outputs by name. Without `for_gradients`, operators stay as the model has them wherever they can."""
+    if (opset := model.opset_imports[""]) != OPSET:
+        raise InputError(f"Only a model that converts to opset {OPSET} can be trained, and this stays at {opset}.")
+    if foreign := {node.op_type for node in model.graph if node.domain or node.op_type in _NEVER}:
+        raise cannot_train(sorted(foreign))
+    tensors = {value: _placeholder(value) for value in model.graph.inputs}
+    scene.batched.update(tensors.values())
+    for name, value in model.graph.initializers.items():
+        if value.const_value is not None:
+            tensors[value] = weights.get(name) or constant(value.const_value.numpy(), value.const_value.dtype.numpy())
+    for node in model.graph:
+        inputs = [value and tensors[value] for value in node.inputs]
+        call = Call(node.op_type, inputs, _attributes(node), scene, len(node.outputs))
+        results = _results(call, DEFINITIONS if for_gradients else _ALWAYS_DEFINED)
+        if any(value.uses() or value.is_graph_output() for value in node.outputs[len(results) :]):
+            raise cannot_train([f"the further outputs of {node.op_type}"])
+        tensors.update(zip(node.outputs, results, strict=False))
+        if not scene.batched.isdisjoint(inputs):
+            scene.batched.update(results)
+    return {str(value.name): tensors[value] for value in model.graph.outputs}
+
+
+def _placeholder(value: ir.Value) -> Tensor:
+    if value.shape is None or value.dtype is None or not value.shape.is_static():
+        raise InputError(f"Training needs fixed shapes, and input {value.name!r} has none.", "Fix it with --shape.")
+    return Tensor(value.shape.numpy(), value.dtype.numpy(), name=value.name)
+
+
+def _attributes(node: ir.Node) -> dict[str, object]:
+    return {
+        name: ir.serde.serialize_tensor(item.value) if item.type == ir.AttributeType.TENSOR else item.value
+        for name, item in node.attributes.items()
+    }
+
+
+def _results(call: Call, defined: Collection[str]) -> Sequence[Tensor]:
+    try:
+        if call.operator in defined:
+            results = DEFINITIONS[call.operator](call)
+            return [results] if isinstance(results, Tensor) else results
+        if call.operator == "BatchNormalization" and call[3].name in call.scene.momenta:
+            return apply_for_several(call.operator, call.inputs, call.attributes | {"training_mode": 1}, 3)
+        if call.results == 1:
+            return [call.unchanged()]
+        return apply_for_several(call.operator, call.inputs, call.attributes, call.results)
+    except UnknownShapeError as error:
+        raise InputError(
+            f"accelc cannot train this model: the size of what {error} gives depends on the data.",
+            "A step has fixed shapes. Mask the values that you do not want, in place of selecting the others.",
+        ) from error

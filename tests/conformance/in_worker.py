@@ -1,0 +1,21 @@
+"""What the suite does beside a runner, in its worker. That may be a Python with only NumPy and one engine."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+
+def run_twice(loaded, first, second):
+    return loaded.runner.run(first), loaded.runner.run(second)
+
+
+def run_in_threads(loaded, all_feeds):
+    with ThreadPoolExecutor(4) as pool:
+        return list(pool.map(loaded.runner.run, all_feeds))
+
+
+def feed_back(loaded, x, steps):
+    """Every step's output, all of them read only at the end."""
+    runner = loaded.runner
+    buffers = [runner.upload(x)]
+    for _ in range(steps):
+        buffers.append(runner.run_on_device({"x": buffers[-1]})["y"])
+    return [runner.download(buffer) for buffer in buffers]

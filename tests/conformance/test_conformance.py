@@ -1,0 +1,86 @@
+"""What every provider of every target must do. With the hardware, run: pytest --target T"""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import accelc
+from accelc.targets.registry import parse_target
+from conformance import in_worker
+from conformance.models import ATTENTION, CONVOLUTIONAL, DYNAMIC
+
+
+def test_a_convolutional_network_is_right_and_stays_on_the_device(rig):
+    first, second = CONVOLUTIONAL.feeds(1), CONVOLUTIONAL.feeds(2)
+    with rig.load(CONVOLUTIONAL) as runner:
+        # Both come back only after the second call, which must not have touched the first one's result.
+        earlier, later = runner.loaded.call(in_worker.run_twice, first, second)
+        assert runner.cpu_nodes() == {}
+    CONVOLUTIONAL.assert_right(earlier, first)
+    CONVOLUTIONAL.assert_right(later, second)
+
+
+def test_attention_is_right_and_stays_on_the_device(rig):
+    with rig.load(ATTENTION) as runner:
+        for seed in range(3):
+            ATTENTION.assert_right(runner.run(ATTENTION.feeds(seed)), ATTENTION.feeds(seed))
+        assert runner.cpu_nodes() == {}
+
+
+def test_calls_of_different_sizes_from_several_threads_get_their_own_results(rig):
+    all_feeds = [DYNAMIC.feeds(seed, size=1 + seed % 2) for seed in range(12)]
+    with rig.load(DYNAMIC) as runner:
+        results = runner.loaded.call(in_worker.run_in_threads, all_feeds)
+    for outputs, feeds in zip(results, all_feeds, strict=True):
+        DYNAMIC.assert_right(outputs, feeds)
+
+
+def test_outputs_can_be_fed_back_on_the_device_and_stay_as_they_were(rig):
+    x = DYNAMIC.feeds(size=2)["x"]
+    with rig.load(DYNAMIC) as runner:
+        steps = runner.loaded.call(in_worker.feed_back, x, 4)
+    np.testing.assert_array_equal(steps[0], x)
+    for before, after in zip(steps, steps[1:], strict=False):
+        DYNAMIC.assert_right({"y": after}, {"x": before})
+
+
+def _with_all(space, wanted):
+    candidate = space.default
+    for tweak in filter(wanted, space.tweaks):
+        candidate = tweak.applied_to(candidate)
+    short_search = {"beam_seconds": 2} if "beam_seconds" in candidate.settings else {}
+    return replace(candidate, settings=candidate.settings | short_search)
+
+
+def test_tweaks_are_right_and_so_is_a_start_from_what_they_saved(rig, tmp_path):
+    candidate = _with_all(rig.space(CONVOLUTIONAL), lambda tweak: "graph_capture" not in tweak.settings)
+    feeds = CONVOLUTIONAL.feeds()
+    with rig.load(CONVOLUTIONAL, candidate) as runner:
+        CONVOLUTIONAL.assert_right(runner.run(feeds), feeds)
+        caches = runner.save_caches(tmp_path)
+    if caches:
+        with rig.load(CONVOLUTIONAL, candidate, caches) as runner:
+            CONVOLUTIONAL.assert_right(runner.run(feeds), feeds)
+
+
+def test_a_captured_graph_sees_each_calls_inputs(rig):
+    space = rig.space(CONVOLUTIONAL)
+    candidate = _with_all(space, lambda tweak: "graph_capture" in tweak.settings)
+    if candidate == space.default:
+        pytest.skip("This provider has no graph capture here.")
+    with rig.load(CONVOLUTIONAL, candidate) as runner:
+        for seed in range(5):  # providers record on the second or third call
+            CONVOLUTIONAL.assert_right(runner.run(CONVOLUTIONAL.feeds(seed)), CONVOLUTIONAL.feeds(seed))
+
+
+def test_a_compiled_artifact_loads_on_its_device(target, look_for):
+    backend = look_for(target).backends[0]
+    model = CONVOLUTIONAL.save("model.onnx")
+    artifact = accelc.compile(model, target=target, engine=backend.route.engine, budget=0, out="artifact")
+    (variant,) = artifact.manifest.variants
+    assert (variant.status, variant.tuned_on, variant.cpu_nodes) == ("tuned", backend.device, ())
+
+    with accelc.load("artifact", target=target) as session:
+        assert session.target == parse_target(target)[0].name
+        CONVOLUTIONAL.assert_right(session.run(CONVOLUTIONAL.feeds()), CONVOLUTIONAL.feeds())

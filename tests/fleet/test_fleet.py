@@ -1,0 +1,219 @@
+"""A real scheduler and real workers, on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from toolkit import ACCELC, assert_dense, cli, has_ended, rows, save_dense, wait_until
+
+import accelc
+from accelc.fleet import connecting
+from accelc.fleet.credentials import full_address, write_credentials
+from accelc.fleet.site import open_fleet
+from accelc.measure.machine import usable_processors
+from accelc.targets.cpu import CPU
+
+two_cores = pytest.mark.skipif(
+    sys.platform != "linux" or len(usable_processors()) < 2, reason="each worker is pinned to a core of its own"
+)
+pytestmark = pytest.mark.xdist_group("fleet")
+
+
+class Cluster:
+    def __init__(self, folder, stack):
+        self.folder, self.stack, self.keys = folder, stack, folder / "keys"
+        write_credentials(self.keys)
+        self.scheduler = self.start("serve", "127.0.0.1:0")
+        self.address = self.announcement(self.scheduler)["address"]
+
+    def start(self, verb, address, core=None, home="home"):
+        process = subprocess.Popen(
+            [*ACCELC, "fleet", verb, address, "--credentials", self.keys, "--json"],
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"ACCELC_HOME": str(self.folder / home)},
+            preexec_fn=None if core is None else lambda: os.sched_setaffinity(0, [usable_processors()[core]]),
+        )
+        self.stack.enter_context(process)
+        self.stack.callback(process.kill)
+        return process
+
+    def join(self, *cores):
+        workers = [self.start("join", self.address, core, f"home{core}") for core in cores]
+        return {self.announcement(worker)["id"]: worker for worker in workers}
+
+    @staticmethod
+    def announcement(process):
+        return json.loads("".join(iter(process.stdout.readline, "}\n")) + "}") if process.stdout.buffer.peek(1) else {}
+
+    def compile(self, model, **options):
+        defaults = {"target": "cpu", "engine": "ort", "budget": "1h", "fleet": self.address, "credentials": self.keys}
+        return accelc.compile(model, **defaults | options)
+
+
+@contextmanager
+def running_cluster(folder):
+    with ExitStack() as stack:
+        yield Cluster(folder, stack)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with running_cluster(tmp_path_factory.mktemp("fleet")) as shared:
+        shared.workers = shared.join(0, 1)
+        yield shared
+
+
+def trials():
+    lines = [line for path in Path("tuning_logs/cpu").glob("*.jsonl") for line in path.read_text().splitlines()]
+    return [json.loads(line) for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("text", "address"),
+    [("lab-1", "tls://lab-1:8786"), (" TCP://10.1.1.1:9/ ", "tcp://10.1.1.1:9"), ("[::1]:80", "tls://[::1]:80")],
+)
+def test_addresses_mean_tls_unless_they_say_otherwise(text, address):
+    assert full_address(text) == address
+
+
+@given(st.text("tlscp:/[].0129a ", max_size=14))
+def test_any_text_is_an_address_or_a_clear_error(text):
+    try:
+        address = full_address(text)
+    except accelc.InputError as error:
+        address = error.message
+    assert repr(text) in address or full_address(address) == address
+
+
+def test_credentials_are_private_and_never_overwritten():
+    assert cli("fleet", "init", "keys").returncode == 0
+    before = Path("keys/client.pem").read_bytes()
+    assert os.name == "nt" or Path("keys/client.pem").stat().st_mode & 0o077 == 0
+    assert cli("fleet", "init", "keys").returncode == 2
+    assert Path("keys/client.pem").read_bytes() == before
+
+
+def test_a_single_machine_imports_none_of_it():
+    program = "import sys, accelc.cli, accelc.compiling, accelc.bench.running; print(*sys.modules)"
+    assert not {"distributed", "dask"} & set(
+        subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    )
+
+
+@two_cores
+def test_status_lists_machines_and_each_process_listens_on_its_own_port_alone(cluster):
+    machines = json.loads(cli("fleet", "status", cluster.address, "--credentials", cluster.keys, "--json").stdout)
+    assert {machine["id"] for machine in machines["machines"]} == set(cluster.workers)
+    assert all(machine["targets"][0]["available"] for machine in machines["machines"])
+    for process in (cluster.scheduler, *cluster.workers.values()):
+        assert [link.status for link in psutil.Process(process.pid).net_connections()].count("LISTEN") == 1
+
+
+@two_cores
+@pytest.mark.parametrize("how", ["none", "plain", "another fleet's"])
+def test_a_client_without_the_credentials_is_refused(cluster, monkeypatch, how):
+    monkeypatch.setattr(connecting, "CONNECT_SECONDS", 1)
+    address, keys = cluster.address, None
+    if how == "plain":
+        address = address.replace("tls:", "tcp:")
+    elif how != "none":
+        keys = write_credentials(Path("other"))[0].parent
+        (keys / "ca.pem").write_bytes((cluster.keys / "ca.pem").read_bytes())  # so it is the scheduler that refuses
+    with pytest.raises(accelc.AccelcError, match="credentials"), open_fleet(address, keys):
+        pass
+
+
+@two_cores
+def test_trials_spread_and_the_final_race_runs_on_one_machine(cluster):
+    artifact = cluster.compile(save_dense("dense.onnx"), engine=None, budget="14s")
+    measurements = artifact.variants[0].measurements
+    assert measurements.machine in cluster.workers
+    assert measurements.framework is None  # it is on the caller's machine
+    challengers = [
+        json.dumps(trial["candidate"]) for trial in trials() if trial["candidate"]["settings"] and trial["speedup"]
+    ]
+    assert len(challengers) == len(set(challengers)) > 0
+    with pytest.warns(accelc.AccelcWarning, match="cores was 1"):
+        assert_dense(artifact.load().run({"x": rows(2)}), rows(2))
+
+
+@two_cores
+def test_weights_travel_once_and_a_machine_serves_one_run_at_a_time(cluster):
+    Path("weights").write_bytes(os.urandom(5 << 20))
+    files = {"weights": accelc.files.File.at(Path("weights"))}
+    with open_fleet(cluster.address, cluster.keys) as ours, open_fleet(cluster.address, cluster.keys) as theirs:
+        member, rival = ours.members[0], theirs.members[0]
+        assert member.claim()
+        with member.held():
+            assert not rival.claim()
+            for _ in range(2):
+                with member.survey(CPU, None).backends[0].interpreter.start(60) as worker:
+                    worker.put(files)
+                    assert worker.get("weights", Path("back")).sha256 == files["weights"].sha256
+        assert member.bytes_sent == 5 << 20
+        assert rival.claim()
+        rival.abandon()
+
+
+@two_cores
+def test_bench_gives_one_table_with_no_ratio_across_machines(cluster):
+    fleet = ["--fleet", cluster.address, "--credentials", cluster.keys]
+    done = cli("bench", save_dense("dense.onnx"), "-t", "cpu", "--engine", "ort", "--json", *fleet)
+    source, *remote = json.loads(done.stdout)["results"]
+    assert source["label"] == "source"
+    assert {row["machine"]["id"] for row in remote} == set(cluster.workers)
+    assert all(row["status"] == "ok" and "over_framework" not in row for row in remote)
+
+
+@two_cores
+def test_a_target_that_no_machine_has_is_refused(cluster):
+    with pytest.raises(accelc.UnavailableError, match="No machine in the fleet has dml"):
+        cluster.compile("resnet", target="dml")
+
+
+@two_cores
+def test_mismatched_versions_are_named(cluster, monkeypatch):
+    monkeypatch.setattr(accelc, "__version__", "99")
+    with pytest.raises(accelc.UnavailableError, match=r"has accelc 0\..*this machine has 99"):
+        cluster.compile("resnet")
+
+
+def kill_after_first_trial(process):
+    """Gives the processes that it had started."""
+    family = []
+
+    def strike():
+        wait_until(trials)
+        family.extend(psutil.Process(process.pid).children(recursive=True))
+        process.kill()
+
+    threading.Thread(target=strike, daemon=True).start()
+    return family
+
+
+@two_cores
+def test_work_moves_when_a_worker_is_killed_and_a_lost_scheduler_is_named(cluster):
+    """The last to use the shared cluster, which it destroys."""
+    victim, survivor = cluster.workers
+    family = kill_after_first_trial(cluster.workers[victim])
+    with pytest.warns(accelc.AccelcWarning, match="is lost"):
+        variant = cluster.compile(save_dense("dense.onnx")).variants[0]
+    assert variant.measurements.machine == survivor
+    assert {trial["status"] for trial in trials()} == {"ok"}
+    assert len({json.dumps(trial["candidate"]) for trial in trials()}) == 4
+    wait_until(lambda: all(map(has_ended, family)))
+
+    Path("tuning_logs").rename("earlier")
+    kill_after_first_trial(cluster.scheduler)
+    with pytest.raises(accelc.UnavailableError, match="scheduler is lost"):
+        cluster.compile(save_dense("dense.onnx"))
+    assert {trial["status"] for trial in trials()} == {"ok"}

@@ -1,0 +1,58 @@
+"""`pytest --target T` runs the conformance suite on this machine's own T. Other runs use the software devices."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from accelc.runtime.errors import AccelcError
+from accelc.targets.registry import parse_target
+from accelc.workers.environments import register
+
+DEVICES = "ACCELC_TEST_DEVICES"
+"""Where `.ci/devices` has put them. While it is set, a missing one fails instead of skipping."""
+
+_CONFORMANCE = Path(__file__).parent / "conformance"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--target", action="append", help="run only the conformance suite, on this target, such as dml:1")
+
+
+def pytest_configure(config):
+    try:
+        for name in config.getoption("--target") or ():
+            parse_target(name)
+    except AccelcError as error:
+        raise pytest.UsageError(str(error)) from error
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_needed = collection_path.is_relative_to(_CONFORMANCE) or _CONFORMANCE.is_relative_to(collection_path)
+    return True if config.getoption("--target") and not is_needed else None
+
+
+def missing(reason):
+    if DEVICES in os.environ:
+        pytest.fail(f"{reason} ({DEVICES} is set, so it is required)", pytrace=False)
+    pytest.skip(f'{reason} To get it, run: eval "$(.ci/devices)"')
+
+
+def installed(name):
+    """A file or folder that `.ci/devices` makes."""
+    if DEVICES not in os.environ or not (path := Path(os.environ[DEVICES], name)).exists():
+        missing(f"There is no {name}.")
+    return path
+
+
+@pytest.fixture
+def own_home(tmp_path, monkeypatch):
+    """A data folder without environments, which the test may fill."""
+    monkeypatch.setenv("ACCELC_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def directml(own_home):
+    """The real DirectML provider, in a Windows Python under Wine."""
+    register("dml", "dml", installed("windows/python"))

@@ -1,0 +1,70 @@
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+from accelc.engines.tvm.space import cpu_space
+from accelc.runtime.runner import Plan
+from accelc.runtime.runners.tvm import TvmRunner
+from accelc.runtime.runners.tvm_native import import_without_torch
+
+import_without_torch("tvm")
+
+
+@dataclass
+class Workshop:
+    """Makes small graphs from ONNX's text form, compiles them, and compares them with ONNX's NumPy reference."""
+
+    folder: Path
+    random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+    space = cpu_space(TvmRunner.devices("llvm")[0])
+
+    def floats(self, *shape):
+        return self.random.standard_normal(shape).astype(np.float32)
+
+    def graph(self, body, feeds, constants=None, outputs="y"):
+        header = '<ir_version: 10, opset_import: ["": 20, "custom": 1]>'
+        model = onnx.parser.parse_model(f"{header} test () => () {{ {body} }}")
+        for name, array in feeds.items():
+            kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, array.shape))
+        for name, array in (constants or {}).items():
+            model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs.split())
+        path = self.folder / "graph.onnx"
+        onnx.save(onnx.shape_inference.infer_shapes(model), path)
+        return path
+
+    def plan(self, files, threads=2):
+        names = {role: path.name for role, path in files.items()}
+        return Plan("tvm", "llvm", "graph.onnx", settings={"threads": threads}, files=names)
+
+    def build(self, graph, records=()):
+        return self.space.compiler.build(graph, self.space.default, records, self.folder)
+
+    def load(self, files, threads=2):
+        return TvmRunner(self.folder, self.plan(files, threads))
+
+    def compare(self, graph, files, feeds):
+        expected = ReferenceEvaluator(str(graph)).run(None, feeds)
+        results = self.load(files).run(feeds).values()
+        for result, wanted in zip(results, expected, strict=True):
+            largest = np.abs(wanted[np.isfinite(wanted)].astype(float)).max()
+            np.testing.assert_allclose(result, wanted, rtol=0, atol=3e-5 * largest, strict=True)
+
+    def check(self, body, feeds, constants=None, outputs="y"):
+        """Also gives the names of the kernels' classes, in order."""
+        from accelc.engines.tvm.lowering import lower
+
+        graph = self.graph(body, feeds, constants, outputs)
+        self.compare(graph, self.build(graph), feeds)
+        return [type(step.kernel).__name__ for step in lower(graph).steps]
+
+
+@pytest.fixture
+def workshop(tmp_path):
+    return Workshop(tmp_path)

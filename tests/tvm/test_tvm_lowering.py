@@ -1,0 +1,146 @@
+"""Graphs become few kernels, give the right results, or are refused by name."""
+
+import numpy as np
+import onnx
+import pytest
+
+from accelc.engines.tvm.memory import plan_arena
+from accelc.engines.tvm.views import Block, View
+from accelc.runtime.errors import EngineError
+
+
+def test_a_residual_block_is_one_kernel_a_convolution_with_no_copies_between(workshop):
+    body = """
+        a = Conv<pads=[1, 1, 1, 1]>(x, stem) r = Relu(a)
+        b = Conv<pads=[1, 1, 1, 1]>(r, w) n = BatchNormalization(b, gain, shift, shift, variance)
+        s = Add(n, r) c = Clip(s, low, high)
+        g = GlobalAveragePool(c) f = Flatten(g) y = Gemm(f, dense)"""
+    constants = {
+        "stem": workshop.floats(20, 3, 3, 3),
+        "w": workshop.floats(20, 20, 3, 3) / 20,
+        "gain": workshop.floats(20),
+        "shift": workshop.floats(20),
+        "variance": 1 + workshop.floats(20) ** 2,
+        "dense": workshop.floats(20, 7),
+        "low": np.float32(0),
+        "high": np.float32(6),
+    }
+    kernels = workshop.check(body, {"x": workshop.floats(2, 3, 9, 9)}, constants)
+    assert kernels == ["Convolution", "Convolution", "Mean", "Product"]
+
+
+def test_a_value_that_is_needed_elsewhere_is_not_fused_away(workshop):
+    body = "p = MatMul(x, w) r = Relu(p) s = Sigmoid(r) y = Mul(r, s) z = MatMul(r, w)"
+    kernels = workshop.check(body, {"x": workshop.floats(5, 9)}, {"w": workshop.floats(9, 9)}, outputs="y z p")
+    assert kernels == ["Product", "Map", "Map", "Product"]
+
+
+def test_results_go_straight_into_their_concatenation(workshop):
+    body = """
+        a = Conv(x, first) r = Relu(a) b = Conv<pads=[1, 1, 1, 1]>(r, second)
+        c = Concat<axis=1>(b, r) p = MaxPool<kernel_shape=[2, 2]>(c) y = GlobalAveragePool(p)"""
+    constants = {"first": workshop.floats(18, 3, 1, 1), "second": workshop.floats(7, 18, 3, 3)}
+    kernels = workshop.check(body, {"x": workshop.floats(2, 3, 10, 9)}, constants)
+    assert kernels == ["Convolution", "Convolution", "Channelwise", "Mean"]
+
+
+def test_attention_with_a_fully_masked_row_gives_zeros_for_it(workshop):
+    body = """
+        parts = Reshape(x, heads) t = Transpose<perm=[2, 0, 3, 1, 4]>(parts)
+        q = Gather(t, first) k = Gather(t, second) v = Gather(t, last) kt = Transpose<perm=[0, 1, 3, 2]>(k)
+        qs = Mul(q, scale) ks = Mul(kt, scale) scores = MatMul(qs, ks)
+        bias = Where(mask, zero, never) masked = Add(scores, bias) p = Softmax(masked)
+        empty = IsNaN(p) weights = Where(empty, zero, p) mixed = MatMul(weights, v)
+        back = Transpose<perm=[0, 2, 1, 3]>(mixed) y = Reshape(back, merged)"""
+    constants = {"heads": [2, 11, 3, 4, 8], "merged": [2, 11, 32], "first": 0, "second": 1, "last": -1}
+    constants |= {"scale": np.float32(0.6), "zero": np.float32(0), "never": np.float32(-np.inf)}
+    feeds = {"x": workshop.floats(2, 11, 96), "mask": np.tri(11, k=-1, dtype=bool)}
+    with np.errstate(invalid="ignore"):
+        kernels = workshop.check(body, feeds, constants)
+    assert kernels.count("Product") == 2
+    assert "Imported" not in kernels
+
+
+def test_moving_elements_gives_what_numpy_gives(workshop):
+    body = """
+        t = Transpose<perm=[0, 2, 3, 1]>(x) a, b = Split<axis=3, num_outputs=2>(t)
+        c = Concat<axis=-1>(b, a, b) s = Slice(c, starts, ends, axes, steps) y = Flatten(s)
+        z = Resize<mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor">(x, "", scales)
+        e = Expand(flags, wide) same = Identity(x) fixed = Identity(starts)"""
+    constants = {"starts": [1, -5], "ends": [99, -1], "axes": [1, -1], "steps": [2, 1], "wide": [3, 4]}
+    constants["scales"] = np.float32([1, 1, 2, 3])
+    feeds = {"x": workshop.floats(2, 7, 6, 5), "flags": np.array([True, False, False, True])}
+    assert set(workshop.check(body, feeds, constants, outputs="y z e same fixed")) == {"Map"}
+
+
+@pytest.mark.parametrize("padding", ["SAME_UPPER", "SAME_LOWER", "VALID"])
+def test_convolution_of_a_sequence_pads_as_asked(workshop, padding):
+    body = f'y = Conv<auto_pad="{padding}">(x, w)'
+    assert "Convolution" in workshop.check(body, {"x": workshop.floats(2, 5, 21)}, {"w": workshop.floats(6, 5, 4)})
+
+
+@pytest.mark.parametrize(
+    ("body", "constants"),
+    [
+        ("y = LogSoftmax<axis=1>(x)", {}),
+        ("y = ArgMax<axis=2>(x)", {}),
+        ('y = Pad<mode="reflect">(x, pads)', {"pads": [0, 0, 1, 2, 0, 0, 2, 1]}),
+        ('y = Resize<mode="linear">(x, "", scales)', {"scales": np.float32([1, 1, 2, 2])}),
+        ("y = InstanceNormalization(x, gain, gain)", {"gain": np.float32([1, 2, 3, 4])}),
+        ("y = ConvTranspose<strides=[2, 2]>(x, w)", {"w": np.arange(72, dtype=np.float32).reshape(4, 2, 3, 3)}),
+        ("y = ReduceMean(x, axes)", {"axes": [-1]}),
+        ("y = CumSum(x, axis)", {"axis": 2}),
+        ("y = Gather<axis=2>(x, rows)", {"rows": [[0, -1], [3, 3]]}),
+        ("b = Greater(x, zero) y = Cast<to=7>(b)", {"zero": np.float32(0)}),
+    ],
+)
+def test_operators_without_a_template_go_through_relax(workshop, body, constants):
+    assert "Imported" in workshop.check(body, {"x": workshop.floats(2, 4, 30, 31)}, constants)
+
+
+@pytest.mark.parametrize(
+    ("body", "operator"),
+    [
+        ("y = Det(x)", "Det"),
+        ("y = custom.Relu(x)", "custom.Relu"),
+        ("y = NonZero(x)", "NonZero"),
+        ("y = Cast<to=10>(x)", "Cast"),
+        ("i = Constant<value_ints=[0, 7]>() y = Gather(x, i)", "Gather"),
+    ],
+)
+def test_an_operator_that_cannot_be_compiled_is_named(workshop, body, operator):
+    with pytest.raises(EngineError, match=operator):
+        workshop.build(workshop.graph(body, {"x": workshop.floats(2, 3, 3)}))
+
+
+def test_a_dynamic_axis_is_refused_with_the_remedy(workshop):
+    path = workshop.graph("y = Relu(x)", {"x": workshop.floats(2, 3)})
+    model = onnx.load(path)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    onnx.save(model, path)
+    with pytest.raises(EngineError, match=r"(?s)input 'x'.*batch.*--shape"):
+        workshop.build(path)
+
+
+def test_views_reshape_exactly_when_numpy_can_without_a_copy():
+    random = np.random.default_rng(0)
+    shapes = [(24,), (2, 12), (6, 4), (4, 6), (2, 3, 4), (1, 3, 2, 1, 4), (2, 2, 6), (3, 8)]
+    for _ in range(300):
+        before, after = (shapes[number] for number in random.integers(len(shapes), size=2))
+        array, axes = np.arange(24).reshape(before), random.permutation(len(before))
+        view, expected = View.of(array).permuted(axes), array.transpose(axes).reshape(after)
+        assert view.can_reshape(after) == np.shares_memory(array, expected)
+        if view.can_reshape(after):
+            np.testing.assert_array_equal(view.reshaped(after).array(), expected)
+
+
+def test_blocks_share_memory_only_when_they_are_never_alive_together():
+    random = np.random.default_rng(0)
+    blocks = [Block(int(size)) for size in random.integers(1, 5000, 80)]
+    moments = [[block, blocks[max(0, now - random.integers(1, 6))]] for now, block in enumerate(blocks)]
+    offsets = plan_arena(moments)
+    for now in range(len(moments)):
+        alive = {b for past in moments[: now + 1] for b in past} & {b for later in moments[now:] for b in later}
+        ordered = sorted(alive, key=offsets.get)
+        assert all(offsets[low] + low.size <= offsets[high] for low, high in zip(ordered, ordered[1:], strict=False))
+    assert max(offsets.values()) < sum(block.size for block in blocks) / 4

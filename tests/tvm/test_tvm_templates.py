@@ -1,0 +1,150 @@
+"""Each template against NumPy, on seeded awkward shapes, with schedules from all over its search space."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from accelc.engines.tvm.cpu import AVX2, BASELINE, Cpu
+from accelc.engines.tvm.linking import link
+from accelc.engines.tvm.lowering import lower
+from accelc.runtime.devices import cpu_features
+
+HERE = Cpu.here(threads=3)
+NARROWER = AVX2 if AVX2.needs.issubset(cpu_features()) else BASELINE
+# A tiny cache makes small tensors split as large ones do.
+CPUS = [
+    replace(HERE, cache=4096),
+    replace(HERE, instructions=NARROWER, cache=2048),
+    replace(HERE, instructions=BASELINE),
+]
+
+
+def check_schedules(workshop, seed, body, feeds, constants=None, start=None):
+    """Wanders a few steps from each kernel's default schedule, or from the one that `start` picks."""
+    graph, cpu = workshop.graph(body, feeds, constants), CPUS[seed % len(CPUS)]
+    network, schedules = lower(graph), {}
+    for kernel in dict.fromkeys(step.kernel for step in network.steps):
+        schedule = (start and start(kernel, cpu)) or kernel.default(cpu)
+        for _ in range(seed % 4):
+            options = [o for o in kernel.alternatives(schedule, cpu) if o.get("winograd") == schedule.get("winograd")]
+            schedule = options[workshop.random.integers(len(options))] if options else schedule
+        schedules[kernel] = schedule
+    workshop.compare(graph, link(network, schedules, cpu, workshop.folder), feeds)
+    return schedules
+
+
+@pytest.fixture
+def pick(workshop, seed):
+    workshop.random = np.random.default_rng(seed)
+    return lambda *options: options[workshop.random.integers(len(options))]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_direct_convolution_matches_numpy(workshop, seed, pick):
+    groups, channels, filters = pick(1, 1, 1, 3), pick(1, 3, 17, 64), pick(2, 16, 37, 80)
+    size, height, width = (pick(1, 2, 3, 5), pick(1, 3, 4)), pick(9, 12), pick(8, 15)
+    attributes = f"""
+        group={groups}, strides={[pick(1, 2), pick(1, 2, 3)]}, dilations={[pick(1, 2), pick(1, 1, 2)]},
+        pads={[pick(0, 1, 2) * pick(0, 1) for _ in range(4)]}"""
+    feeds = {"x": workshop.floats(pick(1, 2), groups * channels, height, width)}
+    constants = {"w": workshop.floats(groups * filters, channels, *size), "b": workshop.floats(groups * filters)}
+    check_schedules(workshop, seed, f"c = Conv<{attributes}>(x, w, b) y = Relu(c)", feeds, constants)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_winograd_matches_numpy(workshop, seed, pick):
+    side, channels, filters = 2 + seed % 5, pick(16, 19, 40), pick(5, 32, 70, 130)
+    images, height, width, pads = pick(1, 3), pick(3, 7, 12, 19), pick(4, 13, 24), [pick(0, 1, 1, 2) for _ in range(4)]
+    shape = (images, filters, height + pads[0] + pads[2] - 2, width + pads[1] + pads[3] - 2)
+    feeds = {"x": workshop.floats(images, channels, height, width), "skip": workshop.floats(*shape)}
+    constants = {"w": workshop.floats(filters, channels, 3, 3), "b": workshop.floats(filters)}
+
+    def start(kernel, cpu):
+        return next((o for o in kernel.alternatives(kernel.default(cpu), cpu) if o.get("winograd") == side), None)
+
+    body = f"c = Conv<pads={pads}>(x, w, b) s = Add(c, skip) y = Relu(s)"
+    schedules = check_schedules(workshop, seed, body, feeds, constants, start)
+    assert side in [schedule.get("winograd") for schedule in schedules.values()]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_depthwise_convolution_matches_numpy(workshop, seed, pick):
+    channels, side = pick(3, 16, 41), pick(3, 5, 7)
+    attributes = f"group={channels}, strides={[pick(1, 2)] * 2}, pads={[pick(0, side // 2) for _ in range(4)]}"
+    feeds = {"x": workshop.floats(pick(1, 2), channels, pick(7, 10), pick(7, 29, 40))}
+    constants = {"w": workshop.floats(channels, 1, side, side), "b": workshop.floats(channels)}
+    check_schedules(workshop, seed, f"c = Conv<{attributes}>(x, w, b) y = HardSwish(c)", feeds, constants)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_pooling_matches_numpy(workshop, seed, pick):
+    start = ("MaxPool<", "AveragePool<count_include_pad=0,", "AveragePool<count_include_pad=1,")[seed // 2]
+    window = f"kernel_shape=[3, {pick(2, 3)}], strides=[2, {pick(1, 2)}], pads={[pick(0, 1)] * 4}"
+    feeds = {"x": workshop.floats(pick(1, 2), pick(1, 5, 35), pick(6, 10), pick(8, 22))}
+    check_schedules(workshop, seed, f"y = {start} {window}, ceil_mode={int(seed in (1, 3))}>(x)", feeds)
+
+
+def test_a_window_that_hangs_over_the_padding_averages_only_what_it_covers(workshop):
+    """As PyTorch does. ONNX's reference counts the overhang too."""
+    feeds = {"x": np.float32([[[3, 6, 9, 12]]])}
+    pool = "y = AveragePool<kernel_shape=[3], strides=[2], pads=[1, 1], ceil_mode=1, count_include_pad=1>(x)"
+    runner = workshop.load(workshop.build(workshop.graph(pool, feeds)))
+    np.testing.assert_allclose(runner.run(feeds)["y"], [[[9 / 3, 27 / 3, 12 / 2]]])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_dense_layer_matches_numpy(workshop, seed, pick):
+    rows, depth, columns = pick(1, 5, 31, 100), pick(1, 37, 192, 640), pick(1, 10, 100, 257)
+    flip_left, flip_right = pick(0, 1), pick(0, 1)
+    feeds = {"x": workshop.floats(*(rows, depth)[:: 1 - 2 * flip_left])}
+    constants = {"w": workshop.floats(*(depth, columns)[:: 1 - 2 * flip_right]), "b": workshop.floats(columns)}
+    body = f"y = Gemm<transA={flip_left}, transB={flip_right}, alpha=0.5, beta=2.0>(x, w, b)"
+    check_schedules(workshop, seed, body, feeds, constants)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_product_of_two_inputs_matches_numpy(workshop, seed, pick):
+    rows, depth, columns = pick(1, 13, 50), pick(3, 16, 96), pick(7, 64, 83)
+    feeds = {"a": workshop.floats(pick(1, 2), 3, rows, depth), "b": workshop.floats(pick(1, 3), columns, depth)}
+    body = "t = Transpose<perm=[0, 2, 1]>(b) y = MatMul(a, t)"
+    if seed % 2:
+        feeds["b"], body = feeds["b"].transpose(0, 2, 1).copy(), "y = MatMul(a, b)"
+    check_schedules(workshop, seed, body, feeds)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_softmax_and_layer_norm_match_numpy(workshop, seed, pick):
+    length = (3, 64, 197)[seed]
+    feeds = {"x": 5 * workshop.floats(2, 7, length) + 100}
+    constants = {"gain": workshop.floats(length), "shift": workshop.floats(length)}
+    body = "n = LayerNormalization(x, gain, shift) s = Softmax(x) t = Softmax<axis=1>(x) u = Add(n, s) y = Add(u, t)"
+    check_schedules(workshop, seed, body, feeds, constants)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_transposed_convolution_and_global_pooling_match_numpy(workshop, seed, pick):
+    channels, filters, size = pick(3, 20), (5, 64, 75)[seed], [pick(2, 3), 2]
+    feeds = {"x": workshop.floats(2, channels, 5, 7)}
+    constants = {"w": workshop.floats(channels, filters, *size), "b": workshop.floats(filters)}
+    body = f"c = ConvTranspose<strides={size}>(x, w, b) g = GlobalAveragePool(c) y = Mul(c, g)"
+    check_schedules(workshop, seed, body, feeds, constants)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *("Erf(x)", "Exp(x)", "Gelu(x)", 'Gelu<approximate="tanh">(x)', "Sigmoid(x)", "Tanh(x)", "Relu(x)"),
+        *("HardSigmoid(x)", "HardSwish(x)", "LeakyRelu(x)", "Reciprocal(x)", "Abs(x)", "Neg(x)", "Sqrt(x)"),
+    ],
+)
+def test_functions_keep_their_relative_error_small_and_keep_nan(workshop, call):
+    from onnx.reference import ReferenceEvaluator
+
+    magnitudes = np.geomspace(1e-12, 80, 500)
+    feeds = {"x": np.concatenate([magnitudes, -magnitudes, [np.nan, 1e4, -1e4]]).astype(np.float32)}
+    graph = workshop.graph(f"y = {call}", feeds)
+    with np.errstate(all="ignore"):
+        (expected,) = ReferenceEvaluator(str(graph)).run(None, feeds)
+    absolute = 1e-6 if call.startswith(("Gelu", "Hard")) else 0
+    np.testing.assert_allclose(workshop.load(workshop.build(graph)).run(feeds)["y"], expected, 1e-5, absolute)
