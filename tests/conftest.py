@@ -8,7 +8,7 @@ from toolkit import save_dense
 import accelc
 from accelc.measure import timing
 
-#pytest_plugins = ["target_options"]
+pytest_plugins = ["target_options"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
