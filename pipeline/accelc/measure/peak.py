@@ -1,0 +1,104 @@
+"""The most that a device does in practice, which every other rate is a share of."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from accelc.files import File
+from accelc.measure.timing import time_calls
+from accelc.runtime.errors import CheckError
+from accelc.runtime.runner import Plan, runner_class
+from accelc.workers.server import scratch_folder
+
+if TYPE_CHECKING:
+    from accelc.targets.base import Backend
+
+_MATRICES = 4
+_FEWEST_CALLS = 3
+_SECONDS_FOR_EACH = 0.4
+_LONG_ENOUGH_SECONDS = 0.03
+_SQUARES = (512, 1024, 2048, 4096)
+_STREAMED = 4096
+"""The side of matrices that, together, overflow every cache."""
+
+
+@dataclass(frozen=True)
+class Peak:
+    gflops: float
+    """In fp32."""
+    gigabytes_per_second: float | None = None
+
+
+def measure_peak(backend: "Backend", timeout: float) -> Peak:
+    """The fastest of several calls: products of square matrices for arithmetic, and of a row by them for bandwidth.
+
+    The operands stay on the device. `backend` is one whose engine needs no compiler, such as a survey's first.
+    """
+    with TemporaryDirectory(prefix="accelc-") as folder, backend.interpreter.start(timeout) as worker:
+
+        def seconds(rows: int, side: int) -> tuple[float, bool]:
+            name = f"products-{rows}-{side}.onnx"
+            worker.put({name: _save_products(Path(folder, name), rows, side)})
+            plan = Plan(backend.route.engine, backend.route.provider, name, backend.device.index, needs=(name,))
+            return worker.call(_fastest_call, plan, rows, side, _SECONDS_FOR_EACH)
+
+        def rates() -> Iterator[float]:
+            for side in _SQUARES:
+                taken, _ = seconds(side, side)
+                yield 2 * _MATRICES * side**3 / taken
+                if taken > _LONG_ENOUGH_SECONDS:  # the cost of a call no longer matters
+                    return
+
+        peak = Peak(_giga(max(rates())))
+        taken, resident = seconds(1, _STREAMED)
+        bandwidth = 4 * _MATRICES * _STREAMED**2 / taken
+        return replace(peak, gigabytes_per_second=_giga(bandwidth)) if resident else peak
+
+
+def _save_products(path: Path, rows: int, side: int) -> File:
+    """Only MatMul, which every provider has. The last product sums the rows, so that little is read back."""
+    import onnx  # workers import this module, and may lack it
+
+    matrices = ", ".join(f"float[{side}, {side}] m{number}" for number in range(_MATRICES))
+    products = " ".join(f"x{number + 1} = MatMul(x{number}, m{number})" for number in range(_MATRICES))
+    text = f"""
+        <ir_version: 8, opset_import: ["": 17]>
+        products (float[1, {rows}] ones, float[{rows}, {side}] x0, {matrices}) => (float[1, {side}] sums)
+        {{ {products} sums = MatMul(ones, x{_MATRICES}) }}
+    """
+    onnx.save(onnx.parser.parse_model(text), path)
+    return File.at(path)
+
+
+def _fastest_call(plan: Plan, rows: int, side: int, seconds: float) -> tuple[float, bool]:
+    """Runs in the worker. Also says whether the operands did stay on the device."""
+    random = np.random.default_rng(0)
+    matrix = (random.random((side, side), np.float32) - 0.5) * np.float32((12 / side) ** 0.5)
+    arrays = {"ones": np.ones((1, rows), np.float32), "x0": random.random((rows, side), np.float32)}
+    expected = arrays["ones"] @ arrays["x0"]
+    for number in range(_MATRICES):
+        arrays[f"m{number}"] = matrix
+        expected = expected @ matrix
+    runner = runner_class(plan.engine)(scratch_folder(), plan)
+    try:
+        buffers = {name: runner.upload(array) for name, array in arrays.items()}
+        call = partial(runner.run_on_device, buffers)
+        if np.abs(runner.download(call()["sums"]) - expected).max() > 1e-2 * np.abs(expected).max():
+            raise CheckError("The device gets a plain matrix product wrong.")
+        times: list[float] = []
+        until = time.perf_counter() + seconds
+        while len(times) < _FEWEST_CALLS or time.perf_counter() < until:
+            times += time_calls(lambda: runner.download(call()["sums"]), 1)
+        return min(times), runner.unbound_because() is None
+    finally:
+        runner.close()
+
+
+def _giga(rate: float) -> float:
+    return float(f"{rate / 1e9:.4g}")
