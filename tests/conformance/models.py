@@ -75,7 +75,8 @@ CONVOLUTIONAL = Case.parse(
 
 # As PyTorch exports a transformer: a mask picked by GatherND, and a guard against rows that are wholly masked.
 ATTENTION = Case.parse(
-    """(int64[1, 4] tokens, int64[1, 4] mask) => (float[1, 4, 8] z, int64[1, 4] a) <float zero = {0}, float low = {-1e30}> {
+    """(int64[1, 4] tokens, int64[1, 4] mask) => (float[1, 4, 8] z, int64[1, 4] a)
+    <float zero = {0}, float low = {-1e30}> {
         embedded = Gather(table, tokens)
         x = LayerNormalization(embedded, scale, shift)
         keys = Transpose<perm = [0, 2, 1]>(x)

@@ -1,6 +1,7 @@
 """What every provider of every target must do. With the hardware, run: pytest --target T"""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -41,7 +42,7 @@ def test_outputs_can_be_fed_back_on_the_device_and_stay_as_they_were(rig):
     with rig.load(DYNAMIC) as runner:
         steps = runner.loaded.call(in_worker.feed_back, x, 4)
     np.testing.assert_array_equal(steps[0], x)
-    for before, after in zip(steps, steps[1:], strict=False):
+    for before, after in pairwise(steps):
         DYNAMIC.assert_right({"y": after}, {"x": before})
 
 

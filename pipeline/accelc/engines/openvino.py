@@ -1,4 +1,4 @@
-"""OpenVINO, as a plugin of ONNX Runtime."""
+"""What OpenVINO can be asked to try."""
 
 from collections.abc import Mapping
 
@@ -8,6 +8,5 @@ from accelc.runtime.devices import Device
 
 
 def cpu_space(device: Device, operators: Mapping[str, int]) -> Space:
-    # OpenVINO does best on a graph that ONNX Runtime has left alone, and with no second pool of spinning threads.
-    default = Candidate("cpu", "openvino", "openvino", settings={"optimisation": "none", "spinning": False})
-    return Space(default, (Tweak(rewrites=("fold",)), *thread_tweaks(device), Tweak({"io_binding": True})))
+    tweaks = (Tweak(rewrites=("fold",)), *thread_tweaks(device), Tweak({"pinning": False}))
+    return Space(Candidate("cpu", "openvino", "openvino"), tweaks)

@@ -18,6 +18,8 @@ def cpu_space(device: Device, operators: Mapping[str, int]) -> Space:
     has_attention = "Softmax" in operators and "MatMul" in operators
     tweaks = [
         *([Tweak(rewrites=("fold", "transformer-fusions"))] if has_attention else []),
+        # Cancels the transposes round each convolution of a channels-last model.
+        *([Tweak(rewrites=("fold",))] if {"Conv", "Transpose"} <= operators.keys() else []),
         *thread_tweaks(device),
         Tweak({"spinning": False}),
         Tweak({"io_binding": True}),

@@ -82,7 +82,7 @@ class Runner(ABC):
 
 RUNNERS = {
     "ort": ".runners.ort:OrtRunner",
-    "openvino": ".runners.ort:OrtRunner",
+    "openvino": ".runners.openvino:OpenVinoRunner",
     "tvm": ".runners.tvm:TvmRunner",
     "tinygrad": ".runners.tinygrad:TinygradRunner",
 }

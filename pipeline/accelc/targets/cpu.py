@@ -8,7 +8,7 @@ CPU = Target(
     name="cpu",
     routes=(
         Route("ort", "cpu", ("onnxruntime",), ort.cpu_space),
-        Route("openvino", "openvino", ("onnxruntime", "onnxruntime-ep-openvino"), openvino.cpu_space),
+        Route("openvino", "openvino", ("openvino",), openvino.cpu_space),
         Route("tvm", "llvm", ("apache-tvm-ffi", "apache-tvm-ffi-orcjit"), lambda device, _: cpu_space(device)),
     ),
     untuned=ort.CPU_DEFAULT,

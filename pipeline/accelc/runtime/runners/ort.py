@@ -69,7 +69,7 @@ class OrtRunner(Runner):
             raise EngineError("A captured graph has buffers of its own, and cannot be given others.")
         memory = self._provider.memory
         with self._failures("failed while running"), self._turn:
-            binding = self._session.io_binding()  # OpenVINO gives stale results from one that is used again
+            binding = self._session.io_binding()
             for name, buffer in feeds.items():
                 binding.bind_ortvalue_input(name, buffer)
             for output in self._session.get_outputs():

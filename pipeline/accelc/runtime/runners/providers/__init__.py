@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 from ...errors import UnavailableError
 from .base import Provider
-from .cpu import Cpu, OpenVino
+from .cpu import Cpu
 from .cuda import Cuda, TensorRt
 from .dml import DirectMl
 from .rocm import MiGraphX, Rocm
@@ -18,7 +18,6 @@ ort.disable_telemetry_events()  # for when the application imported it first
 
 PROVIDERS: dict[str, type[Provider]] = {
     "cpu": Cpu,
-    "openvino": OpenVino,
     "dml": DirectMl,
     "rocm": Rocm,
     "migraphx": MiGraphX,

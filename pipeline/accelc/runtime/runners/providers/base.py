@@ -17,6 +17,7 @@ from ...errors import AccelcError, EngineError, UnavailableError
 from ...runner import Settings
 from ...tensors import Array, Arrays
 from ..ort_builds import build_versions
+from ..settings import checked_settings
 from .messages import cause_in, native_output, plain
 
 Attachment = list[tuple[str, dict[str, str]]] | None
@@ -69,14 +70,8 @@ class Provider(ABC):
     """What to do when it is there but will not start."""
 
     def __init__(self, index: int, settings: Settings) -> None:
-        choices = _COMMON_CHOICES | self.choices
-        for key, value in settings.items():
-            if key not in choices:
-                raise EngineError(f"{self.title} has no setting {key!r}.", f"It has {', '.join(sorted(choices))}.")
-            if type(value) is not type(choices[key][0]) or value not in choices[key]:
-                raise EngineError(f"The setting {key!r} of {self.title} cannot be {value!r}.")
         self.index = index
-        self.settings: Settings = {key: values[0] for key, values in choices.items()} | settings
+        self.settings = checked_settings(self.title, _COMMON_CHOICES | self.choices, settings)
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     @classmethod

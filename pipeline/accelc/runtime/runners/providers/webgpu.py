@@ -4,18 +4,16 @@ import sys
 from functools import cached_property
 from typing import Any, ClassVar
 
-import numpy as np
 import onnxruntime as ort
 
 from ...devices import Device, package_version
-from ...errors import InputError, UnavailableError
+from ...errors import UnavailableError
 from ...tensors import Array, Arrays
 from ..gpu_drivers import vulkan_devices
 from ..ort_builds import build_versions
+from ..settings import require_32_bits
 from . import adapters
 from .base import Attachment, Memory, Provider, digit, plugin_devices
-
-_INT32 = np.iinfo(np.int32)
 
 
 class WebGpu(Provider):
@@ -75,12 +73,7 @@ class WebGpu(Provider):
         return super().download(host)
 
     def check_feeds(self, feeds: Arrays) -> None:
-        for name, array in feeds.items():
-            if array.dtype == np.int64 and array.size and (array.min() < _INT32.min or array.max() > _INT32.max):
-                raise InputError(
-                    f"Input {name!r} holds integers beyond 32 bits, which WebGPU would cut short.",
-                    "Use another target for this model.",
-                )
+        require_32_bits(self.title, feeds)
 
     @classmethod
     def _entry(cls) -> Any:

@@ -1,0 +1,32 @@
+"""Refuses, before an engine sees them, the settings and inputs that it would ignore or get wrong without a word."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import EngineError, InputError
+from ..runner import Settings
+from ..tensors import Arrays
+
+Choices = Mapping[str, Sequence[Any]]
+"""The values that each setting may take. The first is the default."""
+
+
+def checked_settings(engine: str, choices: Choices, settings: Settings) -> Settings:
+    """The settings, with defaults for those that are not given."""
+    for key, value in settings.items():
+        if key not in choices:
+            raise EngineError(f"{engine} has no setting {key!r}.", f"It has {', '.join(sorted(choices))}.")
+        if type(value) is not type(choices[key][0]) or value not in choices[key]:
+            raise EngineError(f"The setting {key!r} of {engine} cannot be {value!r}.")
+    return {key: values[0] for key, values in choices.items()} | settings
+
+
+def require_32_bits(engine: str, feeds: Arrays) -> None:
+    for name, array in feeds.items():
+        if array.dtype == np.int64 and array.size and not -(1 << 31) <= array.min() <= array.max() < 1 << 31:
+            raise InputError(
+                f"Input {name!r} holds integers beyond 32 bits, which {engine} would cut short.",
+                "Compile this model with --target cpu --engine ort.",
+            )
