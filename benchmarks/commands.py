@@ -69,7 +69,10 @@ def time_run_overhead() -> None:
     bare = onnxruntime.InferenceSession(artifact.path / artifact.variants[0].graph)
     feeds = {session.inputs[0].name: np.ones((1, 8), np.float32)}
     rounds = [
-        [1e6 * statistics.median(time_calls(call, 2000)) for call in (lambda: session.run(feeds), lambda: bare.run(None, feeds))]
+        [
+            1e6 * statistics.median(time_calls(call, 2000))
+            for call in (lambda: session.run(feeds), lambda: bare.run(None, feeds))
+        ]
         for _ in range(15)
     ]
     print(f"run adds {statistics.median(ours - theirs for ours, theirs in rounds):.1f} microseconds to the bare engine")

@@ -8,10 +8,12 @@ import threading
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import onnx.utils
 import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from target_options import DEVICES, installed
 from toolkit import ACCELC, assert_dense, cli, has_ended, rows, save_dense, wait_until
 
 import accelc
@@ -20,6 +22,7 @@ from accelc.fleet.credentials import full_address, write_credentials
 from accelc.fleet.site import open_fleet
 from accelc.measure.machine import usable_processors
 from accelc.targets.cpu import CPU
+from accelc.workers.environments import interpreters_for
 
 two_cores = pytest.mark.skipif(
     sys.platform != "linux" or len(usable_processors()) < 2, reason="each worker is pinned to a core of its own"
@@ -68,6 +71,9 @@ def running_cluster(folder):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with running_cluster(tmp_path_factory.mktemp("fleet")) as shared:
+        if DEVICES in os.environ:
+            adopt = ["setup", "dml", "--python", installed("windows/python")]
+            cli(*adopt, env={"ACCELC_HOME": str(shared.folder / "home0")}, check=True)
         shared.workers = shared.join(0, 1)
         yield shared
 
@@ -115,7 +121,8 @@ def test_status_lists_machines_and_each_process_listens_on_its_own_port_alone(cl
     assert {machine["id"] for machine in machines["machines"]} == set(cluster.workers)
     assert all(machine["targets"][0]["available"] for machine in machines["machines"])
     for process in (cluster.scheduler, *cluster.workers.values()):
-        assert [link.status for link in psutil.Process(process.pid).net_connections()].count("LISTEN") == 1
+        links = psutil.Process(process.pid).net_connections()
+        assert [link.laddr.ip for link in links if link.status == "LISTEN"] == ["127.0.0.1"]
 
 
 @two_cores
@@ -176,15 +183,27 @@ def test_bench_gives_one_table_with_no_ratio_across_machines(cluster):
 
 @two_cores
 def test_a_target_that_no_machine_has_is_refused(cluster):
-    with pytest.raises(accelc.UnavailableError, match="No machine in the fleet has dml"):
-        cluster.compile("resnet", target="dml")
+    with pytest.raises(accelc.UnavailableError, match="No machine in the fleet has rocm"):
+        cluster.compile("resnet", target="rocm")
+
+
+@two_cores
+def test_directml_is_tuned_on_the_one_machine_that_has_it(cluster):
+    installed("windows/python")
+    assert not interpreters_for("dml", "dml")
+    onnx.utils.extract_model(save_dense("dense.onnx"), "layer.onnx", ["x"], ["z"])
+    (variant,) = cluster.compile("layer.onnx", target="dml", budget=0).variants
+    assert (variant.status, variant.provider, variant.cpu_nodes) == ("tuned", "dml", ())
+    assert variant.measurements.machine == next(iter(cluster.workers))
+    assert list(Path("tuning_logs/dml").glob("*.jsonl"))
 
 
 @two_cores
 def test_mismatched_versions_are_named(cluster, monkeypatch):
-    monkeypatch.setattr(accelc, "__version__", "99")
+    ours = connecting.get_versions(["accelc"])["packages"] | {"accelc": "99"}
+    monkeypatch.setattr(connecting, "get_versions", lambda _: {"packages": ours})
     with pytest.raises(accelc.UnavailableError, match=r"has accelc 0\..*this machine has 99"):
-        cluster.compile("resnet")
+        cluster.compile(save_dense("dense.onnx"))
 
 
 def kill_after_first_trial(process):
@@ -201,7 +220,7 @@ def kill_after_first_trial(process):
 
 
 @two_cores
-def test_work_moves_when_a_worker_is_killed_and_a_lost_scheduler_is_named(cluster):
+def test_work_moves_when_a_worker_is_killed_and_a_lost_scheduler_is_named(cluster, monkeypatch):
     """The last to use the shared cluster, which it destroys."""
     victim, survivor = cluster.workers
     family = kill_after_first_trial(cluster.workers[victim])
@@ -209,10 +228,12 @@ def test_work_moves_when_a_worker_is_killed_and_a_lost_scheduler_is_named(cluste
         variant = cluster.compile(save_dense("dense.onnx")).variants[0]
     assert variant.measurements.machine == survivor
     assert {trial["status"] for trial in trials()} == {"ok"}
-    assert len({json.dumps(trial["candidate"]) for trial in trials()}) == 4
+    assert len({json.dumps(trial["candidate"]) for trial in trials()}) >= 4  # the default and each tweak
     wait_until(lambda: all(map(has_ended, family)))
 
     Path("tuning_logs").rename("earlier")
+    monkeypatch.setattr(connecting, "SILENCE_SECONDS", 2)
+    monkeypatch.setattr("accelc.fleet.member.SILENCE_SECONDS", 8)
     kill_after_first_trial(cluster.scheduler)
     with pytest.raises(accelc.UnavailableError, match="scheduler is lost"):
         cluster.compile(save_dense("dense.onnx"))

@@ -24,8 +24,7 @@ _MUST_MATCH = ("accelc", "distributed")
 def connect(address: str, credentials: Path | None) -> Iterator[Client]:
     address = full_address(address)
     security = security_for("client", address, credentials)
-    if not logging.getLogger("accelc").isEnabledFor(logging.DEBUG):
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)  # each failure is raised as well as logged
+    quieten_dask(logging.CRITICAL)  # each failure is raised as well as logged
     try:
         with warnings.catch_warnings(action="ignore", category=VersionMismatchWarning):  # `find_members` judges them
             client = Client(address, security=security, timeout=CONNECT_SECONDS, set_as_default=False)
@@ -35,6 +34,12 @@ def connect(address: str, credentials: Path | None) -> Iterator[Client]:
         yield client
     finally:
         client.close(timeout=2)
+
+
+def quieten_dask(level: int) -> None:
+    """Unless --verbose was given."""
+    if not logging.getLogger("accelc").isEnabledFor(logging.DEBUG):
+        logging.getLogger("distributed").setLevel(level)
 
 
 def unreachable(address: str, error: BaseException) -> UnavailableError:

@@ -1,14 +1,16 @@
 """The long-running parts of a fleet: Dask's own scheduler and worker, with their web servers shut."""
 
 import asyncio
+import logging
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 from distributed import Scheduler, Worker
+from distributed.comm import get_local_address_for
 
 from accelc.fleet import host
-from accelc.fleet.connecting import CONNECT_SECONDS, unreachable
+from accelc.fleet.connecting import CONNECT_SECONDS, quieten_dask, unreachable
 from accelc.fleet.credentials import full_address, security_for
 from accelc.runtime.errors import AccelcWarning, InputError, UnavailableError
 from accelc.runtime.faults import message_of
@@ -22,6 +24,7 @@ def serve(address: str, credentials: Path | None, on_ready: Callable[[str], None
     security = security_for("scheduler", address, credentials)
     protocol, _, place = address.partition("://")
     name, _, port = place.rpartition(":")
+    quieten_dask(logging.WARNING)
 
     async def run() -> None:
         try:
@@ -43,12 +46,15 @@ def join(address: str, credentials: Path | None, on_ready: Callable[[host.Advert
     address = _checked(address)
     security = security_for("worker", address, credentials)
     advertisement = host.advertise()
+    quieten_dask(logging.WARNING)
 
     async def run() -> None:
-        worker = Worker(
-            address, security=security, nthreads=1, memory_limit=0, death_timeout=CONNECT_SECONDS, **_NO_DASHBOARD
-        )
         try:
+            # Left to itself, Dask would listen on every network, and not only on the one that leads to the scheduler.
+            worker = Worker(
+                address, host=get_local_address_for(address), security=security, nthreads=1, memory_limit=0,
+                death_timeout=CONNECT_SECONDS, **_NO_DASHBOARD,
+            )  # fmt: skip
             await worker
         except (OSError, RuntimeError) as error:
             raise unreachable(address, error) from error

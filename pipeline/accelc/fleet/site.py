@@ -75,7 +75,7 @@ class Fleet(Site):
         """Spreads the search over all machines alike. One of them finishes it and runs the final race."""
         surveys = dict(self._holders[id(found)])
         while alive := [member for member in surveys if not member.lost]:
-            with self._claimed(alive) as members:
+            with self.claimed(alive) as members:
                 if len(members) > 1:
                     self.spread(tuner, {member: surveys[member] for member in members}, SharedSearch.run)
                 for member in members:
@@ -96,7 +96,7 @@ class Fleet(Site):
     def on_each_machine(self, work: Callable[[Site, Machine], Result]) -> list[Result]:
         waiting, results = list(self.members), []
         while waiting := [member for member in waiting if not member.lost]:
-            with self._claimed(waiting) as members:
+            with self.claimed(waiting) as members:
                 results += self._each(members, lambda member: work(member, member.advertisement.machine))
             waiting = [member for member in waiting if member not in members]
         if not results:
@@ -122,7 +122,7 @@ class Fleet(Site):
         return results
 
     @contextmanager
-    def _claimed(self, wanted: Sequence[Member]) -> Iterator[list[Member]]:
+    def claimed(self, wanted: Sequence[Member]) -> Iterator[list[Member]]:
         """Those that are free, waiting until there is one. Holding some while waiting for others could deadlock."""
         with ExitStack() as stack:
             claimed: list[Member] = []
