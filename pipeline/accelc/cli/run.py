@@ -20,12 +20,12 @@ def run(
     verbose: options.Verbose = False,
 ) -> None:
     """Run an artifact on inputs from a file."""
-    from accelc.batching import run_all
+    from accelc.runtime.batching import run_all
     from accelc.files import atomic_write
     from accelc.reports.predictions import describe_outputs, outputs_report
     from accelc.runtime.manifest import read_manifest
     from accelc.runtime.samples import write_arrays
-    from accelc.sources.data import read_inputs
+    from accelc.sources.data import image_files, read_inputs
 
     with reporting(verbose, as_json):
         if out is not None and out.exists() and inputs.exists() and out.samefile(inputs):
@@ -39,7 +39,7 @@ def run(
         if out is not None:
             with atomic_write(out) as partial:
                 write_arrays(partial, outputs)
-    description = describe_outputs(session, outputs, manifest.model.classes, out)
+    description = describe_outputs(session, outputs, manifest.model.classes, image_files(inputs), out)
     if as_json:
         print_json(description)
     else:

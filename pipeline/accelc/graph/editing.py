@@ -83,6 +83,14 @@ def set_constant(node: ir.Node, index: int, array: Array) -> None:
         graph.initializers.pop(str(old.name))  # at once, so that a large model is not held twice
 
 
+def insert_before(node: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> ir.Value:
+    """Adds a step of what `node` computes, and gives its result."""
+    added = ir.node(op_type, inputs, attributes, metadata_props=dict(node.metadata_props))
+    graph_of(node).insert_before(node, added)
+    added.outputs[0].name = f"{node.outputs[0].name}.{added.outputs[0].name}"  # unique among subgraphs too
+    return added.outputs[0]
+
+
 def become(node: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> None:
     """Changes what a node computes from, while its output keeps its name and users."""
     node.op_type = op_type

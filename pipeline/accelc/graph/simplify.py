@@ -3,6 +3,7 @@
 ONNX Script has rules like these, but they take 1e-9 for zero and remove a parameter that happens to be all zeros.
 """
 
+import re
 from collections.abc import Callable, Set
 
 import numpy as np
@@ -13,6 +14,7 @@ from accelc.graph.editing import (
     become,
     bypass,
     constant,
+    insert_before,
     made_by,
     nodes_of,
     operand,
@@ -112,9 +114,35 @@ def _plain_reshape(node: ir.Node, _: Parameters) -> bool:
     return True
 
 
+def _einsum_as_product(node: ir.Node, _: Parameters) -> bool:
+    """Attention is often written so. Every engine has a fast MatMul, and few have a fast Einsum."""
+    terms = re.fullmatch(r"(\w+),(\w+)->(\w+)", attribute(node, "equation").replace(" ", ""))
+    if terms is None or any(len(set(term)) < len(term) for term in terms.groups()):
+        return False
+    left, right, result = terms.groups()
+    batch = [axis for axis in result if axis in left and axis in right]
+    rows, inner, columns = (set(left) - set(right), set(left) - set(result), set(right) - set(left))
+    shapes = [operand(node, index).shape for index in (0, 1)]
+    if not len(rows) == len(inner) == len(columns) == 1 or not {*rows, *columns} <= set(result):
+        return False
+    if shapes[0] is None or shapes[1] is None or operand(node, 0).dtype != ir.DataType.FLOAT:
+        return False
+    sizes = {shape[term.index(*inner)] for shape, term in ((shapes[0], left), (shapes[1], right))}
+    if len(sizes) > 1 and 1 in sizes:  # Einsum would broadcast that
+        return False
+    factors = [
+        insert_before(node, "Transpose", [value], perm=[term.index(axis) for axis in (*batch, *before, *after)])
+        for value, term, before, after in zip(node.inputs, (left, right), (rows, inner), (inner, columns), strict=True)
+    ]
+    axes = [*batch, *rows, *columns]
+    become(node, "Transpose", [insert_before(node, "MatMul", factors)], perm=[axes.index(axis) for axis in result])
+    return True
+
+
 _RULES: dict[str, Callable[[ir.Node, Parameters], bool]] = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _neutral_operand),
     **dict.fromkeys(("Conv", "ConvTranspose"), _zero_bias),
+    "Einsum": _einsum_as_product,
     "Pad": _empty_pad,
     "Reshape": _plain_reshape,
     "Slice": _whole_slice,

@@ -13,7 +13,10 @@ _TOP = 5
 _SAMPLES_SHOWN = 20
 
 
-def describe_outputs(session: Session, outputs: Arrays, classes: Sequence[str], file: Path | None) -> dict[str, Any]:
+def describe_outputs(
+    session: Session, outputs: Arrays, classes: Sequence[str], images: Sequence[Path], file: Path | None
+) -> dict[str, Any]:
+    """`images` are the files that the samples came from, if they did."""
     scores = next((array for array in outputs.values() if classes and array.shape[1:] == (len(classes),)), ())
     return {
         "target": session.target,
@@ -23,6 +26,7 @@ def describe_outputs(session: Session, outputs: Arrays, classes: Sequence[str], 
         "tuned": session.tuned,
         "file": file and str(file),
         "outputs": [{"name": name, "shape": array.shape, "dtype": array.dtype.name} for name, array in outputs.items()],
+        "images": [str(image) for image in images],
         "top_classes": [_top_classes(row, classes) for row in scores],
     }
 
@@ -31,9 +35,11 @@ def outputs_report(description: dict[str, Any]) -> str:
     lines = ["Ran with {engine} on {target} ({device}).".format_map(description)]
     lines += [f"{item['name']}: {item['dtype']} {format_shape(item['shape'])}" for item in description["outputs"]]
     samples = description["top_classes"]
-    for number, top in enumerate(samples[:_SAMPLES_SHOWN], start=1):
-        lines += [f"Sample {number} of {len(samples)}:"] * (len(samples) > 1)
-        lines += [f"  {item['probability']:6.1%}  {item['class']}" for item in top]
+    titles = description["images"] or [f"Sample {index + 1}" for index in range(len(samples))]
+    for title, top in zip(titles, samples[:_SAMPLES_SHOWN], strict=False):
+        lines += [f"{title}:", *(f"  {item['probability']:6.1%}  {item['class']}" for item in top)]
+    if len(samples) > _SAMPLES_SHOWN:
+        lines.append(f"And {len(samples) - _SAMPLES_SHOWN} more, which --json lists.")
     lines.append(f"Saved to {description['file']}." if description["file"] else "Save the outputs with -o FILE.npz.")
     return "\n".join(lines)
 

@@ -22,6 +22,8 @@ from accelc.sources.sampling import not_dynamic
 from accelc.workers.runner import RemoteRunner
 from accelc.workers.worker import DeadlineError
 
+_ONLY_MOVE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -103,7 +105,8 @@ def _first_divergence(graph: Graph, feeds: Arrays, calls: list[ModuleCall], opti
             given = [array for array in call.inputs if array.size == computed[str(value.name)].size]
             if given and not is_among(computed[str(value.name)], given) and (producer := value.producer()):
                 return f"The first node that diverges is {describe_node(producer)}."
-        return f"The first node that diverges is {describe_node(own[-1][0])}."
+        suspects = [node for node, _ in own if node.op_type not in _ONLY_MOVE] or [own[-1][0]]
+        return f"The first node that diverges is {describe_node(suspects[-1])}."
     last = model.graph.outputs[0].producer() if len(model.graph.outputs) == 1 else None
     return "Every module agrees, so it diverges in the model's own code after them" + (
         f", at or before {describe_node(last)}." if last else "."

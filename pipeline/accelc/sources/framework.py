@@ -53,6 +53,10 @@ class FrameworkModel(ABC):
     def running(self) -> AbstractContextManager[Run]:
         """Sets the model up for inference, and afterwards puts it back as it was."""
 
+    def serving(self) -> AbstractContextManager[Run]:
+        """As `running`, but as its users run it, which is what is timed."""
+        return self.running()
+
     @abstractmethod
     def trace(self, feeds: Arrays) -> list[ModuleCall]:
         """The calls within one run, in the order that they end."""
@@ -87,4 +91,7 @@ def model_errors(doing: str, hint: str | None = None) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and is_disk_full(error):
             raise
-        raise InputError(f"{doing}: {type(error).__name__}: {message_of(error)}", hint) from error
+        # TensorFlow's AutoGraph puts a traceback before the message.
+        cause = getattr(getattr(error, "ag_error_metadata", None), "cause_message", None)
+        reason = message_of(Exception(cause)) if cause else f"{type(error).__name__}: {message_of(error)}"
+        raise InputError(f"{doing}: {reason}", hint) from error

@@ -95,7 +95,7 @@ class Host:
         return len(self._held) - 1
 
     def time(self, held: int, calls: int) -> list[float]:
-        with self._model.running() as run, engine_errors(f"{self._model.framework} failed"):
+        with self._model.serving() as run, engine_errors(f"{self._model.framework} failed"):
             return time_calls(partial(run, self._held[held]), calls)
 
     def trace(self, feeds: Arrays) -> list[ModuleCall]:

@@ -1,11 +1,10 @@
-"""An ONNX file. Its reference is ONNX Runtime, without optimisations, on the file as it is."""
+"""An ONNX file. Its framework is ONNX Runtime on the file as it is: unoptimised for references, default for times."""
 
 import hashlib
 import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from accelc.graph.editing import MODULE
 from accelc.graph.raise_opset import raise_opset
 from accelc.graph.store import save_graph
 from accelc.runtime.errors import AccelcWarning, EngineError, InputError
-from accelc.runtime.runner import Plan, Runner, runner_class
+from accelc.runtime.runner import Plan, Runner, Settings, runner_class
 from accelc.runtime.tensors import Arrays
 from accelc.sources.base import SourceOptions
 from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run
@@ -26,6 +25,8 @@ from accelc.sources.layouts import Layout
 from accelc.sources.onnx_reading import external_files, read_onnx
 from accelc.sources.open_axes import Declared, declared_inputs, with_examples
 from accelc.sources.shapes import parse_shape
+
+_UNOPTIMISED: Settings = {"optimisation": "none"}
 
 
 class OnnxFile(FrameworkModel):
@@ -36,6 +37,7 @@ class OnnxFile(FrameworkModel):
         if options.weights:
             raise InputError(f"--weights is for PyTorch and Keras models, and {path} is an ONNX file.")
         self._path = path
+        self._loaded: tuple[Settings, Runner] | None = None
         model = read_onnx(path)
         self._files = [path, *external_files(model)]
         self._opset, self._ir_version = model.opset_imports[""], model.ir_version
@@ -62,14 +64,18 @@ class OnnxFile(FrameworkModel):
 
     @contextmanager
     def running(self) -> Iterator[Run]:
-        yield self._reference.run
+        yield self._runner(_UNOPTIMISED).run
+
+    @contextmanager
+    def serving(self) -> Iterator[Run]:
+        yield self._runner({}).run
 
     def trace(self, feeds: Arrays) -> list[ModuleCall]:
         model = read_onnx(self._path)
         ir.passes.common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         values = [value for node in model.graph for value in node.outputs if isinstance(value.type, ir.TensorType)]
         model.graph.outputs[:] = values
-        results = _runner_of(model).run(feeds)
+        results = _runner_of(model, _UNOPTIMISED).run(feeds)
         return [
             ModuleCall(
                 node.metadata_props[MODULE], [], [results[str(v.name)] for v in node.outputs if v.name in results]
@@ -77,19 +83,23 @@ class OnnxFile(FrameworkModel):
             for node in model.graph
         ]
 
-    @cached_property
-    def _reference(self) -> Runner:
+    def _runner(self, settings: Settings) -> Runner:
+        if self._loaded is None or self._loaded[0] != settings:
+            self._loaded = None  # first, so that a large model is not held twice
+            self._loaded = settings, self._load(settings)
+        return self._loaded[1]
+
+    def _load(self, settings: Settings) -> Runner:
         try:
-            return _runner(self._path)
+            return _runner_at(self._path, settings)
         except EngineError as error:
             refusal = error
         # The file may be fine but for versions that this ONNX Runtime is too old or too new for.
         try:
-            model = read_onnx(self._path)
-            return _runner_of(model)
+            return _runner_of(read_onnx(self._path), settings)
         except EngineError:
             try:
-                runner = _runner_of(self._at_our_opset()[0])
+                runner = _runner_of(self._at_our_opset()[0], settings)
             except EngineError:
                 raise InputError(
                     f"ONNX Runtime {self.version} cannot load {self._path} (opset {self._opset}, IR version "
@@ -132,12 +142,12 @@ def _is_weight(value: ir.Value) -> bool:
     return not is_scalar and all(node.op_type != "Resize" for node in value.consumers())
 
 
-def _runner(path: Path) -> Runner:
-    return runner_class("ort")(path.parent, Plan("ort", "cpu", path.name, settings={"optimisation": "none"}))
+def _runner_at(path: Path, settings: Settings) -> Runner:
+    return runner_class("ort")(path.parent, Plan("ort", "cpu", path.name, settings=settings))
 
 
-def _runner_of(model: ir.Model) -> Runner:
+def _runner_of(model: ir.Model, settings: Settings) -> Runner:
     folder = Path(tempfile.mkdtemp())  # within the worker's own, which goes when the worker does
     graph = save_graph(model, folder)
     copy_files({name: file for name, file in graph.files.items() if not (folder / name).exists()}, folder)
-    return _runner(folder / graph.name)
+    return _runner_at(folder / graph.name, settings)

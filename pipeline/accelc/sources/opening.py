@@ -30,7 +30,7 @@ def open_source(model: object, example_inputs: object | None, options: SourceOpt
     """`model` is a MODEL argument, which is loaded in a worker, or a live model, which is left as it was."""
     _check_early(options)
     if not isinstance(model, str | Path):
-        return _OpenSource(_InProcess(Host(LiveOrigin(model), example_inputs, options)), None, options)
+        return _OpenSource(InProcess(Host(LiveOrigin(model), example_inputs, options)), None, options)
     origin = locate(model, options)
     step(f"Loading {origin.name}")
     worker = Worker(timeout=options.timeout)
@@ -42,7 +42,7 @@ def open_source(model: object, example_inputs: object | None, options: SourceOpt
 
 
 @dataclass(frozen=True)
-class _InProcess:
+class InProcess:
     host: Host
 
     def call(self, function: Callable[[Host, *Arguments], Result], *arguments: *Arguments) -> Result:
@@ -50,7 +50,7 @@ class _InProcess:
 
 
 class _OpenSource:
-    def __init__(self, host: Remote[Host] | _InProcess, worker: Worker | None, options: SourceOptions) -> None:
+    def __init__(self, host: Remote[Host] | InProcess, worker: Worker | None, options: SourceOptions) -> None:
         self._host, self._worker, self._options = host, worker, options
         self.info = host.call(Host.info)
         self.exports = tuple(self._checked_export(index) for index in range(host.call(Host.count)))

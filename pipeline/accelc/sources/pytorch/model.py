@@ -50,7 +50,7 @@ class TorchModel(FrameworkModel):
 
     def convert(self, layout: Layout, example: Arrays) -> Conversion:
         with self._evaluating():
-            return export_module(self.module, self._outputs, layout, example)
+            return export_module(self.module, self.outputs, layout, example)
 
     @contextmanager
     def running(self) -> Iterator[Run]:
@@ -81,11 +81,11 @@ class TorchModel(FrameworkModel):
     def preprocessing(self) -> dict[str, Any]:
         return descriptions.preprocessing(self.module)
 
-    def _outputs(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def outputs(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return named_outputs(self._call(self.module, tensors), list(tensors))
 
     def _run(self, feeds: Arrays) -> dict[str, Array]:
-        outputs = self._outputs({name: torch.from_numpy(array) for name, array in feeds.items()})
+        outputs = self.outputs({name: torch.from_numpy(array) for name, array in feeds.items()})
         return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
 
     @contextmanager

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -85,14 +86,14 @@ def _functional(model: Any, example: object) -> KerasModel:
     layers = [tensor._keras_history.operation for tensor in model.outputs]
     has_names = len({layer.name for layer in layers} - set(names)) == len(layers)
 
-    def outputs(given: Mapping[str, Any]) -> dict[str, Any]:
+    def forward(given: Mapping[str, Any], training: bool) -> dict[str, Any]:
         by_path = {path: given[name] for (path, _), name in zip(tensors, names, strict=True)}
-        result = model(map_tensors(structure, lambda path, _: by_path[path]), training=False)
+        result = model(map_tensors(structure, lambda path, _: by_path[path]), training=training)
         if has_names and not isinstance(result, Mapping) and (len(layers) > 1 or _was_named(layers[0])):
             return {layer.name: tensor for layer, tensor in zip(layers, tf.nest.flatten(result), strict=True)}
         return named_outputs(result, names)
 
-    return KerasModel(model, outputs, _inputs(names, [tensor for _, tensor in tensors], example))
+    return KerasModel(model, forward, _inputs(names, [tensor for _, tensor in tensors], example))
 
 
 def _subclassed(model: Any, example: object, options: SourceOptions) -> KerasModel:
@@ -100,13 +101,13 @@ def _subclassed(model: Any, example: object, options: SourceOptions) -> KerasMod
         model.call, _single_precision(example_from_options(model.call, options) if example is None else example)
     )
 
-    def outputs(tensors: Mapping[str, Any]) -> dict[str, Any]:
-        return named_outputs(call(model, tensors), list(tensors))
+    def forward(tensors: Mapping[str, Any], training: bool) -> dict[str, Any]:
+        return named_outputs(call(partial(model, training=training), tensors), list(tensors))
 
     if not model.built:
         with model_errors("The model itself fails on its example inputs"):
-            outputs({name: tf.constant(array) for name, array in call.examples.items()})
-    return KerasModel(model, outputs, inputs_like(call.examples))
+            forward({name: tf.constant(array) for name, array in call.examples.items()}, False)
+    return KerasModel(model, forward, inputs_like(call.examples))
 
 
 def _was_named(layer: Any) -> bool:

@@ -6,7 +6,7 @@ names and layouts, and no serialised graph has to hold them.
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import onnx_ir as ir
@@ -19,6 +19,7 @@ from accelc.graph.editing import MODULE
 from accelc.runtime.tensors import Array
 from accelc.sources.framework import Conversion, model_errors
 from accelc.sources.layouts import Layout
+from accelc.sources.tensorflow.corrections import CORRECTIONS
 from accelc.sources.tensorflow.operators import complete_operators
 
 Function = Callable[[Mapping[str, Any], Mapping[str, Any]], dict[str, Any]]
@@ -102,17 +103,17 @@ def _to_onnx(graph: Any, inputs: list[str], outputs: list[str]) -> ir.Model:
         graph = tf_loader.tf_optimize(inputs, outputs, graph)
     with tf.Graph().as_default() as imported:
         tf.import_graph_def(graph, name="")
-        converted = tfonnx.process_tf_graph(imported, opset=_TF2ONNX_OPSET, input_names=inputs, output_names=outputs)
+        converted = tfonnx.process_tf_graph(
+            imported, opset=_TF2ONNX_OPSET, custom_rewriter=CORRECTIONS, input_names=inputs, output_names=outputs
+        )
     return ir.from_proto(converted.make_model("graph"))
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """tf2onnx logs an error for each operator that it lacks, which `supply_operators` deals with."""
-    logger = logging.getLogger("tf2onnx")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
+    """tf2onnx logs an error for each operator that it lacks, which `complete_operators` deals with."""
+    with ExitStack() as stack:
+        for logger in (logging.getLogger("tf2onnx"), tf.get_logger()):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
         yield
-    finally:
-        logger.setLevel(level)

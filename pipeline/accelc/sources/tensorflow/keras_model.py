@@ -15,7 +15,11 @@ from accelc.sources.examples import named_tensors, to_numpy
 from accelc.sources.framework import Conversion, ModuleCall
 from accelc.sources.layouts import Input, Layout
 from accelc.sources.tensorflow.converting import convert_function
-from accelc.sources.tensorflow.model import Outputs, TensorFlowModel
+from accelc.sources.tensorflow.layers import as_whole_operators, wrapped
+from accelc.sources.tensorflow.model import TensorFlowModel
+
+Forward = Callable[[Mapping[str, Any], bool], dict[str, Any]]
+"""From inputs by name, and whether to train, to outputs by name."""
 
 # Object addresses, and the shapes that a layer happened to be built for.
 _INCIDENTAL = ("shared_object_id", "build_config", "compile_config")
@@ -25,16 +29,18 @@ class KerasModel(TensorFlowModel):
     framework = "Keras"
     version = keras.__version__
 
-    def __init__(self, model: Any, outputs: Outputs, inputs: tuple[Input, ...]) -> None:
-        self.model, self._stateful_outputs = model, outputs
+    def __init__(self, model: Any, forward: Forward, inputs: tuple[Input, ...]) -> None:
+        self.model, self._forward = model, forward
         self._layers = {layer.name: layer for layer in model._flatten_layers(include_self=False)}
         super().__init__(partial(self.outputs_with, weights={}), inputs, None)
 
-    def outputs_with(self, tensors: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
+    def outputs_with(
+        self, tensors: Mapping[str, Any], weights: Mapping[str, Any], training: bool = False
+    ) -> dict[str, Any]:
         """Computes with `weights` in place of the model's own, and changes none of its state."""
         variables = variables_of(self.model)
         with keras.StatelessScope([(variables[name], weight) for name, weight in weights.items()]):
-            return self._stateful_outputs(tensors)
+            return self._forward(tensors, training)
 
     def fingerprint(self) -> str:
         digest = CodeHash()
@@ -46,12 +52,9 @@ class KerasModel(TensorFlowModel):
         return digest.hexdigest()
 
     def convert(self, layout: Layout, example: Arrays) -> Conversion:
-        # tf2onnx has to see a recurrent layer's weights, which it rearranges for ONNX's own operators.
-        recurrent = {
-            id(w) for layer in self._layers.values() if isinstance(layer, keras.layers.RNN) for w in layer.weights
-        }
-        weights = {name: item.numpy() for name, item in variables_of(self.model).items() if id(item) not in recurrent}
-        return convert_function(self.outputs_with, layout, weights, self._layer_of)
+        weights = {name: variable.numpy() for name, variable in variables_of(self.model).items()}
+        with as_whole_operators(self._layers.values()):
+            return convert_function(self.outputs_with, layout, weights, self._layer_of)
 
     def trace(self, feeds: Arrays) -> list[ModuleCall]:
         calls = []
@@ -67,9 +70,7 @@ class KerasModel(TensorFlowModel):
 
         with ExitStack() as stack:
             for name, layer in self._layers.items():
-                if "call" not in vars(layer):
-                    vars(layer)["call"] = partial(watched, name, layer.call)
-                    stack.callback(vars(layer).pop, "call")
+                stack.enter_context(wrapped(layer, "call", partial(watched, name)))
             self.outputs({name: tf.constant(array) for name, array in feeds.items()})
         return calls
 

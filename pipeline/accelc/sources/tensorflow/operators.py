@@ -1,39 +1,57 @@
 """Spells in ONNX the TensorFlow operators that tf2onnx leaves as they are."""
 
+import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+import tensorflow as tf
 
 from accelc.graph.canonical import OPSET
-from accelc.graph.editing import MODULE, become, constant, graph_of, made_by, nodes_of, operand
+from accelc.graph.editing import (
+    MODULE,
+    attribute,
+    become,
+    constant,
+    insert_before,
+    made_by,
+    nodes_of,
+    operand,
+    set_attribute,
+)
 from accelc.graph.raise_opset import raise_opset
 from accelc.runtime.errors import InputError
 
 _NEWER = "accelc.newer"
 """The domain in which operators that tf2onnx's opset lacks wait until the graph has been raised."""
 
+_CARRIER = "PyFuncStateless"
+"""The one TensorFlow operator with any inputs, any outputs and a text of our own, which no optimiser looks into."""
+
+
+def onnx_operator(op_type: str, inputs: Sequence[Any], shapes: Sequence[Any], **attributes: Any) -> list[Any]:
+    """Stands for an ONNX node in a trace that is converted and never run. Its outputs have its first input's type."""
+    tensors = [tf.convert_to_tensor(item) for item in inputs if item is not None]
+    token = json.dumps([op_type, [item is not None for item in inputs], attributes])
+    outputs = getattr(tf.raw_ops, _CARRIER)(input=tensors, token=token, Tout=[tensors[0].dtype] * len(shapes))
+    return [tf.ensure_shape(output, shape) for output, shape in zip(outputs, shapes, strict=True)]
+
 
 class _Builder:
     """Adds nodes before one that is being replaced. A number becomes a constant of that node's type."""
 
     def __init__(self, node: ir.Node) -> None:
-        self._node = node
-        self._count = 0
+        self.node = node
 
-    def __call__(self, op_type: str, *inputs: ir.Value | float, **attributes: Any) -> ir.Value:
+    def __call__(self, op_type: str, *inputs: ir.Value | float | Sequence[float], **attributes: Any) -> ir.Value:
         values = [item if isinstance(item, ir.Value) else self._number(item) for item in inputs]
-        added = ir.node(op_type, values, attributes, metadata_props=dict(self._node.metadata_props))
-        self._count += 1
-        added.outputs[0].name = f"{self._node.outputs[0].name}.step{self._count}"
-        graph_of(self._node).insert_before(self._node, added)
-        return added.outputs[0]
+        return insert_before(self.node, op_type, values, **attributes)
 
-    def _number(self, number: float) -> ir.Value:
-        return self("CastLike", self("Constant", value=ir.tensor(np.array(number))), operand(self._node, 0))
+    def _number(self, number: float | Sequence[float]) -> ir.Value:
+        return self("CastLike", self("Constant", value=ir.tensor(np.array(number))), operand(self.node, 0))
 
 
 def _unless_zero(op: _Builder, test: ir.Value, result: ir.Value) -> ir.Value:
@@ -45,7 +63,14 @@ def _near_zero(op: _Builder, x: ir.Value, sign: float, elsewhere: ir.Value) -> i
     return op("Where", op("Less", op("Abs", x), 2e-3), op("Add", x, op("Mul", op("Mul", x, x), sign / 2)), elsewhere)
 
 
+def _bucketize(op: _Builder, x: ir.Value) -> ir.Value:
+    last = op("Constant", value_ints=[-1])
+    passed = op("GreaterOrEqual", op("Unsqueeze", x, last), attribute(op.node, "boundaries"))
+    return op("ReduceSum", op("Cast", passed, to=ir.DataType.INT32), last, keepdims=0)
+
+
 _SPELLINGS: dict[str, Callable[..., ir.Value]] = {
+    "Bucketize": _bucketize,
     "Erfc": lambda op, x: op("Sub", 1.0, op("Erf", x)),
     "Expm1": lambda op, x: _near_zero(op, x, 1, op("Sub", op("Exp", x), 1.0)),
     "Log1p": lambda op, x: _near_zero(op, x, -1, op("Log", op("Add", x, 1.0))),
@@ -59,7 +84,13 @@ _SPELLINGS: dict[str, Callable[..., ir.Value]] = {
 
 
 def complete_operators(model: ir.Model) -> ir.Model:
-    """Gives a model at accelc's opset. Raises `InputError`, naming it and its layer, for an operator with no spelling."""
+    """Gives a model at accelc's opset. Raises `InputError` for an operator with no spelling, and names its layer."""
+    for node in nodes_of(model, _CARRIER):
+        _unpack(node)
+    for node in nodes_of(model, "Resize"):
+        if attribute(node, "coordinate_transformation_mode") == "tf_half_pixel_for_nn":  # gone since opset 13
+            set_attribute(node, "coordinate_transformation_mode", "half_pixel")
+            set_attribute(node, "nearest_mode", "round_prefer_ceil")
     for node in nodes_of(model, "Erfc"):
         _restore_gelu(node)
     ir.passes.common.RemoveUnusedNodesPass()(model)
@@ -77,6 +108,13 @@ def complete_operators(model: ir.Model) -> ir.Model:
     for node in model.graph.all_nodes():
         node.domain = "" if node.domain == _NEWER else node.domain
     return model
+
+
+def _unpack(carrier: ir.Node) -> None:
+    if (token := attribute(carrier, "token")).startswith("["):  # any other is a user's own Python function
+        op_type, is_given, attributes = json.loads(token)
+        inputs = iter(carrier.inputs)
+        become(carrier, op_type, [next(inputs) if given else None for given in is_given], **attributes)
 
 
 def _restore_gelu(erfc: ir.Node) -> None:
