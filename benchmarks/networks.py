@@ -1,0 +1,51 @@
+"""Networks that the speed figures use beside the built-in ones, with seeded weights: `benchmarks/networks.py:unet`."""
+
+import torch
+import torchvision
+from torch import nn
+
+
+def vgg11():
+    return _seeded(torchvision.models.vgg11()), (torch.randn(1, 3, 224, 224),)
+
+
+def unet():
+    return _seeded(UNet()), (torch.randn(1, 3, 256, 256),)
+
+
+class UNet(nn.Module):
+    """Four levels down and four up, with padded convolutions and batch norm, as is usual today."""
+
+    def __init__(self, widths=(32, 64, 128, 256, 512), classes=1):
+        super().__init__()
+        pairs = list(zip(widths, widths[1:], strict=False))
+        self.first = _two_convolutions(3, widths[0])
+        self.down = nn.ModuleList(_two_convolutions(narrow, wide) for narrow, wide in pairs)
+        self.grow = nn.ModuleList(nn.ConvTranspose2d(wide, narrow, 2, stride=2) for narrow, wide in pairs[::-1])
+        self.up = nn.ModuleList(_two_convolutions(wide, narrow) for narrow, wide in pairs[::-1])
+        self.last = nn.Conv2d(widths[0], classes, 1)
+
+    def forward(self, image):
+        x, skipped = self.first(image), []
+        for level in self.down:
+            skipped.append(x)
+            x = level(nn.functional.max_pool2d(x, 2))
+        for grow, level in zip(self.grow, self.up, strict=True):
+            x = level(torch.cat([grow(x), skipped.pop()], dim=1))
+        return self.last(x)
+
+
+def _two_convolutions(channels, filters):
+    return nn.Sequential(
+        nn.Conv2d(channels, filters, 3, padding=1, bias=False), nn.BatchNorm2d(filters), nn.ReLU(),
+        nn.Conv2d(filters, filters, 3, padding=1, bias=False), nn.BatchNorm2d(filters), nn.ReLU(),
+    )  # fmt: skip
+
+
+def _seeded(model):
+    """With weights that keep the signal's size from layer to layer, so that the outputs depend on the inputs."""
+    torch.manual_seed(0)
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
+    return model.eval()
