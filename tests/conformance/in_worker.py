@@ -12,10 +12,11 @@ def run_in_threads(loaded, all_feeds):
         return list(pool.map(loaded.runner.run, all_feeds))
 
 
-def feed_back(loaded, x, steps):
-    """Every step's output, all of them read only at the end."""
+def feed_back(loaded, feeds, steps):
+    """Every step's `y`, which is the next one's `x`. All are read only at the end, and other inputs are given once."""
     runner = loaded.runner
-    buffers = [runner.upload(x)]
+    given = {name: runner.upload(array) for name, array in feeds.items()}
+    buffers = [given["x"]]
     for _ in range(steps):
-        buffers.append(runner.run_on_device({"x": buffers[-1]})["y"])
+        buffers.append(runner.run_on_device(given | {"x": buffers[-1]})["y"])
     return [runner.download(buffer) for buffer in buffers]

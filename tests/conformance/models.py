@@ -61,9 +61,9 @@ def ints(*values):
     return np.array(values, np.int64)
 
 
-# The last weight is large enough to be stored in a file of its own.
+# The last weight is large enough to be stored in a file of its own, and one output is also used further on.
 CONVOLUTIONAL = Case.parse(
-    """(float[1, 3, 8, 8] x) => (float[1, 40] scores) {
+    """(float[1, 3, 8, 8] x) => (float[1, 40] scores, float[1, 8, 8, 8] features) {
         features = Conv<pads = [1, 1, 1, 1]>(x, kernel, bias)
         active = Relu(features)
         pooled = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(active)
@@ -94,4 +94,5 @@ ATTENTION = Case.parse(
     table=(8, 8), scale=(8,), shift=(8,), positions=np.array([[[[0, 0], [0, 1], [0, 2], [0, 3]]]], np.int64),
 )  # fmt: skip
 
+RECURRENT = Case.parse("(float[2, 8] x, float[8, 8] weight) => (float[2, 8] y) { z = MatMul(x, weight) y = Sin(z) }")
 DYNAMIC = Case.parse("(float[batch, 8] x) => (float[batch, 8] y) { y = MatMul(x, weight) }", weight=(8, 8))

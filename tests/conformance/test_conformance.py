@@ -9,7 +9,7 @@ import pytest
 import accelc
 from accelc.targets.registry import parse_target
 from conformance import in_worker
-from conformance.models import ATTENTION, CONVOLUTIONAL, DYNAMIC
+from conformance.models import ATTENTION, CONVOLUTIONAL, DYNAMIC, RECURRENT
 
 
 def test_a_convolutional_network_is_right_and_stays_on_the_device(rig):
@@ -38,12 +38,12 @@ def test_calls_of_different_sizes_from_several_threads_get_their_own_results(rig
 
 
 def test_outputs_can_be_fed_back_on_the_device_and_stay_as_they_were(rig):
-    x = DYNAMIC.feeds(size=2)["x"]
-    with rig.load(DYNAMIC) as runner:
-        steps = runner.loaded.call(in_worker.feed_back, x, 4)
-    np.testing.assert_array_equal(steps[0], x)
+    feeds = RECURRENT.feeds()
+    with rig.load(RECURRENT) as runner:
+        steps = runner.loaded.call(in_worker.feed_back, feeds, 4)
+    np.testing.assert_array_equal(steps[0], feeds["x"])
     for before, after in pairwise(steps):
-        DYNAMIC.assert_right({"y": after}, {"x": before})
+        RECURRENT.assert_right({"y": after}, feeds | {"x": before})
 
 
 def _with_all(space, wanted):

@@ -30,7 +30,7 @@ LOWERED = {
     "group norm": case("y = GroupNormalization<num_groups = 2>(x, scale, shift)", 21, scale=(4,), shift=(4,)),
     "rms norm": case("y = RMSNormalization(x, scale)", 23, scale=(6,)),
     "attention": case("y = Attention<is_causal = 1>(x, x, x)", 23),
-    "cast": case("y = Cast<to = 6, saturate = 0>(x)", 24),
+    "cast": case('y = Cast<to = 6, saturate = 1, round_mode = "up">(x)', 24),
     "branches": case(
         """y = If<then_branch = t () => (float[1, 4, 5, 1] a) { a = ReduceMax(x, axes) },
                   else_branch = e () => (float[1, 4, 5, 1] b) { g = Gelu(x) b = ReduceMin(g, axes) }>(flag)""",

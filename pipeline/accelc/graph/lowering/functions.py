@@ -23,7 +23,13 @@ def definition_of(node: ir.Node, opset: int) -> ir.Function | None:
         content = schema.get_context_dependent_function_with_opset_version(max(versions), described, types)
     else:
         return None
-    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(content))
+    proto = onnx.FunctionProto.FromString(content)
+    made = {name for step in proto.node for name in step.output}
+    while proto.output and proto.output[-1] not in made:  # optional outputs that this node does not ask for
+        proto.output.pop()
+    if not made.issuperset(proto.output) or len(proto.output) < len(node.outputs):
+        return None
+    function = ir.serde.deserialize_function(proto)
     return function if len(function) else None  # it is empty where the types are not known
 
 

@@ -19,6 +19,7 @@ _MOST_ROUNDS = 6
 
 def for_dml(model: ir.Model) -> None:
     _lower(model, "dml", opset=17)  # later opsets lose the scatters, Gelu, GridSample and ConstantOfShape
+    _shield_outputs(model.graph)
 
 
 def for_rocm(model: ir.Model) -> None:
@@ -61,6 +62,16 @@ def _replace_lacking(model: ir.Model, table: KernelTable, narrow: bool) -> bool:
             definitions[node] = function
     inline(model, definitions)
     return changed or bool(definitions)
+
+
+def _shield_outputs(graph: ir.Graph) -> None:
+    """DirectML fuses a node with the activation that follows, and loses its result even where that is an output."""
+    for index, value in enumerate(graph.outputs):
+        if value.uses() and value.producer() is not None:
+            name, value.name = value.name, f"{value.name}.inner"
+            output = ir.Value(name=name, type=value.type, shape=value.shape)
+            graph.append(ir.node("Identity", [value], outputs=[output], name=f"{name}.shield"))
+            graph.outputs[index] = output
 
 
 def _can_run(function: ir.Function, table: KernelTable, opset: int) -> bool:

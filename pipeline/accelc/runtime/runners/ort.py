@@ -4,18 +4,20 @@ import threading
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxruntime as ort
 
 from ..devices import Device
 from ..errors import AccelcError, EngineError
 from ..faults import engine_errors
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
-from .ort_capture import CapturedGraph, is_fixed, zeros_like
+from .ort_binding import Binding
+from .ort_capture import CapturedGraph
 from .providers import placement, provider_class
 
 
@@ -61,40 +63,18 @@ class OrtRunner(Runner):
 
     def upload(self, array: Array) -> Buffer:
         self._provider.check_feeds({"array": array})
-        with self._failures("cannot copy to the device"), self._turn:
-            return self._provider.upload(self._session, np.array(array, order="C"))
+        with self._failures("cannot copy to the device"):
+            return ort.OrtValue.ortvalue_from_numpy(np.array(array, order="C"))
 
     def run_on_device(self, feeds: Mapping[str, Buffer]) -> dict[str, Buffer]:
         if self._captured:
             raise EngineError("A captured graph has buffers of its own, and cannot be given others.")
-        memory = self._provider.memory
         with self._failures("failed while running"), self._turn:
-            binding = self._session.io_binding()
-            for name, buffer in feeds.items():
-                binding.bind_ortvalue_input(name, buffer)
-            for output in self._session.get_outputs():
-                if memory.vendor is None:
-                    binding.bind_output(output.name, memory.kind, memory.index)
-                elif is_fixed(output):  # bind_output cannot name a vendor
-                    binding.bind_ortvalue_output(output.name, self._provider.upload(self._session, zeros_like(output)))
-                else:
-                    binding.bind_output(output.name)
-            self._session.run_with_iobinding(binding)
-            binding.synchronize_outputs()
-            return dict(zip(self._outputs, binding.get_outputs(), strict=True))
+            return self._binding.run(feeds)
 
     def download(self, buffer: Buffer) -> Array:
         with self._failures("cannot copy from the device"), self._turn:
-            return np.array(self._provider.download(buffer))
-
-    def unbound_because(self) -> str | None:
-        """Why the buffers of a GPU provider lie in the host's memory, if they do."""
-        if not self._provider.is_gpu or self._provider.memory.kind != "cpu":
-            return None
-        return (
-            f"{self._provider.title} can keep tensors only on adapter 0, so each step copies them in and out. "
-            "Making this GPU the one that drives the main display makes it adapter 0."
-        )
+            return self._binding.read(buffer)
 
     def cpu_nodes(self) -> dict[str, int]:
         if not self._provider.is_gpu:
@@ -121,6 +101,10 @@ class OrtRunner(Runner):
         if self._captured:
             self._captured.close()
         self._provider.close()
+
+    @cached_property
+    def _binding(self) -> Binding:
+        return Binding(self._session, self._provider.memory)
 
     def _run_bound(self, feeds: Arrays) -> Any:
         binding = self._session.io_binding()  # one for each call, since threads cannot share it

@@ -14,19 +14,16 @@ _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
 class CapturedGraph:
     def __init__(self, session: Any, provider: Provider) -> None:
-        if provider.memory.kind == "cpu":
-            raise EngineError(f"{provider.title} cannot capture a graph on this device.")
-        if name := next(
-            (item.name for item in (*session.get_inputs(), *session.get_outputs()) if not is_fixed(item)), None
-        ):
-            raise EngineError(f"Graph capture needs fixed shapes, and the shape of {name!r} varies.")
+        for item in (*session.get_inputs(), *session.get_outputs()):
+            if not all(isinstance(axis, int) for axis in item.shape):
+                raise EngineError(f"Graph capture needs fixed shapes, and the shape of {item.name!r} varies.")
         self._session = session
         self._binding = session.io_binding()
-        self._inputs = {item.name: provider.upload(session, zeros_like(item)) for item in session.get_inputs()}
+        self._inputs = {item.name: provider.allocate(session, _zeros_like(item)) for item in session.get_inputs()}
         for name, value in self._inputs.items():
             self._binding.bind_ortvalue_input(name, value)
         for item in session.get_outputs():
-            self._binding.bind_ortvalue_output(item.name, provider.upload(session, zeros_like(item)))
+            self._binding.bind_ortvalue_output(item.name, provider.allocate(session, _zeros_like(item)))
         self._thread = ThreadPoolExecutor(1)  # CUDA and ROCm tie a captured graph to the thread that recorded it
 
     def run(self, feeds: Arrays) -> list[Array]:
@@ -43,11 +40,7 @@ class CapturedGraph:
         return outputs
 
 
-def is_fixed(item: Any) -> bool:
-    return all(isinstance(axis, int) for axis in item.shape)
-
-
-def zeros_like(item: Any) -> Array:
+def _zeros_like(item: Any) -> Array:
     """An array that fits one of a session's inputs or outputs."""
     name = item.type.removeprefix("tensor(").removesuffix(")")
     return np.zeros(item.shape, _NUMPY_NAMES.get(name, name))

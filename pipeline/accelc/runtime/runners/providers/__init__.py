@@ -1,9 +1,5 @@
 """ONNX Runtime's execution providers, each with its own way to be found, configured and cached."""
 
-import os
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, when the library loads
-
 import onnxruntime as ort
 
 from ...errors import UnavailableError

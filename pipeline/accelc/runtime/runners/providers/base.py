@@ -87,12 +87,9 @@ class Provider(ABC):
     def memory(self) -> Memory:
         return Memory()
 
-    def upload(self, session: Any, array: Array) -> Any:
+    def allocate(self, session: Any, array: Array) -> Any:
+        """A copy on the device that can be updated in place, as graph capture needs."""
         return ort.OrtValue.ortvalue_from_numpy(array, *self.memory.arguments)
-
-    def download(self, value: Any) -> Array:
-        array: Array = value.numpy()
-        return array
 
     def check_feeds(self, feeds: Arrays) -> None:  # noqa: B027
         """Raises for inputs that a GPU provider would get wrong without a word."""

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import onnxruntime as ort
 
 from ...devices import Device
-from ...errors import UnavailableError
+from ...errors import EngineError, UnavailableError
+from ...tensors import Array
 from ..ort_builds import build_versions
 from . import adapters
 from .base import Attachment, Memory, Provider, digit
@@ -62,8 +63,12 @@ class DirectMl(Provider):
 
     @cached_property
     def memory(self) -> Memory:
-        # Python's allocator always opens adapter 0, and its buffers crash a session on any other.
-        return Memory("dml") if self.index == 0 else Memory()
+        return Memory("dml")  # a session calls its own adapter 0, whichever that is
+
+    def allocate(self, session: Any, array: Array) -> Any:
+        if self.index:  # Python's allocator always opens adapter 0, and its buffers crash a session on any other
+            raise EngineError("DirectML can capture a graph only on adapter 0.")
+        return super().allocate(session, array)
 
     def hint_for(self, message: str) -> str | None:
         return next((meaning for code, meaning in _MEANINGS.items() if code in message.upper()), None)

@@ -4,8 +4,6 @@ import sys
 from functools import cached_property
 from typing import Any, ClassVar
 
-import onnxruntime as ort
-
 from ...devices import Device, package_version
 from ...errors import UnavailableError
 from ...tensors import Array, Arrays
@@ -62,15 +60,10 @@ class WebGpu(Provider):
     def memory(self) -> Memory:
         return Memory("webgpu")
 
-    def upload(self, session: Any, array: Array) -> Any:
+    def allocate(self, session: Any, array: Array) -> Any:
         value = session.create_ortvalue_from_shape_and_type(array.shape, array.dtype, "webgpu")
         value.update_inplace(array)
         return value
-
-    def download(self, value: Any) -> Array:
-        host = ort.OrtValue.ortvalue_from_shape_and_type(value.shape(), value.element_type())
-        ort.copy_tensors([value], [host])
-        return super().download(host)
 
     def check_feeds(self, feeds: Arrays) -> None:
         require_32_bits(self.title, feeds)
