@@ -1,5 +1,7 @@
 """Networks that the speed figures use beside the built-in ones, with seeded weights: `benchmarks/networks.py:unet`."""
 
+from itertools import pairwise
+
 import torch
 import torchvision
 from torch import nn
@@ -18,7 +20,7 @@ class UNet(nn.Module):
 
     def __init__(self, widths=(32, 64, 128, 256, 512), classes=1):
         super().__init__()
-        pairs = list(zip(widths, widths[1:], strict=False))
+        pairs = list(pairwise(widths))
         self.first = _two_convolutions(3, widths[0])
         self.down = nn.ModuleList(_two_convolutions(narrow, wide) for narrow, wide in pairs)
         self.grow = nn.ModuleList(nn.ConvTranspose2d(wide, narrow, 2, stride=2) for narrow, wide in pairs[::-1])

@@ -50,6 +50,7 @@ class Chain:
             self._result = node.outputs[0]
             numbers[self._result] = self._translate(node, numbers)
         self._planner.fused.update(nodes)
+        self._planner.nodes += [node for node in nodes if node is not first]
         return bool(nodes)
 
     def tensors(self, order: Sequence[int] | None = None) -> list[View]:

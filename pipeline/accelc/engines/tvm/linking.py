@@ -88,11 +88,12 @@ def _lay_out(
         return {"offset": place(view)[1], "shape": view.shape, "dtype": view.dtype.name}
 
     symbols = [symbol for kernel in compiled.values() for symbol in kernel.phases]
-    calls = []
+    calls, layers = [], []
     for step in network.steps:
         packed = 0 if step.weights is None else store(step.kernel.pack(step.weights, schedules[step.kernel], cpu))
         places = [("arena", offsets[scratch[step]]), ("weights", packed), *map(place, step.tensors)]
         calls += [(symbols.index(symbol), tasks, places) for symbol, tasks in compiled[step.kernel].phases.items()]
+        layers.append({"results": [node.outputs[0].name for node in step.nodes], "end": len(calls)})
     if len(calls) > _MOST_PHASES:
         raise EngineError(f"The graph needs {len(calls)} kernel calls, and the tvm engine can make {_MOST_PHASES}.")
     return {
@@ -100,6 +101,7 @@ def _lay_out(
         "outputs": {name: describe(view) for name, view in network.outputs.items()},
         "guards": [describe(c.stray) | {"operator": c.operator, "size": c.size} for c in network.checks],
         "calls": calls,
+        "layers": layers,
         "functions": len(symbols),
         "arena": max((offset + block.size for block, offset in offsets.items()), default=0),
         "weights": file.tell(),

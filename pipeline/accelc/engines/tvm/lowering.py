@@ -31,9 +31,10 @@ def lower(graph: Path) -> Network:
             planner.views[value] = planner.network.inputs[str(value.name)] = View.new(shape_of(value), _type_of(value))
     for node in model.graph:
         if node not in planner.fused:
-            planner.operator = node.op_type
+            planner.nodes = [node]
             _lower_node(planner, node, opset)
     for value in model.graph.outputs:
+        planner.nodes = [value.producer() or ir.node("Identity", [])]
         view = planner.view(value)
         planner.network.outputs[str(value.name)] = planner.copy(view) if view.is_constant else planner.dense(view)
     return planner.network

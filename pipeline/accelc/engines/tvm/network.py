@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import onnx_ir as ir
+
 from accelc.runtime.tensors import Array
 
 from .kernels.base import Kernel
@@ -10,13 +12,17 @@ from .views import View
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    operator: str
-    """The ONNX operator that it comes from, for messages."""
+    nodes: tuple[ir.Node, ...]
+    """The node that it comes from, and those that were fused with it."""
     kernel: Kernel
     tensors: tuple[View, ...]
     """In the kernel's order."""
     weights: Array | None = None
     """Not yet packed."""
+
+    @property
+    def operator(self) -> str:
+        return self.nodes[0].op_type
 
 
 @dataclass(frozen=True)

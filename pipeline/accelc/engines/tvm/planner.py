@@ -62,8 +62,8 @@ class Planner:
         """Nodes that an earlier kernel's epilogue has computed."""
         self.scales: dict[ir.Value, float] = {}
         """Factors that these values still lack, and that the products which use them will apply."""
-        self.operator = ""
-        """That of the node being lowered."""
+        self.nodes: list[ir.Node] = []
+        """The node being lowered, and those that have been fused with it."""
         self._wholes: dict[ir.Node, View] = {}
 
     def knows(self, value: ir.Value) -> bool:
@@ -105,7 +105,7 @@ class Planner:
         )
 
     def add(self, kernel: Kernel, tensors: Sequence[View], weights: Array | None = None) -> None:
-        self.network.steps.append(Step(self.operator, kernel, tuple(tensors), weights))
+        self.network.steps.append(Step(tuple(self.nodes), kernel, tuple(tensors), weights))
 
     def map(self, source: View, tensors: Sequence[View], operations: Sequence[Operation] = ()) -> None:
         """Passes `source` through an epilogue with these tensors, walking in the order of the first's memory."""

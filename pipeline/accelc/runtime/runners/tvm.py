@@ -2,8 +2,10 @@
 
 import json
 import threading
+import time
 import zipfile
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +43,9 @@ class TvmRunner(Runner):
             Call(self._library.addresses[function], tasks, [starts[memory] + offset for memory, offset in places])
             for function, tasks, places in layout["calls"]
         ]
-        self._program = Program(calls, self._pool.workspaces(layout["workspace"]))
+        self._calls, self._layers = calls, layout["layers"]
+        self._workspaces = self._pool.workspaces(layout["workspace"])
+        self._program = Program(calls, self._workspaces)
         self._turn = threading.Lock()
 
     @classmethod
@@ -62,6 +66,21 @@ class TvmRunner(Runner):
                         f"Check the integer inputs: its indices must lie in {-size}..{size - 1}.",
                     )
             return {name: tensor.copy() for name, tensor in self._outputs.items()}
+
+    def profile(self, feeds: Arrays, runs: int) -> list[tuple[list[str], list[float]]]:
+        """For each kernel in turn, the results of the nodes that it computes, and its seconds in each run."""
+        ends = [layer["end"] for layer in self._layers]
+        programs = [Program(self._calls[start:end], self._workspaces) for start, end in pairwise([0, *ends])]
+        seconds: list[list[float]] = [[] for _ in programs]
+        with self._turn:
+            for _ in range(runs):
+                for name, tensor in self._inputs.items():
+                    tensor[...] = feeds[name]
+                for program, times in zip(programs, seconds, strict=True):
+                    start = time.perf_counter()
+                    self._pool.run(program)
+                    times.append(time.perf_counter() - start)
+        return [(layer["results"], times) for layer, times in zip(self._layers, seconds, strict=True)]
 
     def upload(self, array: Array) -> Buffer:
         return array.copy()

@@ -144,7 +144,7 @@ def _add_calls(planner: Planner, module: Any, variables: Sequence[View]) -> list
             raise NotImplementedError("it needs TVM's virtual machine, or shapes that depend on the data")
         types = expression.ty.fields if isinstance(expression.ty, relax.TupleType) else [expression.ty]
         results = [View.new(tuple(map(int, kind.shape.values)), str(kind.dtype)) for kind in types]
-        kernel = Imported.of(planner.operator, module[expression.args[0]], len(results))
+        kernel = Imported.of(planner.nodes[0].op_type, module[expression.args[0]], len(results))
         planner.add(kernel, [*results, *evaluate(expression.args[1])])
         return results
 
