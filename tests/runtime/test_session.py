@@ -9,7 +9,7 @@ import pytest
 from toolkit import assert_dense, edit_manifest, rows, save_dense
 
 import accelc
-from accelc.batching import run_all
+from accelc.runtime.batching import run_all
 
 
 @pytest.fixture

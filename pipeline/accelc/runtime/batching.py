@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from accelc.runtime.session import Session
-from accelc.runtime.tensors import Array, Arrays, Signature
+from .session import Session
+from .tensors import Array, Arrays, Signature
 
 
 def run_all(session: Session, inputs: Arrays) -> dict[str, Array]:
