@@ -155,7 +155,9 @@ def _(draw, _name):
 def _(draw, _name):
     rows, inner, columns = draw.sizes(3)
     left = draw.pick((inner,), (rows, inner), (3, rows, inner), (2, 1, rows, inner))
-    return Case([draw.tensor(*left), draw.tensor(*draw.pick((inner,), (inner, columns), (3, inner, columns)))], torch.matmul)
+    return Case(
+        [draw.tensor(*left), draw.tensor(*draw.pick((inner,), (inner, columns), (3, inner, columns)))], torch.matmul
+    )
 
 
 @case("Einsum")
@@ -293,13 +295,17 @@ def _(draw, _name):
 def _(draw, _name):
     x = draw.tensor(*draw.sizes(3, low=3))
     shape = x.shape[(axis := draw.pick(-1, 1)) :]
-    return Case([x, draw.tensor(*shape), draw.tensor(*shape)], lambda x, *own: F.layer_norm(x, shape, *own), {"axis": axis})
+    return Case(
+        [x, draw.tensor(*shape), draw.tensor(*shape)], lambda x, *own: F.layer_norm(x, shape, *own), {"axis": axis}
+    )
 
 
 @case("InstanceNormalization")
 def _(draw, _name):
     x = draw.tensor(*draw.sizes(draw.size(3, 4), low=3))
-    return Case([x, draw.tensor(x.shape[1]), draw.tensor(x.shape[1])], lambda x, *own: F.group_norm(x, x.shape[1], *own))
+    return Case(
+        [x, draw.tensor(x.shape[1]), draw.tensor(x.shape[1])], lambda x, *own: F.group_norm(x, x.shape[1], *own)
+    )
 
 
 @case("Dropout")
@@ -316,6 +322,8 @@ def _(draw, name):
     loss = F.cross_entropy if name == "SoftmaxCrossEntropyLoss" else F.nll_loss
     return Case(
         [scores, Data(labels), Data(weights)],
-        lambda x: loss(x, torch.tensor(labels), torch.tensor(weights).double(), ignore_index=ignored, reduction=reduction),
+        lambda x: loss(
+            x, torch.tensor(labels), torch.tensor(weights).double(), ignore_index=ignored, reduction=reduction
+        ),
         {"ignore_index": ignored, "reduction": reduction},
     )

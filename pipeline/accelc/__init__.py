@@ -13,8 +13,9 @@ from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError, Engine
 if TYPE_CHECKING:
     from accelc.artifact.stored import Artifact
     from accelc.compiling import compile, tune
-    from accelc.loading import load
+    from accelc.loading import load, load_trainer
     from accelc.runtime.session import Session
+    from accelc.runtime.training.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,9 +26,11 @@ __all__ = [
     "EngineError",
     "InputError",
     "Session",
+    "Trainer",
     "UnavailableError",
     "compile",
     "load",
+    "load_trainer",
     "tune",
 ]
 
@@ -37,8 +40,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 _IMPORTED_ON_FIRST_USE = {
     "Artifact": "accelc.artifact.stored",
     "Session": "accelc.runtime.session",
+    "Trainer": "accelc.runtime.training.trainer",
     "compile": "accelc.compiling",
     "load": "accelc.loading",
+    "load_trainer": "accelc.loading",
     "tune": "accelc.compiling",
 }
 

@@ -5,11 +5,13 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from accelc import progress
 from accelc.artifact.commit import earlier_manifest
 from accelc.artifact.exports import read_export
+from accelc.artifact.packing import editing
 from accelc.artifact.stored import Artifact
 from accelc.artifact.variants import NewVariant
 from accelc.artifact.writing import write_artifact
@@ -20,6 +22,7 @@ from accelc.selection import select_for_artifact, select_targets
 from accelc.sites import Site, open_site
 from accelc.sources.base import Export, Source, SourceOptions
 from accelc.targets.base import Survey
+from accelc.training.options import TrainingOptions
 from accelc.tuning.final import Framework
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import DEFAULT_LOGS, TuningOptions, tuning_options
@@ -50,6 +53,14 @@ def compile(
     inputs: PathLike | None = None,
     precision: str = "fp32",
     tolerance: float | None = None,
+    train: bool = False,
+    loss: str | None = None,
+    optimizer: str | None = None,
+    lr: float | None = None,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    freeze: str | Sequence[str] = (),
+    clip: float | None = None,
     fleet: str | None = None,
     credentials: PathLike | None = None,
 ) -> Artifact:
@@ -59,7 +70,8 @@ def compile(
         model: A live PyTorch or Keras model or `tf.function`, or anything that `accelc compile` takes as MODEL.
         example_inputs: For a live model, its arguments: one tensor, a tuple, or a dict by name.
         target: One or several, such as "cpu" or "dml:1". By default, every target with real hardware here.
-        out: The artifact's folder, by default `artifacts/<model>`. Other variants of the same model in it are kept.
+        out: The artifact's folder, by default `artifacts/<model>` or `artifacts/<model>-train`. Other variants of the
+            same model in it are kept.
         engine: Lets only this engine compete.
         provider: Lets only this provider compete.
         require_device: Fails where a target's device is absent, instead of writing a prepared variant.
@@ -76,6 +88,14 @@ def compile(
         inputs: A file or folder of real samples to check on, in place of generated ones.
         precision: Only "fp32" so far.
         tolerance: The largest error allowed, relative to the scale of its channel; 1e-4 by default.
+        train: Compiles a whole training step, for `load_trainer`. The next seven arguments are its recipe.
+        loss: "cross-entropy" (the default), "mse", "bce", or "model" for the model's own scalar output.
+        optimizer: "sgd", "adam" (the default), "adamw" or "rmsprop", with the source framework's formulas.
+        lr: The learning rate of a step that is given none; 0.001 by default, and 0.01 for SGD.
+        momentum: For Adam and AdamW, the first beta.
+        weight_decay: As the source framework's optimiser applies it.
+        freeze: Patterns such as "layer1.*", for weights that stay as they are.
+        clip: Keeps each trained weight between minus and plus this.
         fleet: The address of a Dask scheduler, whose machines then run the trials in place of this one.
         credentials: The folder that `accelc fleet init` made.
 
@@ -85,10 +105,15 @@ def compile(
     """
     from accelc.sources.opening import open_source
     from accelc.sources.shapes import parse_batch
+    from accelc.training.source import open_training
 
     if precision.lower() != "fp32":
         raise InputError(f"The precision {precision!r} is not supported.", "This release compiles to fp32 only.")
     options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, tolerance)
+    training = TrainingOptions(loss, optimizer, lr, momentum, weight_decay, _several(freeze), clip)
+    if not train:
+        training.require_none()
+    open_model = partial(open_training, training=training) if train else open_source
     source_options = SourceOptions(
         weights=None if weights is None else Path(weights),
         random_weights=random_weights,
@@ -107,8 +132,8 @@ def compile(
         if out is not None:
             earlier_manifest(Path(out))
         surveys = select_targets(_several(target or ()), options, require_device, site)
-        with closing(open_source(model, example_inputs, source_options)) as source:
-            folder = Path("artifacts", source.info.name) if out is None else Path(out)
+        with closing(open_model(model, example_inputs, source_options)) as source:
+            folder = Path("artifacts", source.info.name + "-train" * train) if out is None else Path(out)
             earlier_manifest(folder)
             return _tune_into(folder, source.info, source.exports, surveys, site, options, source)
 
@@ -132,8 +157,7 @@ def tune(
 
     By default it tunes each of the artifact's targets whose device is here, to the tolerance it was compiled with.
     """
-    with file_errors(), open_site(fleet, credentials) as site:
-        folder = Path(artifact)
+    with file_errors(), open_site(fleet, credentials) as site, editing(artifact) as folder:
         manifest = read_manifest(folder)
         tolerance = manifest.variants[-1].tolerance if tolerance is None else tolerance
         options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, tolerance)
@@ -142,7 +166,7 @@ def tune(
         else:
             surveys = select_for_artifact(manifest, options, require_device, site)
         exports = [read_export(folder, manifest, stored) for stored in manifest.exports]
-        return _tune_into(folder, manifest.model, exports, surveys, site, options)
+        return replace(_tune_into(folder, manifest.model, exports, surveys, site, options), path=Path(artifact))
 
 
 def _tune_into(

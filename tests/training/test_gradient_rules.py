@@ -3,7 +3,6 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
-from gradient_cases import CASES, SEED, Data, Draw
 
 from accelc.graph.lowering.kernels import kernel_table
 from accelc.graph.rewrites import rewrite_named
@@ -15,6 +14,7 @@ from accelc.training.noise import uniform
 from accelc.training.rules import DEFINITIONS, GRADIENTS
 from accelc.training.rules.base import Call, Scene
 from accelc.training.symbols import Tensor, apply, constant
+from gradient_cases import CASES, SEED, Data, Draw
 
 WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "Resize", "Pad", "Einsum", "MatMul", "Gemm")
 
@@ -40,7 +40,9 @@ def differentiated(operator, seed, patches=False):
     feeds["g"] = draw.random.standard_normal(wanted.shape).astype(np.float32)
     found = gradients(result, Tensor(result.shape, name="g"), list(weights))
     expected = {"y": wanted.detach().numpy()}
-    for weight, gradient in zip(weights, torch.autograd.grad(wanted, [*weights.values()], torch.tensor(feeds["g"])), strict=True):
+    for weight, gradient in zip(
+        weights, torch.autograd.grad(wanted, [*weights.values()], torch.tensor(feeds["g"])), strict=True
+    ):
         if weight in found or gradient.any():
             expected[f"d{weight.name}"] = gradient.numpy()
     model = emit({"y": result, **{f"d{weight.name}": gradient for weight, gradient in found.items()}})
@@ -58,7 +60,9 @@ def assert_close(actual, expected, context):
     assert actual.keys() == expected.keys()
     for name, wanted in expected.items():
         assert actual[name].shape == wanted.shape, (context, name)
-        np.testing.assert_allclose(actual[name], wanted, atol=1e-4 * max(1, np.abs(wanted).max()), err_msg=f"{context} {name}")
+        np.testing.assert_allclose(
+            actual[name], wanted, atol=1e-4 * max(1, np.abs(wanted).max()), err_msg=f"{context} {name}"
+        )
 
 
 @pytest.mark.parametrize("operator", CASES)
@@ -107,7 +111,12 @@ def test_noise_is_even_and_unrelated_across_elements_steps_and_layers():
     draws = np.stack([uniform(0, (64, 96), recipe.seed_of(step)) for step in range(1, 65)])
     other_layer = uniform(1, (64, 96), recipe.seed_of(1))
     assert np.abs(np.histogram(draws, 8, (0, 1))[0] / draws.size - 1 / 8).max() < 0.003
-    pairs = [(draws[1:], draws[:-1]), (draws[:, 1:], draws[:, :-1]), (draws[..., 1:], draws[..., :-1]), (draws[0], other_layer)]
+    pairs = [
+        (draws[1:], draws[:-1]),
+        (draws[:, 1:], draws[:, :-1]),
+        (draws[..., 1:], draws[..., :-1]),
+        (draws[0], other_layer),
+    ]
     for one, other in pairs:
         assert abs(np.corrcoef(one.ravel(), other.ravel())[0, 1]) < 4 / np.sqrt(one.size)
     assert (draws < 0.5).mean(axis=0).std() == pytest.approx(0.5 / np.sqrt(len(draws)), rel=0.1)

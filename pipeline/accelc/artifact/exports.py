@@ -3,27 +3,51 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from accelc.files import File, short_hash
-from accelc.graph.store import open_graph
+from accelc.files import File, files_in, short_hash
+from accelc.graph.store import Graph, open_graph
 from accelc.runtime.manifest import Manifest, StoredExport, verify_files
 from accelc.runtime.samples import read_samples, write_samples
-from accelc.runtime.tensors import Signature, TensorSpec
+from accelc.runtime.tensors import Sample, Signature, TensorSpec
+from accelc.runtime.training.record import StoredTraining
 from accelc.sources.base import Export
+from accelc.training.exports import StepExport
 
 
 def store_export(export: Export, workspace: Path) -> tuple[StoredExport, dict[str, File]]:
-    path = workspace / f"samples-{short_hash(repr(export.signature))}.npz"
-    write_samples(path, export.samples)
-    samples = File.at(path)
-    name = f"samples/{samples.sha256[:16]}.npz"
-    return StoredExport(export.graph.name, name, export.signature), {**export.graph.files, name: samples}
+    files = export.graph.files
+
+    def store(samples: Sequence[Sample]) -> str:
+        path = workspace / f"samples-{short_hash(repr((export.signature, len(files))))}.npz"
+        write_samples(path, samples)
+        file = File.at(path)
+        files[name := f"samples/{file.sha256[:16]}.npz"] = file
+        return name
+
+    samples, training = store(export.samples), None
+    if isinstance(export, StepExport):
+        files[weights := f"weights/{export.weights.sha256}.npz"] = export.weights
+        for graph in export.graphs.values():
+            files |= graph.files
+        graphs = {name: graph.name for name, graph in export.graphs.items()}
+        evaluation_samples = store(export.evaluation_samples)
+        training = StoredTraining(export.training, weights, graphs, evaluation_samples, export.working_bytes)
+    return StoredExport(export.graph.name, samples, export.signature, training), files
 
 
 def read_export(folder: Path, manifest: Manifest, stored: StoredExport) -> Export:
-    verify_files(folder, manifest, [stored.graph, stored.samples])
-    graph = open_graph(folder.absolute() / stored.graph)
-    verify_files(folder, manifest, graph.weights)
-    return Export(graph, stored.signature, read_samples(folder / stored.samples))
+    def graph(name: str) -> Graph:
+        found = open_graph(folder.absolute() / name)
+        verify_files(folder, manifest, found.weights)
+        return found
+
+    verify_files(folder, manifest, stored.files)
+    common = graph(stored.graph), stored.signature, read_samples(folder / stored.samples)
+    if (step := stored.training) is None:
+        return Export(*common)
+    (weights,) = files_in(folder.absolute(), manifest, [step.weights]).values()
+    graphs = {name: graph(path) for name, path in step.graphs.items()}
+    evaluation_samples = read_samples(folder / step.evaluation_samples)
+    return StepExport(*common, step.training, weights, graphs, evaluation_samples, step.working_bytes)
 
 
 def most_general(exports: Sequence[StoredExport]) -> StoredExport:

@@ -4,9 +4,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from accelc.loading import load
+from accelc.loading import load, load_trainer
 from accelc.runtime.manifest import Manifest, Variant
 from accelc.runtime.session import Session
+from accelc.runtime.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -31,3 +32,7 @@ class Artifact(os.PathLike[str]):
     def load(self, target: str | None = None, precision: str | None = None) -> Session:
         """The same as `accelc.load`."""
         return load(self.path, target, precision)
+
+    def load_trainer(self, target: str | None = None, batch: int | None = None) -> Trainer:
+        """The same as `accelc.load_trainer`."""
+        return load_trainer(self.path, target, batch)

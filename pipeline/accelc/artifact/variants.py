@@ -32,12 +32,13 @@ def new_variant(
     cpu_nodes: Mapping[str, int],
     device: Device | None = None,
     measurements: Measurements | None = None,
+    evaluation: Sequence[Build] = (),
 ) -> NewVariant:
     """Without a `device`, the variant is a prepared one."""
     candidate = build.candidate
     name = _name(target, candidate.precision, signature, device)
     plan, files = build.layout(f"{VARIANTS}/{name}")
-    for other in (build, *untuned):
+    for other in (build, *untuned, *evaluation):
         files |= other.graph.files
     variant = Variant(
         name=name,
@@ -59,6 +60,7 @@ def new_variant(
         needs=plan.needs,
         tuned_on=device,
         measurements=measurements,
+        evaluation=tuple(other.layout()[0] for other in evaluation),
     )
     return NewVariant(variant, files, _requirements(target, build, device))
 

@@ -18,6 +18,7 @@ from accelc.sources.base import Export
 
 PORTABLE_GRAPH = "model.onnx"
 RUNTIME = "accelc_runtime"
+TEMPLATES = Path(__file__).with_name("templates")
 
 
 def write_artifact(folder: Path, model: ModelInfo, exports: Sequence[Export], new: Sequence[NewVariant]) -> Artifact:
@@ -42,7 +43,7 @@ def write_artifact(folder: Path, model: ModelInfo, exports: Sequence[Export], ne
             requirements = Path(temporary, item.variant.name)
             requirements.write_bytes(item.requirements.encode())
             variants.append(item.variant)
-            files |= item.files | {_requirements_of(item.variant): File.at(requirements)}
+            files |= item.files | {requirements_of(item.variant): File.at(requirements)}
         stored = [entry for entry in stored if any(entry.signature.shapes == variant.shapes for variant in variants)]
         files[PORTABLE_GRAPH] = files[most_general(stored).graph]
         signature = merged_signature(stored)
@@ -58,8 +59,9 @@ def write_artifact(folder: Path, model: ModelInfo, exports: Sequence[Export], ne
 def _survivors(
     earlier: Manifest, model: ModelInfo, exports: Sequence[StoredExport], new: Sequence[Variant]
 ) -> list[Variant]:
-    def interface(export: StoredExport) -> list[tuple[str, object]]:
-        return [(spec.name, spec.dtype) for spec in (*export.signature.inputs, *export.signature.outputs)]
+    def interface(export: StoredExport) -> object:
+        types = [(spec.name, spec.dtype) for spec in (*export.signature.inputs, *export.signature.outputs)]
+        return types, export.training and export.training.training.recipe
 
     changed = earlier.model.fingerprint != model.fingerprint or any(
         interface(old) != interface(export)
@@ -69,9 +71,8 @@ def _survivors(
     )
     if changed:
         names = ", ".join(variant.name for variant in earlier.variants)
-        warnings.warn(
-            f"The model has changed, so its earlier variants are replaced: {names}.", AccelcWarning, stacklevel=2
-        )
+        what = "The model, or how it is trained," if earlier.trains or exports[0].training else "The model"
+        warnings.warn(f"{what} has changed, so its earlier variants are replaced: {names}.", AccelcWarning, 2)
         return []
     return [old for old in earlier.variants if not any(_replaces(variant, old) for variant in new)]
 
@@ -83,26 +84,29 @@ def _replaces(new: Variant, old: Variant) -> bool:
 
 def _files_to_keep(folder: Path, earlier: Manifest, variant: Variant, export: StoredExport | None) -> dict[str, File]:
     """Empty, with a warning, if any of them is damaged."""
-    graphs = [variant.graph, *(plan.graph for plan in variant.untuned), *([export.graph] if export else [])]
+    own = export.files if export else ()
+    graphs = {plan.graph for plan in (variant, *variant.untuned, *variant.evaluation)}
+    graphs |= {name for name in own if name.endswith(".onnx")}
     try:
-        verify_files(folder, earlier, set(graphs))
+        verify_files(folder, earlier, graphs)
         names = {name for graph in graphs for name in open_graph(folder / graph).files}
-        names |= {*variant.needs, *([export.samples] if export else [])}
+        names |= {*variant.needs, *own}
         verify_files(folder, earlier, names)
     except InputError as error:
         warnings.warn(
             f"Variant {variant.name} is damaged, and is dropped. {error.message}", AccelcWarning, stacklevel=2
         )
         return {}
-    requirements = _requirements_of(variant)  # text, which git or an editor may have saved with other line ends
+    requirements = requirements_of(variant)  # text, which git or an editor may have saved with other line ends
     extra = {requirements: File.at(folder / requirements)} if (folder / requirements).is_file() else {}
     return files_in(folder, earlier, names) | extra
 
 
-def _requirements_of(variant: Variant) -> str:
+def requirements_of(variant: Variant) -> str:
     return f"{VARIANTS}/{variant.name}/requirements.txt"
 
 
 def _runtime_files() -> dict[str, File]:
     runtime = Path(accelc.__file__).with_name("runtime")
-    return {f"{RUNTIME}/{path.relative_to(runtime).as_posix()}": File.at(path) for path in runtime.rglob("*.py")}
+    files = {f"{RUNTIME}/{path.relative_to(runtime).as_posix()}": File.at(path) for path in runtime.rglob("*.py")}
+    return files | {"run.py": File.at(TEMPLATES / "run.py.txt")}

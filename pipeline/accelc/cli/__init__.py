@@ -12,8 +12,12 @@ from accelc.cli.bench import bench
 from accelc.cli.compile import compile_model, tune
 from accelc.cli.doctor import doctor
 from accelc.cli.inspect import inspect, models
+from accelc.cli.pack import pack
+from accelc.cli.report import compare, report
 from accelc.cli.run import run
 from accelc.cli.setup import setup
+from accelc.cli.train import train
+from accelc.cli.verify import verify
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -23,7 +27,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command("compile")(compile_model)
-for command in (tune, bench, run, inspect, models, doctor, setup):
+for command in (tune, bench, report, compare, run, train, inspect, verify, pack, models, doctor, setup):
     app.command()(command)
 app.add_typer(fleet.app, name="fleet")
 

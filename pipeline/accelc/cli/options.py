@@ -7,8 +7,9 @@ from typer import Argument, Option
 
 _SEARCH = "Search"
 _MODEL = "Model"
+_TRAINING = "Training"
 
-ArtifactFolder = Annotated[Path, Argument(metavar="ARTIFACT", help="A folder that `accelc compile` made.")]
+ArtifactFolder = Annotated[Path, Argument(metavar="ARTIFACT", help="A folder that `accelc compile` made, or its zip.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output, and nothing else.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Add tracebacks and the engines' own logs.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Agree to install what is needed, without being asked.")]
@@ -51,4 +52,24 @@ Dynamic = Annotated[
 ]
 Inputs = Annotated[
     Path | None, Option(help="Real samples to check on: .npz, .npy, images or ONNX test data.", rich_help_panel=_MODEL)
+]
+
+Loss = Annotated[
+    str | None,
+    Option(help="cross-entropy, mse, bce or model.", show_default="cross-entropy", rich_help_panel=_TRAINING),
+]
+Optimizer = Annotated[
+    str | None, Option(help="sgd, adam, adamw or rmsprop.", show_default="adam", rich_help_panel=_TRAINING)
+]
+Lr = Annotated[
+    float | None, Option(help="The learning rate.", show_default="0.001; 0.01 for sgd", rich_help_panel=_TRAINING)
+]
+Momentum = Annotated[float | None, Option(help="Momentum, or Adam's first beta.", rich_help_panel=_TRAINING)]
+WeightDecay = Annotated[float | None, Option(help="As the source framework applies it.", rich_help_panel=_TRAINING)]
+Freeze = Annotated[
+    list[str] | None,
+    Option(metavar="GLOB", help="Weights that stay as they are. Repeatable.", rich_help_panel=_TRAINING),
+]
+Clip = Annotated[
+    float | None, Option(help="Keep trained weights within plus and minus this.", rich_help_panel=_TRAINING)
 ]

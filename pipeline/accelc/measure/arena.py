@@ -1,14 +1,13 @@
 """Loads competitors in workers, checks each on its own device, and keeps those that are right ready to be timed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from accelc.files import Files
 from accelc.measure.machine import physical_memory
 from accelc.measure.timing import Timer, warm_up
-from accelc.runtime.compare import check
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import CheckError
 from accelc.runtime.runner import Plan
@@ -51,7 +50,17 @@ class Entrant:
 class Arena:
     """Competitors that do not fit in memory together take turns to be loaded."""
 
-    def __init__(self, samples: Sequence[Sample], tolerance: float, timeout: float) -> None:
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        tolerance: float,
+        timeout: float,
+        start: Callable[[Plan, Files, Interpreter, float, float], RemoteRunner] = RemoteRunner,
+        working_bytes: int = 0,
+    ) -> None:
+        """`working_bytes` is the memory that each competitor needs beyond what its files suggest."""
+        self._start = start
+        self._working_bytes = working_bytes
         self._samples = samples
         self._tolerance = tolerance
         self._timeout = timeout
@@ -98,7 +107,7 @@ class Arena:
             self._loaded.pop(entrant)[0].close()
 
     def _check(self, runner: RemoteRunner) -> float:
-        verdict = check(runner.run, self._samples, self._tolerance)
+        verdict = runner.check(self._samples, self._tolerance)
         if verdict.problem:
             wrong = WrongResultError(f"Wrong result: {verdict.problem}.")
             wrong.error = verdict.error if math.isfinite(verdict.error) else None
@@ -107,6 +116,7 @@ class Arena:
 
     def _load(self, entry: Entry, not_after: float = math.inf) -> RemoteRunner:
         needed = _MEMORY_FOR_EACH_BYTE_ON_DISK * sum(file.path.stat().st_size for file in entry.files.values())
+        needed += self._working_bytes
         while self._loaded and needed * (len(self._loaded) + 1) > (entry.device.memory or physical_memory()):
             self.dismiss(next(iter(self._loaded)))
-        return RemoteRunner(entry.plan, entry.files, entry.interpreter, self._timeout, not_after)
+        return self._start(entry.plan, entry.files, entry.interpreter, self._timeout, not_after)

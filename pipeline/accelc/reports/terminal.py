@@ -8,9 +8,9 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from accelc.bench.results import Row
 from accelc.runtime.manifest import Manifest, Outcome, Ratio, Variant
 from accelc.runtime.tensors import Shape, format_shape
+from accelc.runtime.training.record import Training
 from accelc.tuning.lanes import engine_name
 
 
@@ -43,33 +43,11 @@ def artifact_report(folder: Path, manifest: Manifest) -> RenderableType:
     return Group(*map(Text, lines), compile_report(folder, manifest, manifest.variants))
 
 
-def bench_report(rows: Sequence[Row]) -> RenderableType:
-    """Of one model and set of shapes. The first row is the source framework."""
-    first = rows[0]
-    numeric = ("ms", "p99", f"vs {first.outcome.engine}", "Error")
-    several = len({row.machine for row in rows}) > 1
-    grid = table(*["Machine"] * several, "Target", "Engine", *numeric, numeric=numeric)
-    notes = [
-        f"{target}: {device}" for target, device in dict.fromkeys((row.target, row.device) for row in rows) if device
-    ]
-    for row in rows:
-        outcome, target = row.outcome, row.target + (" (software)" if "software adapter" in (row.device or "") else "")
-        if outcome.status == "ok":
-            cells = [_ms(outcome.median_ms), _ms(outcome.p99_ms), _ratio(outcome.over_framework), _error(outcome.error)]
-        else:
-            cells = [outcome.status]
-            notes.append(f"{row.target} {_name(outcome)}: {outcome.reason}")
-        grid.add_row(*map(Text, [*[row.machine.id[:6]] * several, target, _name_with_placement(outcome), *cells]))
-    if several:
-        machines = dict.fromkeys(row.machine for row in rows)
-        notes += [f"{machine.id[:6]}: {machine.cpu}, {machine.cores} cores, {machine.system}" for machine in machines]
-    heading = Text(f"{first.model}, {_shapes(first.shapes)}", "bold")
-    return Group(heading, grid, *map(Text, notes), *_caveats(first.random_weights, first.generated_inputs), Text(""))
-
-
 def _variant(manifest: Manifest, variant: Variant) -> Iterator[RenderableType]:
     where = f"{variant.target} ({variant.device})" if variant.device else variant.target
     yield Text(f"{manifest.model.name} on {where}, {variant.precision}, {_shapes(variant.shapes)}", "bold")
+    if step := manifest.export_of(variant).training:
+        yield Text(_recipe(step.training))
     if (measured := variant.measurements) is None:
         yield Text(
             f"Prepared, and not yet run on {variant.target}. Checked on the CPU: largest error {_error(variant.error)}."
@@ -96,6 +74,13 @@ def _variant(manifest: Manifest, variant: Variant) -> Iterator[RenderableType]:
     verdict = ", ".join([f"Winner: {_name(winner)}", *gains])
     placement = f" Operators on the CPU: {_counts(winner.cpu_nodes) or 'none'}." if variant.target != "cpu" else ""
     yield Text(f"{verdict}. Largest error {_error(variant.error)} (bound {variant.tolerance:g}).{placement}\n")
+
+
+def _recipe(training: Training) -> str:
+    recipe = training.recipe
+    numbers = {"lr": recipe.lr, "momentum": recipe.momentum, "weight decay": recipe.weight_decay, "clip": recipe.clip}
+    parts = [f"loss {recipe.loss}", recipe.optimizer, *(f"{name} {x:g}" for name, x in numbers.items() if x)]
+    return f"A training step of {len(training.trained)} weights: {', '.join(parts)}."
 
 
 def _also_ran(entries: Sequence[Outcome]) -> Iterator[str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from .compare import check
+from .compare import Verdict, check
 from .devices import Device, cpu_device
 from .errors import AccelcError, AccelcWarning, CheckError, InputError, UnavailableError
 from .faults import file_errors
@@ -16,6 +16,7 @@ from .manifest import Manifest, Variant, read_manifest, verify_files
 from .runner import Plan, runner_class
 from .samples import read_samples
 from .session import OpenVariant, Running, Session
+from .training.resident import Resident, Stateful
 
 
 class Host(Protocol):
@@ -25,6 +26,8 @@ class Host(Protocol):
 
     def open(self, folder: Path, manifest: Manifest, plan: Plan) -> Running: ...
 
+    def open_resident(self, folder: Path, manifest: Manifest, plan: Plan) -> Stateful: ...
+
 
 class ThisProcess:
     def devices(self, engine: str, provider: str) -> list[Device]:
@@ -33,9 +36,16 @@ class ThisProcess:
     def open(self, folder: Path, manifest: Manifest, plan: Plan) -> Running:
         return runner_class(plan.engine)(folder, plan)
 
+    def open_resident(self, folder: Path, manifest: Manifest, plan: Plan) -> Stateful:
+        return Resident(runner_class(plan.engine)(folder, plan))
+
 
 Hosts = Callable[[str, str], Sequence[Host]]
 """From a target and a provider to the hosts worth asking, in order."""
+
+
+def in_this_process(target: str, provider: str) -> list[Host]:
+    return [ThisProcess()]
 
 
 def load(
@@ -44,29 +54,38 @@ def load(
     precision: str | None = None,
     *,
     device_index: int | None = None,
-    hosts: Hosts = lambda target, provider: [ThisProcess()],
+    hosts: Hosts = in_this_process,
 ) -> Session:
     """Opens the best variant that works here, or exactly the target and precision that are asked for."""
     with file_errors():
-        folder = Path(path).absolute()
         manifest = read_manifest(Path(path))
-        opener = Opener(folder, manifest, hosts, device_index)
-        choices = _ranked(_matching(manifest, target, precision))
-        passed_over: list[str] = []
-        for variants in choices:
-            try:
-                opened = opener.open_all(variants, real_only=target is None and variants is not choices[-1])
-            except InputError:
+        if manifest.trains:
+            raise InputError(
+                f"{path} was compiled for training.",
+                "Use `accelc train` or `accelc.load_trainer`. To run the model, compile it without --train.",
+            )
+        opener = Opener(Path(path).absolute(), manifest, hosts, device_index)
+        return Session(manifest, open_best(opener, matching(manifest, target, precision), any_target=target is None))
+
+
+def open_best(opener: "Opener", variants: Sequence[Variant], any_target: bool) -> list[OpenVariant]:
+    """The best group of variants that works here, with a warning if it is not the best of all, or is untuned."""
+    choices = _ranked(variants)
+    passed_over: list[str] = []
+    for group in choices:
+        try:
+            opened = opener.open_all(group, real_only=any_target and group is not choices[-1])
+        except InputError:
+            raise
+        except AccelcError as error:
+            if len(choices) == 1:
                 raise
-            except AccelcError as error:
-                if len(choices) == 1:
-                    raise
-                passed_over.append(error.message)
-                continue
-            session = Session(manifest, opened)
-            _warn_of_fallbacks(session, opened, passed_over)
-            return session
-    raise UnavailableError("\n".join([f"No variant of {path} runs here.", *passed_over]), "Try `accelc doctor`.")
+            passed_over.append(error.message)
+            continue
+        _warn_of_fallbacks(opened, passed_over)
+        return opened
+    lines = [f"No variant of {opener.folder} runs here.", *passed_over]
+    raise UnavailableError("\n".join(lines), "Try `accelc doctor`.")
 
 
 @dataclass(frozen=True)
@@ -95,7 +114,7 @@ class Opener:
                 continue
             verify_files(self.folder, self.manifest, plan.needs)
             try:
-                runner = host.open(self.folder, self.manifest, plan)
+                runner = self.start(host, plan)
                 if is_tuned:
                     return OpenVariant(variant, signature, plan, device, runner)
                 self._check(runner, variant)
@@ -109,6 +128,14 @@ class Opener:
         last = problems[-1]
         kind = CheckError if isinstance(last, CheckError) else UnavailableError
         raise kind(f"The {variant.target} variant cannot run here: {last.message}", last.hint) from last
+
+    def start(self, host: Host, plan: Plan) -> Running:
+        return host.open(self.folder, self.manifest, plan)
+
+    def verdict(self, runner: Running, variant: Variant) -> Verdict:
+        samples = self.manifest.export_of(variant).samples
+        verify_files(self.folder, self.manifest, [samples])
+        return check(runner.run, read_samples(self.folder / samples), variant.tolerance)
 
     def _ways(self, variant: Variant, problems: list[AccelcError]) -> Iterator[tuple[Host, Device, Plan, bool]]:
         """Yields the ways to run a variant, best first, and adds to `problems` why others are closed."""
@@ -143,16 +170,14 @@ class Opener:
                 yield host, max(devices, key=lambda found: (found.name == own.name) * (1 + (found.index == own.index)))
 
     def _check(self, runner: Running, variant: Variant) -> None:
-        samples = self.manifest.export_of(variant).samples
         with ExitStack() as undo:
             undo.callback(runner.close)
-            verify_files(self.folder, self.manifest, [samples])
-            if problem := check(runner.run, read_samples(self.folder / samples), variant.tolerance).problem:
+            if problem := self.verdict(runner, variant).problem:
                 raise CheckError(f"With default settings, {problem}.")
             undo.pop_all()
 
 
-def _matching(manifest: Manifest, target: str | None, precision: str | None) -> list[Variant]:
+def matching(manifest: Manifest, target: str | None, precision: str | None) -> list[Variant]:
     found = [
         item for item in manifest.variants if target in (None, item.target) and precision in (None, item.precision)
     ]
@@ -188,9 +213,10 @@ def _ranked(variants: Sequence[Variant]) -> list[list[Variant]]:
     return sorted(choices, key=rank)
 
 
-def _warn_of_fallbacks(session: Session, opened: Sequence[OpenVariant], passed_over: Sequence[str]) -> None:
+def _warn_of_fallbacks(opened: Sequence[OpenVariant], passed_over: Sequence[str]) -> None:
+    target = opened[0].variant.target
     if passed_over:
-        warnings.warn(f"Falling back to {session.target}. {' '.join(passed_over)}", AccelcWarning, stacklevel=4)
+        warnings.warn(f"Falling back to {target}. {' '.join(passed_over)}", AccelcWarning, stacklevel=5)
     for reason in dict.fromkeys(variant.untuned_because for variant in opened if variant.untuned_because):
-        message = f"Running untuned on {session.target}, checked on the samples. {reason} `accelc tune` tunes it here."
-        warnings.warn(message, AccelcWarning, stacklevel=4)
+        message = f"Running untuned on {target}, checked on the samples. {reason} `accelc tune` tunes it here."
+        warnings.warn(message, AccelcWarning, stacklevel=5)

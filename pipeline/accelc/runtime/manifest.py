@@ -12,6 +12,7 @@ from .errors import InputError
 from .records import from_json
 from .runner import Plan, Settings
 from .tensors import AxisRange, Shape, Signature, TensorSpec
+from .training.record import StoredTraining
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -43,6 +44,13 @@ class StoredExport:
     graph: str
     samples: str
     signature: Signature
+    training: StoredTraining | None = None
+    """Present where the graph is a training step."""
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """Without the weights that its graphs name."""
+        return (self.graph, self.samples, *(self.training.files if self.training else ()))
 
 
 @dataclass(frozen=True)
@@ -114,6 +122,8 @@ class Variant:
     needs: tuple[str, ...] = ()
     tuned_on: Device | None = None
     measurements: Measurements | None = None
+    evaluation: tuple[Plan, ...] = ()
+    """For a training step, ways to run the model as for inference, with default settings."""
 
     def plan(self, device: Device) -> Plan:
         return Plan(self.engine, self.provider, self.graph, device.index, self.settings, self.files, self.needs)
@@ -136,6 +146,10 @@ class Manifest:
     exports: tuple[StoredExport, ...]
     variants: tuple[Variant, ...]
     files: dict[str, Checksum]
+
+    @property
+    def trains(self) -> bool:
+        return any(export.training for export in self.exports)
 
     def export_of(self, variant: Variant) -> StoredExport:
         return next(export for export in self.exports if export.signature.shapes == variant.shapes)
@@ -177,11 +191,11 @@ def _check_references(manifest: Manifest) -> None:
             raise ValueError(f"the path {name!r} leaves the artifact")
     if not manifest.variants:
         raise ValueError("it has no variant")
-    used = [name for export in manifest.exports for name in (export.graph, export.samples)]
+    used = [name for export in manifest.exports for name in export.files]
     for variant in manifest.variants:
         if all(export.signature.shapes != variant.shapes for export in manifest.exports):
             raise ValueError(f"no export has the shapes of variant {variant.name!r}")
-        for plan in (variant, *variant.untuned):
+        for plan in (variant, *variant.untuned, *variant.evaluation):
             used += [plan.graph, *plan.files.values(), *plan.needs]
     if unlisted := [name for name in used if name not in manifest.files]:
         raise ValueError(f"{unlisted[0]!r} is used but not listed among the files")

@@ -17,7 +17,9 @@ from accelc.training.rules.reductions import real_mean
 from accelc.training.symbols import FLOAT, Tensor, first, reshape, transpose
 
 
-def choose_criterion(recipe: Recipe, inputs: Sequence[TensorSpec], outputs: Mapping[str, Tensor], batch: int) -> Criterion:
+def choose_criterion(
+    recipe: Recipe, inputs: Sequence[TensorSpec], outputs: Mapping[str, Tensor], batch: int
+) -> Criterion:
     """A built-in loss reads the model's first output."""
     if recipe.loss == "model":
         return _own_loss(outputs)

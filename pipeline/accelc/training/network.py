@@ -35,6 +35,7 @@ class Network:
     aliases: dict[str, str] = field(default_factory=dict)
     """For each further name of a shared weight, its first."""
     padding_rows: dict[str, int] = field(default_factory=dict)
+    keras_datasets: dict[str, str] = field(default_factory=dict)
 
     def unfrozen(self, patterns: tuple[str, ...]) -> list[str]:
         frozen = set()

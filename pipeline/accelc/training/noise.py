@@ -11,10 +11,9 @@ import numpy as np
 
 from accelc.runtime.tensors import Array
 from accelc.runtime.training.recipe import SEED_LENGTH, SEED_MODULUS
-from accelc.training.symbols import Dims
 
 
-def key_tables(number: int, shape: Dims) -> tuple[Array, Array]:
+def key_tables(number: int, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """For the rows and the columns of a step's `number`th random tensor, what turns a seed into their keys."""
     size = math.prod(shape)
     rows = next(count for count in range(math.isqrt(size), 0, -1) if size % count == 0)
@@ -22,7 +21,7 @@ def key_tables(number: int, shape: Dims) -> tuple[Array, Array]:
     return tables[:rows], tables[rows:]
 
 
-def uniform(number: int, shape: Dims, seed: Array) -> Array:
+def uniform(number: int, shape: tuple[int, ...], seed: Array) -> Array:
     """In [0, 1)."""
     rows, columns = (table @ seed.astype(np.int64) % SEED_MODULUS for table in key_tables(number, shape))
     return np.reshape(rows @ columns.T % SEED_MODULUS / SEED_MODULUS, shape).astype(np.float32)

@@ -21,6 +21,7 @@ from accelc.training.tracing import trace
 @dataclass(frozen=True)
 class Step:
     model: ir.Model
+    recipe: Recipe
     criterion: Criterion
     trained: tuple[str, ...]
     updates: dict[str, int]
@@ -51,6 +52,7 @@ def build_step(network: Network, recipe: Recipe, batch: int, patches: bool = Fal
         state |= optimizers.update(recipe, names[weight], weight, gradient)
     return Step(
         emit({LOSS: reshape(loss, (1,)), **{NEXT + name: tensor for name, tensor in state.items()}}),
+        recipe,
         criterion,
         tuple(names[weight] for weight in found),
         {name.removeprefix(WEIGHT): len(updates) for name, updates in scene.statistics.items()},

@@ -145,7 +145,9 @@ def elementwise(operator: str, *inputs: Operand, **attributes: Any) -> Tensor:
     largest = max(tensors, key=lambda tensor: tensor.size)
     if largest.operator == "Transpose" and largest.rank == max(tensor.rank for tensor in tensors):
         order = largest.attributes["perm"]
-        full = [reshape(item, (1,) * (largest.rank - item.rank) + item.shape) if item.rank else item for item in tensors]
+        full = [
+            reshape(item, (1,) * (largest.rank - item.rank) + item.shape) if item.rank else item for item in tensors
+        ]
         moved = [transpose(item, inverse(order)) if item.rank else item for item in full]
         if all(item.operator != "Transpose" for item in moved):
             return transpose(apply(operator, *moved, **attributes), order)

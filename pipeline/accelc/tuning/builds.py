@@ -4,7 +4,7 @@ import math
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -44,17 +44,24 @@ class Build:
 
 
 class Builder:
-    """Builds variants of one canonical graph in `workspace`, each at most once, in workers."""
+    """Builds variants of one canonical graph in `workspace`, each at most once, in workers.
 
-    def __init__(self, canonical: Graph, workspace: Path, logs: Logs, options: TuningOptions) -> None:
+    A rewrite that names one of the `others` starts from that graph instead.
+    """
+
+    def __init__(
+        self, canonical: Graph, workspace: Path, logs: Logs, options: TuningOptions, others: Mapping[str, Graph] = {}
+    ) -> None:
         self._workspace = workspace
         self._logs = logs
         self._options = options
-        self._graphs: dict[tuple[str, ...], Graph] = {(): canonical}
+        self._graphs: dict[tuple[str, ...], Graph] = {(): canonical} | {(name,): others[name] for name in others}
+        self._others = others
         self._rewriting = threading.Lock()
         self._products: dict[str, dict[str, File]] = {}
 
     def graph(self, rewrites: tuple[str, ...], not_after: float = math.inf) -> Graph:
+        rewrites = tuple(sorted(rewrites, key=lambda name: name not in self._others))
         with self._rewriting:
             if rewrites not in self._graphs:
                 done = max((made for made in self._graphs if rewrites[: len(made)] == made), key=len)
@@ -114,7 +121,7 @@ class Builder:
         build_cache.forget(key)
 
     def _compile(self, worker: Connection, lane: Lane, compiler: Compiler, candidate: Candidate) -> None:
-        graph, folder = self._graphs[candidate.rewrites], self.new_folder()
+        graph, folder = self.graph(candidate.rewrites), self.new_folder()
         worker.put(graph.files)
         names = worker.call(remote.build, compiler, graph.name, candidate, self._known_kernels(lane))
         self.keep(lane, candidate, {role: worker.get(name, folder / Path(name).name) for role, name in names.items()})
@@ -124,6 +131,6 @@ class Builder:
         return self._logs.kernels(compiler.kind_of(lane.backend.device)) if compiler else []
 
     def _key(self, lane: Lane, candidate: Candidate) -> str:
-        graph, device, compiler = self._graphs[candidate.rewrites], lane.backend.device, lane.space.compiler
+        graph, device, compiler = self.graph(candidate.rewrites), lane.backend.device, lane.space.compiler
         kind = compiler and compiler.kind_of(device)
         return short_hash(repr((__version__, graph.file.sha256, candidate, device, kind, self._known_kernels(lane))))

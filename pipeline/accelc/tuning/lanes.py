@@ -6,6 +6,7 @@ from accelc.engines.base import Candidate, Space
 from accelc.sources.base import Export
 from accelc.targets.base import Backend, Survey
 from accelc.tuning.logs import TrialKey
+from accelc.tuning.steps import space_for
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def lanes_of(survey: Survey, export: Export) -> list[Lane]:
     """The target's default comes first."""
     lanes = []
     for backend in survey.backends:
-        space = backend.route.space(backend.device, export.graph.operators)
+        space = space_for(export, backend.route.space(backend.device, export.graph.operators))
         default, graph, shapes = space.default, export.graph, export.signature.shapes
         key = TrialKey(
             default.target, default.engine, default.provider, default.precision, graph.structure, shapes, backend.device

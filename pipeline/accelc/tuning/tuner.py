@@ -9,13 +9,14 @@ from pathlib import Path
 
 from accelc import progress
 from accelc.artifact.variants import NewVariant, new_variant
-from accelc.engines.base import Share
+from accelc.engines.base import Candidate, Share
 from accelc.measure.arena import Arena, Entry
 from accelc.measure.machine import this_machine
 from accelc.runtime.devices import cpu_device
 from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError, EngineError
 from accelc.runtime.manifest import Measurements, Outcome
 from accelc.runtime.runner import Plan
+from accelc.runtime.training.record import EVALUATION
 from accelc.sources.base import Export
 from accelc.targets.base import Survey
 from accelc.targets.prepare import expected_cpu_nodes
@@ -26,6 +27,7 @@ from accelc.tuning.logs import Logs
 from accelc.tuning.options import TuningOptions
 from accelc.tuning.search import Result, Search
 from accelc.tuning.shared_search import Claims, SharedSearch
+from accelc.tuning.steps import arena_for, other_graphs
 from accelc.tuning.trials import Trials
 from accelc.workers.interpreter import THIS_PYTHON
 
@@ -47,7 +49,7 @@ class Tuner:
         self._framework = framework
         self._logs = logs
         self._options = options
-        self._builder = Builder(export.graph, workspace, logs, options)
+        self._builder = Builder(export.graph, workspace, logs, options, other_graphs(export))
 
     def variant_for(self, survey: Survey) -> NewVariant:
         with self._arena() as arena:
@@ -61,7 +63,12 @@ class Tuner:
             yield SharedSearch(self._model, lanes, trials, self._logs, self._options, claims, share)
 
     def _arena(self) -> Arena:
-        return Arena(self._export.samples, self._options.tolerance, self._options.trial_timeout)
+        return arena_for(self._export, self._options.tolerance, self._options.trial_timeout)
+
+    def _evaluation(self, defaults: list[Candidate]) -> list[Build]:
+        if EVALUATION not in other_graphs(self._export):
+            return []
+        return [Build(default, self._builder.graph((EVALUATION, *default.rewrites))) for default in defaults]
 
     def _tune(self, survey: Survey, arena: Arena) -> NewVariant:
         lanes, trials = lanes_of(survey, self._export), Trials(self._builder, arena)
@@ -97,7 +104,7 @@ class Tuner:
         return new_variant(
             survey.target, self._export.signature, winner.build, untuned, self._options.tolerance,
             error=winner.outcome.error or 0.0, cpu_nodes=winner.outcome.cpu_nodes,
-            device=winner.lane.backend.device, measurements=measurements,
+            device=winner.lane.backend.device, measurements=measurements, evaluation=self._evaluation(defaults),
         )  # fmt: skip
 
     def _prepare(self, survey: Survey, arena: Arena) -> NewVariant:
@@ -113,6 +120,7 @@ class Tuner:
         return new_variant(
             target, self._export.signature, build, [build], self._options.tolerance,
             error=entrant.error, cpu_nodes=expected_cpu_nodes(target, graph),
+            evaluation=self._evaluation([target.untuned]),
         )  # fmt: skip
 
 

@@ -59,7 +59,7 @@ THIS_PYTHON = Interpreter()
 def _worker_code() -> bytes:
     package = Path(__file__).parents[1]
     sources = [*package.glob("*.py")]
-    for name in ("runtime", "workers", "measure", "engines"):
+    for name in ("runtime", "workers", "measure", "engines", "training"):
         sources += (package / name).rglob("*.py")
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", strict_timestamps=False) as archive:

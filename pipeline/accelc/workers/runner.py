@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -10,9 +10,10 @@ from typing import Self
 
 from accelc.files import File, Files
 from accelc.measure.timing import time_calls
+from accelc.runtime.compare import Verdict, check
 from accelc.runtime.devices import Device
 from accelc.runtime.runner import Plan, runner_class
-from accelc.runtime.tensors import Array, Arrays
+from accelc.runtime.tensors import Array, Arrays, Sample
 from accelc.workers.interpreter import THIS_PYTHON, Interpreter
 from accelc.workers.server import scratch_folder
 from accelc.workers.worker import DEFAULT_TIMEOUT
@@ -47,6 +48,9 @@ class RemoteRunner:
     def run(self, feeds: Arrays) -> dict[str, Array]:
         with self._turn:
             return self.loaded.call(Loaded.run, dict(feeds))
+
+    def check(self, samples: Sequence[Sample], tolerance: float) -> Verdict:
+        return check(self.run, samples, tolerance)
 
     def timer(self, feeds: Arrays) -> Callable[[int], list[float]]:
         """Gives a function from a number of calls to the seconds that each took, timed inside the worker."""

@@ -10,16 +10,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..compare import Verdict
+from ..compare import Verdict, check
 from ..tensors import Array, Arrays, Sample
 from .recipe import SQUARES, WEIGHT
-from .stepping import Stepper
+from .record import Training
+from .resident import Stateful
+from .stepping import Stepper, filled, only
 
 LR = "step/lr"
 SCALE = "scale/"
 THE_LOSS = "the loss"
 GRADIENT = "the gradient of "
 CHANGE = "the change in "
+
+WATCHED_STEP = 2
+"""After which the weights are compared: the first to use the optimiser's state."""
+TIMING_LR = 1e-7
+"""Timed steps all see one batch. Were it learnt, its gradients would shrink to subnormal numbers, which are slow."""
 
 _DIGEST_LENGTH = 509  # a prime, so that no row or column of a weight falls on one place
 _PROBING_LR = 2.0**16
@@ -32,7 +39,7 @@ Observations = list[dict[str, Array]]
 
 def check_training(stepper: Stepper, weights: Arrays, samples: Sequence[Sample], tolerance: float) -> Verdict:
     """Leaves the device in some later state than `weights`."""
-    seen = follow(stepper, weights, [(batch_of(sample), sample.inputs[LR].item()) for sample in samples])
+    seen = follow(stepper, weights, [(batch_of(sample.inputs), sample.inputs[LR].item()) for sample in samples])
     worst = 0.0
     for number, (observed, sample) in enumerate(zip(seen, samples, strict=True), 1):
         for what, actual in observed.items():
@@ -45,16 +52,27 @@ def check_training(stepper: Stepper, weights: Arrays, samples: Sequence[Sample],
     return Verdict(worst)
 
 
+def check_evaluation(
+    training: Training, device: Stateful, weights: Arrays, samples: Sequence[Sample], tolerance: float
+) -> Verdict:
+    names = training.evaluation_inputs
+    device.put(only({WEIGHT + name: array for name, array in weights.items()}, names))
+    return check(lambda inputs: device.run(only(filled(inputs, training.batch), names)), samples, tolerance)
+
+
 def follow(stepper: Stepper, weights: Arrays, steps: Steps) -> Observations:
-    gradients = probe_gradients(stepper, weights, steps[0][0])
-    statistics = stepper.read(WEIGHT, stepper.training.statistics)
+    training, gradients = stepper.training, probe_gradients(stepper, weights, steps[0][0])
     stepper.start(weights)
-    losses = [stepper.step(batch, number, lr) for number, (batch, lr) in enumerate(steps, 1)]
-    return observe(losses, gradients, statistics, weights, stepper.read(WEIGHT, stepper.training.trained))
+    losses = []
+    for number, (batch, lr) in enumerate(steps, 1):
+        losses.append(stepper.step(batch, number, lr))
+        if number == WATCHED_STEP:
+            after = stepper.read(WEIGHT, (*training.trained, *training.statistics))
+    return observe(losses, gradients, weights, after)
 
 
-def batch_of(sample: Sample) -> dict[str, Array]:
-    return {name: array for name, array in sample.inputs.items() if name != LR}
+def batch_of(inputs: Arrays) -> dict[str, Array]:
+    return {name: array for name, array in inputs.items() if name != LR}
 
 
 def probe_gradients(stepper: Stepper, weights: Arrays, batch: Arrays) -> dict[str, Array]:
@@ -68,15 +86,17 @@ def probe_gradients(stepper: Stepper, weights: Arrays, batch: Arrays) -> dict[st
     return {name: np.copysign(np.sqrt(sums), moves[name]) for name, sums in stepper.read(SQUARES, moves).items()}
 
 
-def observe(losses: Sequence[float], gradients: Arrays, statistics: Arrays, start: Arrays, end: Arrays) -> Observations:
-    """`gradients` and `statistics` are those of the first step, and `end` the weights after the last."""
+def observe(losses: Sequence[float], gradients: Arrays, start: Arrays, after: Arrays) -> Observations:
+    """`gradients` are those of the first step, and `after` has the weights and statistics after the watched one."""
     seen: Observations = [{THE_LOSS: np.array([loss])} for loss in losses]
     with np.errstate(all="ignore"):
         seen[0] |= {f"{GRADIENT}{name!r}": _digest(gradient) for name, gradient in gradients.items()}
-        seen[0] |= {f"the new {name!r}": _digest(array) for name, array in statistics.items()}
-        # Adam makes a full step out of a gradient that is only rounding, so a change counts as much as its gradient.
-        for name, gradient in gradients.items():
-            seen[-1][f"{CHANGE}{name!r}"] = _digest((end[name] - start[name]) * np.abs(gradient))
+        for name, array in after.items():
+            if name in gradients:
+                # Adam makes a full step of a gradient that is only rounding, so a change counts as its gradient does.
+                seen[WATCHED_STEP - 1][f"{CHANGE}{name!r}"] = _digest((array - start[name]) * np.abs(gradients[name]))
+            else:
+                seen[WATCHED_STEP - 1][f"the new {name!r}"] = _digest(array)
     return seen
 
 

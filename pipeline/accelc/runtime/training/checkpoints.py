@@ -2,7 +2,8 @@
 
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from ..samples import write_arrays
 from ..tensors import Array, Arrays, TensorSpec
 
 _HEADER = "checkpoint"
+_FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,13 @@ class Checkpoint:
     optimizer: str
     steps: int
     notes: dict[str, Any]
+    format_version: int = _FORMAT_VERSION
+
+
+def read_weights(path: Path) -> dict[str, Array]:
+    """Those that an artifact starts from."""
+    with np.load(path) as arrays:
+        return dict(arrays)
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint, state: Arrays) -> None:
@@ -34,16 +43,32 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, state: Arrays) -> None:
 
 def read_checkpoint(path: Path, optimizer: str, specs: Mapping[str, TensorSpec]) -> tuple[Checkpoint, dict[str, Array]]:
     """Raises `InputError` unless the file holds exactly the state that `specs` describes."""
-    with file_errors(), path.open("rb") as stream:
-        try:
-            state = dict(np.lib.npyio.NpzFile(stream))
-            checkpoint = from_json(Checkpoint, json.loads(str(state.pop(_HEADER, ""))))
-        except (ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise InputError(f"{path} is damaged, or is no checkpoint of accelc's: {message_of(error)}") from error
+    with _opened(path) as (checkpoint, arrays):
+        state = {name: arrays[name] for name in arrays if name != _HEADER}
     if checkpoint.optimizer != optimizer:
-        raise InputError(f"{path} is a checkpoint of {checkpoint.optimizer}, and this artifact trains with {optimizer}.")
+        raise InputError(
+            f"{path} is a checkpoint of {checkpoint.optimizer}, and this artifact trains with {optimizer}."
+        )
     wanted = {(name, spec.shape, spec.dtype) for name, spec in specs.items()}
     if odd := wanted ^ {(name, array.shape, array.dtype) for name, array in state.items()}:
         name = min(name for name, *_ in odd)
         raise InputError(f"{path} is a checkpoint of another model or recipe: they differ in {name!r}.")
     return checkpoint, state
+
+
+def read_notes(path: Path) -> dict[str, Any]:
+    with _opened(path) as (checkpoint, _):
+        return checkpoint.notes
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Checkpoint, Arrays]]:
+    with file_errors(), path.open("rb") as stream:
+        try:
+            arrays = np.lib.npyio.NpzFile(stream)
+            checkpoint = from_json(Checkpoint, json.loads(str(arrays.get(_HEADER, ""))))
+            if checkpoint.format_version > _FORMAT_VERSION:
+                raise InputError(f"{path} is a checkpoint of a newer accelc.", "Upgrade accelc.")
+            yield checkpoint, arrays
+        except (ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(f"{path} is damaged, or is no checkpoint of accelc's: {message_of(error)}") from error

@@ -38,6 +38,13 @@ class Training:
     """What one step adds to each count of batches that the source model keeps."""
     index_limits: dict[str, int] = field(default_factory=dict)
     """For an input that picks rows of a table, how many that has."""
+    keras_datasets: dict[str, str] = field(default_factory=dict)
+    """By where it lies in a `.weights.h5` file of the source model, each weight's name."""
+
+    @property
+    def smallest_evaluation(self) -> int:
+        """Batch norm needs two rows only while it trains."""
+        return self.batch if self.smallest_batch == self.batch > 2 else 1
 
 
 @dataclass(frozen=True)
@@ -48,3 +55,8 @@ class StoredTraining:
     graphs: dict[str, str]
     """The step's other forms, and the graph that evaluates, by name."""
     evaluation_samples: str
+    working_bytes: int
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return (self.weights, self.evaluation_samples, *self.graphs.values())

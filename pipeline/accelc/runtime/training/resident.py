@@ -30,8 +30,6 @@ class Stateful(Protocol):
 
     def traffic(self) -> Traffic: ...
 
-    def unbound_because(self) -> str | None: ...
-
     def close(self) -> None: ...
 
 
@@ -60,9 +58,6 @@ class Resident:
 
     def traffic(self) -> Traffic:
         return Traffic(self._uploaded, self._downloaded)
-
-    def unbound_because(self) -> str | None:
-        return self._runner.unbound_because()
 
     def close(self) -> None:
         self._state = {}

@@ -27,8 +27,11 @@ class Stepper:
             self.device.put({name: weight if name.startswith(WEIGHT) else np.zeros_like(weight)})
 
     def step(self, batch: Arrays, number: int, lr: float, recipe: Recipe | None = None) -> float:
-        feeds = filled(batch, self.training.batch) | (recipe or self.training.recipe).hyperparameters(number, lr)
+        feeds = self.feeds(batch) | (recipe or self.training.recipe).hyperparameters(number, lr)
         return float(self.device.run(only(feeds, self.training.step_inputs))[LOSS].item())
+
+    def feeds(self, batch: Arrays) -> dict[str, Array]:
+        return filled(batch, self.training.batch)
 
     def read(self, kind: str, names: Iterable[str]) -> dict[str, Array]:
         state = self.device.get([kind + name for name in names])

@@ -113,8 +113,7 @@ class Trainer:
         lacks_labels = labels is not None and isinstance(inputs, Mapping) and LABELS not in inputs
         arrays = checked_batch(inputs, [spec for spec in self.inputs if not lacks_labels or spec != labels], training)
         count, size = rows_in(arrays), training.batch
-        if training.smallest_batch == size > 2:
-            self._require_rows(count % size or size, size, size)
+        self._require_rows(count % size or size, training.smallest_evaluation, size)
         blank = {LABELS: np.zeros([*map(int, labels.shape)], labels.dtype)} if labels and lacks_labels else {}
         device, parts, shares = self._evaluating(), [], []
         for start in range(0, count, size):

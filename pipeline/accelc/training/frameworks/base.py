@@ -7,22 +7,16 @@ from typing import Protocol
 
 from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.check import Observations, Steps
-from accelc.runtime.training.recipe import Recipe, seed_of
-from accelc.runtime.training.record import Criterion
+from accelc.runtime.training.recipe import seed_of
+from accelc.runtime.training.record import Training
 from accelc.training.noise import uniform
-
-TIMING_LR = 1e-7
-"""Timed steps all see one batch. Were it learnt, its gradients would shrink to subnormal numbers, which are slow."""
 
 
 @dataclass(frozen=True)
 class Lesson:
     """What a framework needs in order to take the same steps as a step graph."""
 
-    recipe: Recipe
-    criterion: Criterion
-    trained: tuple[str, ...]
-    statistics: tuple[str, ...]
+    training: Training
     draws: tuple[tuple[int, ...], ...]
 
     def noise(self, step: int) -> list[Array]:

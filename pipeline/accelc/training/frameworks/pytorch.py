@@ -1,11 +1,12 @@
 """A PyTorch module in training mode."""
 
 import copy
+import warnings
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from accelc.runtime.errors import InputError
+from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.runtime.tensors import Arrays
 from accelc.sources.framework import model_errors
 from accelc.sources.layouts import Layout
@@ -23,13 +24,20 @@ class TorchTraining:
         self.source = copy.copy(source)
         with model_errors("The model cannot be copied for training"):
             self.source.module = self._module = copy.deepcopy(source.module)
+        if not self._module.training:  # or else parts that its author has put in eval mode stay so
+            try:
+                self._module.train()
+            except NotImplementedError:
+                message = (
+                    "This program's mode was settled at its export, so its batch norm and dropout stay as they are."
+                )
+                warnings.warn(message, AccelcWarning, 2)
         state = self._module.state_dict()
         self._weights = {name: tensor.numpy(force=True).copy() for name, tensor in state.items()}
         self._parameters = tuple(name for name, item in self._module.named_parameters() if item.requires_grad)
 
     def network(self, layout: Layout, example: Arrays) -> Network:
         module = self._module
-        module.train()
         names: dict[int, str] = {}
         state = module.state_dict(keep_vars=True)
         aliases = {name: first for name, item in state.items() if (first := names.setdefault(id(item), name)) != name}
@@ -41,7 +49,8 @@ class TorchTraining:
             with torch.random.fork_rng(devices=[]):
                 conversion = export_module(module, self.source.outputs, layout, example)
         finally:
-            module.train()
+            for part in norms.values():
+                part.train()
         return Network(
             as_for_training(conversion.model, conversion.parameters),
             self._weights,
@@ -56,8 +65,8 @@ class TorchTraining:
             },
         )
 
-    def reference(self, lesson: Lesson) -> TorchReference:
-        output = lesson.criterion.output
+    def reference(self, network: Network, lesson: Lesson) -> TorchReference:
+        output = lesson.training.criterion.output
         state = self._module.state_dict(keep_vars=True)
         return TorchReference(state, lambda tensors: self.source.outputs(tensors)[output], lesson)
 
@@ -68,5 +77,7 @@ def _learns(norm: _BatchNorm) -> bool:
 
 def _momentum(name: str, norm: _BatchNorm) -> float:
     if norm.momentum is None:
-        raise InputError(f"accelc cannot train batch norm {name!r}, whose momentum is None.", "Give it one, such as 0.1.")
+        raise InputError(
+            f"accelc cannot train batch norm {name!r}, whose momentum is None.", "Give it one, such as 0.1."
+        )
     return norm.momentum

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import Array, Arrays
-from accelc.runtime.training.check import Observations, Steps, observe
+from accelc.runtime.training.check import TIMING_LR, WATCHED_STEP, Observations, Steps, observe
 from accelc.runtime.training.recipe import LABELS
-from accelc.training.frameworks.base import TIMING_LR, Lesson, fitted
+from accelc.training.frameworks.base import Lesson, fitted
 
 
 class TorchReference:
@@ -26,7 +26,8 @@ class TorchReference:
     ) -> None:
         """`forward` computes, from the tensors of `state`, the output that the loss reads."""
         self._state, self._forward, self._lesson, self._device = state, forward, lesson, torch.device(device)
-        self._trained = {name: state[name] for name in lesson.trained}
+        self._training = lesson.training
+        self._trained = {name: state[name] for name in lesson.training.trained}
         for tensor in state.values():
             tensor.requires_grad_(any(tensor is other for other in self._trained.values()))
 
@@ -38,8 +39,11 @@ class TorchReference:
             losses.append(self._update(optimizer, loss, lr))
             if number == 1:
                 gradients = _arrays({name: weight.grad for name, weight in self._trained.items()}, weights)
-                statistics = _arrays({name: self._state[name] for name in self._lesson.statistics}, weights)
-        return observe(losses, gradients, statistics, weights, _arrays(self._trained, weights))
+            if number == WATCHED_STEP:
+                after = _arrays(
+                    self._trained | {name: self._state[name] for name in self._training.statistics}, weights
+                )
+        return observe(losses, gradients, weights, after)
 
     def stepping(self, weights: Arrays, batch: Arrays) -> Callable[[], float]:
         optimizer = self._start(weights)
@@ -49,7 +53,7 @@ class TorchReference:
         with torch.no_grad():
             for name in self._state.keys() & weights.keys():
                 self._state[name].copy_(torch.tensor(weights[name]))
-        recipe = self._lesson.recipe
+        recipe = self._training.recipe
         kinds: dict[str, Callable[..., torch.optim.Optimizer]] = {
             "sgd": partial(torch.optim.SGD, momentum=recipe.momentum),
             "rmsprop": partial(torch.optim.RMSprop, momentum=recipe.momentum),
@@ -60,7 +64,7 @@ class TorchReference:
 
     def _loss(self, batch: Arrays) -> Tensor:
         tensors = {name: torch.tensor(array).to(self._device) for name, array in batch.items()}
-        criterion, kind = self._lesson.criterion, self._lesson.recipe.loss
+        criterion, kind = self._training.criterion, self._training.recipe.loss
         if kind == "model":
             return self._forward(tensors).reshape(())
         labels = tensors.pop(LABELS)
@@ -80,7 +84,7 @@ class TorchReference:
         torch.autograd.backward(loss)
         optimizer.step()
         weights = [weight.detach() for weight in self._trained.values()]
-        if clip := self._lesson.recipe.clip:
+        if clip := self._training.recipe.clip:
             for weight in weights:
                 weight.clamp_(-clip, clip)
         if self._device.type != "cpu":  # torch-directml has no other way to wait for the update

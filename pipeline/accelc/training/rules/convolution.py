@@ -30,12 +30,15 @@ class _Direct:
     def correlate(self, large: Tensor, small: Tensor) -> Tensor:
         """With batch and channels swapped, the small image is the kernel."""
         window, batch = self.window, large.shape[0]
+        large = _cropped(
+            large, tuple(size + min(0, more) for size, more in zip(window.large, window.overhang, strict=True))
+        )
         if self.groups > 1:
             grouped = swapped(reshape(large, (batch, self.groups, -1)), 0, 1)
-            large = reshape(grouped, (self.groups * batch, -1, *window.large))
+            large = reshape(grouped, (self.groups * batch, -1, *large.shape[2:]))
         exchanged = {"strides": window.dilations, "dilations": window.strides, "kernel_shape": window.small}
         result = self._apply("Conv", swapped(large, 0, 1), swapped(small, 0, 1), **exchanged)
-        return swapped(_cropped(result, window.kernel), 0, 1)
+        return swapped(result, 0, 1)
 
     def _apply(self, operator: str, image: Tensor, kernel: Tensor, **changes: object) -> Tensor:
         window = self.window

@@ -30,7 +30,9 @@ def _matrix(call: Call, old: int, new: int, scale: float | None) -> Array:
     """Found by resizing the identity, which spares spelling out each way to round and interpolate."""
     import onnxruntime
 
-    attributes = {key: value for key, value in call.attributes.items() if key not in ("axes", "keep_aspect_ratio_policy")}
+    attributes = {
+        key: value for key, value in call.attributes.items() if key not in ("axes", "keep_aspect_ratio_policy")
+    }
     extent = [None, integers([1, 1, new, old])] if scale is None else [constant([1, 1, scale, 1])]
     model = emit({"matrix": apply("Resize", Tensor((1, 1, old, old), name="identity"), None, *extent, **attributes)})
     session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), providers=["CPUExecutionProvider"])

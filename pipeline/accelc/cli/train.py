@@ -1,0 +1,111 @@
+"""`accelc train`."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import accelc
+from accelc.cli import options
+from accelc.cli.output import console, hide_progress, print_json, reporting
+
+if TYPE_CHECKING:
+    from accelc.training.fitting import Epoch
+
+
+def train(
+    folder: options.ArtifactFolder,
+    data: Annotated[Path, Option(help="An .npz file, a folder of .npy files, or a folder of images for each class.")],
+    out: Annotated[Path, Option("--out", "-o", help="The trained weights: .safetensors, .npz or .weights.h5.")],
+    validate: Annotated[Path | None, Option(help="Held-out data, to evaluate on after each epoch.")] = None,
+    epochs: Annotated[int, Option(min=1, help="How many in all, those before --resume included.")] = 1,
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint beside the weights.")] = False,
+    lr: Annotated[float | None, Option(help="In place of the learning rate that was compiled in.")] = None,
+    target: Annotated[str | None, Option("--target", "-t", help="Exactly this target.")] = None,
+    batch: Annotated[
+        int | None, Option(help="Which of the artifact's batch sizes.", show_default="the largest")
+    ] = None,
+    shuffle: Annotated[bool, Option(help="Take the rows in a new order each epoch.")] = True,
+    seed: Annotated[int, Option(min=0, help="Settles that order.")] = 0,
+    checkpoint_every: Annotated[str, Option(help="Time between checkpoints within an epoch.")] = "60s",
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Train an artifact that was compiled with --train, and write its weights."""
+    from accelc.artifact.unpacking import manifest_of
+    from accelc.runtime.records import to_json
+    from accelc.runtime.training.batches import has_rows
+    from accelc.training.data import open_data
+    from accelc.training.fitting import Course, Fit
+    from accelc.training.weights_files import weights_writer
+    from accelc.tuning.options import parse_duration
+
+    checkpoint = out.parent / f"{out.name}.checkpoint"
+    with reporting(verbose, as_json, resumable=False), ExitStack() as stack:
+        every = parse_duration(checkpoint_every, "--checkpoint-every")
+        if any(out.exists() and path.exists() and out.samefile(path) for path in filter(None, [data, validate])):
+            raise accelc.InputError(f"The weights would overwrite the data in {out}.", "Choose another file with -o.")
+        trainer = stack.enter_context(accelc.load_trainer(folder, target, batch))
+        training, model = trainer.training, manifest_of(folder).model
+        if not has_rows(trainer.inputs, training.batch):
+            raise accelc.InputError(
+                f"Not every input of this model has a row for each sample: {'; '.join(map(str, trainer.inputs))}.",
+                "Train it from Python, with `accelc.load_trainer`.",
+            )
+        write = weights_writer(out, training)
+        rows = open_data(data, trainer.inputs, training, model)
+        held_out = validate and open_data(validate, trainer.inputs, training, model, rows.classes)
+        course = Course(model.fingerprint, rows.fingerprint(), training.batch, seed if shuffle else None)
+        fit = Fit(trainer, rows, held_out, course, checkpoint, every)
+        (fit.resume if resume else fit.start)(lr)
+        screen = console(stderr=as_json)
+        where = f"{trainer.engine} on {trainer.target} ({trainer.device})"
+        screen.print(f"Training {model.name} with {where}: {rows.rows:,} rows, in batches of {training.batch}.")
+        try:
+            with _stopping_between_steps() as must_stop:
+                for epoch in fit.run(epochs, must_stop):
+                    hide_progress()
+                    screen.print(_describe(epoch, epochs))
+        except (KeyboardInterrupt, accelc.AccelcError):
+            hide_progress()
+            console(stderr=True).print(f"No weights were written. --resume goes on from {checkpoint}.")
+            raise
+        write(trainer.weights())
+    if as_json:
+        facts = {"target": trainer.target, "engine": trainer.engine, "device": trainer.device, "steps": trainer.steps}
+        files = {"weights": str(out), "checkpoint": str(checkpoint)}
+        print_json(
+            {"format_version": 1, **facts, **files, "classes": rows.classes, "epochs": to_json(fit.record.epochs)}
+        )
+        return
+    if rows.classes:
+        screen.print(f"Classes, from 0: {', '.join(rows.classes)}")
+    screen.print(f"Weights: {out}")
+
+
+def _describe(epoch: "Epoch", epochs: int) -> str:
+    parts = [f"loss {epoch.loss:.4g}"]
+    for name, value in epoch.held_out.items():
+        shown = "not finite" if value is None else f"{value:.2%}" if name == "accuracy" else f"{value:.4g}"
+        parts.append(f"held-out {name} {shown}")
+    return f"Epoch {epoch.number} of {epochs}: {', '.join(parts)} ({epoch.seconds:.1f} s)"
+
+
+@contextmanager
+def _stopping_between_steps() -> Iterator[Callable[[], bool]]:
+    """Ctrl-C, or a scheduler's request to end, waits for the step under way. A second one ends the process at once."""
+    asked = threading.Event()
+
+    def ask(number: int, _frame: object) -> None:
+        asked.set()
+        signal.signal(number, signal.SIG_DFL)
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, ask))
+        yield asked.is_set

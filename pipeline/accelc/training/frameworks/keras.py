@@ -1,0 +1,201 @@
+"""A Keras model as it trains, and its steps with Keras's own losses and optimisers."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import count
+from typing import Any
+
+import h5py
+import keras
+import numpy as np
+import tensorflow as tf
+
+from accelc.graph.editing import attribute, nodes_of
+from accelc.runtime.errors import InputError
+from accelc.runtime.tensors import Array, Arrays
+from accelc.runtime.training.check import TIMING_LR, WATCHED_STEP, Observations, Steps, observe
+from accelc.runtime.training.recipe import LABELS
+from accelc.sources.layouts import Layout
+from accelc.sources.tensorflow.converting import convert_function
+from accelc.sources.tensorflow.keras_model import KerasModel, variables_of
+from accelc.sources.tensorflow.layers import as_whole_operators, wrapped
+from accelc.sources.tensorflow.operators import onnx_operator
+from accelc.training.frameworks.base import Lesson, fitted
+from accelc.training.network import PENALTY, Network, as_for_training
+
+_FIRST_MARK = 7_000_000
+
+Draw = Callable[[Any], Any]
+"""Gives uniform random numbers in the shape of a tensor."""
+
+
+class KerasTraining:
+    """Computes without the model's own variables, so that a live model is left as it was."""
+
+    def __init__(self, source: KerasModel) -> None:
+        self._source = source
+        self._variables = variables_of(source.model)
+        self._layers = list(source.model._flatten_layers(include_self=False))
+        if bound := [name for name, item in self._variables.items() if item.trainable and item.constraint]:
+            raise InputError(f"accelc cannot keep the constraint on {bound[0]!r}.", "--clip bounds every weight.")
+
+    def network(self, layout: Layout, example: Arrays) -> Network:
+        names = {id(variable): name for name, variable in self._variables.items()}
+        weights = {name: np.array(variable.numpy()) for name, variable in self._variables.items()}
+        momenta: dict[str, float] = {}
+
+        def batch_norm(
+            layer: Any, plain: Callable[..., Any], inputs: Any, training: Any = None, mask: Any = None
+        ) -> Any:
+            if not (training and layer.trainable):
+                return plain(inputs, training=training, mask=mask)
+            momenta[names[id(layer.moving_mean)]] = 1 - layer.momentum
+            return _batch_norm(layer, inputs)
+
+        def outputs(tensors: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+            numbers = count()
+            with self.drawing(
+                lambda x: onnx_operator("RandomUniformLike", [x], [x.shape], seed=float(next(numbers)))[0]
+            ):
+                return self.outputs(tensors, given)[0]
+
+        with as_whole_operators(self._layers), ExitStack() as stack:
+            for layer in self._layers:
+                if type(layer) is keras.layers.BatchNormalization:
+                    stack.enter_context(wrapped(layer, "call", partial(batch_norm, layer)))
+            conversion = convert_function(outputs, layout, weights, lambda _: "")
+        parameters = tuple(names[id(variable)] for variable in self._source.model.trainable_weights)
+        model = as_for_training(conversion.model, conversion.parameters)
+        return Network(model, weights, parameters, momenta, keras_datasets=self._datasets())
+
+    def reference(self, network: Network, lesson: Lesson) -> "KerasReference":
+        turns = [int(attribute(node, "seed")) for node in nodes_of(network.model, "RandomUniformLike")]
+        return KerasReference(self, lesson, turns)
+
+    def outputs(self, tensors: Mapping[str, Any], weights: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The outputs in training mode, and the weights as that leaves them."""
+        state = [(self._variables[name], tf.convert_to_tensor(weight)) for name, weight in weights.items()]
+        with keras.StatelessScope(state, collect_losses=True) as scope:
+            outputs = self._source.forward(tensors, True)
+            if penalties := self._source.model.losses:
+                outputs[PENALTY] = tf.add_n([tf.reduce_sum(penalty) for penalty in penalties])
+        return outputs, {name: scope.get_current_value(self._variables[name]) for name in weights}
+
+    @contextmanager
+    def drawing(self, draw: Draw) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer in self._layers:
+                if type(layer).call is keras.layers.Dropout.call and layer.rate:
+                    stack.enter_context(wrapped(layer, "call", partial(_dropout, layer, draw)))
+            yield
+
+    def _datasets(self) -> dict[str, str]:
+        """Keras does not say where it puts each weight in a file, so one is saved with marks in their place."""
+        marks = {_FIRST_MARK + number: name for number, name in enumerate(self._variables)}
+        marked = [(item, tf.fill(item.shape, mark)) for mark, item in zip(marks, self._variables.values(), strict=True)]
+        found = {}
+
+        def note(path: str, item: Any) -> None:
+            if isinstance(item, h5py.Dataset) and item.size and (name := marks.get(item[(0,) * item.ndim])):
+                found[path] = name
+
+        with tempfile.TemporaryDirectory(prefix="accelc-") as folder:
+            with keras.StatelessScope([(item, tf.cast(value, item.dtype)) for item, value in marked]):
+                self._source.model.save_weights(path := f"{folder}/marked.weights.h5")
+            with h5py.File(path) as file:
+                file.visititems(note)
+        return found if set(found.values()) == set(self._variables) else {}
+
+
+class KerasReference:
+    def __init__(self, model: KerasTraining, lesson: Lesson, turns: Sequence[int]) -> None:
+        """`turns` says, for each random tensor of the graph, when the model draws it."""
+        self._model, self._lesson, self._turns, self._training = model, lesson, turns, lesson.training
+
+    def follow(self, weights: Arrays, steps: Steps) -> Observations:
+        training, losses = self._training, []
+        variables, optimizer = self._start(weights)
+        for number, (batch, lr) in enumerate(steps, 1):
+            optimizer.learning_rate = lr
+            with self._model.drawing(self._given_noise(number)):
+                loss, found = self._step(variables, optimizer, {name: tf.constant(batch[name]) for name in batch})
+            losses.append(float(loss))
+            if number == 1:
+                gradients = {name: np.array(item) for name, item in zip(training.trained, found, strict=True)}
+            if number == WATCHED_STEP:
+                after = {name: np.array(variables[name].numpy()) for name in (*training.trained, *training.statistics)}
+        return observe(losses, gradients, weights, after)
+
+    def stepping(self, weights: Arrays, batch: Arrays) -> Callable[[], float]:
+        """Compiled into one TensorFlow graph, as `fit` has it."""
+        variables, optimizer = self._start(weights)
+        step = tf.function(lambda tensors: self._step(variables, optimizer, tensors)[0], autograph=False)
+        return lambda: float(step(dict(batch)))
+
+    def _start(self, weights: Arrays) -> tuple[dict[str, Any], Any]:
+        recipe = self._training.recipe
+        kinds = {
+            "sgd": partial(keras.optimizers.SGD, momentum=float(recipe.momentum)),
+            "rmsprop": partial(keras.optimizers.RMSprop, momentum=recipe.momentum),
+            "adam": partial(keras.optimizers.Adam, beta_1=recipe.momentum),
+            "adamw": partial(keras.optimizers.AdamW, beta_1=recipe.momentum),
+        }
+        decay = recipe.weight_decay if recipe.optimizer == "adamw" else recipe.weight_decay or None
+        optimizer = kinds[recipe.optimizer](TIMING_LR, weight_decay=decay)
+        variables = {name: keras.Variable(array, dtype=array.dtype.name) for name, array in weights.items()}
+        optimizer.build([variables[name] for name in self._training.trained])
+        return variables, optimizer
+
+    def _step(self, variables: Mapping[str, Any], optimizer: Any, batch: Mapping[str, Any]) -> tuple[Any, list[Any]]:
+        training = self._training
+        trained = [variables[name] for name in training.trained]
+        inputs = {name: item for name, item in batch.items() if name != LABELS or not training.criterion.labels}
+        with tf.GradientTape() as tape:
+            outputs, after = self._model.outputs(inputs, variables)
+            loss = self._loss(outputs[training.criterion.output], batch.get(LABELS)) + outputs.get(PENALTY, 0.0)
+        found = tape.gradient(loss, trained, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+        gradients = [tf.convert_to_tensor(gradient) for gradient in found]
+        optimizer.apply(gradients, trained)
+        for name in training.statistics:
+            variables[name].assign(after[name])
+        if clip := training.recipe.clip:
+            for variable in trained:
+                variable.assign(tf.clip_by_value(variable, -clip, clip))
+        return loss, gradients
+
+    def _loss(self, output: Any, labels: Any) -> Any:
+        kind, from_logits = self._training.recipe.loss, not self._training.criterion.probabilities
+        if kind == "model":
+            return tf.reshape(output, ())
+        if kind == "cross-entropy":
+            labels = tf.reshape(labels, output.shape[:-1])
+            return keras.losses.SparseCategoricalCrossentropy(from_logits)(labels, output)
+        loss = keras.losses.MeanSquaredError() if kind == "mse" else keras.losses.BinaryCrossentropy(from_logits)
+        return loss(tf.reshape(labels, output.shape), output)
+
+    def _given_noise(self, step: int) -> Draw:
+        noise: dict[int, Array] = dict(zip(self._turns, self._lesson.noise(step), strict=True))
+        turns = count()
+        # What the graph does not draw reaches no output.
+        return lambda like: tf.constant(fitted(noise.get(next(turns), np.zeros(1, np.float32)), tuple(like.shape)))
+
+
+def _dropout(layer: Any, draw: Draw, _plain: object, inputs: Any, training: Any = False) -> Any:
+    if not training:
+        return inputs
+    sizes = layer.noise_shape or ()
+    noise = draw(inputs[(..., *(slice(1 if size == 1 else None) for size in sizes))] if 1 in sizes else inputs)
+    return inputs * (tf.cast(noise < 1 - layer.rate, inputs.dtype) / (1 - layer.rate))
+
+
+def _batch_norm(layer: Any, inputs: Any) -> Any:
+    """As one operator in its form for inference, which `Network.momenta` has train."""
+    axis, shape = layer.axis % inputs.shape.rank, layer.moving_mean.shape
+    order = [0, axis, *(other for other in range(1, inputs.shape.rank) if other != axis)]
+    moved = tf.transpose(inputs, order)
+    scale, shift = layer.gamma if layer.scale else tf.ones(shape), layer.beta if layer.center else tf.zeros(shape)
+    operands = [moved, scale, shift, layer.moving_mean, layer.moving_variance]
+    (result,) = onnx_operator("BatchNormalization", operands, [moved.shape], epsilon=layer.epsilon)
+    return tf.transpose(result, np.argsort(order))

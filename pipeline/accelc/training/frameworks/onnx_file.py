@@ -1,0 +1,114 @@
+"""An ONNX file, which has no framework to train it. Its own operators vouch for the loss and for its slope."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from accelc.graph.editing import attribute, nodes_of, operand
+from accelc.graph.store import save_graph
+from accelc.runtime.errors import CheckError
+from accelc.runtime.tensors import Array, Arrays
+from accelc.runtime.training.check import TIMING_LR, Observations, Steps, follow, probe_gradients
+from accelc.runtime.training.recipe import LOSS, ROWS, SEED, WEIGHT, seed_of
+from accelc.runtime.training.resident import Resident
+from accelc.runtime.training.stepping import Stepper, filled, only
+from accelc.sources.layouts import Layout
+from accelc.sources.onnx_file import OnnxFile
+from accelc.training.frameworks.base import Lesson
+from accelc.training.network import Network, as_for_training
+from accelc.training.on_cpu import on_cpu
+from accelc.training.step import build_forward, build_step
+
+_CHANGES_OF_LOSS = (3e-2, 3e-3, 3e-4)
+"""As shares of it. Over a long distance the slope changes, and over a short one rounding hides it."""
+_SLOPE_TOLERANCE = 0.03
+_LOSS_TOLERANCE = 1e-4
+
+
+class OnnxTraining:
+    def __init__(self, source: OnnxFile, folder: Path) -> None:
+        self._source, self._folder = source, folder
+
+    def network(self, layout: Layout, example: Arrays) -> Network:
+        conversion = self._source.convert(layout, example)
+        model = as_for_training(conversion.model, conversion.parameters)
+        weights = {
+            name: np.array(value.const_value.numpy())
+            for name, value in model.graph.initializers.items()
+            if name in conversion.parameters and value.const_value is not None
+        }
+        norms = [node for node in nodes_of(model, "BatchNormalization") if operand(node, 3).name in weights]
+        statistics = {operand(node, index).name for node in norms for index in (3, 4)}
+        momenta = {str(operand(node, 3).name): 1 - attribute(node, "momentum", 0.9) for node in norms}
+        return Network(model, weights, tuple(name for name in weights if name not in statistics), momenta)
+
+    def reference(self, network: Network, lesson: Lesson) -> "OnnxReference":
+        return OnnxReference(network, lesson, self._folder)
+
+
+class OnnxReference:
+    """The step graph itself, on an engine that changes nothing in it."""
+
+    def __init__(self, network: Network, lesson: Lesson, folder: Path) -> None:
+        self._network, self._training, self._folder = network, lesson.training, folder
+        self._step = save_graph(build_step(network, self._training.recipe, self._training.batch).model, folder)
+        self._is_vouched_for = False
+
+    def follow(self, weights: Arrays, steps: Steps) -> Observations:
+        with on_cpu(self._step) as device:
+            if not self._is_vouched_for:
+                self._vouch(Stepper(self._training, device), weights, steps[0][0])
+            return follow(_OtherFilling(self._training, device), weights, steps)
+
+    def stepping(self, weights: Arrays, batch: Arrays) -> Callable[[], object]:
+        stepper = Stepper(self._training, on_cpu(self._step).__enter__())
+        stepper.start(weights)
+        return partial(stepper.step, batch, 1, TIMING_LR)
+
+    def _vouch(self, stepper: Stepper, weights: Arrays, batch: Arrays) -> None:
+        training = self._training
+        gradients = probe_gradients(stepper, weights, batch)
+        stepper.start(weights)
+        loss = stepper.step(batch, 1, TIMING_LR)
+        model = build_forward(self._network, training.recipe, training.batch, training.criterion)
+        with on_cpu(save_graph(model, self._folder)) as forward:
+            loss_at = partial(
+                _loss_at, forward, model, filled(batch, training.batch) | {SEED: seed_of(1)}, weights, gradients
+            )
+            if abs((own := loss_at(0.0)) - loss) > _LOSS_TOLERANCE * max(abs(own), 1.0):
+                raise CheckError(
+                    f"The training step's loss is {loss:.6g}, and the file's own operators give {own:.6g}."
+                )
+            slope = sum(float(np.square(gradient, dtype=np.float64).sum()) for gradient in gradients.values())
+            distances = [share * max(abs(loss), 0.1) / slope for share in _CHANGES_OF_LOSS if slope]
+            ratios = [(loss_at(distance) - loss_at(-distance)) / (2 * distance * slope) for distance in distances]
+        if ratios and not any(abs(ratio - 1) < _SLOPE_TOLERANCE for ratio in ratios):
+            nearest = min(ratios, key=lambda ratio: abs(ratio - 1))
+            raise CheckError(
+                f"Along the step's gradient, the file's own loss changes {nearest:.3g} times as fast as it should."
+            )
+        self._is_vouched_for = True
+
+
+class _OtherFilling(Stepper):
+    """Fills a short batch with other rows than a trainer does, which must make no difference."""
+
+    def feeds(self, batch: Arrays) -> dict[str, Array]:
+        feeds = super().feeds(batch)
+        if not feeds[ROWS].all():
+            positions = np.minimum(np.arange(self.training.batch), feeds[ROWS].sum(dtype=int) - 1)
+            feeds |= {name: array[positions] for name, array in batch.items()}
+        return feeds
+
+
+def _loss_at(
+    forward: Resident, model: ir.Model, feeds: Arrays, weights: Arrays, slope: Arrays, distance: float
+) -> float:
+    moved = {
+        WEIGHT + name: np.asarray(array + distance * slope[name]) if name in slope else array
+        for name, array in weights.items()
+    }
+    return float(forward.run(only({**feeds, **moved}, {value.name for value in model.graph.inputs}))[LOSS].item())

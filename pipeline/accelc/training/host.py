@@ -1,0 +1,205 @@
+"""Makes a model's training steps and checks them against its framework, in whichever process holds the model."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+import numpy as np
+import onnx_ir as ir
+
+from accelc.files import File, atomic_write
+from accelc.graph.analysis import index_limits, peak_bytes
+from accelc.graph.store import Graph, save_graph
+from accelc.measure.timing import time_calls
+from accelc.runtime.errors import AccelcWarning, CheckError, InputError
+from accelc.runtime.faults import engine_errors
+from accelc.runtime.samples import write_arrays
+from accelc.runtime.tensors import Arrays, Sample, Signature
+from accelc.runtime.training.batches import has_rows
+from accelc.runtime.training.check import check_evaluation, check_training
+from accelc.runtime.training.record import EVALUATION, Training
+from accelc.runtime.training.stepping import Stepper, only, rows_in
+from accelc.sources.base import SourceOptions
+from accelc.sources.framework import FrameworkModel, model_errors
+from accelc.sources.host import Host
+from accelc.sources.layouts import BATCH, Layout
+from accelc.sources.limits import require_memory
+from accelc.sources.loading import Origin
+from accelc.sources.onnx_file import OnnxFile
+from accelc.training.exports import PATCHES, StepExport
+from accelc.training.frameworks.base import Lesson, Reference
+from accelc.training.frameworks.onnx_file import OnnxTraining
+from accelc.training.network import Network
+from accelc.training.on_cpu import on_cpu
+from accelc.training.options import TrainingOptions
+from accelc.training.samples import labelled, step_samples
+from accelc.training.step import Step, build_forward, build_step
+
+_USUAL_BATCH = 32
+_RATES = (0.001, 1.0, 0.5)
+"""Of the steps that are checked, as shares of the recipe's. The first hardly moves, so the second is judged closely."""
+
+
+class Trainable(Protocol):
+    def network(self, layout: Layout, example: Arrays) -> Network: ...
+
+    def reference(self, network: Network, lesson: Lesson) -> Reference: ...
+
+
+class TrainingHost(Host):
+    def __init__(self, origin: Origin, example: object, options: SourceOptions, training: TrainingOptions) -> None:
+        super().__init__(origin, example, options)
+        self._layouts = [_for_training(layout, options) for layout in self._layouts]
+        self._trainable = _trainable(self._model, self._cache.folder)
+        self._recipe = training.recipe(keras=self._model.framework == "Keras")
+        self._references: dict[int, tuple[Reference, Arrays]] = {}
+        self._timed: dict[int, Callable[[], object]] = {}
+
+    def export_step(self, index: int) -> StepExport:
+        """Raises `CheckError` unless the step does what the framework's own does."""
+        inference, recipe = self.export(index, may_reuse=True).export, self._recipe
+        inputs = [self._complete(sample.inputs) for sample in inference.samples]
+        network, batch = self._trainable.network(self._layouts[index], inputs[0]), rows_in(inputs[0])
+        step = build_step(network, recipe, batch)
+        needed = peak_bytes(step.model) + sum(_bytes(value) for value in step.model.graph.inputs)
+        require_memory(f"A training step on {self._layouts[index]}", needed, "Give a smaller shape or batch.")
+        forward = build_forward(
+            replace(network, model=inference.graph.load(), momenta={}), recipe, batch, step.criterion
+        )
+        training = _described(network, step, forward, batch)
+        used = {*training.step_inputs, *training.evaluation_inputs}
+        specs = (
+            *(spec for spec in self._layouts[index].specs if spec.name in used),
+            *filter(None, [step.criterion.labels]),
+        )
+        if not has_rows(specs, batch):
+            training = replace(training, smallest_batch=batch)
+        graphs = {EVALUATION: self._saved(forward)}
+        if any(node.op_type in ("Conv", "ConvTranspose") for node in step.model.graph):
+            graphs[PATCHES] = self._saved(build_step(network, recipe, batch, patches=True).model)
+        batches = [labelled(feeds, recipe, step.criterion, seed) for seed, feeds in enumerate(inputs)]
+        evaluations = tuple(
+            Sample(only(feeds, used), sample.outputs)
+            for feeds, sample in zip(batches, inference.samples[:2], strict=False)
+        )
+        export = StepExport(
+            self._saved(step.model), Signature(specs, inference.signature.outputs), (),
+            training, self._saved_weights(network.weights), graphs, evaluations, needed,
+        )  # fmt: skip
+        weights = {name: array for name, array in network.weights.items() if name not in network.aliases}
+        self._check_evaluation(export, weights)
+        reference = self._trainable.reference(network, Lesson(training, step.draws))
+        self._references[batch] = reference, weights
+        # Generated batches come first, since the example's one row may have been repeated to fill its own.
+        return self._with_samples(export, batches if self._options.inputs else batches[::-1])
+
+    def time(self, held: int, calls: int) -> list[float]:
+        batch = self._held[held]
+        with engine_errors(f"{self._model.framework} failed"):
+            if held not in self._timed:
+                reference, weights = self._references[rows_in(batch)]
+                self._timed[held] = reference.stepping(weights, batch)
+            return time_calls(self._timed[held], calls)
+
+    def _with_samples(self, export: StepExport, batches: Sequence[Arrays]) -> StepExport:
+        """The second step has a short batch. If that alone fails, the artifact takes only full ones."""
+        training = export.training
+        full = [batch for batch, _ in zip(cycle(batches), _RATES)]
+        if training.smallest_batch == training.batch:
+            return self._checked(export, full)
+        rows = max(training.smallest_batch, training.batch * 3 // 4)
+        try:
+            return self._checked(export, [full[0], {name: array[:rows] for name, array in full[1].items()}, full[2]])
+        except (CheckError, InputError) as error:
+            export = self._checked(replace(export, training=replace(training, smallest_batch=training.batch)), full)
+            message = f"This model trains only on full batches of {training.batch}. With {rows} rows: {error.message}"
+            warnings.warn(message, AccelcWarning, 2)
+            return export
+
+    def _checked(self, export: StepExport, batches: Sequence[Arrays]) -> StepExport:
+        training, framework = export.training, self._model.framework
+        reference, weights = self._references[training.batch]
+        steps = [(batch, share * training.recipe.lr) for batch, share in zip(batches, _RATES, strict=True)]
+        with model_errors(f"The model cannot be trained in {framework} itself"):
+            samples = step_samples(reference, weights, training.trained, steps)
+        with on_cpu(export.graph) as device:
+            verdict = check_training(Stepper(training, device), weights, samples, self._options.tolerance)
+        if verdict.problem:
+            raise CheckError(
+                f"The training step does not match {framework}: {verdict.problem}.",
+                "Look for custom gradients, hooks, and state that the model changes as it runs. "
+                "If the difference is only rounding, raise --tolerance.",
+            )
+        return replace(export, samples=samples)
+
+    def _check_evaluation(self, export: StepExport, weights: Arrays) -> None:
+        with on_cpu(export.graphs[EVALUATION]) as device:
+            verdict = check_evaluation(
+                export.training, device, weights, export.evaluation_samples, self._options.tolerance
+            )
+        if verdict.problem:
+            raise CheckError(
+                f"The export does not match {self._model.framework}: {verdict.problem}.",
+                "Compiling without --train shows the first node that diverges.",
+            )
+
+    def _saved(self, model: ir.Model) -> Graph:
+        return save_graph(model, self._cache.folder)
+
+    def _saved_weights(self, weights: Arrays) -> File:
+        path = self._cache.folder / "start.npz"
+        with atomic_write(path) as partial:
+            write_arrays(partial, weights)
+        return File.at(path)
+
+
+def _trainable(model: FrameworkModel, folder: Path) -> Trainable:
+    """Imports no framework but the model's own."""
+    if isinstance(model, OnnxFile):
+        return OnnxTraining(model, folder)
+    if model.framework == "PyTorch":
+        from accelc.training.frameworks.pytorch import TorchTraining
+
+        return TorchTraining(cast(Any, model))
+    if model.framework == "Keras":
+        from accelc.training.frameworks.keras import KerasTraining
+
+        return KerasTraining(cast(Any, model))
+    raise InputError(
+        "accelc cannot train a SavedModel or a tf.function, which does not say how it trains.",
+        "Give the Keras model, or its .keras file.",
+    )
+
+
+def _for_training(layout: Layout, options: SourceOptions) -> Layout:
+    """Open axes are fixed, and nobody means to train on the one row of an example."""
+    for name in layout.varying:
+        layout = layout.changed(name, kind="free", range=None)
+    axis = next((axis for item in layout.inputs for axis in item.axes if axis.name == BATCH), None)
+    if axis and (axis.size, axis.kind) == (1, "free") and not (options.batch or options.shapes):
+        return layout.resized({BATCH: _USUAL_BATCH})
+    return layout
+
+
+def _described(network: Network, step: Step, forward: ir.Model, batch: int) -> Training:
+    return Training(
+        step.recipe,
+        step.criterion,
+        batch,
+        min(step.fewest_rows, batch),
+        step_inputs=tuple(str(value.name) for value in step.model.graph.inputs),
+        evaluation_inputs=tuple(str(value.name) for value in forward.graph.inputs),
+        trained=step.trained,
+        statistics=tuple(step.updates),
+        aliases=network.aliases,
+        counters={name: step.updates.get(mean, 0) for name, mean in network.counters.items()},
+        index_limits=index_limits(network.model),
+        keras_datasets=network.keras_datasets,
+    )
+
+
+def _bytes(value: ir.Value) -> int:
+    return 4 * int(np.prod(value.shape.numpy())) if value.shape else 0

@@ -1,0 +1,77 @@
+"""The steps that candidates are checked on, and how far their results may lie from the source framework's.
+
+Training amplifies rounding: a sum that falls on the other side of zero switches a ReLU's gradient, and Adam makes a
+full step of any gradient. No one bound suits every model. So the framework also takes the steps from weights that are
+nudged either way by a little more than rounding, and each result gets room for what that changed in it.
+"""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+
+from accelc.runtime.compare import DEFAULT_TOLERANCE
+from accelc.runtime.errors import InputError
+from accelc.runtime.tensors import Array, Arrays, Sample
+from accelc.runtime.training.check import CHANGE, GRADIENT, LR, SCALE, THE_LOSS, Observations, Steps
+from accelc.runtime.training.recipe import LABELS, Recipe
+from accelc.runtime.training.record import Criterion
+from accelc.training.frameworks.base import Reference
+
+_NUDGE = 4e-6
+_ROOM = 3
+"""How many times the effect of a nudge an error may be."""
+_FLOOR = 0.02
+"""A gradient that is truly zero, such as a bias's before a batch norm, is judged on this share of the largest."""
+_GROWTH_A_STEP = 4
+
+
+def labelled(inputs: Arrays, recipe: Recipe, criterion: Criterion, seed: int) -> dict[str, Array]:
+    if (spec := criterion.labels) is None:
+        return dict(inputs)
+    random, shape = np.random.default_rng(seed), tuple(map(int, spec.shape))
+    labels = random.normal(size=shape) if recipe.loss == "mse" else random.integers(criterion.classes or 2, size=shape)
+    return {**inputs, LABELS: np.asarray(labels, spec.dtype)}
+
+
+def step_samples(reference: Reference, weights: Arrays, trained: Collection[str], steps: Steps) -> tuple[Sample, ...]:
+    expected = reference.follow(weights, steps)
+    _require_finite(expected)
+    nudged = [reference.follow(_nudged(weights, trained, sign), steps) for sign in (1, -1)]
+    samples = []
+    for index, ((batch, lr), seen) in enumerate(zip(steps, expected, strict=True)):
+        floors, scales = _floors(seen, weights), {}
+        for what, digest in seen.items():
+            drift = max(_size(other[index][what] - digest) for other in nudged)
+            size = max(_size(digest), floors.get(what, 0.0)) * _GROWTH_A_STEP**index
+            scales[SCALE + what] = np.array(size + _ROOM * drift / DEFAULT_TOLERANCE + np.finfo(np.float32).tiny)
+        samples.append(Sample({**batch, LR: np.array(lr)}, seen | scales))
+    return tuple(samples)
+
+
+def _nudged(weights: Arrays, trained: Collection[str], sign: int) -> dict[str, Array]:
+    random = np.random.default_rng(0)
+    factors = ((name, 1 + sign * _NUDGE * random.standard_normal(weights[name].shape, np.float32)) for name in trained)
+    return {**weights, **{name: np.asarray(weights[name] * factor) for name, factor in factors}}
+
+
+def _floors(seen: Arrays, weights: Arrays) -> dict[str, float]:
+    floors = {THE_LOSS: _FLOOR}
+    for kind in (GRADIENT, CHANGE):
+        roots = {what: math.sqrt(array.size) for name, array in weights.items() if (what := f"{kind}{name!r}") in seen}
+        largest = max((_size(seen[what]) / root for what, root in roots.items()), default=0.0)
+        floors |= {what: _FLOOR * largest * root for what, root in roots.items()}
+    return floors
+
+
+def _size(digest: Array) -> float:
+    return float(np.linalg.norm(digest))
+
+
+def _require_finite(observations: Observations) -> None:
+    for number, seen in enumerate(observations, 1):
+        if what := next((what for what, digest in seen.items() if not np.isfinite(digest).all()), None):
+            raise InputError(
+                f"In step {number} of the model's own training, {what} is not finite, so nothing can be checked.",
+                "Lower --lr, or give real samples with --inputs.",
+            )
