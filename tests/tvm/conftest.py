@@ -53,6 +53,7 @@ class Workshop:
         expected = ReferenceEvaluator(str(graph)).run(None, feeds)
         results = self.load(files).run(feeds).values()
         for result, wanted in zip(results, expected, strict=True):
+            wanted = np.asarray(wanted)
             largest = np.abs(wanted[np.isfinite(wanted)].astype(float)).max()
             np.testing.assert_allclose(result, wanted, rtol=0, atol=3e-5 * largest, strict=True)
 

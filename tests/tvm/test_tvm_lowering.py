@@ -1,5 +1,7 @@
 """Graphs become few kernels, give the right results, or are refused by name."""
 
+from itertools import pairwise
+
 import numpy as np
 import onnx
 import pytest
@@ -26,13 +28,24 @@ def test_a_residual_block_is_one_kernel_a_convolution_with_no_copies_between(wor
         "high": np.float32(6),
     }
     kernels = workshop.check(body, {"x": workshop.floats(2, 3, 9, 9)}, constants)
-    assert kernels == ["Convolution", "Convolution", "Mean", "Product"]
+    assert kernels == ["Convolution", "Convolution", "Reduce", "Product"]
 
 
-def test_a_value_that_is_needed_elsewhere_is_not_fused_away(workshop):
-    body = "p = MatMul(x, w) r = Relu(p) s = Sigmoid(r) y = Mul(r, s) z = MatMul(r, w)"
-    kernels = workshop.check(body, {"x": workshop.floats(5, 9)}, {"w": workshop.floats(9, 9)}, outputs="y z p")
-    assert kernels == ["Product", "Map", "Map", "Product"]
+def test_values_that_are_needed_elsewhere_are_stored_on_the_way(workshop):
+    body = "p = MatMul(x, w) r = Relu(p) s = Sigmoid(r) m = Less(s, p) y = Mul(r, s) z = MatMul(r, w)"
+    kernels = workshop.check(body, {"x": workshop.floats(5, 9)}, {"w": workshop.floats(9, 9)}, outputs="y z p m")
+    assert kernels == ["Product", "Product"]
+
+
+def test_an_optimiser_updates_its_state_in_the_kernel_that_makes_the_gradient(workshop):
+    body = """
+        g = Gemm<transA=1>(error, x) gg = Mul(g, g) kept = Mul(squares, memory) next_squares = Add(kept, gg)
+        root = Sqrt(next_squares) next_momentum = Add(momentum, g) ratio = Div(next_momentum, root)
+        scalar = Squeeze(rate) change = Mul(ratio, scalar) next_w = Sub(w, change)"""
+    feeds = {"error": workshop.floats(9, 70), "x": workshop.floats(9, 61), "rate": np.float32([0.1])}
+    feeds |= {name: 1 + workshop.floats(70, 61) ** 2 for name in ("w", "momentum", "squares")}
+    kernels = workshop.check(body, feeds, {"memory": np.float32(0.9)}, outputs="next_w next_momentum next_squares")
+    assert kernels == ["Product"]
 
 
 def test_results_go_straight_into_their_concatenation(workshop):
@@ -41,7 +54,7 @@ def test_results_go_straight_into_their_concatenation(workshop):
         c = Concat<axis=1>(b, r) p = MaxPool<kernel_shape=[2, 2]>(c) y = GlobalAveragePool(p)"""
     constants = {"first": workshop.floats(18, 3, 1, 1), "second": workshop.floats(7, 18, 3, 3)}
     kernels = workshop.check(body, {"x": workshop.floats(2, 3, 10, 9)}, constants)
-    assert kernels == ["Convolution", "Convolution", "Channelwise", "Mean"]
+    assert kernels == ["Convolution", "Convolution", "Channelwise", "Reduce"]
 
 
 def test_attention_with_a_fully_masked_row_gives_zeros_for_it(workshop):
@@ -66,11 +79,13 @@ def test_moving_elements_gives_what_numpy_gives(workshop):
         t = Transpose<perm=[0, 2, 3, 1]>(x) a, b = Split<axis=3, num_outputs=2>(t)
         c = Concat<axis=-1>(b, a, b) s = Slice(c, starts, ends, axes, steps) y = Flatten(s)
         z = Resize<mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor">(x, "", scales)
-        e = Expand(flags, wide) same = Identity(x) fixed = Identity(starts)"""
+        e = Expand(flags, wide) same = Identity(x) fixed = Identity(starts) twin = Identity(y)
+        tiled = Tile(t, repeats) four = Concat<axis=1>(x, x, x, x)
+        deep = DepthToSpace<blocksize=2>(four) shuffled = DepthToSpace<blocksize=2, mode="CRD">(four)"""
     constants = {"starts": [1, -5], "ends": [99, -1], "axes": [1, -1], "steps": [2, 1], "wide": [3, 4]}
-    constants["scales"] = np.float32([1, 1, 2, 3])
+    constants |= {"scales": np.float32([1, 1, 2, 3]), "repeats": [1, 2, 1, 3]}
     feeds = {"x": workshop.floats(2, 7, 6, 5), "flags": np.array([True, False, False, True])}
-    assert set(workshop.check(body, feeds, constants, outputs="y z e same fixed")) == {"Map"}
+    assert set(workshop.check(body, feeds, constants, outputs="y z e same fixed twin tiled deep shuffled")) == {"Map"}
 
 
 @pytest.mark.parametrize("padding", ["SAME_UPPER", "SAME_LOWER", "VALID"])
@@ -84,13 +99,9 @@ def test_convolution_of_a_sequence_pads_as_asked(workshop, padding):
     [
         ("y = LogSoftmax<axis=1>(x)", {}),
         ("y = ArgMax<axis=2>(x)", {}),
-        ('y = Pad<mode="reflect">(x, pads)', {"pads": [0, 0, 1, 2, 0, 0, 2, 1]}),
-        ('y = Resize<mode="linear">(x, "", scales)', {"scales": np.float32([1, 1, 2, 2])}),
-        ("y = InstanceNormalization(x, gain, gain)", {"gain": np.float32([1, 2, 3, 4])}),
-        ("y = ConvTranspose<strides=[2, 2]>(x, w)", {"w": np.arange(72, dtype=np.float32).reshape(4, 2, 3, 3)}),
-        ("y = ReduceMean(x, axes)", {"axes": [-1]}),
+        ("y = Sin(x)", {}),
+        ("y = ReduceL2(x, axes)", {"axes": [-1]}),
         ("y = CumSum(x, axis)", {"axis": 2}),
-        ("y = Gather<axis=2>(x, rows)", {"rows": [[0, -1], [3, 3]]}),
         ("b = Greater(x, zero) y = Cast<to=7>(b)", {"zero": np.float32(0)}),
     ],
 )
@@ -142,5 +153,5 @@ def test_blocks_share_memory_only_when_they_are_never_alive_together():
     for now in range(len(moments)):
         alive = {b for past in moments[: now + 1] for b in past} & {b for later in moments[now:] for b in later}
         ordered = sorted(alive, key=offsets.get)
-        assert all(offsets[low] + low.size <= offsets[high] for low, high in zip(ordered, ordered[1:], strict=False))
+        assert all(offsets[low] + low.size <= offsets[high] for low, high in pairwise(ordered))
     assert max(offsets.values()) < sum(block.size for block in blocks) / 4

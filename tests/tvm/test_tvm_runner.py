@@ -66,6 +66,29 @@ def test_buffers_on_the_device_are_copies(workshop, dense):
     np.testing.assert_allclose(runner.download(first), wanted, atol=1e-4)
 
 
+def test_a_buffer_keeps_its_values_while_later_ones_come_and_go(workshop):
+    runner = workshop.load(workshop.build(workshop.graph("y = Add(x, x)", {"x": workshop.floats(9)})))
+    kept = latest = runner.run_on_device({"x": runner.upload(np.ones(9, np.float32))})["y"]
+    for _ in range(5):
+        latest = runner.run_on_device({"x": latest})["y"]
+    assert [runner.download(buffer)[0] for buffer in (kept, latest)] == [2, 64]
+
+
+def test_inputs_may_lie_at_any_address_and_are_left_as_they_were(workshop):
+    memory = workshop.floats(64 * 64 + 3)
+    memory.flags.writeable = False
+    graph = workshop.graph("s = Sign(x) p = MatMul(x, x) y = Add(s, p)", {"x": workshop.floats(64, 64)})
+    files = workshop.build(graph)
+    for start in range(3):
+        workshop.compare(graph, files, {"x": memory[start : start + 64 * 64].reshape(64, 64)})
+
+
+@pytest.mark.parametrize("x", [np.zeros((9, 64), np.float32), np.zeros((90, 64), np.int8)])
+def test_an_input_of_another_size_never_reaches_native_code(workshop, dense, x):
+    with pytest.raises(InputError, match=r"'x' must be float32 \[90, 64\]"):
+        workshop.load(dense[0]).run({"x": x})
+
+
 @pytest.mark.parametrize("ending", ["close", "forget"])
 def test_helper_threads_end_with_their_runner(workshop, dense, ending):
     before = set(threading.enumerate())

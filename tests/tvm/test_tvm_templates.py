@@ -34,6 +34,11 @@ def check_schedules(workshop, seed, body, feeds, constants=None, start=None):
     return schedules
 
 
+def trained(seed, feeds, constants):
+    """For every other seed the weights are inputs, as they are in a training step."""
+    return (feeds | constants, {}) if seed % 2 else (feeds, constants)
+
+
 @pytest.fixture
 def pick(workshop, seed):
     workshop.random = np.random.default_rng(seed)
@@ -49,7 +54,7 @@ def test_direct_convolution_matches_numpy(workshop, seed, pick):
         pads={[pick(0, 1, 2) * pick(0, 1) for _ in range(4)]}"""
     feeds = {"x": workshop.floats(pick(1, 2), groups * channels, height, width)}
     constants = {"w": workshop.floats(groups * filters, channels, *size), "b": workshop.floats(groups * filters)}
-    check_schedules(workshop, seed, f"c = Conv<{attributes}>(x, w, b) y = Relu(c)", feeds, constants)
+    check_schedules(workshop, seed, f"c = Conv<{attributes}>(x, w, b) y = Relu(c)", *trained(seed, feeds, constants))
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -64,7 +69,7 @@ def test_winograd_matches_numpy(workshop, seed, pick):
         return next((o for o in kernel.alternatives(kernel.default(cpu), cpu) if o.get("winograd") == side), None)
 
     body = f"c = Conv<pads={pads}>(x, w, b) s = Add(c, skip) y = Relu(s)"
-    schedules = check_schedules(workshop, seed, body, feeds, constants, start)
+    schedules = check_schedules(workshop, seed, body, *trained(seed, feeds, constants), start)
     assert side in [schedule.get("winograd") for schedule in schedules.values()]
 
 
@@ -74,7 +79,9 @@ def test_depthwise_convolution_matches_numpy(workshop, seed, pick):
     attributes = f"group={channels}, strides={[pick(1, 2)] * 2}, pads={[pick(0, side // 2) for _ in range(4)]}"
     feeds = {"x": workshop.floats(pick(1, 2), channels, pick(7, 10), pick(7, 29, 40))}
     constants = {"w": workshop.floats(channels, 1, side, side), "b": workshop.floats(channels)}
-    check_schedules(workshop, seed, f"c = Conv<{attributes}>(x, w, b) y = HardSwish(c)", feeds, constants)
+    check_schedules(
+        workshop, seed, f"c = Conv<{attributes}>(x, w, b) y = HardSwish(c)", *trained(seed, feeds, constants)
+    )
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -122,13 +129,81 @@ def test_softmax_and_layer_norm_match_numpy(workshop, seed, pick):
     check_schedules(workshop, seed, body, feeds, constants)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_transposed_convolution_and_global_pooling_match_numpy(workshop, seed, pick):
-    channels, filters, size = pick(3, 20), (5, 64, 75)[seed], [pick(2, 3), 2]
-    feeds = {"x": workshop.floats(2, channels, 5, 7)}
-    constants = {"w": workshop.floats(channels, filters, *size), "b": workshop.floats(filters)}
-    body = f"c = ConvTranspose<strides={size}>(x, w, b) g = GlobalAveragePool(c) y = Mul(c, g)"
-    check_schedules(workshop, seed, body, feeds, constants)
+def spread(x, w, strides, dilations, pads, extra, groups):
+    """A transposed convolution, tap by tap."""
+    (images, channels, height, width), (down, across) = x.shape, w.shape[2:]
+    reach = (np.array([height, width]) - 1) * strides + 1
+    y = np.zeros((images, groups, w.shape[1], *(reach + (np.array([down, across]) - 1) * dilations + extra)))
+    x, w = x.reshape(images, groups, -1, height, width), w.reshape(groups, channels // groups, *w.shape[1:])
+    for top, left in np.ndindex(down, across):
+        part = y[..., top * dilations[0] :: strides[0], left * dilations[1] :: strides[1]]
+        part[..., :height, :width] += np.einsum("ngchw,gcf->ngfhw", x, w[..., top, left])
+    y = y[..., pads[0] : y.shape[-2] - pads[2], pads[1] : y.shape[-1] - pads[3]]
+    return y.reshape(images, -1, *y.shape[-2:])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_transposed_convolution_matches_numpy(workshop, seed, pick):
+    groups, channels, filters = [(1, 20, 19), (3, 5, 2), (1, 3, 64), (18, 1, 1)][seed // 2]
+    strides, dilations, pads = [pick(1, 2, 3), pick(1, 2)], [pick(1, 1, 2), pick(1, 2)], [pick(0, 1, 2) for _ in "tlbr"]
+    extra = [pick(*range(stride)) for stride in strides]
+    x, bias = workshop.floats(2, groups * channels, 5, 7), workshop.floats(groups * filters, 1, 1)
+    w = workshop.floats(groups * channels, filters, pick(1, 3, 4), pick(2, 3))
+    feeds, constants = trained(seed, {"x": x}, {"w": w, "b": bias.ravel()})
+    form = f"group={groups}, strides={strides}, dilations={dilations}, pads={pads}, output_padding={extra}"
+    files = workshop.build(workshop.graph(f"c = ConvTranspose<{form}>(x, w, b) y = Abs(c)", feeds, constants))
+    expected = np.abs(spread(x, w, strides, dilations, pads, extra, groups) + bias)
+    np.testing.assert_allclose(workshop.load(files).run(feeds)["y"], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_reductions_match_numpy_in_any_layout(workshop, seed, pick):
+    shape = [(3, 37, 5, 1), (2, 70, 33, 41), (1, 3, 2503, 2)][seed % 3]
+    axes = workshop.random.permutation(4)[: pick(1, 2, 3, 3, 4)] - pick(0, 4)
+    reduce = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")[seed % 4]
+    turn = f"t = Transpose<perm={workshop.random.permutation(4).tolist()}>(x)"
+    body = f"{turn} r = {reduce}<keepdims={pick(0, 1)}>(t, axes) y = Neg(r)"
+    check_schedules(workshop, seed, body, {"x": workshop.floats(*shape) + 1}, {"axes": axes})
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_instance_norm_and_global_pooling_match_numpy(workshop, seed, pick):
+    turn = f"t = Transpose<perm={[[0, 1, 2, 3], [0, 3, 1, 2]][seed]}>(x)"
+    body = f"{turn} n = InstanceNormalization(t, gain, shift) top = GlobalMaxPool(t) y = Mul(n, top)"
+    constants = {"gain": workshop.floats(51), "shift": workshop.floats(51)}
+    check_schedules(workshop, seed, body, {"x": workshop.floats(2, 51, 45, 51) + 9}, constants)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_gathering_matches_numpy_in_any_layout(workshop, seed, pick):
+    feeds = {"x": (9 * workshop.floats(5, 19, 6)).astype(pick("float32", "float32", "int64", "bool"))}
+    constants = {"i": workshop.random.integers(-5, 5, [(), (7,), (2, 9)][seed % 3])}
+    body = f"t = Transpose<perm={workshop.random.permutation(3).tolist()}>(x) y = Gather<axis={pick(0, 1, -1)}>(t, i)"
+    check_schedules(workshop, seed, body, *trained(seed, feeds, constants))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("places", ["align_corners", "asymmetric", "half_pixel"])
+def test_resizing_matches_numpy(workshop, mode, places):
+    form = f'mode="{mode}", coordinate_transformation_mode="{places}"'
+    body = f't = Transpose<perm=[0, 3, 1, 2]>(x) r = Resize<{form}>(t, "", "", sizes) y = Relu(r)'
+    assert "Take" in workshop.check(body, {"x": workshop.floats(1, 3, 7, 9)}, {"sizes": [1, 9, 8, 3]})
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
+def test_padding_matches_numpy(workshop, mode):
+    constants = {"pads": [0, 1, 2, 0, 0, 3], "filler": np.float32(7)}
+    kernels = workshop.check(f'y = Pad<mode="{mode}">(x, pads, filler)', {"x": workshop.floats(2, 9, 21)}, constants)
+    assert "Imported" not in kernels
+
+
+def test_comparisons_and_logic_match_numpy(workshop):
+    body = """
+        a = Equal(x, z) b = GreaterOrEqual(x, z) c = LessOrEqual(x, z) d = Not(c) e = Or(a, d) f = And(e, flags)
+        g = Cast<to=1>(f) high = Max(x, z, g) low = Min(x, z) y = Sum(high, low, g)"""
+    feeds = {"x": workshop.floats(3, 21).round(), "z": workshop.floats(21).round(), "flags": workshop.floats(3, 1) > 0}
+    feeds["x"][0, 0] = feeds["z"][1] = np.nan
+    assert set(workshop.check(body, feeds, outputs="y b f")) == {"Map"}
 
 
 @pytest.mark.parametrize(
@@ -136,15 +211,16 @@ def test_transposed_convolution_and_global_pooling_match_numpy(workshop, seed, p
     [
         *("Erf(x)", "Exp(x)", "Gelu(x)", 'Gelu<approximate="tanh">(x)', "Sigmoid(x)", "Tanh(x)", "Relu(x)"),
         *("HardSigmoid(x)", "HardSwish(x)", "LeakyRelu(x)", "Reciprocal(x)", "Abs(x)", "Neg(x)", "Sqrt(x)"),
+        *("Log(x)", "Elu<alpha=0.5>(x)", "Softplus(x)", "Mish(x)"),
     ],
 )
 def test_functions_keep_their_relative_error_small_and_keep_nan(workshop, call):
     from onnx.reference import ReferenceEvaluator
 
     magnitudes = np.geomspace(1e-12, 80, 500)
-    feeds = {"x": np.concatenate([magnitudes, -magnitudes, [np.nan, 1e4, -1e4]]).astype(np.float32)}
+    feeds = {"x": np.concatenate([magnitudes, -magnitudes, [np.nan, 0, 1e4, -1e4]]).astype(np.float32)}
     graph = workshop.graph(f"y = {call}", feeds)
     with np.errstate(all="ignore"):
         (expected,) = ReferenceEvaluator(str(graph)).run(None, feeds)
-    absolute = 1e-6 if call.startswith(("Gelu", "Hard")) else 0
+    absolute = 1e-6 if call.startswith(("Gelu", "Hard", "Elu", "Softplus", "Mish")) else 0
     np.testing.assert_allclose(workshop.load(workshop.build(graph)).run(feeds)["y"], expected, 1e-5, absolute)

@@ -70,10 +70,9 @@ class Bench:
         return Entrant(compiled, library, weights, allocate(compiled.scratch), rig.pool.workspaces(compiled.workspace))
 
     def result(self, entrant: Entrant) -> Array:
-        output = self._memory[0].view(np.float32)
-        output.fill(np.nan)
+        self._memory[0].fill(255)  # as floats, NaN
         self._run(entrant, [entrant.weights])
-        return output.copy()
+        return self._memory[0].view(self._step.tensors[0].dtype).astype(np.float32)
 
     def times(self, entrants: Sequence[Entrant], rounds: int) -> Array:
         """Each one's seconds for a call: the lower quartile of short turns, in an order that changes by the round."""

@@ -10,52 +10,76 @@ from .kernels.base import Access
 from .kernels.epilogue import CONSTANT, LOAD, Epilogue, Operation
 from .kernels.functions import FUNCTIONS
 from .planner import Planner, attribute, is_float, optional_input, shape_of
-from .views import View
+from .views import Dims, View
 
 _LONGEST = 24
 _ATTRIBUTES: dict[str, dict[str, float | str]] = {
+    "Elu": {"alpha": 1.0},
     "Gelu": {"approximate": "none"},
     "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
     "LeakyRelu": {"alpha": 0.01},
 }
+_LOGICAL = ("And", "Not", "Or")
 ELEMENTWISE = (*FUNCTIONS, "BatchNormalization")
 
 
 class Chain:
     """Operations on a value that is still in registers."""
 
-    def __init__(self, planner: Planner, start: ir.Value, shape: tuple[int, ...] | None = None) -> None:
+    def __init__(self, planner: Planner, start: ir.Value, shape: Dims | None = None) -> None:
         self._planner = planner
         self._shape = shape_of(start) if shape is None else shape
         self._result = start
+        self._further: dict[ir.Value, int] = {}
+        """The values from the middle that other nodes need, with their numbers."""
         self._operands: list[View] = []
-        self.operations: list[Operation] = []
+        self._operations: list[Operation] = []
+
+    @property
+    def gives_output(self) -> bool:
+        return any(value.is_graph_output() for value in (self._result, *self._further))
 
     def then(self, function: str, operand: View | float) -> None:
         """Applies what the kernel's own node has left to do, such as adding a bias."""
-        last = len(self.operations)
+        last = len(self._operations)
         if function != "Mul" or operand != 1:
             self._append(function, (last, self._operand(operand)))
 
+    def apply(self, function: str, *attributes: float) -> None:
+        """Like `then`, for a function of one operand."""
+        self._append(function, (len(self._operations),), attributes)
+
     def fuse(self, first: ir.Node | None = None) -> bool:
-        """Takes in as many nodes as it can without another node needing a value from the middle.
+        """Takes in the elementwise nodes that follow, with those that they wait for.
 
         With `first`, the chain starts from a value that is in memory anyway, and that node must be among those taken.
         """
         nodes = self._following(first)
-        while nodes and not self._is_closed(nodes, first is None):
-            nodes.pop()
-        numbers = {self._result: len(self.operations)}
+        numbers = {self._result: len(self._operations)}
+        made = [] if first else [self._result]
         for node in nodes:
             self._result = node.outputs[0]
             numbers[self._result] = self._translate(node, numbers)
+            made.append(self._result)
+        escaping = (value for value in made[:-1] if value.is_graph_output() or set(value.consumers()) - set(nodes))
+        self._further = {value: numbers[value] for value in escaping}
         self._planner.fused.update(nodes)
         self._planner.nodes += [node for node in nodes if node is not first]
         return bool(nodes)
 
     def tensors(self, order: Sequence[int] | None = None) -> list[View]:
-        """Makes room for the result, with its axes in `order`, and gives it followed by the operands."""
-        return [self._planner.place(self._result, order), *self._operands]
+        """Makes room for the results, with their axes in `order`, and gives the epilogue's tensors."""
+        result, *further = (self._planner.place(value, order) for value in (self._result, *self._further))
+        return [result, *self._operands, *further]
+
+    def tensors_into(self, target: View) -> list[View]:
+        """Like `tensors`, for a chain that is not fused, and whose result is no value of the graph."""
+        return [target, *self._operands]
+
+    def epilogue(self, tensors: Sequence[View]) -> Epilogue:
+        """For its tensors, with their axes as the kernel has them."""
+        accesses = tuple(Access(view.broadcast(view.shape).strides, view.dtype.name) for view in tensors)
+        return Epilogue(tensors[0].shape, accesses, tuple(self._operations), tuple(self._further.values()))
 
     def finish(
         self, order: Sequence[int] | None = None, arrange: Callable[[View], View] = lambda view: view
@@ -63,36 +87,44 @@ class Chain:
         """Fuses, and gives the epilogue with its tensors. `arrange` turns ONNX's axes into those of the kernel."""
         self.fuse()
         tensors = [arrange(view) for view in self.tensors(order)]
-        accesses = tuple(Access(view.broadcast(view.shape).strides, view.dtype.name) for view in tensors)
-        return Epilogue(tensors[0].shape, accesses, tuple(self.operations)), tensors
+        return self.epilogue(tensors), tensors
 
     def _following(self, first: ir.Node | None) -> list[ir.Node]:
         nodes: list[ir.Node] = []
-        inside = {self._result}
         waiting = {first} if first else set(self._result.consumers())
-        while len(nodes) < _LONGEST and (ready := [node for node in waiting if self._can_take(node, inside)]):
-            node = min(ready, key=self._planner.positions.__getitem__)
-            nodes.append(node)
-            inside.add(node.outputs[0])
-            waiting = (waiting | set(node.outputs[0].consumers())) - set(nodes)
+        while waiting:
+            node = min(waiting, key=self._planner.positions.__getitem__)
+            waiting.remove(node)
+            if longer := self._with(node, nodes):
+                waiting.update(user for taken in longer[len(nodes) :] for user in taken.outputs[0].consumers())
+                waiting.difference_update(longer)
+                nodes = longer
         return nodes
 
-    def _can_take(self, node: ir.Node, inside: set[ir.Value]) -> bool:
+    def _with(self, node: ir.Node, nodes: list[ir.Node], room: int = _LONGEST) -> list[ir.Node]:
+        """`nodes`, then those that `node` still waits for, then `node`; or nothing, if one of them cannot be fused."""
+        if len(nodes) >= room or not self._can_take(node):
+            return []
+        for value in filter(None, node.inputs):
+            producer = value.producer()
+            if value is not self._result and producer not in nodes and not self._planner.knows(value):
+                if producer is None or not (nodes := self._with(producer, nodes, room - 1)):
+                    return []
+        return [*nodes, node]
+
+    def _can_take(self, node: ir.Node) -> bool:
         planner, inputs = self._planner, [value for value in node.inputs if value is not None]
         if node.domain or node.op_type not in ELEMENTWISE or len(node.outputs) != 1:
             return False
-        if node.outputs[0].shape != ir.Shape(self._shape) or not all(v in inside or planner.knows(v) for v in inputs):
+        if node.outputs[0].shape != ir.Shape(self._shape):
             return False
         if node.op_type == "Pow":
             return is_float(inputs[0]) and planner.scalar(inputs[1]) in (1, 2, 3, 4)
+        if node.op_type == "Cast":
+            return is_float(node.outputs[0]) and inputs[0].dtype in (ir.DataType.BOOL, ir.DataType.FLOAT)
         if node.op_type in ("Clip", "BatchNormalization") and not all(map(planner.is_constant, inputs[1:])):
             return False
-        return all(map(is_float, inputs[1:] if node.op_type == "Where" else inputs))
-
-    def _is_closed(self, nodes: list[ir.Node], start_counts: bool) -> bool:
-        middle = [node.outputs[0] for node in nodes[:-1]] + [self._result] * start_counts
-        escapes = any(value.is_graph_output() or not set(value.consumers()).issubset(nodes) for value in middle)
-        return is_float(nodes[-1].outputs[0]) and not escapes
+        return node.op_type in _LOGICAL or all(map(is_float, inputs[1:] if node.op_type == "Where" else inputs))
 
     def _translate(self, node: ir.Node, numbers: dict[ir.Value, int]) -> int:
         planner, function = self._planner, node.op_type
@@ -128,5 +160,5 @@ class Chain:
         return self._append(LOAD, (), (len(self._operands),))
 
     def _append(self, function: str, operands: tuple[int, ...], attributes: tuple[float | str, ...] = ()) -> int:
-        self.operations.append(Operation(function, operands, attributes))
-        return len(self.operations)
+        self._operations.append(Operation(function, operands, attributes))
+        return len(self._operations)

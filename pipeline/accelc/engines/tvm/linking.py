@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from accelc.runtime.errors import EngineError
-from accelc.runtime.runners.tvm import LAYOUT, POOL
+from accelc.runtime.runners.tvm import ARENA, FIRST_BOUND, FORMAT_VERSION, LAYOUT, POOL, WEIGHTS
 from accelc.runtime.runners.tvm_native import ALIGNMENT
 from accelc.runtime.tensors import Array
 
@@ -17,7 +17,7 @@ from .codegen import Compiled, compile_kernels, directory_code, pool_code
 from .cpu import Cpu
 from .kernels.base import Kernel, Schedule
 from .memory import plan_arena
-from .network import Network
+from .network import Network, Step
 from .views import Block, View
 
 _MOST_PHASES = 2**16
@@ -61,13 +61,16 @@ def _lay_out(
     cpu: Cpu,
     file: BinaryIO,
 ) -> dict[str, Any]:
-    """Writes the weights to `file`, and says what to call, on which offsets into them and into the arena."""
+    """Writes the weights to `file`, and says what to call, on which offsets into which of the runner's memories."""
     scratch = {step: Block(compiled[step.kernel].scratch) for step in network.steps}
-    offsets = plan_arena([
-        [view.block for view in network.inputs.values()],
-        *([*(view.block for view in step.tensors if not view.is_constant), scratch[step]] for step in network.steps),
-        [view.block for view in (*network.outputs.values(), *(check.stray for check in network.checks))],
-    ])  # fmt: skip
+    ends = [*network.inputs.values(), *network.outputs.values()]
+    bound = {view.block: memory for memory, view in enumerate(ends, FIRST_BOUND)}
+
+    def in_arena(step: Step) -> list[Block]:
+        return [view.block for view in step.tensors if not view.is_constant and view.block not in bound]
+
+    moments = [[*in_arena(step), scratch[step]] for step in network.steps]
+    offsets = plan_arena([*moments, [check.stray.block for check in network.checks]])
     stored: dict[Block, int] = {}
 
     def store(array: Array) -> int:
@@ -76,30 +79,33 @@ def _lay_out(
         file.write(bytes(-file.tell() % ALIGNMENT))
         return start
 
-    def place(view: View) -> tuple[str, int]:
+    def place(view: View) -> tuple[int, int]:
         skipped = view.offset * view.dtype.itemsize
+        if view.block in bound:
+            return bound[view.block], skipped
         if view.block.content is None:
-            return "arena", offsets[view.block] + skipped
+            return ARENA, offsets[view.block] + skipped
         if view.block not in stored:
             stored[view.block] = store(view.block.content)
-        return "weights", stored[view.block] + skipped
+        return WEIGHTS, stored[view.block] + skipped
 
-    def describe(view: View) -> dict[str, Any]:
-        return {"offset": place(view)[1], "shape": view.shape, "dtype": view.dtype.name}
+    def describe(views: Mapping[str, View]) -> list[dict[str, Any]]:
+        return [{"name": name, "shape": view.shape, "dtype": view.dtype.name} for name, view in views.items()]
 
     symbols = [symbol for kernel in compiled.values() for symbol in kernel.phases]
     calls, layers = [], []
     for step in network.steps:
         packed = 0 if step.weights is None else store(step.kernel.pack(step.weights, schedules[step.kernel], cpu))
-        places = [("arena", offsets[scratch[step]]), ("weights", packed), *map(place, step.tensors)]
+        places = [(ARENA, offsets[scratch[step]]), (WEIGHTS, packed), *map(place, step.tensors)]
         calls += [(symbols.index(symbol), tasks, places) for symbol, tasks in compiled[step.kernel].phases.items()]
         layers.append({"results": [node.outputs[0].name for node in step.nodes], "end": len(calls)})
     if len(calls) > _MOST_PHASES:
         raise EngineError(f"The graph needs {len(calls)} kernel calls, and the tvm engine can make {_MOST_PHASES}.")
     return {
-        "inputs": {name: describe(view) for name, view in network.inputs.items()},
-        "outputs": {name: describe(view) for name, view in network.outputs.items()},
-        "guards": [describe(c.stray) | {"operator": c.operator, "size": c.size} for c in network.checks],
+        "format_version": FORMAT_VERSION,
+        "inputs": describe(network.inputs),
+        "outputs": describe(network.outputs),
+        "guards": [{"offset": place(c.stray)[1], "operator": c.operator, "size": c.size} for c in network.checks],
         "calls": calls,
         "layers": layers,
         "functions": len(symbols),

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from accelc.runtime.errors import EngineError
@@ -11,7 +10,7 @@ from accelc.runtime.tensors import Array
 
 from .kernels.base import Access, Kernel
 from .kernels.elementwise import Map
-from .kernels.epilogue import Epilogue, Operation
+from .kernels.epilogue import Epilogue
 from .network import Network, Step
 from .views import Dims, View, coalesce
 
@@ -26,7 +25,7 @@ def require(condition: object) -> None:
 
 
 def shape_of(value: ir.Value) -> Dims:
-    if (shape := _known_shape(value)) is not None and all(shape):
+    if (shape := known_shape(value)) is not None and all(shape):
         return shape
     producer = value.producer()
     what = f"the result of {producer.op_type}" if producer else f"input {value.name!r}"
@@ -36,7 +35,7 @@ def shape_of(value: ir.Value) -> Dims:
     )
 
 
-def _known_shape(value: ir.Value) -> Dims | None:
+def known_shape(value: ir.Value) -> Dims | None:
     shape = value.shape if value.const_value is None else value.const_value.shape
     return shape.numpy() if shape is not None and shape.is_static() else None
 
@@ -54,9 +53,9 @@ def optional_input(node: ir.Node, position: int) -> ir.Value | None:
 
 
 class Planner:
-    def __init__(self, graph: ir.Graph) -> None:
+    def __init__(self, nodes: Sequence[ir.Node]) -> None:
         self.network = Network()
-        self.positions = {node: position for position, node in enumerate(graph)}
+        self.positions = {node: position for position, node in enumerate(nodes)}
         self.views: dict[ir.Value, View] = {}
         self.fused: set[ir.Node] = set()
         """Nodes that an earlier kernel's epilogue has computed."""
@@ -88,32 +87,38 @@ class Planner:
         return float(self.constant(value).item()) if self.is_constant(value) and self.view(value).size == 1 else None
 
     def place(self, value: ir.Value, order: Sequence[int] | None = None) -> View:
-        """Makes room for a float result. One that is to be concatenated goes straight into its part of the whole."""
+        """Makes room for a result. One that is to be concatenated goes straight into its part of the whole."""
+        assert value.dtype is not None
         concat = next((node for node in value.consumers() if node.op_type == "Concat" and not node.domain), None)
         if concat is None:
-            self.views[value] = View.new(shape_of(value), order=order)
+            self.views[value] = View.new(shape_of(value), value.dtype.numpy(), order)
         else:
-            self.views[value] = self.concatenation(concat, np.float32, order)[1][concat.inputs.index(value)]
+            self.views[value] = self.concatenation(concat, value.dtype.numpy(), order)[1][concat.inputs.index(value)]
         return self.views[value]
 
     def concatenation(self, concat: ir.Node, dtype: Any, order: Sequence[int] | None) -> tuple[View, list[View]]:
         """The room for a Concat's result, and each input's part of it. The first to ask sets the order of the axes."""
         axis = attribute(concat, "axis")
         whole = self._wholes.setdefault(concat, View.new(shape_of(concat.outputs[0]), dtype, order))
-        return whole, whole.split(
-            axis, [(_known_shape(part) or shape_of(part))[axis] for part in concat.inputs if part]
-        )
+        return whole, whole.split(axis, [(known_shape(part) or shape_of(part))[axis] for part in concat.inputs if part])
 
     def add(self, kernel: Kernel, tensors: Sequence[View], weights: Array | None = None) -> None:
         self.network.steps.append(Step(tuple(self.nodes), kernel, tuple(tensors), weights))
 
-    def map(self, source: View, tensors: Sequence[View], operations: Sequence[Operation] = ()) -> None:
+    def map(self, source: View, tensors: Sequence[View], epilogue: Epilogue | None = None) -> None:
         """Passes `source` through an epilogue with these tensors, walking in the order of the first's memory."""
-        order = tensors[0].order
-        walks = [view.permuted(order) for view in (source, *tensors)]
-        shape, own, *strides = coalesce(walks[0].shape, *(view.strides for view in walks))
-        accesses = tuple(Access(steps, view.dtype.name) for steps, view in zip(strides, tensors, strict=True))
-        self.add(Map(own, source.dtype.name, Epilogue(shape, accesses, tuple(operations))), (*tensors, source))
+        views = [view.permuted(tensors[0].order) for view in (*tensors, source)]
+        shape, *strides = coalesce(views[0].shape, *(view.strides for view in views))
+        axes = list(range(len(shape)))
+        if turned := [steps.index(1) for steps in strides if abs(steps[-1]) > 1 and 1 in steps]:
+            axes.insert(-1, axes.pop(turned[0]))
+        *accesses, own = (
+            Access(tuple(steps[axis] for axis in axes), view.dtype.name)
+            for steps, view in zip(strides, views, strict=True)
+        )
+        operations, further = (epilogue.operations, epilogue.further) if epilogue else ((), ())
+        walked = Epilogue(tuple(shape[axis] for axis in axes), tuple(accesses), operations, further)
+        self.add(Map(own, walked), (*tensors, source))
 
     def copy(self, view: View, order: Sequence[int] | None = None) -> View:
         copied = View.new(view.shape, view.dtype, order)

@@ -1,11 +1,15 @@
 """Runs what the TVM engine compiled. Needs TVM's small FFI packages, not TVM itself."""
 
 import json
+import math
 import threading
 import time
+import weakref
 import zipfile
-from collections.abc import Mapping
-from itertools import pairwise
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,35 +21,35 @@ from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
 from .tvm_native import Call, Library, Pool, Program, allocate
 
+FORMAT_VERSION = 1
 LAYOUT = "layout.json"
 POOL = "pool.o"
+ARENA, WEIGHTS, FIRST_BOUND = range(3)
+"""The memories that calls refer to. From `FIRST_BOUND` on they are the inputs and then the outputs."""
 
 
 class TvmRunner(Runner):
-    """Holds all the memory that a call needs, so calls from several threads take turns."""
+    """Kernels read inputs and write outputs in place. Calls from several threads share the arena, and so take turns."""
 
     def __init__(self, root: Path, plan: Plan) -> None:
         layout, objects = _read_library(root, plan)
-        weights = _read_weights(root / plan.files["weights"], layout["weights"])
+        self._inputs, self._outputs = ([_Port(**port) for port in layout[side]] for side in ("inputs", "outputs"))
         arena = allocate(layout["arena"])
-
-        def tensor(place: dict[str, Any]) -> Array:
-            return np.ndarray(place["shape"], place["dtype"], arena, place["offset"])
-
-        self._inputs = {name: tensor(place) for name, place in layout["inputs"].items()}
-        self._outputs = {name: tensor(place) for name, place in layout["outputs"].items()}
-        self._guards = [(tensor(guard), guard["operator"], guard["size"]) for guard in layout["guards"]]
-        self._memory = {"arena": arena, "weights": weights}
+        self._memories = [arena, _read_weights(root / plan.files["weights"], layout["weights"])]
+        self._guards = [(np.ndarray((), np.int64, arena, guard["offset"]), guard) for guard in layout["guards"]]
         self._pool = Pool(objects.pop(POOL), int(plan.settings["threads"]))
         self._library = Library(list(objects.values()), layout["functions"])
-        starts = {name: memory.ctypes.data for name, memory in self._memory.items()}
-        calls = [
-            Call(self._library.addresses[function], tasks, [starts[memory] + offset for memory, offset in places])
+        self._workspaces = self._pool.workspaces(layout["workspace"])
+        self._layers = layout["layers"]
+        self._calls = [
+            Call(self._library.addresses[function], tasks, [0] * len(places))
             for function, tasks, places in layout["calls"]
         ]
-        self._calls, self._layers = calls, layout["layers"]
-        self._workspaces = self._pool.workspaces(layout["workspace"])
-        self._program = Program(calls, self._workspaces)
+        self._program = Program(self._calls, self._workspaces)
+        places = [place for *_, places in layout["calls"] for place in places]
+        self._memory_of, self._offset_of = np.array(places, np.int64).T.copy()
+        self._starts = np.zeros(FIRST_BOUND + len(self._inputs) + len(self._outputs), np.int64)
+        self._starts[:FIRST_BOUND] = [memory.ctypes.data for memory in self._memories]
         self._turn = threading.Lock()
 
     @classmethod
@@ -55,27 +59,19 @@ class TvmRunner(Runner):
         return [cpu_device("apache-tvm-ffi", "apache-tvm-ffi-orcjit")]
 
     def run(self, feeds: Arrays) -> dict[str, Array]:
-        with self._turn:
-            for name, tensor in self._inputs.items():
-                tensor[...] = feeds[name]
-            self._pool.run(self._program)
-            for stray, operator, size in self._guards:
-                if stray:
-                    raise InputError(
-                        f"{operator} was given the index {stray}, for an axis of size {size}.",
-                        f"Check the integer inputs: its indices must lie in {-size}..{size - 1}.",
-                    )
-            return {name: tensor.copy() for name, tensor in self._outputs.items()}
+        return self._run(feeds, {port.name: port.new() for port in self._outputs})
 
     def profile(self, feeds: Arrays, runs: int) -> list[tuple[list[str], list[float]]]:
         """For each kernel in turn, the results of the nodes that it computes, and its seconds in each run."""
-        ends = [layer["end"] for layer in self._layers]
-        programs = [Program(self._calls[start:end], self._workspaces) for start, end in pairwise([0, *ends])]
-        seconds: list[list[float]] = [[] for _ in programs]
+        tensors = [port.accept(feeds) for port in self._inputs] + [port.new() for port in self._outputs]
         with self._turn:
+            self._bind(tensors)
+            addresses = iter(self._program.tensors.tolist())
+            calls = [replace(call, tensors=list(islice(addresses, len(call.tensors)))) for call in self._calls]
+            spans = pairwise([0, *(layer["end"] for layer in self._layers)])
+            programs = [Program(calls[start:end], self._workspaces) for start, end in spans]
+            seconds: list[list[float]] = [[] for _ in programs]
             for _ in range(runs):
-                for name, tensor in self._inputs.items():
-                    tensor[...] = feeds[name]
                 for program, times in zip(programs, seconds, strict=True):
                     start = time.perf_counter()
                     self._pool.run(program)
@@ -83,10 +79,12 @@ class TvmRunner(Runner):
         return [(layer["results"], times) for layer, times in zip(self._layers, seconds, strict=True)]
 
     def upload(self, array: Array) -> Buffer:
-        return array.copy()
+        buffer = allocate(array.nbytes).view(array.dtype).reshape(array.shape)
+        buffer[...] = array
+        return buffer
 
     def run_on_device(self, feeds: Mapping[str, Buffer]) -> dict[str, Buffer]:
-        return self.run(feeds)
+        return self._run(feeds, {port.name: port.recycled() for port in self._outputs})
 
     def download(self, buffer: Buffer) -> Array:
         return np.array(buffer)
@@ -94,6 +92,54 @@ class TvmRunner(Runner):
     def close(self) -> None:
         with self._turn:
             self._pool.close()
+
+    def _run(self, feeds: Arrays, outputs: dict[str, Array]) -> dict[str, Array]:
+        tensors = [*(port.accept(feeds) for port in self._inputs), *outputs.values()]
+        with self._turn:
+            self._bind(tensors)
+            self._pool.run(self._program)
+            for stray, guard in self._guards:
+                if stray:
+                    size = guard["size"]
+                    raise InputError(
+                        f"{guard['operator']} was given the index {stray}, for an axis of size {size}.",
+                        f"Check the integer inputs: its indices must lie in {-size}..{size - 1}.",
+                    )
+        return outputs
+
+    def _bind(self, tensors: Sequence[Array]) -> None:
+        self._starts[FIRST_BOUND:] = [tensor.ctypes.data for tensor in tensors]
+        np.add(self._starts[self._memory_of], self._offset_of, out=self._program.tensors)
+
+
+class _Port:
+    """An input or an output."""
+
+    def __init__(self, name: str, shape: Sequence[int], dtype: str) -> None:
+        self.name, self._shape, self._dtype = name, tuple(shape), np.dtype(dtype)
+        self._bytes = math.prod(shape) * self._dtype.itemsize
+        self._spare: deque[Array] = deque(maxlen=2)
+
+    def accept(self, feeds: Arrays) -> Array:
+        """Native code would read past the end of an array that is too small."""
+        array = np.asarray(feeds[self.name], order="C")
+        if array.shape != self._shape or array.dtype != self._dtype:
+            wanted, given = f"{self._dtype} {list(self._shape)}", f"{array.dtype} {list(array.shape)}"
+            raise InputError(f"Input {self.name!r} must be {wanted}, not {given}.")
+        return array
+
+    def new(self) -> Array:
+        return np.empty(self._shape, self._dtype)
+
+    def recycled(self) -> Array:
+        """The memory of a buffer that has been dropped, if there is one: fresh pages are slow to touch."""
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = allocate(self._bytes)
+        buffer = np.ndarray(self._shape, self._dtype, memory)
+        weakref.finalize(buffer, self._spare.append, memory)
+        return buffer
 
 
 def _read_library(root: Path, plan: Plan) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -103,9 +149,12 @@ def _read_library(root: Path, plan: Plan) -> tuple[dict[str, Any], dict[str, byt
     try:
         with zipfile.ZipFile(path) as archive:
             members = {name: archive.read(name) for name in archive.namelist()}
-        return json.loads(members.pop(LAYOUT)), members
+        layout = json.loads(members.pop(LAYOUT))
     except (OSError, KeyError, zipfile.BadZipFile) as error:
         raise EngineError(f"{path} cannot be read: {error}", "Compile the model again.") from error
+    if layout.get("format_version") != FORMAT_VERSION:
+        raise EngineError(f"{path} comes from another release of accelc.", "Run: accelc tune ARTIFACT")
+    return layout, members
 
 
 def _read_weights(path: Path, size: int) -> Array:

@@ -73,10 +73,12 @@ class Program:
 
     def __init__(self, calls: Sequence[Call], workspaces: Array) -> None:
         self._workspaces = workspaces
-        self._tensors = [np.array(call.tensors, np.int64) for call in calls]
-        words = [len(calls), workspaces.ctypes.data, workspaces.shape[1]]
-        for call, tensors in zip(calls, self._tensors, strict=True):
-            words += [call.function, call.tasks, tensors.ctypes.data]
+        self.tensors = np.array([address for call in calls for address in call.tensors], np.int64)
+        """The addresses of all the calls' tensors, which may be changed between runs."""
+        words, table = [len(calls), workspaces.ctypes.data, workspaces.shape[1]], self.tensors.ctypes.data
+        for call in calls:
+            words += [call.function, call.tasks, table]
+            table += len(call.tensors) * self.tensors.itemsize
         self._words = np.array(words, np.int64)
         self.address = self._words.ctypes.data
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from math import isqrt
 from typing import Any
 
 from accelc.engines.tvm.cpu import Cpu
@@ -76,6 +77,11 @@ class Access:
     strides: tuple[int, ...]
     dtype: str = "float32"
 
+    @property
+    def is_turned(self) -> bool:
+        """Whether it is contiguous down the rows, and not along them."""
+        return self.strides[-2:-1] == (1,) and abs(self.strides[-1]) > 1
+
 
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
@@ -83,6 +89,12 @@ def ceil_div(count: int, size: int) -> int:
 
 def round_up(count: int, size: int) -> int:
     return ceil_div(count, size) * size
+
+
+def divisors(count: int) -> list[int]:
+    """In rising order."""
+    small = [size for size in range(1, isqrt(count) + 1) if count % size == 0]
+    return sorted({*small, *(count // size for size in small)})
 
 
 def tasks_for(elements: int, units: int, cpu: Cpu) -> int:

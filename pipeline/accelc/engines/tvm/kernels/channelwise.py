@@ -19,7 +19,7 @@ Kind = Literal["convolve", "max", "mean", "mean with padding"]
 
 @dataclass(frozen=True)
 class Channelwise(Kernel):
-    """Channels are contiguous. Weights, for a convolution, have the axes (y, x, channel).
+    """Channels are contiguous. A convolution's last tensor is its weights, with the axes (y, x, channel).
 
     The schedule's `pixels` is how many neighbours along a row are computed together, sharing their loads.
     """
@@ -52,6 +52,7 @@ class Channelwise(Kernel):
         lanes = min(cpu.lanes, channels)
         code = Code()
         source = code.tensor(self.epilogue.arity)
+        weights = code.tensor(self.epilogue.arity + 1) if self.kind == "convolve" else source
         results = code.reserve(schedule["pixels"] * channels)
         for row in code.share(tasks, rows):
             image, y = divide(row, height)
@@ -60,11 +61,11 @@ class Channelwise(Kernel):
                 for vector in code.loop(ceil_div(channels, lanes)):
                     channel = code.let(least(vector * lanes, channels - lanes))  # the last overlaps, to be whole
                     start = code.at(source + (image * window.strides[0] + channel))
-                    totals = self._slide(code, start, code.weights + channel, top, x, pixels, lanes)
+                    totals = self._slide(code, start, weights + channel, top, x, pixels, lanes)
                     for pixel, total in enumerate(totals):
                         code.store(results + (pixel * channels + channel), total)
                 for pixel in code.loop(pixels):
-                    finish = self.epilogue.row(code, row * width + x + pixel)
+                    finish = self.epilogue.row(code, row * width + x + pixel).finish
                     for column, length in code.vectors(channels, cpu.lanes):
                         finish((results + (pixel * channels + column)).load(length), column)
         return Routine([code.phase(tasks)])

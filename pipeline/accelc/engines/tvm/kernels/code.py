@@ -128,6 +128,15 @@ class Code:
         """Loops over this task's part of `range(total)`."""
         return self.loop(*self.part(self.task, tasks, total))
 
+    def walk(self, shape: Dims, *strides: Dims) -> Iterator[list[Expr]]:
+        """Loops over each axis of `shape`. Gives the offset by each of `strides`."""
+        if not shape:
+            yield [0] * len(strides)
+            return
+        for place in self.loop(shape[0]):
+            for offsets in self.walk(shape[1:], *(steps[1:] for steps in strides)):
+                yield [place * steps[0] + offset for steps, offset in zip(strides, offsets, strict=True)]
+
     def vectors(self, count: int, lanes: int) -> Iterator[tuple[Expr, int]]:
         """Loops over `range(count)` in whole vectors, then a shorter one. Gives each one's start and length."""
         for vector in self.loop(count // lanes):
@@ -196,9 +205,17 @@ def lanes_of(value: Expr) -> int:
     return int(value.ty.dtype.lanes)
 
 
+def is_mask(value: Expr) -> bool:
+    return "bool" in str(value.ty)
+
+
 def splat(value: Expr, lanes: int) -> Expr:
     scalar = tirx.FloatImm("float32", value) if isinstance(value, int | float) else value
     return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
+
+
+def typed(name: str, lanes: int) -> str:
+    return f"{name}x{lanes}" if lanes > 1 else name
 
 
 def divide(value: Expr, size: int) -> tuple[Expr, Expr]:

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from math import prod
 
-from accelc.engines.tvm.cpu import Cpu
+from accelc.engines.tvm.cpu import LINE, Cpu
 from accelc.engines.tvm.views import Dims, coalesce, dense_strides
 from accelc.runtime.tensors import Array
 
-from .base import Kernel, Phase, Routine, Schedule, tasks_for
+from .base import Kernel, Phase, Routine, Schedule, round_up, tasks_for
 from .code import Code, divide, splat, within
 from .epilogue import Epilogue
 from .product import Product
-from .tiles import Axes
+from .tiles import Axes, Factor
 from .window import Window
 from .winograd import Winograd, estimated_cycles
 
@@ -30,6 +32,8 @@ class Convolution(Kernel):
     filters: int
     """In each group."""
     epilogue: Epilogue
+    weights: Dims | None = None
+    """Their strides, if they are its last tensor and not constant."""
 
     @property
     def effort(self) -> float:
@@ -55,8 +59,9 @@ class Convolution(Kernel):
         if isinstance(method, Winograd) or not self._needs_copy():
             return method.routine(schedule, cpu)
         code = Code()
-        product = method.phase(code, code.scratch, code.weights, schedule, cpu)
-        return Routine([self._padding(cpu), product], 4 * self.window.image[0] * dense_strides(self._padded())[0])
+        padded = round_up(prod(self._padded()), LINE)
+        product = method.reading(code, code.scratch, code.scratch + padded, schedule, cpu)
+        return Routine([self._padding(cpu), *product.phases], product.scratch)
 
     def _method(self, schedule: Schedule) -> Product | Winograd:
         return self._winograd(schedule["winograd"]) if "winograd" in schedule else self._direct()
@@ -67,18 +72,22 @@ class Convolution(Kernel):
         fits = (window.size, window.step, window.dilation) == ((3, 3), (1, 1), (1, 1))
         if not fits or self.groups > 1 or window.strides[3] != 1 or channels < cpu.lanes:
             return [self._direct()]
-        sides = sorted((1, *_WINOGRAD_SIDES), key=lambda side: estimated_cycles(window, self.filters, side, cpu))
+        cycles = partial(estimated_cycles, window, self.filters, self.weights is None, cpu)
+        sides = sorted((1, *_WINOGRAD_SIDES), key=cycles)
         return [self._winograd(side) if side > 1 else self._direct() for side in sides]
 
     def _winograd(self, side: int) -> Winograd:
-        return Winograd(self.window, self.filters, side, self.epilogue)
+        return Winograd(self.window, self.filters, side, self.epilogue, self.weights and self.weights[1:])
 
     def _direct(self) -> Product:
         window, channels = self.window, self.window.image[3] // self.groups
         image, down, across, channel = dense_strides(self._padded()) if self._needs_copy() else window.strides
         rows = Axes.of((window.image[0], *window.places), (image, down * window.step[0], across * window.step[1]))
         depth = Axes.of((*window.size, channels), (down * window.dilation[0], across * window.dilation[1], channel))
-        return Product(Axes((self.groups,), (channels * channel,)), rows, depth, self.filters, self.epilogue)
+        batch, right = Axes((self.groups,), (channels * channel,)), None
+        if (strides := self.weights) is not None:
+            right = Factor(Axes(batch.shape, strides[:1]), Axes.of((*window.size, channels), strides[1:4]), strides[4])
+        return Product(batch, rows, depth, self.filters, self.epilogue, right)
 
     def _needs_copy(self) -> bool:
         return any(self.window.before + self.window.after) or self.window.strides[3] != 1

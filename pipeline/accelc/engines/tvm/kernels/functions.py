@@ -3,10 +3,11 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 from tvm import tirx
 
-from .code import Code, Expr, lanes_of, splat
+from .code import Code, Expr, is_mask, lanes_of, splat, typed
 
 # Abramowitz and Stegun, formula 7.1.26: erfc to within 1.5e-7.
 _ERFC_SCALE = 0.3275911
@@ -14,10 +15,15 @@ _ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 _ROUNDER = 1.5 * 2**23
 """Adding this rounds to an integer, which is then the low bits of the sum."""
+_BITS_OF_ROOT_HALF = 0x3F3504F3
 
 
 def _like(x: Expr, number: float) -> Expr:
     return splat(number, lanes_of(x))
+
+
+def _bits(x: Expr) -> Expr:
+    return tirx.reinterpret(typed("int32", lanes_of(x)), x)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -34,15 +40,54 @@ def clip(x: Expr, low: float, high: float) -> Expr:
     return x if high == math.inf else tirx.min(_like(x, high), x)
 
 
+def larger(first: Expr, second: Expr) -> Expr:
+    """NaN if either is."""
+    return tirx.Select(tirx.isnan(first), first, tirx.max(first, second))
+
+
+def smaller(first: Expr, second: Expr) -> Expr:
+    return tirx.Select(tirx.isnan(first), first, tirx.min(first, second))
+
+
 def exp(code: Code, x: Expr) -> Expr:
     """2^n · e^r for a small r. What would be subnormal is zero."""
     x = code.let(clip(x, -88.0, 89.0))
     rounded = code.let(x * math.log2(math.e) + _ROUNDER)
     n = code.let(rounded - _ROUNDER)
     r = code.let(n * -_LN2_LOW + (n * -_LN2_HIGH + x))
-    bits = f"int32x{lanes_of(x)}" if lanes_of(x) > 1 else "int32"
-    power = tirx.reinterpret(x.ty, (tirx.reinterpret(bits, rounded) + 127) << 23)
+    power = tirx.reinterpret(x.ty, (_bits(rounded) + 127) << 23)
     return _polynomial(r, [1 / math.factorial(k) for k in range(7)]) * power
+
+
+def _log(code: Code, x: Expr) -> Expr:
+    """x is 2^n · m with m between √½ and √2, and ln m = 2 artanh((m - 1) / (m + 1))."""
+    is_subnormal = x < 2.0**-126
+    bits = code.let(_bits(tirx.Select(is_subnormal, x * 2.0**24, x)))
+    n = code.let((bits - _BITS_OF_ROOT_HALF) >> 23)
+    m = code.let(tirx.reinterpret(x.ty, bits - (n << 23)))
+    exponent = n.astype(x.ty) - tirx.Select(is_subnormal, _like(x, 24), _like(x, 0))
+    usual = exponent * math.log(2) + _twice_artanh(code, (m - 1.0) / (m + 1.0))
+    special = tirx.Select(x < 0.0, _like(x, math.nan), tirx.Select(tirx.EQ(x, _like(x, 0)), _like(x, -math.inf), x))
+    return tirx.Select(tirx.And(x > 0.0, x < _like(x, math.inf)), usual, special)
+
+
+def _twice_artanh(code: Code, small: Expr) -> Expr:
+    small = code.let(small)
+    return small * _polynomial(code.let(small * small), [2 / odd for odd in range(1, 15, 2)])
+
+
+def _softplus(code: Code, x: Expr) -> Expr:
+    tail = code.let(exp(code, tirx.abs(x) * -1.0))
+    return clip(x, 0.0, math.inf) + _twice_artanh(code, tail / (tail + 2.0))
+
+
+def _elu(code: Code, x: Expr, alpha: float) -> Expr:
+    series = x * _polynomial(x, [1 / math.factorial(k) for k in range(1, 6)])
+    return tirx.Select(x < 0.0, tirx.Select(x > -0.1, series, exp(code, x) - 1.0) * alpha, x)
+
+
+def _as_float(x: Expr) -> Expr:
+    return tirx.Select(x, _like(x, 1), _like(x, 0)) if is_mask(x) else x
 
 
 def _erfc(code: Code, magnitude: Expr) -> Expr:
@@ -92,26 +137,40 @@ def _pure(function: Callable[..., Expr]) -> Callable[..., Expr]:
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Abs": _pure(tirx.abs),
     "Add": _pure(operator.add),
+    "And": _pure(tirx.And),
+    "Cast": _pure(_as_float),
     "Clip": _pure(clip),
     "Div": _pure(operator.truediv),
+    "Elu": _elu,
+    "Equal": _pure(tirx.EQ),
     "Erf": _erf,
     "Exp": exp,
     "Gelu": _gelu,
     "Greater": _pure(operator.gt),
+    "GreaterOrEqual": _pure(operator.ge),
     "HardSigmoid": lambda code, x, alpha, beta: clip(x * alpha + beta, 0.0, 1.0),
     "HardSwish": lambda code, x: x * clip(x * (1 / 6) + 0.5, 0.0, 1.0),
     "IsNaN": _pure(tirx.isnan),
     "LeakyRelu": _pure(_leaky),
     "Less": _pure(operator.lt),
+    "LessOrEqual": _pure(operator.le),
+    "Log": _log,
+    "Max": lambda code, *terms: reduce(larger, terms),
+    "Min": lambda code, *terms: reduce(smaller, terms),
+    "Mish": lambda code, x: x * _tanh(code, code.let(_softplus(code, x))),
     "Mul": _pure(operator.mul),
     "Neg": lambda code, x: x * -1.0,
+    "Not": _pure(tirx.Not),
+    "Or": _pure(tirx.Or),
     "Pow": lambda code, x, exponent: math.prod([x] * (exponent - 1), start=x),
     "PRelu": _pure(_leaky),
     "Reciprocal": lambda code, x: 1.0 / x,
     "Relu": lambda code, x: clip(x, 0.0, math.inf),
     "Sigmoid": _sigmoid,
+    "Softplus": _softplus,
     "Sqrt": _pure(tirx.sqrt),
     "Sub": _pure(operator.sub),
+    "Sum": lambda code, *terms: reduce(operator.add, terms),
     "Tanh": _tanh,
     "Where": _pure(_where),
 }

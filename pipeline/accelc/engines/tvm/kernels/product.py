@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import prod
 
-from accelc.engines.tvm.cpu import Cpu
+from accelc.engines.tvm.cpu import LINE, Cpu
+from accelc.engines.tvm.views import dense_strides
 from accelc.runtime.tensors import Array
 
 from .base import Kernel, Phase, Routine, Schedule, ceil_div, tasks_for
-from .code import Code, Expr, Pointer, choose, divide, least, splat
+from .code import Code, Expr, Pointer, choose, divide, least, splat, unravel
 from .epilogue import Epilogue
-from .tiles import Axes, Tile, Upcoming, best_tiles, even_parts, nearby_parts, pack_panels
+from .tiles import Axes, Factor, Tile, Upcoming, best_tiles, even_parts, nearby_parts, pack_panels
 
 _ROWS_PER_FETCH = 20
 """Reading a weight from main memory takes about as long as multiplying it with this many rows."""
@@ -28,8 +30,7 @@ class Product(Kernel):
     depth: Axes
     columns: int
     epilogue: Epilogue
-    right: tuple[Axes, int, int] | None = None
-    """For a right factor that is packed in each call, not ahead: its batch, and its strides along k and columns."""
+    right: Factor | None = None
 
     @property
     def effort(self) -> float:
@@ -62,19 +63,23 @@ class Product(Kernel):
 
     def routine(self, schedule: Schedule, cpu: Cpu) -> Routine:
         code = Code()
-        left = code.tensor(self.epilogue.arity)
+        return self.reading(code, code.tensor(self.epilogue.arity), code.scratch, schedule, cpu)
+
+    def reading(self, code: Code, left: Pointer, free: Pointer, schedule: Schedule, cpu: Cpu) -> Routine:
+        """With the left factor at `left`, and the scratch memory from `free` on."""
         if self.right is None:
-            return Routine([self.phase(code, left, code.weights, schedule, cpu)])
+            return Routine([self._multiplying(code, left, code.weights, schedule, cpu)], 4 * free.offset)
         tile = Tile.of(schedule, cpu)
         packed = self.batch.size * self._counts(tile)[1] * self.depth.size * tile.width
-        return Routine([self._packing(tile, cpu), self.phase(code, left, code.scratch, schedule, cpu)], 4 * packed)
+        phases = [self._packing(self.right, free.offset, tile, cpu), self._multiplying(code, left, free, schedule, cpu)]
+        return Routine(phases, 4 * (free.offset + packed))
 
-    def phase(self, code: Code, left: Pointer, right: Pointer, schedule: Schedule, cpu: Cpu) -> Phase:
+    def _multiplying(self, code: Code, left: Pointer, right: Pointer, schedule: Schedule, cpu: Cpu) -> Phase:
         tile, depth = Tile.of(schedule, cpu), schedule["depth"]
         tiles, panels = self._counts(tile)
         row_parts, column_parts = schedule["row_parts"], schedule["column_parts"]
         blocks, block_size, tile_size = self.depth.size // depth, depth * tile.width, tile.rows * tile.width
-        walk = self.depth if blocks == 1 else Axes((depth,), self.depth.strides[-1:])
+        walk = self.depth.blocks()[depth]
         most_tiles = ceil_div(tiles, row_parts)
         sums = code.reserve(tile_size * (most_tiles * ceil_div(panels, column_parts) if blocks > 1 else 1))
 
@@ -109,27 +114,38 @@ class Product(Kernel):
     def _finish(self, code: Code, sums: Pointer, row: Expr, panel: Expr, tile: Tile) -> None:
         for width in code.lengths(panel, tile.width, self.columns):
             for below in code.loop(tile.rows):
-                finish = self.epilogue.row(code, row + below)
+                finish = self.epilogue.row(code, row + below).finish
                 for column, lanes in code.vectors(width, tile.lanes):
                     finish((sums + (below * tile.width + column)).load(lanes), panel * tile.width + column)
 
-    def _packing(self, tile: Tile, cpu: Cpu) -> Phase:
-        assert self.right is not None
-        batches, down, across = self.right
+    def _packing(self, right: Factor, start: int, tile: Tile, cpu: Cpu) -> Phase:
+        """Walks the depth in the order of the factor's memory, a few lines of the cache at a time."""
         panels, depth = self._counts(tile)[1], self.depth.size
-        lines = self.batch.size * panels * depth
-        tasks = tasks_for(lines * tile.width, lines, cpu)
+        axes = zip(right.depth.shape, right.depth.strides, dense_strides(right.depth.shape), strict=True)
+        (outer, *inner), (stride, *strides), (step, *steps) = zip(*sorted(axes, key=lambda a: -abs(a[1])), strict=True)
+        band = ceil_div(2 * LINE, prod(inner))
+        bands = ceil_div(outer, band)
+        by_rows = abs(right.across) < abs(stride)
+        grid = (self.batch.size, bands, panels) if by_rows else (self.batch.size, panels, bands)
+        tasks = tasks_for(self.batch.size * panels * depth * tile.width, prod(grid), cpu)
         code = Code()
-        for line in code.share(tasks, lines):
-            matrix, k = divide(line, depth)
-            batch, panel = divide(matrix, panels)
-            source = code.tensor(self.epilogue.arity + 1) + (batches.offset(batch) + k * down)
-            source, target = code.at(source + panel * tile.width * across), code.at(code.scratch + line * tile.width)
+        for unit in code.share(tasks, prod(grid)):
+            batch, *places = map(code.let, unravel(unit, grid))
+            part, panel = places if by_rows else places[::-1]
+            source = code.tensor(self.epilogue.arity + 1) + right.batch.offset(batch)
+            source = code.at(source + panel * tile.width * right.across)
+            target = code.at(code.scratch + (start + (batch * panels + panel) * (depth * tile.width)))
             for width in code.lengths(panel, tile.width, self.columns):
-                for column in range(width - width % tile.lanes, tile.width, tile.lanes):
-                    code.store(target + column, splat(0.0, tile.lanes))
-                for column, lanes in code.vectors(width, tile.lanes):
-                    code.store(target + column, (source + column * across).load(lanes, across))
+                for column in range(0, tile.width, tile.lanes):
+                    lanes = min(tile.lanes, width - column)
+                    for k in code.loop(code.let(least(outer - part * band, band)), part * band):
+                        for offset, line in code.walk(tuple(inner), tuple(strides), tuple(steps)):
+                            place = code.at(target + ((k * step + line) * tile.width + column))
+                            if lanes < tile.lanes:
+                                code.store(place, splat(0.0, tile.lanes))
+                            if lanes > 0:
+                                first = source + (k * stride + offset + column * right.across)
+                                code.store(place, first.load(lanes, right.across))
         return code.phase(tasks)
 
     def _counts(self, tile: Tile) -> tuple[int, int]:
@@ -142,8 +158,7 @@ class Product(Kernel):
 
     def _depths(self) -> list[int]:
         """In rising order."""
-        run = self.depth.shape[-1]
-        return sorted({self.depth.size, *(depth for depth in range(32, run + 1) if run % depth == 0)})
+        return sorted(depth for depth in self.depth.blocks() if depth >= min(32, self.depth.size))
 
     def _around(self, shape: Schedule, cpu: Cpu, by_rows: bool | None = None) -> Schedule:
         """Completes a schedule so that what a task reads more than once stays in its core's cache."""

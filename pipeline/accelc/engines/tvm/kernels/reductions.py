@@ -1,9 +1,10 @@
-"""Softmax, layer normalisation and means."""
+"""Softmax, layer normalisation and reductions."""
 
 import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from tvm import tirx
 
@@ -11,11 +12,18 @@ from accelc.engines.tvm.cpu import Cpu
 from accelc.engines.tvm.views import Dims
 
 from .base import Kernel, Routine, Schedule, ceil_div, round_up, tasks_for
-from .code import Code, Expr, Pointer, divide, offset_of, splat
+from .code import Code, Expr, Pointer, divide, lanes_of, offset_of, splat
 from .epilogue import Epilogue
-from .functions import exp
+from .functions import exp, larger, smaller
+from .tiles import Axes
 
 Combine = Callable[[Expr, Expr], Expr]
+Reduction = Literal["sum", "max", "min"]
+_REDUCTIONS: dict[Reduction, tuple[Combine, float]] = {
+    "sum": (operator.add, 0.0),
+    "max": (larger, -math.inf),
+    "min": (smaller, math.inf),
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class RowKernel(Kernel):
         for number in code.share(tasks, rows):
             start = code.at(source + offset_of(number, shape[:-1], self.strides[:-1]))
             scale = self.prepare(row, start)
-            finish = self.epilogue.row(code, number)
+            finish = self.epilogue.row(code, number).finish
             for column, lanes in code.vectors(row.length, cpu.lanes):
                 finish((row.memory + column).load(lanes) * scale, column)
         return Routine([code.phase(tasks)])
@@ -90,38 +98,60 @@ class _Row:
         running = code.variable(splat(neutral, lanes))
         for vector in code.loop(ceil_div(self.length, lanes)):
             code.assign(running, combine(term(code.let((self.memory + vector * lanes).load(lanes))), running.load()))
-        total = code.let(running.load())
-        while lanes := lanes // 2:
-            low, high = (tirx.Shuffle([total], list(range(start, start + lanes))) for start in (0, lanes))
-            total = code.let(combine(low, high))
-        return total
+        return _across_lanes(code, running.load(), combine)
+
+
+def _across_lanes(code: Code, vector: Expr, combine: Combine) -> Expr:
+    total, lanes = code.let(vector), lanes_of(vector)
+    while lanes := lanes // 2:
+        low, high = (tirx.Shuffle([total], list(range(start, start + lanes))) for start in (0, lanes))
+        total = code.let(combine(low, high))
+    return total
 
 
 @dataclass(frozen=True)
-class Mean(Kernel):
-    """Averages over axes other than the one that is contiguous, as global pooling does with channels last."""
+class Reduce(Kernel):
+    """Vectors lie along the columns, or where there is only one column, along the last of the reduced axes."""
 
+    kind: Reduction
     strides: Dims
     """Of the axes that stay."""
-    reduced: Dims
-    reduced_strides: Dims
+    reduced: Axes
     epilogue: Epilogue
 
     def routine(self, schedule: Schedule, cpu: Cpu) -> Routine:
-        shape, count = self.epilogue.shape, math.prod(self.reduced)
-        width = 4 * cpu.lanes
+        shape, width = self.epilogue.shape, 4 * cpu.lanes
         blocks = ceil_div(shape[-1], width)
         units = math.prod(shape[:-1]) * blocks
-        tasks = tasks_for(math.prod(shape) * count, units, cpu)
+        tasks = tasks_for(math.prod(shape) * self.reduced.size, units, cpu)
         code = Code()
         source = code.tensor(self.epilogue.arity)
         for unit in code.share(tasks, units):
             row, block = divide(unit, blocks)
-            start = code.at(source + offset_of(row, shape[:-1], self.strides[:-1]) + block * width)
+            start = code.at(source + offset_of(row, shape[:-1], self.strides[:-1]) + block * width * self.strides[-1])
             for lanes in code.lengths(block, width, shape[-1]):
-                total = code.variable(splat(0.0, lanes))
-                for term in code.loop(count):
-                    value = (start + offset_of(term, self.reduced, self.reduced_strides)).load(lanes)
-                    code.assign(total, total.load() + value)
-                self.epilogue.row(code, row)(total.load() * (1 / count), block * width)
+                total = self._columns(code, start, lanes) if shape[-1] > 1 else self._single(code, start, width)
+                self.epilogue.row(code, row).finish(total, block * width)
         return Routine([code.phase(tasks)])
+
+    def _columns(self, code: Code, start: Pointer, lanes: int) -> Expr:
+        combine, neutral = _REDUCTIONS[self.kind]
+        total = code.variable(splat(neutral, lanes))
+        for (offset,) in code.walk(self.reduced.shape, self.reduced.strides):
+            code.assign(total, combine(code.let((start + offset).load(lanes, self.strides[-1])), total.load()))
+        return total.load()
+
+    def _single(self, code: Code, start: Pointer, lanes: int) -> Expr:
+        combine, neutral = _REDUCTIONS[self.kind]
+        (*outer, run), (*apart, stride) = self.reduced.shape, self.reduced.strides
+        lanes = min(lanes, 1 << run.bit_length() - 1)
+        whole, rest = code.variable(splat(neutral, lanes)), code.variable(splat(neutral, 1))
+        for (offset,) in code.walk(tuple(outer), tuple(apart)):
+            for total, first, count, step in (
+                (whole, 0, run // lanes, lanes),
+                (rest, run - run % lanes, run % lanes, 1),
+            ):
+                for number in code.loop(count):
+                    value = code.let((start + (offset + (first + number * step) * stride)).load(step, stride))
+                    code.assign(total, combine(value, total.load()))
+        return combine(_across_lanes(code, whole.load(), combine), rest.load())

@@ -11,7 +11,7 @@ from accelc.engines.tvm.cpu import LINE, Cpu
 from accelc.engines.tvm.views import Dims, coalesce
 from accelc.runtime.tensors import Array
 
-from .base import Schedule, ceil_div, round_up
+from .base import Schedule, ceil_div, divisors, round_up
 from .code import Code, Expr, Pointer, choose, offset_of, splat
 
 _FIRST_CACHE = 8192
@@ -21,7 +21,7 @@ _STEPS_AHEAD = 8
 
 @dataclass(frozen=True)
 class Axes:
-    """Axes of the left factor that are walked as one."""
+    """Axes that are walked as one."""
 
     shape: Dims
     strides: Dims
@@ -39,6 +39,34 @@ class Axes:
 
     def offset(self, index: Expr) -> Expr:
         return offset_of(index, self.shape, self.strides)
+
+    def blocks(self) -> dict[int, "Axes"]:
+        """By their size, the ways to split the walk into equal blocks, each of which is itself a walk."""
+        return {
+            part * prod(self.shape[axis + 1 :]): Axes.of((part, *self.shape[axis + 1 :]), self.strides[axis:])
+            for axis, size in enumerate(self.shape)
+            for part in divisors(size)
+        }
+
+    def between(self, block: int) -> "Axes":
+        """The walk over the starts of blocks of a size that `blocks` offers."""
+        shape, strides = list(self.shape), list(self.strides)
+        while block > shape[-1]:
+            block //= shape.pop()
+            strides.pop()
+        return Axes.of((*shape[:-1], shape[-1] // block), (*strides[:-1], strides[-1] * block))
+
+
+@dataclass(frozen=True)
+class Factor:
+    """The strides of a right factor that is packed in each call, not ahead. It is its kernel's last tensor."""
+
+    batch: Axes
+    depth: Axes
+    across: int
+
+    def __str__(self) -> str:
+        return f"{self.batch};{self.depth};{self.across}"
 
 
 @dataclass(frozen=True)

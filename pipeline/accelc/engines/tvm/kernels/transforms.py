@@ -52,6 +52,10 @@ def transform_inputs(code: Code, side: int, values: Sequence[Expr]) -> list[Expr
     return results
 
 
+def transform_filters(side: int, values: Sequence[Expr]) -> list[Expr]:
+    return [_dot(row, values) for row in transforms(side).filters]
+
+
 def transform_results(code: Code, side: int, values: Sequence[Expr]) -> list[Expr]:
     """Even rows need only the sum of two opposite points' values, and odd rows their difference."""
     matrix = transforms(side).results.copy()

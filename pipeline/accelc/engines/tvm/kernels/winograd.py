@@ -14,22 +14,23 @@ from accelc.engines.tvm.cpu import LINE, Cpu
 from accelc.engines.tvm.views import Dims
 from accelc.runtime.tensors import Array
 
-from .base import Kernel, Routine, Schedule, ceil_div, round_up, tasks_for
+from .base import Kernel, Phase, Routine, Schedule, ceil_div, round_up, tasks_for
 from .code import Code, Expr, Pointer, choose, clamp, divide, least, splat, unravel, within
 from .epilogue import Epilogue
 from .tiles import Axes, Tile, Upcoming, best_tiles, even_parts, nearby_parts, pack_panels
-from .transforms import transform_inputs, transform_results, transforms
+from .transforms import transform_filters, transform_inputs, transform_results, transforms
 from .window import Window
 
 
-def estimated_cycles(window: Window, filters: int, side: int, cpu: Cpu) -> float:
+def estimated_cycles(window: Window, filters: int, is_constant: bool, cpu: Cpu, side: int) -> float:
     """A rough cost that ranks the methods before any is measured. A side of 1 is direct convolution."""
     channels, points = window.image[3], (side + 2) ** 2
     patches = window.image[0] * prod(ceil_div(places, side) for places in window.places)
     arithmetic = patches * points * channels * filters / (1.7 * cpu.lanes)
     fetching = points * channels * filters * 0.55
     transforming = patches * points * (channels + filters) * (7 + side) / cpu.lanes if side > 1 else 0
-    return max(arithmetic, fetching) + 0.3 * min(arithmetic, fetching) + transforming
+    packing = 0 if is_constant else fetching
+    return max(arithmetic, fetching) + 0.3 * min(arithmetic, fetching) + transforming + packing
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Winograd(Kernel):
     side: int
     """Of a square of results."""
     epilogue: Epilogue
+    weights: Dims | None = None
+    """Their strides along (y, x, channel, filter), if they are its last tensor and not constant."""
 
     @property
     def _span(self) -> int:
@@ -93,8 +96,12 @@ class Winograd(Kernel):
         inputs = _Planes(most if alone else self._patches, round_up(channels, LINE) + LINE * (channels % 256 == 0))
         sums = _Planes(most, tile.width)
         block = channels * tile.width
+        shared = 0 if alone else points * inputs.plane
+        before = [] if self.weights is None else [self._packing(self.weights, shared, tile, cpu)]
+        scratch = 4 * (shared + len(before) * panels * points * block)
 
         code = Code()
+        packed = code.scratch + shared if before else code.weights
         row_part, column_part = divide(code.task, column_parts) if row_parts >= cpu.threads else (
             divide(code.task, row_parts)[::-1]
         )  # fmt: skip
@@ -112,7 +119,7 @@ class Winograd(Kernel):
         products = code.reserve(points * sums.plane)
         for panel in code.loop(own_panels, first_panel):
             for point in code.loop(points):
-                weights = code.at(code.weights + (panel * points + point) * block)
+                weights = code.at(packed + (panel * points + point) * block)
                 for number in code.loop(own_tiles):
                     row = code.let(least(number * tile.rows, count - tile.rows))
                     start = code.at(transformed + (point * inputs.plane + row * inputs.row))
@@ -126,13 +133,46 @@ class Winograd(Kernel):
                     self._restore(code, first + patch, source, sums.plane, panel * tile.width, width, cpu)
         multiplying = code.phase(row_parts * column_parts)
         if alone:
-            return Routine([multiplying])
+            return Routine([*before, multiplying], scratch)
 
         code = Code()
         tasks = tasks_for(self._patches * points * channels, self._patches, cpu)
         for patch in code.share(tasks, self._patches):
             self._transform(code, patch, code.scratch + patch * inputs.row, inputs.plane, cpu)
-        return Routine([code.phase(tasks), multiplying], 4 * points * inputs.plane)
+        return Routine([*before, code.phase(tasks), multiplying], scratch)
+
+    def _packing(self, strides: Dims, start: int, tile: Tile, cpu: Cpu) -> Phase:
+        """Does what `pack` does, into the scratch memory from `start` on."""
+        down, across, channel_stride, filter_stride = strides
+        span, panels, block = self._span, self._counts(tile)[1], self._channels * tile.width
+        units = panels * self._channels
+        tasks = tasks_for(panels * span**2 * block, units, cpu)
+        code = Code()
+        taps = code.reserve(9 * tile.width)
+        half_done = code.reserve(3 * span * tile.width)
+        for unit in code.share(tasks, units):
+            panel, channel = divide(unit, self._channels)
+            source = code.tensor(self.epilogue.arity + 1) + channel * channel_stride
+            source = code.at(source + panel * tile.width * filter_stride)
+            target = code.at(code.scratch + (start + panel * span**2 * block + channel * tile.width))
+            for width in code.lengths(panel, tile.width, self.filters):
+                for column in range(width - width % tile.lanes, tile.width, tile.lanes):
+                    for tap in code.loop(9):
+                        code.store(taps + (tap * tile.width + column), splat(0.0, tile.lanes))
+                for column, lanes in code.vectors(width, tile.lanes):
+                    for offset, tap in code.walk((3, 3), (down, across), (3 * tile.width, tile.width)):
+                        value = (source + (offset + column * filter_stride)).load(lanes, filter_stride)
+                        code.store(taps + (tap + column), value)
+            for (place,) in code.walk((3 * tile.vectors,), (tile.lanes,)):
+                column = [code.let((taps + (3 * y * tile.width + place)).load(tile.lanes)) for y in range(3)]
+                for y, value in enumerate(transform_filters(self.side, column)):
+                    code.store(half_done + (3 * y * tile.width + place), value)
+            steps = (3 * tile.width, tile.lanes), (span * block, tile.lanes)
+            for place, point in code.walk((span, tile.vectors), *steps):
+                row = [code.let((half_done + (x * tile.width + place)).load(tile.lanes)) for x in range(3)]
+                for x, value in enumerate(transform_filters(self.side, row)):
+                    code.store(target + (x * block + point), value)
+        return code.phase(tasks)
 
     def _transform(self, code: Code, patch: Expr, target: Pointer, plane: int, cpu: Cpu) -> None:
         window, span, lanes = self.window, self._span, cpu.lanes
@@ -183,7 +223,7 @@ class Winograd(Kernel):
                 for x, value in enumerate(transform_results(code, side, row)):
                     code.store(done + (x * pixel + vector * lanes), value)
             for x in code.loop(code.let(least(width - left, side)) if width % side else side):
-                finish = self.epilogue.row(code, (image * height + top + y) * width + left + x)
+                finish = self.epilogue.row(code, (image * height + top + y) * width + left + x).finish
                 for place, length in code.vectors(filters, lanes):
                     finish((done + (x * pixel + place)).load(length), first + place)
 

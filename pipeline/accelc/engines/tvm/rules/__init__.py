@@ -2,6 +2,6 @@
 
 from accelc.engines.tvm.planner import Rule
 
-from . import arithmetic, movement, windows
+from . import arithmetic, indexing, movement, reductions, windows
 
-RULES: dict[str, Rule] = arithmetic.RULES | movement.RULES | windows.RULES
+RULES: dict[str, Rule] = arithmetic.RULES | indexing.RULES | movement.RULES | reductions.RULES | windows.RULES

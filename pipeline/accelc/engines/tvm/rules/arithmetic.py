@@ -1,26 +1,30 @@
-"""Elementwise operators, matrix products and reductions."""
+"""Elementwise operators and matrix products."""
 
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from accelc.engines.tvm.cpu import LINE
 from accelc.engines.tvm.fusion import ELEMENTWISE, Chain
 from accelc.engines.tvm.kernels.product import Product
-from accelc.engines.tvm.kernels.reductions import Mean, Normalize, Softmax
-from accelc.engines.tvm.kernels.tiles import Axes
+from accelc.engines.tvm.kernels.tiles import Axes, Factor
 from accelc.engines.tvm.planner import Planner, Rule, attribute, is_float, optional_input, require, shape_of
 from accelc.engines.tvm.views import View
 
+_FEW = 64
+
 
 def _elementwise(planner: Planner, node: ir.Node) -> None:
-    """The result keeps the layout of the largest operand."""
-    shape, floats = shape_of(node.outputs[0]), [value for value in node.inputs if value and is_float(value)]
-    require(floats)
-    start = max(floats, key=lambda value: (planner.view(value).size, not planner.is_constant(value)))
+    """The result keeps the layout of the largest operand, unless it leaves the graph."""
+    start = max(
+        filter(None, node.inputs), key=lambda v: (planner.view(v).size, is_float(v), not planner.is_constant(v))
+    )
+    shape = shape_of(node.outputs[0])
     chain, source = Chain(planner, start, shape), planner.view(start).broadcast(shape)
     require(chain.fuse(first=node))
-    is_whole = planner.view(start).size == source.size
-    planner.map(source, chain.tensors(source.order if is_whole else None), chain.operations)
+    keeps_layout = planner.view(start).size == source.size and not chain.gives_output
+    tensors = chain.tensors(source.order if keeps_layout else None)
+    planner.map(source, tensors, chain.epilogue(tensors))
 
 
 def _multiply(planner: Planner, node: ir.Node) -> None:
@@ -71,6 +75,8 @@ def _gemm(planner: Planner, node: ir.Node) -> None:
 def _product(planner: Planner, left: View, right: View, chain: Chain, order: Sequence[int] | None = None) -> None:
     epilogue, tensors = chain.finish(order)
     batch = epilogue.shape[:-2] if len(right.shape) > 2 else ()  # with one right factor, all of the left is rows
+    if abs(left.strides[-1]) > LINE and left.shape[-1] > _FEW and right.shape[-1] > _FEW:
+        left = planner.copy(left)  # or each step of a sum would need another line of the cache
     if batch:
         left, right = left.broadcast(batch + left.shape[-2:]), right.broadcast(batch + right.shape[-2:])
     parts = (slice(len(batch)), slice(len(batch), -1), slice(-1, None))
@@ -78,57 +84,13 @@ def _product(planner: Planner, left: View, right: View, chain: Chain, order: Seq
     if right.is_constant and not batch:
         planner.add(Product(batches, rows, depth, right.shape[-1], epilogue), [*tensors, left], right.array())
     else:
-        walk = (Axes.of(batch, right.strides[:-2]), right.strides[-2], right.strides[-1])
-        planner.add(Product(batches, rows, depth, right.shape[-1], epilogue, walk), [*tensors, left, right])
-
-
-def _softmax(planner: Planner, node: ir.Node) -> None:
-    require(is_float(node.inputs[0]))
-    source = planner.view(node.inputs[0])
-    axis = attribute(node, "axis", -1) % len(source.shape)
-    order = (*(other for other in source.order if other != axis), axis)
-    epilogue, tensors = Chain(planner, node.outputs[0]).finish(order, lambda view: view.permuted(order))
-    planner.add(Softmax(source.permuted(order).strides, epilogue), [*tensors, source])
-
-
-def _layer_norm(planner: Planner, node: ir.Node) -> None:
-    source = planner.view(node.inputs[0])
-    require(is_float(node.inputs[0]) and attribute(node, "axis", -1) in (-1, len(source.shape) - 1))
-    require(not any(value.uses() or value.is_graph_output() for value in node.outputs[1:]))
-    chain = Chain(planner, node.outputs[0])
-    chain.then("Mul", planner.view(node.inputs[1]))
-    if (bias := optional_input(node, 2)) is not None:
-        chain.then("Add", planner.view(bias))
-    epilogue, tensors = chain.finish()
-    planner.add(Normalize(source.strides, epilogue, attribute(node, "epsilon", 1e-5)), [*tensors, source])
-
-
-def _reduce_mean(planner: Planner, node: ir.Node) -> None:
-    axes = optional_input(node, 1)
-    _mean(planner, node, attribute(node, "axes", ()) if axes is None else planner.constant(axes).tolist())
-
-
-def _global_mean(planner: Planner, node: ir.Node) -> None:
-    _mean(planner, node, range(2, len(planner.view(node.inputs[0]).shape)))
-
-
-def _mean(planner: Planner, node: ir.Node, axes: Sequence[int]) -> None:
-    source = planner.view(node.inputs[0])
-    reduced = sorted(axis % len(source.shape) for axis in axes)
-    kept = [axis for axis in range(len(source.shape)) if axis not in reduced]
-    require(is_float(node.inputs[0]) and reduced and kept and source.strides[kept[-1]] == 1)
-    outer, inner = source.permuted(kept), source.permuted(reduced)
-    epilogue, tensors = Chain(planner, node.outputs[0]).finish(arrange=lambda view: view.reshaped(outer.shape))
-    planner.add(Mean(outer.strides, inner.shape, inner.strides, epilogue), [*tensors, source])
+        factor = Factor(Axes.of(batch, right.strides[:-2]), Axes(depth.shape, right.strides[-2:-1]), right.strides[-1])
+        planner.add(Product(batches, rows, depth, right.shape[-1], epilogue, factor), [*tensors, left, right])
 
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     "Gemm": _gemm,
-    "GlobalAveragePool": _global_mean,
-    "LayerNormalization": _layer_norm,
     "MatMul": _matmul,
     "Mul": _multiply,
-    "ReduceMean": _reduce_mean,
-    "Softmax": _softmax,
 }

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from accelc.engines.tvm.planner import Planner, Rule, attribute, is_float, optional_input, require, shape_of
+from accelc.engines.tvm.planner import Planner, Rule, attribute, optional_input, require, shape_of
 from accelc.engines.tvm.views import View
 
 
@@ -43,13 +43,6 @@ def _slice(planner: Planner, node: ir.Node) -> None:
     planner.views[node.outputs[0]] = view.reshaped(shape_of(node.outputs[0]))
 
 
-def _gather(planner: Planner, node: ir.Node) -> None:
-    view, axis, indices = planner.view(node.inputs[0]), attribute(node, "axis", 0), planner.constant(node.inputs[1])
-    require(indices.size == 1 and -view.shape[axis] <= indices.item() < view.shape[axis])
-    index = indices.item() % view.shape[axis]
-    planner.views[node.outputs[0]] = view.sliced(axis, range(index, index + 1)).reshaped(shape_of(node.outputs[0]))
-
-
 def _split(planner: Planner, node: ir.Node) -> None:
     axis = attribute(node, "axis", 0)
     parts = planner.view(node.inputs[0]).split(axis, [shape_of(value)[axis] for value in node.outputs])
@@ -66,33 +59,31 @@ def _concat(planner: Planner, node: ir.Node) -> None:
             planner.map(source, [part])
 
 
-def _resize(planner: Planner, node: ir.Node) -> None:
-    """Nearest neighbours by whole factors: a copy of a view that repeats each element."""
-    view, shape = planner.view(node.inputs[0]), shape_of(node.outputs[0])
-    rounding = (
-        attribute(node, "coordinate_transformation_mode", "half_pixel"),
-        attribute(node, "nearest_mode", "round_prefer_floor"),
-    )
-    require(is_float(node.inputs[0]) and attribute(node, "mode", "nearest") == "nearest")
-    require(rounding in (("asymmetric", "floor"), ("half_pixel", "round_prefer_floor")))
-    require(all(new % old == 0 for new, old in zip(shape, view.shape, strict=True)))
-    if (scales := optional_input(node, 2)) is not None:
-        require(not np.any(planner.constant(scales) % 1))
-    split = tuple(size for new, old in zip(shape, view.shape, strict=True) for size in (old, new // old))
-    repeated = view.reshaped(tuple(size for old in view.shape for size in (old, 1))).broadcast(split)
-    resized = planner.place(node.outputs[0], view.order)
-    planner.map(repeated, [resized.reshaped(split)])
+def _tile(planner: Planner, node: ir.Node) -> None:
+    view, repeats = planner.view(node.inputs[0]), planner.constant(node.inputs[1]).tolist()
+    split = tuple(size for pair in zip(repeats, view.shape, strict=True) for size in pair)
+    repeated = view.reshaped(tuple(size for old in view.shape for size in (1, old))).broadcast(split)
+    planner.map(repeated, [planner.place(node.outputs[0], view.order).reshaped(split)])
 
 
-RULES: dict[str, Rule] = {
+def _depth_to_space(planner: Planner, node: ir.Node) -> None:
+    view, side = planner.view(node.inputs[0]), attribute(node, "blocksize")
+    images, channels, height, width = view.shape
+    channels //= side**2
+    if attribute(node, "mode", "DCR") == "DCR":
+        spread = view.reshaped((images, side, side, channels, height, width)).permuted((0, 3, 4, 1, 5, 2))
+    else:
+        spread = view.reshaped((images, channels, side, side, height, width)).permuted((0, 1, 4, 2, 5, 3))
+    planner.map(spread, [planner.place(node.outputs[0], view.order).reshaped(spread.shape)])
+
+
+VIEWS: dict[str, Rule] = {
     **dict.fromkeys(("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"), _reshape),
-    "Concat": _concat,
     "Constant": _constant,
     "Expand": _expand,
-    "Gather": _gather,
-    "Resize": _resize,
     "Shape": _shape,
     "Slice": _slice,
     "Split": _split,
     "Transpose": _transpose,
 }
+RULES = VIEWS | {"Concat": _concat, "DepthToSpace": _depth_to_space, "Tile": _tile}

@@ -7,24 +7,23 @@ from functools import lru_cache
 from io import StringIO
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 import tvm
 from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
 
-from accelc.engines.tvm.kernels.elementwise import Guard
 from accelc.engines.tvm.kernels.imported import Imported
-from accelc.engines.tvm.network import IndexCheck
 from accelc.engines.tvm.planner import Planner, attribute, shape_of
 from accelc.engines.tvm.views import View
 from accelc.runtime.errors import EngineError
 
+from .indexing import safe_indices
+
 _LARGEST_PARAMETER = 32
 """Constants up to this size may be shapes, axes or scales, which the importer must see."""
 
-# These read or write wherever their data says, and `_safe_indices` does not know how to keep them in bounds.
+# These read or write wherever their data says, and `safe_indices` does not know how to keep them in bounds.
 _UNGUARDED = frozenset({"EmbedLayerNormalization", "MaxRoiPool", "MaxUnpool", "RoiAlign", "Scatter"})
 
 
@@ -34,7 +33,7 @@ def import_node(planner: Planner, node: ir.Node, opset: int) -> None:
         raise _unsupported(node)
     inputs = [None if value is None else planner.dense(planner.view(value)) for value in node.inputs]
     if sizes := _indexed_sizes(node, inputs):
-        inputs[1] = _safe_indices(planner, node, sizes)
+        inputs[1] = safe_indices(planner, node, sizes)
     variables = [view for view in inputs if view and not _is_parameter(view)]
     try:
         module = _legalized(_alone(node, inputs, opset))
@@ -72,23 +71,6 @@ def _indexed_sizes(node: ir.Node, inputs: Sequence[View | None]) -> Sequence[int
     if data and indices and node.op_type in ("GatherND", "ScatterND"):
         return data.shape[attribute(node, "batch_dims", 0) :][: indices.shape[-1]]
     return ()
-
-
-def _safe_indices(planner: Planner, node: ir.Node, sizes: Sequence[int]) -> View:
-    """TVM's kernels trust their indices, and would crash on one that is out of range."""
-    given = planner.dense(planner.view(node.inputs[1]))
-    if given.is_constant:
-        indices, limits = given.array(), np.array(sizes, given.dtype).squeeze()
-        if np.any((indices < -limits) | (indices >= limits)):
-            raise EngineError(f"A {node.op_type} in the graph has a constant index that is out of range.")
-        return View.of(indices % limits)
-    safe, parts = View.new(given.shape, given.dtype), len(sizes)
-    for part, size in enumerate(sizes):
-        stray = View.new((), np.int64)
-        target, source = (view.reshaped((view.size,)).sliced(0, range(part, view.size)) for view in (safe, given))
-        planner.add(Guard(given.size // parts, parts, size, given.dtype.name), [target, stray, source])
-        planner.network.checks.append(IndexCheck(stray, node.op_type, size))
-    return safe
 
 
 def _alone(node: ir.Node, inputs: Sequence[View | None], opset: int) -> bytes:

@@ -1,14 +1,16 @@
 """Convolutions and pooling, over one or two spatial axes. Their results have the channels last in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import gcd
 
+import numpy as np
 import onnx_ir as ir
 
 from accelc.engines.tvm.fusion import Chain
 from accelc.engines.tvm.kernels.channelwise import Channelwise, Kind
 from accelc.engines.tvm.kernels.convolution import Convolution
-from accelc.engines.tvm.kernels.product import Product
-from accelc.engines.tvm.kernels.tiles import Axes
 from accelc.engines.tvm.kernels.window import Pair, Window
 from accelc.engines.tvm.planner import Planner, Rule, attribute, is_float, optional_input, require, shape_of
 from accelc.engines.tvm.views import Dims, View
@@ -18,43 +20,78 @@ _FEW_CHANNELS = 16
 
 
 def _convolution(planner: Planner, node: ir.Node) -> None:
-    weights, groups = planner.constant(node.inputs[1]), attribute(node, "group", 1)
+    weights, groups = planner.view(node.inputs[1]), attribute(node, "group", 1)
     filters, channels, *size = weights.shape
     is_depthwise = channels == 1 and 1 < groups == filters
     source = _images(planner, node, any_layout=channels * groups < _FEW_CHANNELS and not is_depthwise)
     window, chain = _window(node, source, size), _biased(planner, node)
-    weights = weights.reshape(groups, filters // groups, channels, *window.size).transpose(0, 3, 4, 2, 1)
-    if is_depthwise:
-        epilogue, tensors = chain.finish(_channels_last(node), _as_images)
-        planner.add(Channelwise("convolve", window, epilogue), [*tensors, source], weights.reshape(filters, -1).T)
+    weights = weights.reshaped((groups, filters // groups, channels, *window.size)).permuted((0, 3, 4, 2, 1))
+    chain.fuse()
+    _convolve(planner, window, source, weights, chain, [*map(_as_images, chain.tensors(_channels_last(node)))])
+
+
+def _convolve(planner: Planner, window: Window, source: View, weights: View, chain: Chain, images: list[View]) -> None:
+    """`images` are the chain's tensors, and `weights` have the axes (group, y, x, channel, filter)."""
+    groups, *_, channels, filters = weights.shape
+    if channels == filters == 1 < groups and window.strides[3] == 1:
+        taps = planner.dense(weights.permuted((1, 2, 3, 4, 0)))
+        planner.add(Channelwise("convolve", window, chain.epilogue(images)), [*images, source, taps])
         return
-
-    def by_group(view: View) -> View:
-        images = _as_images(view)
-        return images.reshaped((*images.shape[:3], groups, filters // groups)).permuted((3, 0, 1, 2, 4))
-
-    epilogue, tensors = chain.finish(_channels_last(node), by_group)
-    planner.add(Convolution(window, groups, filters // groups, epilogue), [*tensors, source], weights)
+    tensors = [view.reshaped((*view.shape[:3], groups, filters)).permuted((3, 0, 1, 2, 4)) for view in images]
+    epilogue = chain.epilogue(tensors)
+    if weights.is_constant:
+        planner.add(Convolution(window, groups, filters, epilogue), [*tensors, source], weights.array())
+    else:
+        planner.add(Convolution(window, groups, filters, epilogue, weights.strides), [*tensors, source, weights])
 
 
 def _transposed_convolution(planner: Planner, node: ir.Node) -> None:
-    """Where the windows tile the result, each place in a window is a matrix product of its own."""
-    weights = planner.constant(node.inputs[1])
+    """The results at every stride-th row and column are a plain convolution, with some of the taps, reversed."""
+    require(attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID") and not attribute(node, "output_shape"))
+    weights, groups, source = planner.view(node.inputs[1]), attribute(node, "group", 1), _images(planner, node)
     channels, filters, *size = weights.shape
-    given = planner.view(node.inputs[0]).shape[2:]
-    require(attribute(node, "group", 1) == 1 and list(attribute(node, "strides", [1] * len(size))) == size)
-    require(shape_of(node.outputs[0])[2:] == tuple(places * side for places, side in zip(given, size, strict=True)))
-    require(not any(attribute(node, "pads", ())) and set(attribute(node, "dilations", [1])) == {1})
-    source, (down, across) = _images(planner, node), _pair(size, 1)
-    images, height, width, _ = source.shape
-    weights = weights.reshape(channels, filters, down, across).transpose(2, 3, 0, 1)
+    whole, chain = _window(node, source, size), _biased(planner, node)
+    weights = weights.reshaped((groups, channels // groups, filters, *whole.size)).permuted((0, 3, 4, 1, 2))
+    chain.fuse()
+    images = [*map(_as_images, chain.tensors(_channels_last(node)))]
+    for down, across in product(*(_combs(whole, axis) for axis in (0, 1))):
+        parts = [view.sliced(1, down.results).sliced(2, across.results) for view in images]
+        if not all((down.taps, down.sources, across.taps, across.sources)):
+            planner.map(View.of(np.zeros((), np.float32)).broadcast(parts[0].shape), parts, chain.epilogue(parts))
+            continue
+        part = source.sliced(1, down.sources).sliced(2, across.sources)
+        taps = weights.sliced(1, down.taps).sliced(2, across.taps)
+        window = Window(
+            part.shape, whole.strides, (len(down.taps), len(across.taps)), (1, 1), (down.dilation, across.dilation),
+            (down.before, across.before), (down.after, across.after), (len(down.results), len(across.results)),
+        )  # fmt: skip
+        _convolve(planner, window, part, taps, chain, parts)
 
-    def by_place(view: View) -> View:
-        return _as_images(view).reshaped((images, height, down, width, across, filters)).permuted((2, 4, 0, 1, 3, 5))
 
-    epilogue, tensors = _biased(planner, node).finish(_channels_last(node), by_place)
-    rows, depth = Axes.of(source.shape[:3], source.strides[:3]), Axes((channels,), (1,))
-    planner.add(Product(Axes((down * across,), (0,)), rows, depth, filters, epilogue), [*tensors, source], weights)
+@dataclass(frozen=True)
+class _Comb:
+    """Along one axis of a transposed convolution, the results that the same taps give, and the window that does so."""
+
+    results: range
+    taps: range
+    sources: range
+    dilation: int
+    before: int
+    after: int
+
+
+def _combs(window: Window, axis: int) -> Iterator[_Comb]:
+    """Tap k takes source i to the result i · step + k · dilation - before."""
+    step, dilation, size = window.step[axis], window.dilation[axis], window.image[1 + axis]
+    common = gcd(step, dilation)
+    for first in range(min(step, window.places[axis])):
+        results, shifted = range(first, window.places[axis], step), first + window.before[axis]
+        last_tap = max((k for k in range(window.size[axis]) if (shifted - k * dilation) % step == 0), default=-1)
+        taps = range(last_tap, -1, -step // common)
+        start = (shifted - last_tap * dilation) // step
+        end = start + len(results) + (len(taps) - 1) * dilation // common
+        sources = range(max(start, 0), min(end, size))
+        yield _Comb(results, taps, sources, dilation // common, max(-start, 0), max(end - size, 0))
 
 
 def _max_pool(planner: Planner, node: ir.Node) -> None:
