@@ -22,6 +22,8 @@ BUILTINS = (
     Builtin("resnet18", "PyTorch", "ResNet-18 for ImageNet, 224×224", "pretrained", "resnet18:resnet18"),
     Builtin("mobilenet", "PyTorch", "MobileNetV2, 224×224", "seeded", "mobilenet:mobilenet"),
     Builtin("mlp", "PyTorch", "Dense network, 100 → 2500 → 2500 → 250 → 10", "seeded", "mlp:mlp"),
+    Builtin("wgan", "PyTorch", "A WGAN critic's loss, 32×32", "seeded", "wgan:critic_step", ("wgan-critic",)),
+    Builtin("wgan-generator", "PyTorch", "The same WGAN's generator and its loss", "seeded", "wgan:generator_step"),
     Builtin(
         "distilbert", "PyTorch", "DistilBERT for SST-2 sentiment, 128 tokens", "pretrained", "distilbert:distilbert",
         extra="transformers",
