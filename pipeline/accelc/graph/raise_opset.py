@@ -4,6 +4,7 @@ import onnx
 import onnx_ir as ir
 
 from accelc.graph.editing import MODULE, attribute, nodes_of, set_attribute
+from accelc.runtime.errors import EngineError
 from accelc.runtime.faults import engine_errors
 
 _LARGEST_SHOWN_BYTES = 1024
@@ -12,6 +13,8 @@ _LARGEST_SHOWN_BYTES = 1024
 def raise_opset(model: ir.Model, opset: int) -> ir.Model:
     """Gives a new model, which shares the old one's weights. Raises `EngineError` if an operator has no newer form."""
     old = model.opset_imports[""]
+    if old < 9 and next(nodes_of(model, "Scan"), None):  # the converter would drop an axis of its inputs
+        raise EngineError(f"Opset {old} cannot be raised to {opset}: Scan lost its batch axis in opset 9.")
     # ONNX's converter takes a serialised model, which cannot pass 2 GB, so it sees large weights as inputs.
     outline = model.clone()
     hidden = {}

@@ -114,6 +114,14 @@ def _plain_reshape(node: ir.Node, _: Parameters) -> bool:
     return True
 
 
+def _scalar_range(node: ir.Node, _: Parameters) -> bool:
+    """ONNX Runtime takes vectors of one number for the bounds, but only as long as nothing has inferred that."""
+    vectors = [index for index in range(3) if static_shape(operand(node, index)) == (1,)]
+    for index in vectors:
+        node.replace_input_with(index, insert_before(node, "Squeeze", [node.inputs[index]]))
+    return bool(vectors)
+
+
 def _einsum_as_product(node: ir.Node, _: Parameters) -> bool:
     """Attention is often written so. Every engine has a fast MatMul, and few have a fast Einsum."""
     terms = re.fullmatch(r"(\w+),(\w+)->(\w+)", attribute(node, "equation").replace(" ", ""))
@@ -144,6 +152,7 @@ _RULES: dict[str, Callable[[ir.Node, Parameters], bool]] = {
     **dict.fromkeys(("Conv", "ConvTranspose"), _zero_bias),
     "Einsum": _einsum_as_product,
     "Pad": _empty_pad,
+    "Range": _scalar_range,
     "Reshape": _plain_reshape,
     "Slice": _whole_slice,
     "Transpose": lambda node, _: merge_transposes(node),

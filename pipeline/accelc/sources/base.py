@@ -9,7 +9,7 @@ from accelc.measure.timing import Timer
 from accelc.runtime.compare import DEFAULT_TOLERANCE
 from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.tensors import Arrays, Sample, Signature
-from accelc.workers.worker import DEFAULT_TIMEOUT
+from accelc.workers.worker import DEFAULT_TIMEOUT, Worker
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,10 @@ class Source(Protocol):
     @property
     def exports(self) -> tuple[Export, ...]:
         """One for each set of shapes that was asked for, each already checked against the framework."""
+
+    @property
+    def worker(self) -> Worker | None:
+        """The process that holds the model, unless that is this one."""
 
     def timer(self, feeds: Arrays) -> Timer:
         """Times the framework itself, on the CPU, NumPy in and out."""

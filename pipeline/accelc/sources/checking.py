@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,8 @@ from accelc.runtime.tensors import Array, Arrays, Sample
 from accelc.sources.base import Export, SourceOptions
 from accelc.sources.framework import ModuleCall
 from accelc.sources.host import Unchecked
-from accelc.sources.sampling import not_dynamic
+from accelc.sources.layouts import Layout
+from accelc.sources.sampling import Sizes, not_dynamic
 from accelc.workers.runner import RemoteRunner
 from accelc.workers.worker import DeadlineError
 
@@ -54,23 +55,30 @@ def explain_failure(
     options: SourceOptions,
 ) -> AccelcError:  # fmt: skip
     export, layout = unchecked.export, unchecked.layout
-    resized = {
-        str(axis.name): size
-        for item in layout.inputs if item.name in problem.sample.inputs
-        for axis, size in zip(item.axes, problem.sample.inputs[item.name].shape, strict=True) if size != axis.size
-    }  # fmt: skip
-    if resized and first_problem(Export(export.graph, export.signature, export.samples[:2]), options) is None:
-        name, size = next(iter(resized.items()))
-        return not_dynamic(layout, name, f"at size {size}, {problem.text}")
+    sizes = _dynamic_sizes(layout, problem.sample)
+    # If it is right at other sizes, an axis is to blame.
+    for other in dict.fromkeys(tuple(_dynamic_sizes(layout, sample).items()) for sample in export.samples):
+        alike = tuple(sample for sample in export.samples if _dynamic_sizes(layout, sample) == dict(other))
+        if dict(other) != sizes and first_problem(replace(export, samples=alike), options) is None:
+            name = next(name for name, size in other if size != sizes[name])
+            return not_dynamic(layout, name, f"at size {sizes[name]}, {problem.text}")
     try:
         where = _first_divergence(export.graph, problem.sample.inputs, trace(problem.sample.inputs), options)
     except (EngineError, InputError) as error:
         where = f"The search for the first node that diverges failed: {error.message}"
     return CheckError(
-        f"The export does not match {framework}: {problem.text}.\n{where}",
+        f"The export does not match {framework}: {problem.text.rstrip('.')}.\n{where}",
         "Look there for randomness, state kept between calls, or a choice made in Python on a tensor's value. "
         "If the difference is only rounding, raise --tolerance.",
     )
+
+
+def _dynamic_sizes(layout: Layout, sample: Sample) -> Sizes:
+    return {
+        str(axis.name): size
+        for item in layout.inputs if item.name in sample.inputs
+        for axis, size in zip(item.axes, sample.inputs[item.name].shape, strict=True) if axis.varies
+    }  # fmt: skip
 
 
 def _runner(graph: Graph, options: SourceOptions) -> RemoteRunner:

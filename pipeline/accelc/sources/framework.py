@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from accelc.runtime.errors import AccelcError, InputError
+from accelc.runtime.errors import AccelcError, EngineError, InputError
 from accelc.runtime.faults import is_disk_full, message_of
 from accelc.runtime.tensors import Array, Arrays
 from accelc.sources.layouts import Input, Layout
@@ -86,6 +86,8 @@ def model_errors(doing: str, hint: str | None = None) -> Iterator[None]:
     """A user's model, and the framework that reads it, may raise anything."""
     try:
         yield
+    except EngineError as error:  # an ONNX file's framework is an engine
+        raise InputError(f"{doing}: {error.message}", hint) from error
     except AccelcError:
         raise
     except Exception as error:

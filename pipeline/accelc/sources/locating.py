@@ -25,7 +25,7 @@ def locate(model: str | Path, options: SourceOptions) -> Origin:
         if path is not None and not _exists(path):
             raise InputError(f"{option}: {path} does not exist.")
     text = str(model).strip()
-    path = Path(text).expanduser() if text.startswith(("~/", "~\\")) else Path(text)
+    path = Path(text).expanduser() if Path(text).parts[:1] == ("~",) else Path(text)
     builtin = find_builtin(text) if isinstance(model, str) else None
     if builtin:
         require_extra(builtin.extra, builtin.name)

@@ -51,7 +51,7 @@ class InProcess:
 
 class _OpenSource:
     def __init__(self, host: Remote[Host] | InProcess, worker: Worker | None, options: SourceOptions) -> None:
-        self._host, self._worker, self._options = host, worker, options
+        self._host, self.worker, self._options = host, worker, options
         self.info = host.call(Host.info)
         self.exports = tuple(self._checked_export(index) for index in range(host.call(Host.count)))
         for weakness in dict.fromkeys(text for export in self.exports for text in weaknesses(export.samples)):
@@ -62,8 +62,8 @@ class _OpenSource:
         return partial(self._host.call, Host.time, self._host.call(Host.hold, dict(feeds)))
 
     def close(self) -> None:
-        if self._worker:
-            self._worker.close()
+        if self.worker:
+            self.worker.close()
 
     def _checked_export(self, index: int, may_reuse: bool = True) -> Export:
         step(f"Exporting {self.info.name}")

@@ -65,10 +65,15 @@ def convert_function(
     return Conversion(complete_operators(model), frozenset(name for name, _ in named.values()))
 
 
+def frozen(traced: Any) -> Any:
+    """With its variables as constants, and the functions that it calls inlined."""
+    return convert_variables_to_constants_v2(traced, lower_control_flow=False, aggressive_inlining=True)
+
+
 def _inlined(traced: Any) -> tuple[Any, list[str], dict[str, tuple[str, Array]]]:
     """Gives the graph, its outputs, and the variables that it captured by the placeholders that now stand for them."""
-    frozen = convert_variables_to_constants_v2(traced, lower_control_flow=False, aggressive_inlining=True)
-    graph = frozen.graph.as_graph_def(add_shapes=True)
+    function = frozen(traced)
+    graph = function.graph.as_graph_def(add_shapes=True)
     variables = {id(variable.handle): variable for variable in traced.variables}
     inside = {placeholder.op.name: variables.get(id(handle)) for handle, placeholder in traced.graph.captures}
     looped = _read_by_loops(graph)
@@ -84,15 +89,21 @@ def _inlined(traced: Any) -> tuple[Any, list[str], dict[str, tuple[str, Array]]]
             del node.attr["value"]
     # Keras hands grouped convolutions to XLA on the CPU, in calls that tf2onnx cannot read.
     functions = graph.library.function
-    for holder in (*graph.node, *functions, *(node for function in functions for node in function.node_def)):
+    for holder in (*graph.node, *functions, *(node for called in functions for node in called.node_def)):
         for key in set(_KEEPS_FROM_INLINING) & set(holder.attr):
             del holder.attr[key]
-    return graph, [tensor.name for tensor in frozen.outputs], captured
+    return graph, [tensor.name for tensor in function.outputs], captured
 
 
 def _read_by_loops(graph: Any) -> set[str]:
     """tf2onnx makes an LSTM or GRU operator of a loop only if its weights are constants."""
-    return {name for node in graph.node if node.op in ("While", "StatelessWhile") for name in node.input}
+    sources = {node.name: node.input[0] for node in graph.node if node.op == "Identity"}
+    read = set()
+    for name in (name for node in graph.node if node.op in ("While", "StatelessWhile") for name in node.input):
+        while name in sources:
+            name = sources[name]
+        read.add(name)
+    return read
 
 
 def _to_onnx(graph: Any, inputs: list[str], outputs: list[str]) -> ir.Model:

@@ -13,18 +13,10 @@ from accelc.sources.base import SourceOptions
 from accelc.sources.framework import model_errors
 from accelc.sources.sniffing import Kind, weights_only
 from accelc.sources.tensorflow.adapting import adapt_function, adapt_tensorflow
+from accelc.sources.tensorflow.keras2 import UntrustedCodeError, is_from_keras2, load_keras2
 from accelc.sources.tensorflow.model import TensorFlowModel
 from accelc.sources.tensorflow.weights import named_for_keras
 from accelc.spelling import did_you_mean
-
-# Keras 2 saved these settings, which mean nothing at these values, and Keras 3 refuses them.
-_CONVOLUTION_LEFTOVERS = {"groups": 1, "kernel_initializer": ..., "kernel_regularizer": ..., "kernel_constraint": ...}
-_LEFTOVERS: dict[str, dict[str, object]] = {
-    **dict.fromkeys(("DepthwiseConv1D", "DepthwiseConv2D", "SeparableConv1D", "SeparableConv2D"), _CONVOLUTION_LEFTOVERS),
-    **{name: {"groups": 1} for name in ("Conv1DTranspose", "Conv2DTranspose", "Conv3DTranspose")},
-    **{name: {"time_major": False, "implementation": ...} for name in ("GRU", "LSTM", "SimpleRNN")},
-    "MultiHeadAttention": dict.fromkeys(("query_shape", "key_shape", "value_shape"), ...),
-}  # fmt: skip
 
 
 def load_tensorflow_file(
@@ -32,17 +24,14 @@ def load_tensorflow_file(
 ) -> TensorFlowModel:
     if kind is Kind.SAVED_MODEL:
         return _saved_model(path, signature, example, options)
-    hint = "If it has layers of your own, write a function that loads it, and compile that as file.py:name."
+    hint = (
+        "If it has layers of your own, write a function that loads it, and compile that as file.py:name. "
+        "Or save it as a SavedModel with the Keras that made it."
+    )
     with model_errors(f"{path} cannot be loaded", hint):
-        if kind is Kind.HDF5:
-            _require_whole_model(path)
-        upgrades = {name: _upgraded(name) for name in _LEFTOVERS} if kind is Kind.HDF5 else None
         try:
-            with named_for_keras(path, ".h5" if kind is Kind.HDF5 else ".keras") as renamed:
-                model = keras.saving.load_model(renamed, upgrades, compile=False, safe_mode=not options.trust)
-        except (ValueError, TypeError) as error:
-            if "safe_mode" not in str(error):
-                raise
+            model = _hdf5(path, options.trust) if kind is Kind.HDF5 else _keras3(path, ".keras", options.trust)
+        except UntrustedCodeError as error:
             raise InputError(
                 f"{path} has a Lambda layer, whose Python code would run on this machine.",
                 "If you trust its author, pass --trust.",
@@ -50,23 +39,27 @@ def load_tensorflow_file(
     return adapt_tensorflow(model, example, options)
 
 
-def _require_whole_model(path: Path) -> None:
+def _hdf5(path: Path, trust: bool) -> Any:
     try:
-        with h5py.File(path) as file:
-            if "model_config" not in file.attrs:
-                raise weights_only(path)
+        file = h5py.File(path)
     except OSError as error:
         raise InputError(f"{path} is an HDF5 file that is cut off or damaged.", "Download or copy it again.") from error
+    with file:
+        if "model_config" not in file.attrs:
+            raise weights_only(path)
+        if is_from_keras2(file):
+            return load_keras2(file, trust)
+    return _keras3(path, ".h5", trust)
 
 
-def _upgraded(name: str) -> type:
-    layer, leftovers = getattr(keras.layers, name), _LEFTOVERS[name]
-
-    def from_config(config: dict[str, Any]) -> Any:
-        idle = {key for key, value in leftovers.items() if value is ... or config.get(key) == value}
-        return layer.from_config({key: value for key, value in config.items() if key not in idle})
-
-    return type(name, (), {"from_config": staticmethod(from_config)})
+def _keras3(path: Path, suffix: str, trust: bool) -> Any:
+    try:
+        with named_for_keras(path, suffix) as renamed:
+            return keras.saving.load_model(renamed, compile=False, safe_mode=not trust)
+    except (ValueError, TypeError) as error:
+        if "safe_mode" in str(error):
+            raise UntrustedCodeError from error
+        raise
 
 
 def _saved_model(path: Path, signature: str | None, example: object, options: SourceOptions) -> TensorFlowModel:

@@ -30,7 +30,7 @@ class KerasModel(TensorFlowModel):
     version = keras.__version__
 
     def __init__(self, model: Any, forward: Forward, inputs: tuple[Input, ...]) -> None:
-        self.model, self._forward = model, forward
+        self.model, self.forward = model, forward
         self._layers = {layer.name: layer for layer in model._flatten_layers(include_self=False)}
         super().__init__(partial(self.outputs_with, weights={}), inputs, None)
 
@@ -40,7 +40,7 @@ class KerasModel(TensorFlowModel):
         """Computes with `weights` in place of the model's own, and changes none of its state."""
         variables = variables_of(self.model)
         with keras.StatelessScope([(variables[name], weight) for name, weight in weights.items()]):
-            return self._forward(tensors, training)
+            return self.forward(tensors, training)
 
     def fingerprint(self) -> str:
         digest = CodeHash()

@@ -1,5 +1,6 @@
 """A TensorFlow computation, with named tensors in and out."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,7 @@ from accelc.sources.code_hash import CodeHash
 from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run, model_errors
 from accelc.sources.generating import plain_inputs
 from accelc.sources.layouts import Input, Layout
-from accelc.sources.tensorflow.converting import convert_function
+from accelc.sources.tensorflow.converting import convert_function, frozen
 
 Outputs = Callable[[Mapping[str, Any]], dict[str, Any]]
 
@@ -43,11 +44,24 @@ class TensorFlowModel(FrameworkModel):
             yield self._run
 
     def trace(self, feeds: Arrays) -> list[ModuleCall]:
-        return []  # a function has no modules
+        """A name scope counts as a module, whose result is that of its last operator."""
+        given = [tf.constant(feeds[item.name]) for item in self.inputs]
+        names = [item.name for item in self.inputs]
+        traced = tf.function(lambda *tensors: self.outputs(dict(zip(names, tensors, strict=True))))
+        function = frozen(traced.get_concrete_function(*given))
+        results = {
+            _scope(operator.name): operator.outputs[0] for operator in function.graph.get_operations()
+            if operator.inputs and operator.outputs and operator.outputs[0].dtype.is_floating
+            and operator.type != "Identity"
+        }  # fmt: skip
+        arrays = function.prune(function.inputs, list(results.values()))(*given)
+        return [ModuleCall(scope, [], [array.numpy()]) for scope, array in zip(results, arrays, strict=True)]
 
     def _run(self, feeds: Arrays) -> dict[str, Array]:
         return {name: np.asarray(tensor) for name, tensor in self._compiled(dict(feeds)).items()}
 
 
 def _scope(node_name: str) -> str:
-    return node_name.rpartition("/")[0]
+    """Without the calls that wrap a saved function. An operator outside any scope stands for itself."""
+    *scopes, operator = [part for part in node_name.split("/") if "PartitionedCall" not in part] or [""]
+    return "/".join(scopes) or re.sub(r"__\d+$|:\d+$", "", operator)  # tf2onnx numbers the nodes that it adds

@@ -1,0 +1,116 @@
+"""Tiny Transformers models in folders stand in for the hub's, which are built by the same code."""
+
+import json
+import urllib.error
+from pathlib import Path
+
+import numpy as np
+import pytest
+import skimage.data
+from PIL import Image
+
+from accelc import InputError, UnavailableError
+from accelc.graph.rewrites import rewrite
+from accelc.sources.base import Export, SourceOptions
+from accelc.sources.checking import first_problem
+from accelc.sources.data import read_inputs
+
+pytestmark = pytest.mark.xdist_group("sources-pytorch")
+
+SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+
+
+def saved(kind, **settings):
+    import transformers
+
+    kind = getattr(transformers, kind)
+    kind(kind.config_class(**SMALL, **settings)).save_pretrained("model")
+    return "hf:model"
+
+
+def shapes(source):
+    return source.exports[0].signature.shapes
+
+
+def test_a_text_encoder_gets_tokens_and_a_mask_that_vary_together(opened):
+    source = opened(saved("BertForSequenceClassification", vocab_size=50), dynamic=("input_ids:1=2..32",))
+    assert shapes(source) == dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, "sequence"))
+    assert not all(sample.inputs["attention_mask"].all() for sample in source.exports[0].samples)
+
+
+def test_transformer_fusions_fuse_and_keep_the_result(opened, tmp_path):
+    (export,) = opened(saved("BertModel", vocab_size=50)).exports
+    fused = rewrite(export.graph, ("fold", "transformer-fusions"), tmp_path)
+    assert {"Attention", "MultiHeadAttention"} & fused.operators.keys()
+    assert first_problem(Export(fused, export.signature, export.samples), SourceOptions()) is None
+
+
+def test_an_image_classifier_brings_its_size_classes_and_preprocessing(opened):
+    model = saved("ViTForImageClassification", image_size=32, id2label={0: "cat", 1: "dog"})
+    Path("model/preprocessor_config.json").write_text('{"image_mean": [0.1], "image_std": [0.2], "size": 32}')
+    source = opened(model)
+    assert shapes(source) == {"pixel_values": (1, 3, 32, 32)}
+    assert (source.info.classes, source.info.preprocessing["std"]) == (("cat", "dog"), [0.2])
+
+
+def test_a_detector_keeps_its_head(opened):
+    source = opened(saved("YolosForObjectDetection", image_size=[32, 32], patch_size=32, num_detection_tokens=5))
+    assert shapes(source) == {"pixel_values": (1, 3, 480, 640)}
+    assert [spec.name for spec in source.exports[0].signature.outputs[:2]] == ["logits", "pred_boxes"]
+
+
+def test_a_speech_encoder_gets_two_seconds_of_sound(opened):
+    source = opened(saved("Wav2Vec2ForCTC", conv_dim=[8], conv_stride=[400], conv_kernel=[10]))
+    assert shapes(source) == {"input_values": (1, 32000)}
+
+
+def test_remote_code_needs_trust(opened):
+    Path("model").mkdir()
+    Path("model/code.py").write_text("open('ran', 'w')")
+    Path("model/config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}))
+    with pytest.raises(InputError, match=r"Python code of its own.*\n.*--trust"):
+        opened("hf:model")
+    assert not Path("ran").exists()
+
+
+@pytest.fixture
+def no_network(monkeypatch, tmp_path):
+    import torch
+    from huggingface_hub import constants
+
+    def unreachable(*_, **__):
+        raise urllib.error.URLError("Name or service not known")
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    monkeypatch.setattr(torch.hub, "download_url_to_file", unreachable)
+
+
+@pytest.mark.parametrize("model", ["resnet18", "timm:test_resnet", "torchvision:squeezenet1_1", "hf:acme/encoder"])
+def test_without_a_network_the_error_names_random_weights(opened, no_network, model):
+    with pytest.raises(UnavailableError, match=r"cannot be downloaded.*\n.*--random-weights"):
+        opened(model)
+
+
+@pytest.mark.filterwarnings("error::accelc.AccelcWarning")
+def test_random_weights_need_no_network_and_give_outputs_that_depend_on_the_input(opened, no_network):
+    source = opened("timm:test_resnet", random_weights=True)
+    assert source.info.random_weights
+    assert shapes(source) == {"x": (1, 3, 160, 160)}
+
+
+@pytest.mark.parametrize(("model", "meant"), [("timm:resnet_18", "resnet18"), ("torchvision:alexnt", "alexnet")])
+def test_a_misspelt_name_gets_a_suggestion(opened, model, meant):
+    with pytest.raises(InputError, match=f"has no model.*\n.*{meant}"):
+        opened(model)
+
+
+def test_a_photograph_is_prepared_as_torchvision_itself_prepares_it(opened, no_network):
+    from torchvision.models import SqueezeNet1_1_Weights
+
+    Image.fromarray(skimage.data.chelsea()).save("cat.png")
+    source = opened("torchvision:squeezenet1_1", random_weights=True)
+    (pixels,) = read_inputs(Path("cat.png"), source.exports[0].signature.inputs, source.info.preprocessing).values()
+    np.testing.assert_allclose(pixels[0], SqueezeNet1_1_Weights.DEFAULT.transforms()(Image.open("cat.png")), atol=1e-5)
+    assert source.info.classes[281] == "tabby"
