@@ -2,13 +2,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from target_options import installed
 
 from accelc.graph.store import save_graph
 from accelc.measure import peak
 from accelc.measure.flops import Work, graph_work
 from accelc.targets.registry import parse_target
 from accelc.targets.survey import survey
+from target_options import installed
 
 
 def work_of(signature, body, folder, shapes=None):

@@ -1,93 +1,126 @@
-"""Who takes part in a bench."""
+"""Who takes part in a race."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from typing import NoReturn
 
+from accelc.bench.cases import Stored
+from accelc.bench.results import Role
+from accelc.bench.stands import own_cpu
 from accelc.bench.subjects import Subject
 from accelc.engines.base import Candidate
 from accelc.files import files_in
 from accelc.measure.arena import Arena, Entrant, Entry
-from accelc.runtime.errors import UnavailableError
-from accelc.runtime.manifest import Manifest, Variant, verify_files
-from accelc.targets.base import Obstacle, Survey
+from accelc.measure.resources import forget_peak_memory, peak_memory
+from accelc.measure.timing import Timer
+from accelc.runtime.devices import Device, cpu_device
+from accelc.runtime.errors import AccelcError, UnavailableError
+from accelc.runtime.manifest import Variant, verify_files
+from accelc.targets.base import Survey
 from accelc.tuning.lanes import Lane, lanes_of
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import TuningOptions
 from accelc.tuning.trials import Trials
 
 
+@dataclass(frozen=True)
+class Running:
+    """A competitor that is ready to be timed."""
+
+    timer: Timer
+    peak_memory: Callable[[], int | None]
+    entrant: Entrant | None = None
+    """None for a framework, which is the reference."""
+
+
 @dataclass(eq=False)
 class Competitor:
     target: str
-    device: str | None
     engine: str
     provider: str
     label: str
-    start: Callable[[], Entrant]
+    role: Role
+    start: Callable[[], Running]
+    device: Device | None
+    survey: Survey
     precision: str = "fp32"
-    default: "Competitor | None" = None
 
 
-def competitors(
-    subject: Subject, survey: Survey, trials: Trials, logs: Logs, options: TuningOptions
-) -> list[Competitor]:
-    """For a model, each engine's default and its best from the logs; for an artifact, the default and its variants."""
+def framework_on_cpu(subject: Subject) -> Competitor:
+    def start() -> Running:
+        if isinstance(source := subject.source, AccelcError):
+            raise source
+        worker, timer = source.worker, source.timer(subject.feeds)
+        if worker is None or not worker.call(forget_peak_memory):  # the peak would be that of the export
+            return Running(timer, lambda: None)
+        return Running(timer, partial(worker.call, peak_memory))
 
-    def of(lane: Lane, candidate: Candidate) -> Competitor:
+    info = subject.model if isinstance(subject.source, AccelcError) else subject.source.info
+    device = replace(cpu_device(), versions={info.framework: info.framework_version})
+    return Competitor("cpu", info.framework, "cpu", "source", "framework", start, device, own_cpu())
+
+
+def engines(subject: Subject, survey: Survey, trials: Trials, logs: Logs, options: TuningOptions) -> list[Competitor]:
+    """The target's default, then an artifact's variants, or else each engine's default and its best in the logs."""
+
+    def of(lane: Lane, candidate: Candidate, role: Role) -> Competitor:
         return Competitor(
-            candidate.target, lane.backend.device.label, candidate.engine, candidate.provider, lane.label(candidate),
-            lambda: trials.start(lane, candidate).entrant,
+            candidate.target, candidate.engine, candidate.provider, lane.label(candidate), role,
+            lambda: _running(trials.start(lane, candidate).entrant), lane.backend.device, survey,
         )  # fmt: skip
 
-    lanes = lanes_of(survey, subject.export)
-    field = [of(lane, lane.space.default) for lane in lanes[:1]]
-    if subject.manifest is not None and subject.folder is not None:
-        for variant in subject.manifest.variants:
-            if lanes and (variant.target, variant.shapes) == (survey.target.name, subject.export.signature.shapes):
-                start = partial(_start_variant, subject.folder, subject.manifest, variant, survey, trials.arena)
-                field.append(
-                    Competitor(
-                        variant.target,
-                        variant.device,
-                        variant.engine,
-                        variant.provider,
-                        "artifact",
-                        start,
-                        variant.precision,
-                    )
-                )
-    else:
-        for lane in lanes:
-            if options.admits(lane.key.engine, lane.key.provider):
-                best = max(logs.trials(lane.key), key=lambda record: record.speedup or 0.0, default=None)
-                field += [of(lane, lane.space.default)] if lane is not lanes[0] else []
-                field += (
-                    [of(lane, best.candidate)] if best and best.speedup and best.candidate != lane.space.default else []
-                )
-    for competitor in field:
-        competitor.default = field[0]
-    return field + [
-        Competitor(survey.target.name, None, route.engine, route.provider, "default", partial(_blocked, obstacle))
-        for obstacle in survey.obstacles
-        if options.admits((route := obstacle.route).engine, route.provider) and not (lanes and subject.manifest)
-    ]
+    lanes, stored = lanes_of(survey, subject.export), subject.case.stored
+    found = [of(lane, lane.space.default, "default") for lane in lanes[:1]]
+    if lanes and stored:
+        return [*found, *_variants(stored, survey, trials.arena, options)]
+    for lane in lanes:
+        if options.admits(lane.key.engine, lane.key.provider):
+            if lane is not lanes[0]:
+                found.append(of(lane, lane.space.default, "default"))
+            best = max(logs.trials(lane.key), key=lambda record: record.speedup or 0.0, default=None)
+            if best and best.speedup and best.candidate != lane.space.default:
+                found.append(of(lane, best.candidate, "tuned"))
+    for obstacle in survey.obstacles:
+        if options.admits((route := obstacle.route).engine, route.provider):
+            start = partial(_refuse, UnavailableError(obstacle.reason, obstacle.hint))
+            names = survey.target.name, route.engine, route.provider
+            found.append(Competitor(*names, "default", "default", start, None, survey))
+    return found
 
 
-def _start_variant(folder: Path, manifest: Manifest, variant: Variant, survey: Survey, arena: Arena) -> Entrant:
-    hint = "`accelc tune` tunes it here."
-    if variant.tuned_on is None:
-        raise UnavailableError("This variant is only prepared.", hint)
-    for backend in survey.backends:
-        if (backend.route.engine, backend.route.provider) == (variant.engine, variant.provider):
-            if changes := backend.device.changes_since(variant.tuned_on):
-                raise UnavailableError(f"Since this variant was tuned: {'; '.join(changes)}.", hint)
-            plan = variant.plan(backend.device)
-            verify_files(folder, manifest, plan.needs)
-            return arena.admit(Entry(plan, files_in(folder, manifest, plan.needs), backend.interpreter, backend.device))
-    raise UnavailableError(f"The {variant.engine} engine is not available here.", hint)
+def _variants(stored: Stored, survey: Survey, arena: Arena, options: TuningOptions) -> Iterator[Competitor]:
+    manifest = stored.manifest
+    for variant in manifest.variants:
+        is_wanted = variant.target == survey.target.name and options.admits(variant.engine, variant.provider)
+        if is_wanted and manifest.export_of(variant) is manifest.exports[stored.index]:
+            yield _variant(stored, variant, survey, arena)
 
 
-def _blocked(obstacle: Obstacle) -> Entrant:
-    raise UnavailableError(obstacle.reason, obstacle.hint)
+def _variant(stored: Stored, variant: Variant, survey: Survey, arena: Arena) -> Competitor:
+    route = (variant.engine, variant.provider)
+    backend = next((item for item in survey.backends if (item.route.engine, item.route.provider) == route), None)
+
+    def start() -> Running:
+        hint = "`accelc tune` tunes it here."
+        if variant.tuned_on is None:
+            raise UnavailableError("This variant is only prepared.", hint)
+        if backend is None:
+            raise UnavailableError(f"The {variant.engine} engine is not available here.", hint)
+        if changes := backend.device.changes_since(variant.tuned_on):
+            raise UnavailableError(f"Since this variant was tuned: {'; '.join(changes)}.", hint)
+        plan = variant.plan(backend.device)
+        verify_files(stored.folder, stored.manifest, plan.needs)
+        files = files_in(stored.folder, stored.manifest, plan.needs)
+        return _running(arena.admit(Entry(plan, files, backend.interpreter, backend.device)))
+
+    device = backend and backend.device
+    return Competitor(variant.target, *route, "artifact", "artifact", start, device, survey, variant.precision)
+
+
+def _running(entrant: Entrant) -> Running:
+    return Running(entrant.time, lambda: entrant.arena.runner(entrant).worker.call(peak_memory), entrant)
+
+
+def _refuse(error: AccelcError) -> NoReturn:
+    raise error

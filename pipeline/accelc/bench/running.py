@@ -1,108 +1,164 @@
-"""Runs the races of a bench."""
+"""Runs the cases of a bench on each machine, and saves their rows as they finish."""
 
+import logging
+import re
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 
-from accelc import progress
-from accelc.bench.competitors import Competitor, competitors
-from accelc.bench.results import Row
-from accelc.bench.subjects import Subject, from_artifact, from_model
+from accelc import __version__
+from accelc.bench import competitors
+from accelc.bench.cases import Case
+from accelc.bench.racing import race
+from accelc.bench.results import MODES, Row, now
+from accelc.bench.saving import ResultFile
+from accelc.bench.stands import Stand, own_cpu
+from accelc.bench.subjects import Subject, open_subject
+from accelc.bench.suites import Room
+from accelc.files import short_hash
 from accelc.measure import outcomes
-from accelc.measure.arena import Arena, Entrant
 from accelc.measure.machine import Machine, this_machine
-from accelc.measure.timing import Race, Timer
-from accelc.runtime.errors import AccelcError
-from accelc.runtime.manifest import MANIFEST, Outcome, read_manifest
+from accelc.runtime.errors import AccelcError, CheckError, InputError, UnavailableError
 from accelc.selection import look_for
 from accelc.sites import Site
-from accelc.sources.base import SourceOptions
+from accelc.sources.limits import memory_bytes
+from accelc.targets.base import Survey
 from accelc.tuning.builds import Builder
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import TuningOptions
+from accelc.tuning.steps import arena_for, other_graphs
 from accelc.tuning.trials import Trials
 
-_ROUNDS = 9
-_FRAMEWORK = "framework"
+logger = logging.getLogger(__name__)
+
+_FRAMEWORKS = ("torch", "keras", "tensorflow", "tensorflow-cpu", "transformers", "timm")
+_OUT_OF_MEMORY = re.compile(r"memory|allocate|\bOOM\b", re.IGNORECASE)
 
 
-def bench(
-    name: str, targets: Sequence[str], source_options: SourceOptions, options: TuningOptions, site: Site
-) -> Iterator[list[Row]]:
-    """Yields the rows for each set of shapes, the source framework's first."""
-    manifest = read_manifest(Path(name)) if (Path(name) / MANIFEST).exists() else None
-    if manifest and not targets:
-        targets = [variant.target for variant in manifest.variants]
-    look_for(targets, options, site)  # refuses bad names before the model is loaded
-    logs = Logs(options.logs, options.fresh)
-    with ExitStack() as stack:
-        workspace = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="accelc-")))
-        if manifest:
-            subjects = from_artifact(Path(name), manifest, source_options, stack)
+class Bench:
+    def __init__(self, targets: Sequence[str], options: TuningOptions, site: Site) -> None:
+        self._targets = tuple(targets)
+        self._options = options
+        self._site = site
+        self._logs = Logs(options.logs, options.fresh)
+        self._stands = {
+            stand.machine: stand for stand in site.on_each_machine(lambda own, machine: Stand(own, machine, options))
+        }
+        self._is_local = this_machine() in self._stands
+        self._home = self._stands.get(this_machine()) or Stand(Site(), this_machine(), options)
+        self._opened: set[str] = set()
+        if targets and self._home.site is not site:
+            look_for(targets, options, site)  # refuses a target that no machine has
+
+    def room(self) -> Room:
+        peaks = [stand.peak(found) for stand in self._stands.values() for found in stand.surveys(self._targets)]
+        cpu = self._home.peak(own_cpu())
+        if cpu is None:
+            raise UnavailableError("Without the CPU's peak, the suite cannot be sized.", "Give a size with --batch.")
+        return Room(memory_bytes(), cpu.gflops, max(peak.gflops for peak in (cpu, *peaks) if peak))
+
+    def identity(self, case: Case) -> str:
+        options = self._options
+        chosen = self._targets, options.engine, options.provider, options.fresh, options.trial_timeout
+        return short_hash(repr((replace(case, stored=None), case.stored and case.stored.index, chosen)))
+
+    def run(self, case: Case, file: ResultFile) -> list[Row]:
+        """The source framework's row comes first."""
+        stands = [self._home, *(stand for stand in self._stands.values() if stand is not self._home)]
+        blanks = {stand.machine: self._blank(case, stand) for stand in stands}
+        rows = {machine: file.finished_rows(row.case, machine, row.setup) for machine, row in blanks.items()}
+        if waiting := [stand for stand in stands if not rows[stand.machine]]:
+            with ExitStack() as stack:
+                try:
+                    subject = open_subject(case, stack)
+                except (AccelcError, MemoryError) as error:
+                    rows |= {stand.machine: self._unopened(case, error, stand, blanks) for stand in waiting}
+                    file.add([row for stand in waiting for row in rows[stand.machine]])
+                else:
+                    self._opened.add(case.model)
+                    rows |= self._race_all(subject, {stand.machine: blanks[stand.machine] for stand in waiting}, file)
         else:
-            subjects = from_model(name, source_options, stack)
-        for subject in subjects:
-            builder = Builder(subject.export.graph, workspace, logs, options)
-            races = site.on_each_machine(partial(_on_machine, subject, targets, builder, logs, options))
-            if all(row.machine != this_machine() for rows in races for row in rows):
-                races.insert(0, _race(subject, [], Arena((), 0, 0), this_machine()))
-            yield sorted((row for rows in races for row in rows), key=lambda row: row.outcome.label != "source")
+            self._opened.add(case.model)
+            logger.info(f"{case.name}, {MODES[case.mode]}: taken from {file.path}. --again measures it anew.")
+        return [row for own in rows.values() for row in own]
 
+    def _race_all(self, subject: Subject, blanks: dict[Machine, Row], file: ResultFile) -> dict[Machine, list[Row]]:
+        rows: dict[Machine, list[Row]] = {}
+        with tempfile.TemporaryDirectory(prefix="accelc-") as workspace:
+            export = subject.export
+            builder = Builder(export.graph, Path(workspace), self._logs, self._options, other_graphs(export))
 
-def _on_machine(
-    subject: Subject, targets: Sequence[str], builder: Builder, logs: Logs, options: TuningOptions,
-    site: Site, machine: Machine,
-) -> list[Row]:  # fmt: skip
-    with Arena(subject.export.samples, subject.tolerance, options.trial_timeout) as arena:
-        trials, surveys = Trials(builder, arena), look_for(targets, options, site)
-        field = [entry for survey in surveys for entry in competitors(subject, survey, trials, logs, options)]
-        return _race(subject, field, arena, machine)
+            def on_machine(stand: Stand) -> None:
+                if stand.machine in blanks:
+                    rows[stand.machine] = self._race(subject, builder, stand, blanks[stand.machine])
+                    file.add(rows[stand.machine])
 
+            if not self._is_local:
+                on_machine(self._home)
+            self._site.on_each_machine(lambda _, machine: on_machine(self._stands[machine]))
+        return rows
 
-def _race(subject: Subject, field: list[Competitor], arena: Arena, machine: Machine) -> list[Row]:
-    """The framework takes part only on the machine where it is loaded."""
-    at_home = machine == this_machine()
-    entrants: dict[Competitor, Entrant] = {}
-    timers: dict[Competitor | str, Timer] = {}
-    race = Race(timers)
-    for competitor in field:
-        progress.step(f"{subject.model.name}: checking {competitor.engine} ({competitor.label}) on {competitor.target}")
-        try:
-            entrants[competitor] = competitor.start()
-            timers[competitor] = entrants[competitor].time
-        except AccelcError as error:
-            race.disqualify(competitor, error)
-    if isinstance(subject.framework, AccelcError):
-        race.disqualify(_FRAMEWORK, subject.framework)
-    elif at_home:
-        timers[_FRAMEWORK] = subject.framework
-    progress.step(f"{subject.model.name}: timing {_ROUNDS} alternating rounds")
-    race.run(_ROUNDS)
-    for competitor, entrant in entrants.items():
-        try:
-            if competitor in race.rounds:
-                arena.check_again(entrant)
-        except AccelcError as error:
-            race.disqualify(competitor, error)
+    def _race(self, subject: Subject, builder: Builder, stand: Stand, blank: Row) -> list[Row]:
+        """The framework takes part only on the machine where it is loaded."""
+        model, surveys = subject.model, self._surveys(subject.case, stand)
+        field = [competitors.framework_on_cpu(subject)] if stand.is_here else []
+        blank = replace(
+            blank, model=model.name, batch=subject.batch, shapes=subject.shapes, recipe=subject.recipe, date=now(),
+            random_weights=model.random_weights, generated_inputs=model.generated_inputs,
+        )  # fmt: skip
+        with arena_for(subject.export, subject.tolerance, self._options.trial_timeout) as arena:
+            enter = partial(competitors.engines, trials=Trials(builder, arena), logs=self._logs, options=self._options)
+            field += [competitor for survey in surveys for competitor in enter(subject, survey)]
+            return race(subject, field, stand, blank)
 
-    def outcome(competitor: Competitor) -> Outcome:
-        if competitor in race.failures:
-            return outcomes.stopped(competitor.engine, competitor.provider, competitor.label, race.failures[competitor])
-        default = race.rounds.get(competitor.default) if competitor.default else None
-        rounds, framework = race.rounds[competitor], race.rounds.get(_FRAMEWORK)
-        return outcomes.finished(entrants[competitor], competitor.label, rounds, framework, default)
+    def _named(self, case: Case) -> tuple[str, ...]:
+        own = [variant.target for variant in case.stored.manifest.variants] if case.stored else []
+        return self._targets or tuple(dict.fromkeys(own))
 
-    def row(target: str, device: str | None, precision: str, outcome: Outcome) -> Row:
-        model, shapes = subject.model, subject.export.signature.shapes
+    def _surveys(self, case: Case, stand: Stand) -> list[Survey]:
+        return stand.surveys(self._named(case)) if stand.machine in self._stands else []
+
+    def _blank(self, case: Case, stand: Stand) -> Row:
+        devices = [backend.device for survey in self._surveys(case, stand) for backend in survey.backends]
+        files = [_stamp(path) for path in (*case.files(), *([] if case.stored else [self._options.logs]))]
+        setup = short_hash(repr((__version__, stand.machine, devices, files, _framework_versions())))
         return Row(
-            model.name, machine, target, device, precision, "infer", subject.batch, shapes,
-            model.random_weights, model.generated_inputs, outcome,
+            "", "", "failed", model=case.name, mode=case.mode, batch=case.batch or 0, target="cpu", precision="fp32",
+            machine=stand.machine, workload=case.workload, scaled=case.scaled, date=now(),
+            case=self.identity(case), setup=setup,
         )  # fmt: skip
 
-    rows = [row(entry.target, entry.device, entry.precision, outcome(entry)) for entry in field]
-    if at_home:
-        result = race.failures.get(_FRAMEWORK) or race.rounds[_FRAMEWORK]
-        rows.insert(0, row("cpu", machine.cpu, "fp32", outcomes.of_framework(subject.model.framework, result)))
-    return rows
+    def _unopened(
+        self, case: Case, cause: AccelcError | MemoryError, stand: Stand, blanks: dict[Machine, Row]
+    ) -> list[Row]:
+        """Running out of memory is a finding. A model of the user's that never opens is their mistake."""
+        error = cause if isinstance(cause, AccelcError) else InputError(f"Out of memory. {cause}")
+        is_finding = case.in_suite or case.model in self._opened or _OUT_OF_MEMORY.search(error.message)
+        if case.stored or (isinstance(error, InputError | UnavailableError) and not is_finding):
+            raise error
+        outcome = outcomes.stopped("framework", "cpu", "source", error)
+        row = replace(blanks[stand.machine], **vars(outcome))
+        row = replace(row, status="wrong") if isinstance(error, CheckError) else row
+        rows = [replace(row, role="framework", device=stand.machine.cpu)] if stand.is_here else []
+        for survey in self._surveys(case, stand):
+            default, device = survey.target.untuned, next((item.device.label for item in survey.backends), None)
+            names = {"engine": default.engine, "provider": default.provider, "label": "default"}
+            rows.append(replace(row, target=default.target, device=device, **names))  # type: ignore[arg-type]
+        return rows
+
+
+def _stamp(path: Path) -> list[tuple[int, int]]:
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    return [(file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file() and file.name != ".lock"]
+
+
+def _framework_versions() -> list[str]:
+    versions = []
+    for package in _FRAMEWORKS:
+        with suppress(metadata.PackageNotFoundError):
+            versions.append(metadata.version(package))
+    return versions

@@ -1,73 +1,102 @@
 """What is timed: one export of a model, from its source or from an artifact."""
 
+import warnings
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from accelc.artifact.exports import read_export
-from accelc.measure.timing import Timer
-from accelc.runtime.errors import AccelcError, InputError, UnavailableError
-from accelc.runtime.manifest import Manifest, ModelInfo
+from accelc.bench.cases import Case, Stored, batch_size
+from accelc.measure.flops import Work, graph_work
+from accelc.runtime.errors import AccelcError, AccelcWarning, EngineError, UnavailableError
+from accelc.runtime.faults import engine_errors
+from accelc.runtime.manifest import ModelInfo
+from accelc.runtime.tensors import Arrays, Sample, Shape
 from accelc.sources.base import Export, Source, SourceOptions
+from accelc.sources.opening import open_source
+from accelc.training.exports import StepExport
+from accelc.training.options import TrainingOptions
+from accelc.training.source import open_training
 
 
 @dataclass(frozen=True)
 class Subject:
-    """One export of a model, and the artifact that it came from, if any."""
-
+    case: Case
     model: ModelInfo
     export: Export
-    framework: Timer | AccelcError
+    source: Source | AccelcError
     tolerance: float
-    folder: Path | None = None
-    manifest: Manifest | None = None
+
+    @property
+    def feeds(self) -> Arrays:
+        return self.export.samples[0].inputs
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {spec.name: self.feeds[spec.name].shape for spec in self.export.signature.inputs}
 
     @property
     def batch(self) -> int:
-        return _batch_size(self.export)
+        return batch_size({name: self.feeds[name] for name in self.shapes})
+
+    @property
+    def recipe(self) -> str | None:
+        if not isinstance(self.export, StepExport):
+            return None
+        return f"{self.export.training.recipe.optimizer}, {self.export.training.recipe.loss} loss"
+
+    @cached_property
+    def work(self) -> Work | None:
+        try:
+            with engine_errors(f"The operations of {self.model.name} cannot be counted"):
+                return graph_work(self.export.graph, {name: array.shape for name, array in self.feeds.items()})
+        except EngineError as error:
+            warnings.warn(error.message, AccelcWarning, stacklevel=2)
+            return None
 
 
-def from_model(name: str, options: SourceOptions, stack: ExitStack) -> list[Subject]:
-    source = _open(name, options, stack)
-    return [
-        Subject(source.info, export, source.timer(export.samples[0].inputs), options.tolerance)
-        for export in source.exports
-    ]
+def open_subject(case: Case, stack: ExitStack) -> Subject:
+    if case.stored:
+        return _of_artifact(case, case.stored, stack)
+    options = replace(case.options, batch=(case.batch,)) if case.batch else case.options
+    source = _open(case.model, options, case.training if case.mode == "train" else None, stack)
+    return Subject(case, source.info, source.exports[0], source, options.tolerance)
 
 
-def from_artifact(folder: Path, manifest: Manifest, options: SourceOptions, stack: ExitStack) -> list[Subject]:
-    exports = [read_export(folder, manifest, stored) for stored in manifest.exports]
-    sizes = [_batch_size(export) for export in exports]
-    if missing := [size for size in options.batch if size not in sizes]:
-        raise InputError(
-            f"{folder} has no samples of batch size {missing[0]}; it has {', '.join(map(str, sizes))}.",
-            f"Compile the model again with --batch {missing[0]}.",
-        )
-    source = _source_of(manifest.model, stack)
+def _of_artifact(case: Case, stored: Stored, stack: ExitStack) -> Subject:
+    manifest = stored.manifest
+    export = read_export(stored.folder, manifest, manifest.exports[stored.index])
+    if export.signature.is_dynamic and case.batch not in (None, batch_size(export.samples[0].inputs)):
+        export = replace(export, samples=(_repeated(export.samples[0], case.batch or 1), *export.samples))
     tolerance = max(variant.tolerance for variant in manifest.variants)
-    subjects = []
-    for export, size in zip(exports, sizes, strict=True):
-        if size in options.batch or not options.batch:
-            framework = source if isinstance(source, AccelcError) else source.timer(export.samples[0].inputs)
-            subjects.append(Subject(manifest.model, export, framework, tolerance, folder, manifest))
-    return subjects
+    return Subject(case, manifest.model, export, _source_of(manifest.model, export, stack), tolerance)
 
 
-def _source_of(model: ModelInfo, stack: ExitStack) -> Source | AccelcError:
+def _repeated(sample: Sample, rows: int) -> Sample:
+    def resized(arrays: Arrays) -> dict[str, np.ndarray]:
+        return {name: array.take(range(rows), axis=0, mode="wrap") for name, array in arrays.items()}
+
+    return Sample(resized(sample.inputs), resized(sample.outputs))
+
+
+def _source_of(model: ModelInfo, export: Export, stack: ExitStack) -> Source | AccelcError:
     """An artifact names only models that need no file and run none of the user's code."""
-    if model.spec is None or Path(model.spec.partition(":")[0]).suffix or Path(model.spec).exists():
+    if model.spec is None or Path(model.spec.partition(":")[0]).suffix or Path(model.spec).is_file():
         return UnavailableError("An artifact does not hold its source model.", "Bench the model itself to time it.")
+    options, training = SourceOptions(random_weights=model.random_weights), None
+    if isinstance(export, StepExport):
+        own = [spec for spec in export.signature.inputs if spec != export.training.criterion.labels]
+        options = replace(options, shapes=tuple(f"{spec.name}={'x'.join(map(str, spec.shape))}" for spec in own))
+        training = TrainingOptions.of(export.training.recipe)
     try:
-        return _open(model.spec, SourceOptions(random_weights=model.random_weights), stack)
+        return _open(model.spec, options, training, stack)
     except AccelcError as error:
         return UnavailableError(error.message)
 
 
-def _open(name: str, options: SourceOptions, stack: ExitStack) -> Source:
-    from accelc.sources.opening import open_source
-
-    return stack.enter_context(closing(open_source(name, None, options)))
-
-
-def _batch_size(export: Export) -> int:
-    return next((len(array) for array in export.samples[0].inputs.values() if array.ndim), 1)
+def _open(name: str, options: SourceOptions, training: TrainingOptions | None, stack: ExitStack) -> Source:
+    source = open_training(name, None, options, training) if training else open_source(name, None, options)
+    return stack.enter_context(closing(source))

@@ -1,6 +1,5 @@
 """`accelc bench`."""
 
-import json
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -8,19 +7,22 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from accelc.cli import options
-from accelc.cli.output import print_beside_progress, print_json, reporting
-from accelc.runtime.errors import CheckError, InputError
-
-_DEFAULT_MODELS = ("resnet18", "mlp")
+from accelc.cli.output import console, print_beside_progress, print_json, reporting
+from accelc.runtime.errors import CheckError
 
 
 def bench(
-    models: Annotated[
-        list[str] | None, Argument(metavar="[MODEL|ARTIFACT]...", show_default=" ".join(_DEFAULT_MODELS))
-    ] = None,
+    models: Annotated[list[str] | None, Argument(metavar="[MODEL|ARTIFACT]...", show_default="the quick suite")] = None,
     targets: options.Targets = None,
-    out: Annotated[Path | None, Option("--out", "-o", help="A JSON file for the results.")] = None,
-    mode: Annotated[str, Option(help="Only infer so far.")] = "infer",
+    out: Annotated[
+        Path | None,
+        Option("--out", "-o", help="The result file, to start or resume.", show_default="in bench_results/"),
+    ] = None,
+    mode: Annotated[list[str] | None, Option(metavar="infer,train", help="What to time.")] = None,
+    batch: options.Batch = None,
+    precision: Annotated[list[str] | None, Option(metavar="fp32,fp16,int8", help="Precisions that compete.")] = None,
+    suite: Annotated[str | None, Option(help="quick, or classic: the workloads that users quote.")] = None,
+    again: Annotated[bool, Option("--again", help="Measure what the result file already has.")] = False,
     engine: options.Engine = None,
     provider: options.Provider = None,
     trial_timeout: options.TrialTimeout = "10m",
@@ -30,9 +32,15 @@ def bench(
     random_weights: options.RandomWeights = False,
     trust: options.Trust = False,
     shapes: options.Shapes = None,
-    batch: options.Batch = None,
     inputs: options.Inputs = None,
     tolerance: options.Tolerance = None,
+    loss: options.Loss = None,
+    optimizer: options.Optimizer = None,
+    lr: options.Lr = None,
+    momentum: options.Momentum = None,
+    weight_decay: options.WeightDecay = None,
+    freeze: options.Freeze = None,
+    clip: options.Clip = None,
     fleet: options.Fleet = None,
     credentials: options.Credentials = None,
     as_json: options.Json = False,
@@ -40,35 +48,42 @@ def bench(
 ) -> None:
     """Time models or artifacts on each target, beside their framework."""
     with reporting(verbose, as_json), ExitStack() as stack:
-        from accelc.bench.results import Row, results_document
-        from accelc.bench.running import bench as run_bench
-        from accelc.files import atomic_write
-        from accelc.reports.terminal import bench_report
+        from accelc.bench.cases import PRECISIONS, Matrix, choices
+        from accelc.bench.results import MODES, Results, results_document
+        from accelc.bench.running import Bench
+        from accelc.bench.saving import default_path, result_file
+        from accelc.bench.suites import suite_for
+        from accelc.files import short_hash
+        from accelc.measure.machine import this_machine
+        from accelc.reports.bench import closing_report, race_report
         from accelc.sites import open_site
         from accelc.sources.base import SourceOptions
         from accelc.sources.shapes import parse_batch
+        from accelc.training.options import TrainingOptions
         from accelc.tuning.options import tuning_options
 
-        if mode.lower() != "infer":
-            raise InputError(f"The mode {mode!r} is not supported.", "This release times inference only.")
-        if out is not None and out.is_dir():
-            raise InputError(f"{out} is a folder.", "Name a file for the results, such as results.json.")
         tuning = tuning_options(engine, provider, 0, trial_timeout, logs, fresh, tolerance)
         source = SourceOptions(
             weights, random_weights, trust, tuple(shapes or ()), parse_batch(batch) if batch else (),
-            inputs=inputs, tolerance=tuning.tolerance,
+            inputs=inputs, tolerance=tuning.tolerance, timeout=max(tuning.trial_timeout, SourceOptions.timeout),
         )  # fmt: skip
-        site = stack.enter_context(open_site(fleet, credentials))
-        rows: list[Row] = []
-        for model in models or _DEFAULT_MODELS:
-            for race in run_bench(model, targets or (), source, tuning, site):
-                rows += race
-                if not as_json:
-                    print_beside_progress(bench_report(race))
-                if out is not None:
-                    with atomic_write(out) as partial:
-                        partial.write_text(json.dumps(results_document(rows), indent=2) + "\n", encoding="utf-8")
+        training = TrainingOptions(loss, optimizer, lr, momentum, weight_decay, tuple(freeze or ()), clip)
+        modes, precisions = choices("--mode", mode or (), MODES), choices("--precision", precision or (), PRECISIONS)
+        matrix = Matrix(modes, precisions, source, training)
+        chosen = suite_for(suite, models or (), matrix)
+        cases = [case for model in dict.fromkeys(models or ()) for case in matrix.cases(model)]
+        request = short_hash(repr((models, suite, targets, matrix, tuning)))[:6]
+        file = stack.enter_context(result_file(out or default_path(request), chosen.quotations, again))
+        run = Bench(targets or (), tuning, stack.enter_context(open_site(fleet, credentials)))
+        rows = []
+        for case in [*cases, *chosen.cases(matrix, run.room)]:
+            rows += (race := run.run(case, file))
+            if not as_json:
+                print_beside_progress(race_report(race, console().width))
+    results = Results(this_machine(), tuple(rows), chosen.quotations)
     if as_json:
-        print_json(results_document(rows))
-    if any(row.outcome.status == "wrong" for row in rows):
+        print_json(results_document(results))
+    else:
+        console().print(closing_report(results, file.path))
+    if any(row.status == "wrong" for row in rows):
         raise Exit(CheckError.exit_status)

@@ -8,12 +8,12 @@ from accelc.cli.output import console, print_json, reporting
 
 def inspect(folder: options.ArtifactFolder, as_json: options.Json = False, verbose: options.Verbose = False) -> None:
     """Show what an artifact holds, and how each variant did."""
+    from accelc.artifact.unpacking import manifest_of
     from accelc.reports.terminal import artifact_report
-    from accelc.runtime.manifest import read_manifest
     from accelc.runtime.records import to_json
 
     with reporting(verbose, as_json):
-        manifest = read_manifest(folder)
+        manifest = manifest_of(folder)
     if as_json:
         print_json(to_json(manifest))
     else:

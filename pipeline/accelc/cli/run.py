@@ -20,10 +20,10 @@ def run(
     verbose: options.Verbose = False,
 ) -> None:
     """Run an artifact on inputs from a file."""
-    from accelc.runtime.batching import run_all
+    from accelc.artifact.unpacking import manifest_of
     from accelc.files import atomic_write
     from accelc.reports.predictions import describe_outputs, outputs_report
-    from accelc.runtime.manifest import read_manifest
+    from accelc.runtime.batching import run_all
     from accelc.runtime.samples import write_arrays
     from accelc.sources.data import image_files, read_inputs
 
@@ -32,7 +32,7 @@ def run(
             raise accelc.InputError(
                 f"The outputs would overwrite the inputs in {inputs}.", "Choose another file with -o."
             )
-        manifest = read_manifest(folder)
+        manifest = manifest_of(folder)
         feeds = read_inputs(inputs, manifest.inputs, manifest.model.preprocessing)
         with accelc.load(folder, target, precision) as session:
             outputs = run_all(session, feeds)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -32,7 +32,7 @@ _STREAMED = 4096
 class Peak:
     gflops: float
     """In fp32."""
-    gigabytes_per_second: float | None = None
+    gigabytes_per_second: float
 
 
 def measure_peak(backend: "Backend", timeout: float) -> Peak:
@@ -42,7 +42,7 @@ def measure_peak(backend: "Backend", timeout: float) -> Peak:
     """
     with TemporaryDirectory(prefix="accelc-") as folder, backend.interpreter.start(timeout) as worker:
 
-        def seconds(rows: int, side: int) -> tuple[float, bool]:
+        def seconds(rows: int, side: int) -> float:
             name = f"products-{rows}-{side}.onnx"
             worker.put({name: _save_products(Path(folder, name), rows, side)})
             plan = Plan(backend.route.engine, backend.route.provider, name, backend.device.index, needs=(name,))
@@ -50,15 +50,12 @@ def measure_peak(backend: "Backend", timeout: float) -> Peak:
 
         def rates() -> Iterator[float]:
             for side in _SQUARES:
-                taken, _ = seconds(side, side)
+                taken = seconds(side, side)
                 yield 2 * _MATRICES * side**3 / taken
                 if taken > _LONG_ENOUGH_SECONDS:  # the cost of a call no longer matters
                     return
 
-        peak = Peak(_giga(max(rates())))
-        taken, resident = seconds(1, _STREAMED)
-        bandwidth = 4 * _MATRICES * _STREAMED**2 / taken
-        return replace(peak, gigabytes_per_second=_giga(bandwidth)) if resident else peak
+        return Peak(_giga(max(rates())), _giga(4 * _MATRICES * _STREAMED**2 / seconds(1, _STREAMED)))
 
 
 def _save_products(path: Path, rows: int, side: int) -> File:
@@ -76,8 +73,8 @@ def _save_products(path: Path, rows: int, side: int) -> File:
     return File.at(path)
 
 
-def _fastest_call(plan: Plan, rows: int, side: int, seconds: float) -> tuple[float, bool]:
-    """Runs in the worker. Also says whether the operands did stay on the device."""
+def _fastest_call(plan: Plan, rows: int, side: int, seconds: float) -> float:
+    """Runs in the worker."""
     random = np.random.default_rng(0)
     matrix = (random.random((side, side), np.float32) - 0.5) * np.float32((12 / side) ** 0.5)
     arrays = {"ones": np.ones((1, rows), np.float32), "x0": random.random((rows, side), np.float32)}
@@ -95,7 +92,7 @@ def _fastest_call(plan: Plan, rows: int, side: int, seconds: float) -> tuple[flo
         until = time.perf_counter() + seconds
         while len(times) < _FEWEST_CALLS or time.perf_counter() < until:
             times += time_calls(lambda: runner.download(call()["sums"]), 1)
-        return min(times), runner.unbound_because() is None
+        return min(times)
     finally:
         runner.close()
 

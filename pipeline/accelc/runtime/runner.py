@@ -68,10 +68,6 @@ class Runner(ABC):
         """How many operators of each type a GPU provider left on the CPU."""
         return {}
 
-    def unbound_because(self) -> str | None:
-        """Why the buffers of a GPU lie in the host's memory, if they do."""
-        return None
-
     def save_caches(self, folder: Path) -> dict[str, Path]:
         """Writes into `folder` what the engine has tuned or compiled while running, by its role in `Plan.files`."""
         return {}

@@ -1,0 +1,96 @@
+"""Which files of an artifact belong to what, and whether they are as they were written."""
+
+import codecs
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from accelc.artifact.exports import merged_signature, most_general
+from accelc.artifact.variants import VARIANTS
+from accelc.artifact.writing import PORTABLE_GRAPH
+from accelc.files import File
+from accelc.graph.store import open_graph
+from accelc.runtime.errors import InputError
+from accelc.runtime.manifest import Manifest, Variant
+from accelc.runtime.records import to_json
+
+Content = Path | bytes
+
+_TEXT = (".py", ".txt")
+_MOST_NAMED = 3
+
+
+def checked_contents(folder: Path, manifest: Manifest) -> dict[str, Content]:
+    """Every file of the manifest. Raises `InputError` unless each has its checksum."""
+    contents: dict[str, Content] = {}
+    problems = []
+    for name, checksum in manifest.files.items():
+        if not (folder / name).is_file():
+            problems.append(f"{name} is missing")
+        elif (content := _as_written(folder / name, checksum.sha256)) is None:
+            problems.append(f"{name} has changed")
+        else:
+            contents[name] = content
+    if problems:
+        more = f", and {len(problems) - _MOST_NAMED} more" if len(problems) > _MOST_NAMED else ""
+        raise InputError(
+            f"{folder} is damaged: {', '.join(problems[:_MOST_NAMED])}{more}.",
+            "Copy the artifact again, or compile it anew.",
+        )
+    _weights_of(folder, manifest, contents)
+    return contents
+
+
+def keeping_only(folder: Path, manifest: Manifest, variants: Sequence[Variant]) -> tuple[Manifest, dict[str, Content]]:
+    """The artifact without its other variants, and without the files that only they use."""
+    contents = checked_contents(folder, manifest)
+    exports = tuple(item for item in manifest.exports if any(manifest.export_of(kept) is item for kept in variants))
+    signature = merged_signature(exports)
+    smaller = replace(
+        manifest, inputs=signature.inputs, outputs=signature.outputs, ranges=signature.ranges,
+        exports=exports, variants=tuple(variants),
+    )  # fmt: skip
+    dropped = _used_by(folder, manifest) - _used_by(folder, smaller)
+    sources = {name: name for name in manifest.files if name not in dropped}
+    sources[PORTABLE_GRAPH] = most_general(exports).graph
+    files = {name: manifest.files[source] for name, source in sources.items()}
+    return replace(smaller, files=files), {name: contents[source] for name, source in sources.items()}
+
+
+def _as_written(path: Path, sha256: str) -> Content | None:
+    """Git and Notepad change the line ends of text on Windows, which changes nothing that it says."""
+    if File.at(path).sha256 == sha256:
+        return path
+    if path.suffix in _TEXT:
+        plain = path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+        for text in (plain, plain.replace(b"\n", b"\r\n")):
+            if hashlib.sha256(text).hexdigest() == sha256:
+                return text
+    return None
+
+
+def _used_by(folder: Path, manifest: Manifest) -> set[str]:
+    """The files of its exports and variants."""
+    named = manifest.files.keys() & set(_strings(to_json(replace(manifest, files={}))))
+    folders = tuple(f"{VARIANTS}/{variant.name}/" for variant in manifest.variants)
+    return named | _weights_of(folder, manifest, named) | {name for name in manifest.files if name.startswith(folders)}
+
+
+def _weights_of(folder: Path, manifest: Manifest, names: Iterable[str]) -> set[str]:
+    weights: set[str] = set()
+    for name in names:
+        if name.endswith(".onnx"):
+            weights.update(open_graph(folder / name).weights)
+            if unlisted := weights - manifest.files.keys():
+                raise InputError(f"{folder / name} reads {min(unlisted)!r}, which is no file of the artifact.")
+    return weights
+
+
+def _strings(document: Any) -> Iterator[str]:
+    if isinstance(document, str):
+        yield document
+    elif isinstance(document, dict | list):
+        for item in document.values() if isinstance(document, dict) else document:
+            yield from _strings(item)

@@ -1,0 +1,121 @@
+"""What a bench is asked to time: one case for each model, mode and batch size."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from accelc.artifact.unpacking import artifact_folder, is_artifact
+from accelc.bench.results import MODES
+from accelc.runtime.errors import InputError
+from accelc.runtime.manifest import Manifest, read_manifest, verify_files
+from accelc.runtime.samples import read_samples
+from accelc.runtime.tensors import Arrays, Signature
+from accelc.sources.base import SourceOptions
+from accelc.sources.builtins import find_builtin
+from accelc.sources.locating import locate
+from accelc.spelling import did_you_mean
+from accelc.training.options import TrainingOptions
+
+PRECISIONS = ("fp32",)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One export of an artifact."""
+
+    folder: Path
+    manifest: Manifest
+    index: int
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    """As the user gave it."""
+    name: str
+    mode: str
+    batch: int | None
+    """None for the model's own."""
+    options: SourceOptions
+    training: TrainingOptions
+    precisions: tuple[str, ...] = ()
+    """Empty for fp32 of a model, and for all that an artifact has."""
+    stored: Stored | None = None
+    in_suite: bool = False
+    workload: str | None = None
+    scaled: str | None = None
+
+    def files(self) -> list[Path]:
+        """Those that it is read from, as far as can be told without loading it."""
+        names = (self.model, self.model.rpartition(":")[0])  # as in file.py:name
+        is_builtin = find_builtin(self.model) and not self.stored
+        own = [Path(name) for name in names if name and not is_builtin and Path(name).exists()]
+        return [*own[:1], *filter(None, [self.options.weights, self.options.inputs])]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The axes that were asked for. An empty one takes the default of each model, artifact or suite."""
+
+    modes: tuple[str, ...]
+    precisions: tuple[str, ...]
+    options: SourceOptions
+    training: TrainingOptions
+
+    def __post_init__(self) -> None:
+        if "train" not in self.modes and self.training != TrainingOptions():
+            raise InputError("The options of a training step are for use with --mode train.")
+
+    def cases(self, model: str) -> list[Case]:
+        """Refuses an unknown model at once, and not when its turn comes."""
+        if is_artifact(Path(model)):
+            with artifact_folder(model) as folder:
+                return list(self._of_artifact(model, folder, read_manifest(folder)))
+        name, options = locate(model, self.options).name, replace(self.options, batch=())
+        return [
+            Case(model, name, mode, batch, options, self.training, self.precisions)
+            for mode in self.modes or ("infer",)
+            for batch in self.options.batch or (None,)
+        ]
+
+    def _of_artifact(self, model: str, folder: Path, manifest: Manifest) -> Iterator[Case]:
+        mode = "train" if manifest.trains else "infer"
+        if mode not in (self.modes or (mode,)):
+            hint = "Bench its model, or compile that " + ("without --train." if manifest.trains else "with --train.")
+            raise InputError(f"{model} was compiled for {MODES[mode]}.", hint)
+        verify_files(folder, manifest, [export.samples for export in manifest.exports])
+        sizes = [batch_size(read_samples(folder / export.samples)[0].inputs) for export in manifest.exports]
+        wanted = [(index, size) for index, size in enumerate(sizes) if size in (self.options.batch or sizes)]
+        for size in self.options.batch:
+            if size not in sizes:
+                takers = [index for index, item in enumerate(manifest.exports) if _takes_batch(item.signature, size)]
+                if not takers:
+                    raise InputError(
+                        f"{model} has no variant for batch size {size}; it has {', '.join(map(str, sizes))}.",
+                        f"Compile the model again with --batch {size}.",
+                    )
+                wanted.append((takers[0], size))
+        options = replace(self.options, batch=())
+        for index, size in sorted(wanted, key=lambda item: item[1]):
+            stored = Stored(folder, manifest, index)
+            yield Case(model, manifest.model.name, mode, size, options, self.training, self.precisions, stored)
+
+
+def choices(option: str, given: Sequence[str], known: Iterable[str]) -> tuple[str, ...]:
+    """From an option that is repeated, or whose values are joined by commas."""
+    names = tuple(dict.fromkeys(name for text in given for name in text.lower().replace(",", " ").split()))
+    for name in names:
+        if name not in known:
+            raise InputError(f"{option} cannot be {name!r}.", did_you_mean(name, known))
+    return names
+
+
+def batch_size(inputs: Arrays) -> int:
+    return next((len(array) for array in inputs.values() if array.ndim), 1)
+
+
+def _takes_batch(signature: Signature, size: int) -> bool:
+    """Whether every input and output leads with one dynamic axis, which may have this size."""
+    leading = {spec.shape[0] if spec.shape else None for spec in (*signature.inputs, *signature.outputs)}
+    axis = leading.pop()
+    return not leading and isinstance(axis, str) and (axis not in signature.ranges or size in signature.ranges[axis])

@@ -1,0 +1,153 @@
+"""What differs between two runs of a bench: in the machine, and in the times."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from accelc.bench.results import Results, Row
+from accelc.tuning.lanes import engine_name
+
+_MOST_DRIFT = 0.25
+_NAMING = ("model", "mode", "batch", "target", "device", "engine", "provider", "precision", "label")
+
+Verdict = Literal["slower", "broken", "faster", "mended", "same", "added", "removed"]
+
+
+@dataclass(frozen=True)
+class Change:
+    what: str
+    old: str | None
+    new: str | None
+
+
+@dataclass(frozen=True)
+class Move:
+    verdict: Verdict
+    old: Row | None
+    new: Row | None
+    speedup: float | None = None
+    """The old time over the new."""
+    noise: float | None = None
+    """By what fraction the times could differ and count as the same."""
+
+    @property
+    def row(self) -> Row:
+        return next(row for row in (self.new, self.old) if row is not None)
+
+    @property
+    def is_regression(self) -> bool:
+        return self.verdict in ("slower", "broken")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    changes: list[Change]
+    moves: list[Move]
+
+    @property
+    def pairs(self) -> list[Move]:
+        return [move for move in self.moves if move.old and move.new]
+
+
+def compare(old: Results, new: Results, threshold: float) -> Comparison:
+    """A time has moved if it differs by more than `threshold`, a fraction, and by more than the noise of both runs."""
+    pairs, removed, added = _paired(old.results, new.results)
+    drifts = {_race(after): drift for before, after in pairs if (drift := _drift(before, after))}
+    moves = [_move(before, after, threshold, drifts.get(_race(after), 1.0)) for before, after in pairs]
+    moves += [Move("added", None, row) for row in added] + [Move("removed", row, None) for row in removed]
+    facts = [("accelc", old.accelc_version, new.accelc_version), *_machine_facts(old, new)]
+    facts += [fact for before, after in pairs for fact in (*_machine_facts(before, after), *_facts(before, after))]
+    return Comparison([Change(*fact) for fact in dict.fromkeys(facts) if fact[1] != fact[2]], moves)
+
+
+def _paired(old: Sequence[Row], new: Sequence[Row]) -> tuple[list[tuple[Row, Row]], list[Row], list[Row]]:
+    """Rows of one machine and device first; then across them, as when a card has been replaced."""
+    keys: list[Callable[[Row], Hashable]] = [
+        lambda row: (_identity(row), row.machine.id, row.device),
+        lambda row: (_identity(row), row.machine.id),
+        _identity,
+    ]
+    waiting, partners = list(old), dict[int, Row]()
+    for key in keys:
+        for number, row in enumerate(new):
+            if number not in partners and (found := next((item for item in waiting if key(item) == key(row)), None)):
+                partners[number] = found
+                waiting.remove(found)
+    pairs = [(partners[number], row) for number, row in enumerate(new) if number in partners]
+    # A model that could not be opened has one row for a whole target, which answers for each engine that it had.
+    unopened = {_place(row): row for row in new if row.status != "ok" and not row.shapes}
+    pairs += [(row, unopened[_place(row)]) for row in waiting if _place(row) in unopened]
+    removed = [row for row in waiting if _place(row) not in unopened]
+    return pairs, removed, [row for row in new if all(row is not after for _, after in pairs)]
+
+
+def _place(row: Row) -> Hashable:
+    return row.model, row.mode, row.batch, row.target
+
+
+def _identity(row: Row) -> Hashable:
+    return _place(row), row.recipe, row.sample_shapes, row.precision, row.engine, row.provider, row.role
+
+
+def _race(row: Row) -> Hashable:
+    return row.machine.id, row.job, row.batch, row.sample_shapes
+
+
+def _drift(before: Row, after: Row) -> float | None:
+    """An unchanged framework on the CPU is a control: its speed-up is that of the machine's mood."""
+    is_control = (after.role, after.target) == ("framework", "cpu") and before.versions == after.versions
+    if not (is_control and before.median_ms and after.median_ms):
+        return None
+    return min(max(before.median_ms / after.median_ms, 1 / (1 + _MOST_DRIFT)), 1 + _MOST_DRIFT)
+
+
+def _move(before: Row, after: Row, threshold: float, drift: float) -> Move:
+    if not (before.status == after.status == "ok" and before.median_ms and after.median_ms):
+        if before.status == "ok" or (after.status == "wrong" and before.status != "wrong"):
+            return Move("broken", before, after)
+        return Move("mended" if after.status == "ok" else "same", before, after)
+    speedup = before.median_ms / after.median_ms
+    factor = 1 + max(threshold, math.hypot(before.noise or 0, after.noise or 0))
+    if after.target == "cpu" or after.software:
+        factor *= max(1, drift if speedup > 1 else 1 / drift)
+    verdict: Verdict = "faster" if speedup > factor else "slower" if speedup < 1 / factor else "same"
+    return Move(verdict, before, after, round(speedup, 4), round(factor - 1, 4))
+
+
+Fact = tuple[str, str | None, str | None]
+
+
+def _machine_facts(old: Results | Row, new: Results | Row) -> Iterator[Fact]:
+    for what, name in {"CPU": "cpu", "cores": "cores", "system": "system", "Python": "python"}.items():
+        yield what, str(getattr(old.machine, name)), str(getattr(new.machine, name))
+
+
+def _facts(before: Row, after: Row) -> Iterator[Fact]:
+    if before.target != "cpu":
+        yield f"{after.target} device", before.device, after.device
+    if before.device and after.device:
+        yield f"{after.target} driver", before.driver, after.driver
+    if before.versions and after.versions:
+        for package in before.versions | after.versions:
+            yield package, before.versions.get(package), after.versions.get(package)
+    if before.status == after.status == "ok":
+        yield f"{after.model} with {engine_name(after.engine, after.provider)}", before.label, after.label
+
+
+def comparison_document(comparison: Comparison) -> dict[str, Any]:
+    rows = [
+        {
+            **{name: getattr(move.row, name) for name in _NAMING},
+            "verdict": move.verdict,
+            "speedup": move.speedup,
+            "noise": move.noise,
+            **{
+                side: row and {"status": row.status, "median_ms": row.median_ms, "reason": row.reason}
+                for side, row in (("old", move.old), ("new", move.new))
+            },
+        }
+        for move in comparison.moves
+    ]
+    regressions = sum(move.is_regression for move in comparison.moves)
+    return {"changes": [asdict(change) for change in comparison.changes], "rows": rows, "regressions": regressions}

@@ -1,0 +1,156 @@
+"""Ready-made sets of cases: a quick one, and the workloads that users quote."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+
+from accelc.bench.cases import Case, Matrix
+from accelc.bench.results import Quotation
+from accelc.runtime.errors import InputError
+from accelc.spelling import did_you_mean
+from accelc.training.options import TrainingOptions
+
+# A step is run some fifty times for each competitor, and the CPU always competes.
+_LONGEST_STEP_SECONDS = 2.0
+_LONGEST_CPU_STEP_SECONDS = 20.0
+_FRACTIONS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
+
+
+@dataclass(frozen=True)
+class Room:
+    """What a workload must fit in."""
+
+    memory: int
+    cpu_gflops: float
+    best_gflops: float
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    mode: str
+    batches: tuple[int, ...]
+    sample: str | None = None
+    """The shape of one sample, where it is not the model's own."""
+    training: TrainingOptions = field(default_factory=TrainingOptions)
+    quotation: Quotation | None = None
+    gigaflops: float = 0.0
+    megabytes: float = 0.0
+    """For each sample: the arithmetic of a step, and the memory that one competitor needs."""
+
+
+@dataclass(frozen=True)
+class Suite:
+    workloads: tuple[Workload, ...]
+    other_quotations: tuple[Quotation, ...] = ()
+
+    @property
+    def quotations(self) -> tuple[Quotation, ...]:
+        return (*(item.quotation for item in self.workloads if item.quotation), *self.other_quotations)
+
+    def cases(self, matrix: Matrix, room: Callable[[], Room]) -> list[Case]:
+        workloads = [item for item in self.workloads if item.mode in (matrix.modes or (item.mode,))]
+        if self.workloads and not workloads:
+            raise InputError(f"This suite has nothing for --mode {matrix.modes[0]}.")
+        return [case for workload in workloads for case in _cases(workload, matrix, room)]
+
+
+def _cases(workload: Workload, matrix: Matrix, room: Callable[[], Room]) -> Iterator[Case]:
+    """Weights are seeded, since they do not change the time, and a bench should need no download."""
+    model, quotation, differences = workload.model, workload.quotation, []
+    if model.startswith("keras-") and not all(map(find_spec, ("tensorflow", "keras", "tf2onnx"))):
+        model, differences = model.removeprefix("keras-"), ["in PyTorch, since the tensorflow extra is not installed"]
+    for batch in matrix.options.batch or ([_fitting(workload, room())] if quotation else workload.batches):
+        shapes = (f"{batch}x{workload.sample}",) if workload.sample else ()
+        options = replace(matrix.options, batch=(), shapes=shapes, random_weights=True)
+        resized = [f"batch {batch:,} in place of {workload.batches[0]:,}"] * (batch not in workload.batches)
+        yield Case(
+            model, model, workload.mode, batch, options, workload.training, matrix.precisions, in_suite=True,
+            workload=quotation and quotation.workload,
+            scaled=quotation and (", ".join(resized + differences) or None),
+        )  # fmt: skip
+
+
+def _fitting(workload: Workload, room: Room) -> int:
+    """The published batch, or the largest round fraction of it that fits in memory and in a few minutes."""
+    holders = 5  # the framework, and an engine or two on each device
+    most = min(
+        room.memory / (holders * workload.megabytes * 1e6),
+        room.best_gflops * _LONGEST_STEP_SECONDS / workload.gigaflops,
+        room.cpu_gflops * _LONGEST_CPU_STEP_SECONDS / workload.gigaflops,
+    )
+    sizes = [max(2, workload.batches[0] // fraction) for fraction in _FRACTIONS]
+    return next((size for size in sizes if size <= most), sizes[-1])
+
+
+_ADAM, _SGD = TrainingOptions(optimizer="adam"), TrainingOptions(optimizer="sgd", momentum=0.9)
+_REPORTS = "users' reports"
+
+QUICK = Suite(
+    (
+        Workload("mlp", "infer", (1, 32, 1000)),
+        Workload("resnet18", "infer", (1,)),
+        Workload("mlp", "train", (256,), training=_ADAM),
+        Workload("resnet18", "train", (16,), "3x64x64", _SGD),
+    )
+)
+
+CLASSIC = Suite(
+    (
+        Workload(
+            "keras-mlp", "train", (150_000,), training=_ADAM, gigaflops=0.0423, megabytes=0.06,
+            quotation=Quotation(
+                "Dense network",
+                "Keras, 100 → 2500 → 2500 → 250 → 10, Adam, 3,000,000 random rows an epoch in batches of 150,000",
+                "24 s an epoch, or 125,000 samples a second, on a Radeon 7900 XTX with ROCm 5.5: "
+                "about 5.3 of its 61 TFLOPS.",
+                "cprimozic.net",
+            ),
+        ),
+        Workload(
+            "resnet18", "train", (1000,), "3x32x32", _SGD, gigaflops=0.22, megabytes=0.8,
+            quotation=Quotation(
+                "ResNet-style training",
+                "batch 1000, small images; here ResNet-18 on 32×32",
+                "On one NVIDIA card, TensorFlow-DirectML was 3 times faster than the CPU and 12 times slower than "
+                "CUDA. On Intel HD 620 it crashed in the shader compiler. Small batches showed no gain.",
+                _REPORTS,
+            ),
+        ),
+        Workload(
+            "wgan", "train", (64,), training=TrainingOptions("model", "rmsprop", 5e-5, clip=0.01),
+            gigaflops=0.1, megabytes=1,
+            quotation=Quotation(
+                "WGAN training",
+                "torch-directml; no size was published, so here the critic's step at the paper's batch of 64",
+                "It trained without trouble. Another user found DirectML at least 4 times slower than ROCm.",
+                _REPORTS,
+            ),
+        ),
+    ),
+    (
+        Quotation(
+            "Driver and runtime update",
+            "to measure your own, bench before and after it, then run accelc compare",
+            "TensorFlow-DirectML 1.15.4 to 1.15.5, with Radeon driver 21.5.2 to 21.8.1, was up to 4.4 times faster "
+            "on an RX 6900 XT.",
+            _REPORTS,
+        ),
+    ),
+)  # fmt: skip
+
+SUITES = {"quick": QUICK, "classic": CLASSIC}
+
+
+def suite_for(name: str | None, models: Sequence[str], matrix: Matrix) -> Suite:
+    """An empty one where models are named."""
+    if models:
+        if name is not None:
+            raise InputError("Give models or --suite, and not both.")
+        return Suite(())
+    options = matrix.options
+    if options.weights or options.inputs or options.shapes or matrix.training != TrainingOptions():
+        raise InputError("A suite has its own weights, shapes, inputs and optimisers.", "Name a model to choose them.")
+    if (suite := SUITES.get((name or "quick").lower())) is None:
+        raise InputError(f"There is no suite {name!r}.", did_you_mean(str(name), SUITES))
+    return suite
