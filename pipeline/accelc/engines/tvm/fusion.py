@@ -107,9 +107,10 @@ class Chain:
             return []
         for value in filter(None, node.inputs):
             producer = value.producer()
-            if value is not self._result and producer not in nodes and not self._planner.knows(value):
-                if producer is None or not (nodes := self._with(producer, nodes, room - 1)):
-                    return []
+            if value is self._result or producer in nodes or self._planner.knows(value):
+                continue
+            if producer is None or not (nodes := self._with(producer, nodes, room - 1)):
+                return []
         return [*nodes, node]
 
     def _can_take(self, node: ir.Node) -> bool:
