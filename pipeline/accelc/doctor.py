@@ -23,14 +23,15 @@ from accelc.workers.interpreter import THIS_PYTHON, Interpreter
 from accelc.workers.runner import RemoteRunner
 from accelc.workers.worker import Worker
 
-_SIZE = 16
-_MODEL = f"""
+# With a convolution, since providers load cuDNN and MIOpen's kernels only when they meet one.
+_MODEL = """
     <ir_version: 8, opset_import: ["": 17]>
-    check (float[{_SIZE}, {_SIZE}] a, float[{_SIZE}, {_SIZE}] b) => (float[{_SIZE}, {_SIZE}] y) {{
-        product = MatMul(a, b)
-        y = Relu(product)
-    }}
+    check (float[1, 4, 8, 8] image, float[4, 4, 3, 3] kernel, float[6, 6] matrix) => (float[1, 4, 6, 6] y) {
+        features = Conv(image, kernel)
+        y = MatMul(features, matrix)
+    }
 """
+_SHAPES = {"image": (1, 4, 8, 8), "kernel": (4, 4, 3, 3), "matrix": (6, 6)}
 _TIMEOUT = 120.0
 
 
@@ -54,6 +55,8 @@ class Diagnosis:
     target: str
     findings: list[Finding]
     """Those that found a device come first."""
+    absence: str | None = None
+    """Why this machine cannot have a real device of the kind."""
 
     @property
     def working(self) -> Finding | None:
@@ -92,7 +95,7 @@ def _diagnose(target: Target, model: File) -> Diagnosis:
     findings += [
         Finding(item.route.engine, item.route.provider, reason=item.reason, hint=item.hint) for item in obstacles
     ]
-    return Diagnosis(target.name, findings)
+    return Diagnosis(target.name, findings, target.absence())
 
 
 def _compute(target: Target, reach: Reach, device: Device, model: File) -> Finding:
@@ -101,12 +104,15 @@ def _compute(target: Target, reach: Reach, device: Device, model: File) -> Findi
     space = reach.route.space(device, {})
     if space.compiler:
         return Finding(engine, provider, device, python)
-    a, b = np.random.default_rng(0).standard_normal((2, _SIZE, _SIZE), np.float32)
+    random = np.random.default_rng(0)
+    feeds = {name: random.standard_normal(shape, np.float32) for name, shape in _SHAPES.items()}
+    windows = np.lib.stride_tricks.sliding_window_view(feeds["image"][0], (4, 3, 3))[0]
+    expected = np.einsum("hwcij,ocij->ohw", windows, feeds["kernel"]) @ feeds["matrix"]
     plan = Plan(engine, provider, model.path.name, device.index, space.default.settings)
     try:
         with RemoteRunner(plan, {model.path.name: model}, reach.interpreter, _TIMEOUT) as runner:
-            if not np.allclose(runner.run({"a": a, "b": b})["y"], np.maximum(a @ b, 0), rtol=1e-4, atol=1e-4):
-                raise CheckError("It gets a small matrix product wrong.", "Another driver version may help.")
+            if not np.allclose(runner.run(feeds)["y"], expected, rtol=1e-3, atol=1e-3):
+                raise CheckError("It gets a small convolution and product wrong.", "Another driver version may help.")
             if left := runner.cpu_nodes():
                 raise CheckError(f"It leaves {' and '.join(left)} on the CPU.")
     except AccelcError as error:

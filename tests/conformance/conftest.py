@@ -1,26 +1,15 @@
 import os
-from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import pytest
 
-from accelc.files import File
-from accelc.graph.rewrites import rewrite
-from accelc.graph.store import save_graph
-from accelc.runtime.errors import AccelcError
-from accelc.runtime.runner import Plan
-from accelc.targets.base import Backend
 from accelc.targets.registry import parse_target
 from accelc.targets.survey import survey
 from accelc.workers.environments import interpreters_for, register
-from accelc.workers.runner import RemoteRunner
+from conformance.rig import Rig
 from target_options import DEVICES, installed, missing
 
 WITHOUT_A_GPU = ("cpu", "dml", "webgpu", "opencl")
-# Wine's Direct3D refuses some shaders, and loses the device when Python allocates on it.
-WINES_FAULTS = ("80004005", "887A0005")
 
 
 def pytest_generate_tests(metafunc):
@@ -69,35 +58,3 @@ def rig(request, look_for, tmp_path):
         if obstacle.route is route:
             pytest.skip(obstacle.reason)
     return Rig(next(backend for backend in found.backends if backend.route is route), tmp_path)
-
-
-@dataclass(frozen=True)
-class Rig:
-    """Loads graphs on one backend, as the tuner does."""
-
-    backend: Backend
-    folder: Path
-
-    @property
-    def is_under_wine(self):
-        return self.backend.route.provider == "dml" and self.backend.device.name.startswith("llvmpipe")
-
-    def space(self, case):
-        return self.backend.route.space(self.backend.device, save_graph(case.model(), self.folder).operators)
-
-    @contextmanager
-    def load(self, case, candidate=None, caches=None):
-        candidate = candidate or self.space(case).default
-        graph = rewrite(save_graph(case.model(), self.folder), candidate.rewrites, self.folder)
-        files = graph.files | {file.path.name: file for file in (caches or {}).values()}
-        roles = {role: file.path.name for role, file in (caches or {}).items()}
-        index = self.backend.device.index
-        plan = Plan(candidate.engine, candidate.provider, graph.name, index, candidate.settings, roles, tuple(files))
-        files["conformance/in_worker.py"] = File.at(Path(__file__).with_name("in_worker.py"))
-        try:
-            with RemoteRunner(plan, files, self.backend.interpreter) as runner:
-                yield runner
-        except AccelcError as error:
-            if self.is_under_wine and any(code in error.message for code in WINES_FAULTS):
-                pytest.xfail(f"Wine's driver: {error.message}")
-            raise

@@ -70,6 +70,8 @@ def test_a_captured_graph_sees_each_calls_inputs(rig):
     candidate = _with_all(space, lambda tweak: "graph_capture" in tweak.settings)
     if candidate == space.default:
         pytest.skip("This provider has no graph capture here.")
+    if rig.is_under_wine:
+        pytest.xfail("Wine gives Python's allocator another device than the session's.")
     with rig.load(CONVOLUTIONAL, candidate) as runner:
         for seed in range(5):  # providers record on the second or third call
             CONVOLUTIONAL.assert_right(runner.run(CONVOLUTIONAL.feeds(seed)), CONVOLUTIONAL.feeds(seed))

@@ -80,6 +80,18 @@ def test_what_cannot_be_lowered_is_named_and_left_valid(refused, words, reached)
     refused.assert_right(on_cpu(ir.to_proto(model), feeds), feeds)
 
 
+@pytest.mark.parametrize(
+    ("refused", "words"),
+    [
+        (case('y = ScatterND<reduction = "mean">(x, at, x)', 29, at=ints(0).reshape(1, 1)), "reduction 'mean'"),
+        (case("y = Gemm<transB = 1>(x, x)", 29), "Gemm takes only matrices"),
+    ],
+)
+def test_meanings_that_only_the_newest_opset_has_are_not_passed_down(refused, words):
+    with pytest.raises(EngineError, match=words):
+        lower_opset(refused.model(), 20)
+
+
 def test_an_opset_from_the_future_is_refused_with_both_versions():
     model = LOWERED["gelu"].model()
     model.opset_imports[""] = 99

@@ -28,11 +28,14 @@ def case(body, inputs="float[12] x", **weights):
 
 
 SPELLED = {
+    "AffineGrid": case("y = AffineGrid(x, size)", "float[2, 2, 3] x", size=ints(2, 1, 3, 4)),
     "ConstantOfShape": case("s = Shape(x) c = ConstantOfShape<value = float[1] {3}>(s) y = Add(x, c)", "float[n] x"),
     "Dropout": case("d = Dropout(x) y = Abs(d)"),
     "GatherND": case("y = GatherND(x, at)", "bool[2, 3, 2] x", at=ints(1, -1, 0, 1, -2, 0).reshape(3, 2)),
     "Gelu": case("y = Gelu(x)"),
+    "IsInf": case("big = Mul(x, huge) y = IsInf<detect_positive = 0>(big)", huge=np.array(3e38, np.float32)),
     "IsNaN": case("y = IsNaN(x)"),
+    "LogSoftmax": case("y = LogSoftmax<axis = 0>(x)", "float[3, 4] x"),
     "Mean": case("a = Abs(x) y = Mean(x, a, x)"),
     "Mod": case("y = Mod(x, by)", "int64[12] x", by=ints(3, -3, 1, -4).reshape(4, 1)),
     "Neg": case("y = Neg(x)", "int64[12] x"),
@@ -43,12 +46,14 @@ SPELLED = {
     "Slice": case(
         "y = Slice(x, a, b, axes, by)", "int64[12] x", a=ints(-2), b=ints(-(2**63)), axes=ints(0), by=ints(-3)
     ),
+    "SpaceToDepth": case("y = SpaceToDepth<blocksize = 2>(x)", "float[n, 3, 4, 6] x"),
     "Sum": case("a = Abs(x) y = Sum(x, a, x)"),
     "Xor": case("y = Xor(x, z)", "bool[12] x, bool[12] z"),
 }
 LACKING = SPELLED | {
     "attention": ATTENTION,
-    "LogSoftmax": case("y = LogSoftmax(x)", "float[3, 4] x"),
+    "GridSample": case("g = Gelu(x) y = GridSample(g, grid)", "float[1, 2, 4, 4] x", grid=(1, 2, 2, 2)),
+    "half": case("g = Gelu(x) n = IsNaN(g) s = Sign(g) y = Where(n, x, s)", "float16[12] x"),
     "Softsign": case("y = Softsign(x)"),
     "booleans": case("c = Concat<axis = 0>(x, z) t = Transpose(c) y = Equal(t, t)", "bool[1, 6] x, bool[1, 6] z"),
     "integers": case("t = Transpose(x) y = Tile(t, twice)", "int64[3, 4] x", twice=ints(2, 1)),

@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
 from accelc import progress
@@ -51,27 +49,24 @@ def print_checkup(checkup: "Checkup") -> None:
     for diagnosis in checkup.targets:
         device = diagnosis.working and diagnosis.working.device
         verdict = (device.label, "yellow" if device.software else "green") if device else ("unavailable", "red")
-        out.print(Text.assemble((f"{diagnosis.target}: ", "bold"), verdict))
-        table = Table.grid(padding=(0, 2))
-        table.add_column(min_width=15, no_wrap=True)
-        table.add_column(overflow="fold")
+        absence = f". {diagnosis.absence}" if diagnosis.absence and not device else ""
+        out.print(Text.assemble((f"{diagnosis.target}: ", "bold"), verdict, absence), soft_wrap=True)
         for finding in diagnosis.findings:
-            table.add_row(Text(f"{finding.engine}/{finding.provider}"), _describe(diagnosis, finding))
-        out.print(Padding(table, (0, 0, 0, 2), expand=False))
+            out.print(Text(f"  {finding.engine}/{finding.provider}: {_describe(diagnosis, finding)}"), soft_wrap=True)
+        for hint in dict.fromkeys(finding.hint for finding in diagnosis.findings if finding.hint):
+            out.print(Text(f"  {hint}", "cyan"), soft_wrap=True)
     for clash in checkup.clashes:
         out.print(Text.assemble(("Clash: ", "bold red"), f"{clash.reason}\n{clash.hint}"), soft_wrap=True)
 
 
-def _describe(diagnosis: "Diagnosis", finding: "Finding") -> Text:
-    lines = []
+def _describe(diagnosis: "Diagnosis", finding: "Finding") -> str:
+    reason = (finding.reason or "").removeprefix(diagnosis.absence or "").strip()
+    if (device := finding.device) is None:
+        return reason
     several = len({item.device.index for item in diagnosis.findings if item.device}) > 1
-    if device := finding.device:
-        facts = [f"{diagnosis.target}:{device.index}, {device.name}"] if several else []
-        facts += [f"driver {device.driver}"] if device.driver else []
-        facts += [f"{package} {version}" for package, version in device.versions.items()]
-        facts += [f"in {finding.python}"] if finding.python else []
-        state = "Computes correctly" if finding.computed else "Fails" if finding.reason else "Installed"
-        lines.append(Text(f"{state}: {', '.join(facts)}"))
-    lines += [Text(finding.reason)] if finding.reason else []
-    lines += [Text(finding.hint, "cyan")] if finding.hint else []
-    return Text("\n").join(lines)
+    facts = [f"{diagnosis.target}:{device.index}", device.label] if several else []
+    facts += [f"driver {device.driver}"] if device.driver else []
+    facts += [f"{package} {version}" for package, version in device.versions.items()]
+    facts += [f"in {finding.python}"] if finding.python else []
+    state = "Computes correctly" if finding.computed else "Fails" if reason else "Installed"
+    return f"{state} ({', '.join(facts)}). {reason}".strip()

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -37,11 +38,11 @@ def setup(
         from accelc.doctor import examine
         from accelc.targets.registry import parse_target
         from accelc.workers.environments_setup import adopt
-        from accelc.workers.environments_wheels import TARGETS_WITH_ENVIRONMENTS, TORCH_ENVIRONMENTS, wheels_for
+        from accelc.workers.environments_wheels import BUILDS, TORCH_ENVIRONMENTS, wheels_for
 
         targets = () if name.lower() in TORCH_ENVIRONMENTS else (parse_target(name)[0],)
         name, providers = (targets[0].name, _providers(targets[0])) if targets else (name.lower(), ["torch"])
-        if name not in (*TARGETS_WITH_ENVIRONMENTS, *TORCH_ENVIRONMENTS):
+        if name not in (*BUILDS, *TORCH_ENVIRONMENTS):
             hint = "Its packages come with accelc; `accelc doctor` says whether a driver is missing."
             raise InputError(f"The {name} target needs no environment.", hint)
         if python is None:
@@ -63,26 +64,44 @@ def setup(
     print_checkup(checkup)
 
 
-def offer_setup(target: "Target", yes: bool) -> bool:
-    """Where this machine has a target's hardware and no environment for it, offers one. Says if it made one."""
-    from accelc.workers.environments import interpreters_for
-    from accelc.workers.environments_wheels import TARGETS_WITH_ENVIRONMENTS, wheels_for
+def offer_environments(names: Sequence[str] | None, yes: bool) -> None:
+    """Offers one for each of these targets, or of all, whose hardware is here without its build of ONNX Runtime."""
+    from accelc.targets.registry import TARGETS, parse_target
+    from accelc.workers.environments_wheels import rocm_version
 
-    if target.name not in TARGETS_WITH_ENVIRONMENTS or target.absence():
+    targets = {target.name: target for target, _ in map(parse_target, names or ())}
+    for target in targets.values() or TARGETS:
+        # Most owners of a Radeon have no ROCm, and unless they name it should not be pressed for wheels that need it.
+        if _lacks_environment(target) and (names or target.name != "rocm" or rocm_version()):
+            _offer(target, yes)
+
+
+def offer_setup(target: "Target", yes: bool) -> None:
+    offer_environments([target.name], yes)
+
+
+def _lacks_environment(target: "Target") -> bool:
+    from accelc.runtime.runners.ort_builds import installed_builds
+    from accelc.workers.environments import python_for
+    from accelc.workers.environments_wheels import BUILDS
+
+    if target.name not in BUILDS or target.absence() or installed_builds().keys() & BUILDS[target.name]:
         return False
-    if any(interpreters_for(target.name, provider) for provider in _providers(target)):
-        return False
+    return not any(python_for(target.name, provider) for provider in _providers(target))
+
+
+def _offer(target: "Target", yes: bool) -> None:
+    from accelc.workers.environments_wheels import wheels_for
+
     try:
         wheels = wheels_for(target.name)
+        _announce(target.name, wheels)
+        if yes or _agrees(f"This machine has a GPU for {target.name}, but not the software. Install that now?"):
+            _create(target.name, _providers(target), wheels)
+        else:
+            console(stderr=True).print(f"To install that, add --yes or run: accelc setup {target.name}")
     except UnavailableError as error:
-        warnings.warn(
-            f"{target.name} cannot be set up for you. {error.message} {error.hint}", AccelcWarning, stacklevel=2
-        )
-        return False
-    _announce(target.name, wheels)
-    if not (yes or _agrees(f"This machine has a GPU for {target.name}, but not the software. Install that now?")):
-        return False
-    return bool(_create(target.name, _providers(target), wheels))
+        warnings.warn(f"{target.name} cannot be set up for you. {error}", AccelcWarning, stacklevel=2)
 
 
 def _install(name: str, providers: list[str], wheels: list["Wheel"], yes: bool) -> list["Environment"]:
@@ -103,7 +122,7 @@ def _announce(name: str, wheels: list["Wheel"]) -> None:
         lines.append("No ROCm was found in /opt/rocm or ROCM_PATH, so these are the builds for ROCm 7.0.")
     if not all(wheel.is_official for wheel in wheels):
         lines.append(amd_index_hint())
-    console(stderr=True).print("\n".join(lines))
+    console(stderr=True).print("\n".join(lines), soft_wrap=True)
 
 
 def _agrees(question: str) -> bool:

@@ -10,7 +10,7 @@ _SEARCH_SECONDS = (15, 90, 480)
 
 
 def default_for(target: str, provider: str) -> Candidate:
-    return Candidate(target, "tinygrad", provider, rewrites=("fold",))
+    return Candidate(target, "tinygrad", provider, rewrites=("for-tinygrad",))
 
 
 def space_for(target: str, provider: str) -> Callable[[Device, Mapping[str, int]], Space]:

@@ -28,7 +28,9 @@ _NEW_VALUES = {
     ("Pad", 19): ("mode", "wrap"),
     ("Resize", 19): ("coordinate_transformation_mode", "half_pixel_symmetric"),
     ("ScatterElements", 18): ("reduction", "max", "min"),
+    ("ScatterElements", 29): ("reduction", "mean"),
     ("ScatterND", 18): ("reduction", "max", "min"),
+    ("ScatterND", 29): ("reduction", "mean"),
 }
 
 
@@ -184,6 +186,11 @@ def _dft(node: ir.Node, form: _Form) -> None:
     form.attributes["axis"] = -2 if axis is None else axis
 
 
+def _gemm(node: ir.Node, form: _Form) -> None:
+    if {rank(operand(node, 0)), rank(operand(node, 1))} != {2}:
+        raise _NoOlderFormError("takes only matrices")
+
+
 def _mod(node: ir.Node, form: _Form) -> None:
     dtype = operand(node, 0).dtype
     if not attribute(node, "fmod", 0) and not (dtype and dtype.is_integer()):
@@ -195,6 +202,7 @@ _ADAPTERS: dict[tuple[str, int], Callable[[ir.Node, _Form], None]] = {
     **{(f"Reduce{kind}", 18): _reduce for kind in _REDUCTIONS},
     ("AveragePool", 19): _pool,
     ("DFT", 20): _dft,
+    ("Gemm", 29): _gemm,
     ("GridSample", 20): _grid_sample,
     ("LpPool", 18): _pool,
     ("Mod", 28): _mod,

@@ -17,6 +17,7 @@ REWRITES = {
     "for-rocm": "accelc.graph.lowering.targets:for_rocm",
     "for-cuda": "accelc.graph.lowering.targets:for_cuda",
     "for-webgpu": "accelc.graph.lowering.targets:for_webgpu",
+    "for-tinygrad": "accelc.graph.lowering.targets:for_tinygrad",
 }
 
 

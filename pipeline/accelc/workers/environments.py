@@ -13,11 +13,14 @@ from accelc.runtime.errors import InputError
 from accelc.runtime.records import from_json, to_json
 from accelc.workers.interpreter import Interpreter
 
+_FORMAT_VERSION = 1
+
 
 @dataclass(frozen=True)
 class _Record:
     python: str
     """Absolute for an adopted Python. Relative for one that accelc made, so that its data folder can be renamed."""
+    format_version: int = _FORMAT_VERSION
 
 
 def environments_folder() -> Path:
@@ -40,9 +43,12 @@ def python_for(target_name: str, provider: str) -> Path | None:
     if not path.is_file():
         return None
     try:
-        return environments_folder() / from_json(_Record, json.loads(path.read_bytes())).python
+        record = from_json(_Record, json.loads(path.read_bytes()))
     except ValueError as error:
         raise InputError(f"{path} is damaged: {error}.", f"Run: accelc setup {target_name}") from error
+    if record.format_version > _FORMAT_VERSION:
+        raise InputError(f"{path} comes from a newer accelc.", f"Upgrade accelc, or run: accelc setup {target_name}")
+    return environments_folder() / record.python
 
 
 def register(target_name: str, provider: str, python: Path) -> None:

@@ -47,8 +47,9 @@ def create(target_name: str, providers: Sequence[str], wheel: Wheel) -> Environm
         if wheel.index and wheel.is_whole_index:
             install += ["--index-url", wheel.index]
         elif wheel.index:  # alone, or pip would take a newer wheel of the same name from its own index
-            only_there = ["--no-deps", "--index-url", wheel.index, "--find-links", wheel.index]
-            _run(f"Fetching {wheel.requirement}", [*install, *only_there, wheel.requirement])
+            # Variables, since they replace the further sources in pip's settings, where options would add to them.
+            only_there = dict.fromkeys(("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS"), _as_url(wheel.index))
+            _run(f"Fetching {wheel.requirement}", [*install, "--no-deps", wheel.requirement], **only_there)
         _run(f"Installing {wheel.requirement}", [*install, wheel.requirement, "numpy>=2", *wheel.companions])
         environment = _examine(target_name, providers, python)
         _record(target_name, providers, environment)
@@ -91,9 +92,13 @@ def _recorded_python(target_name: str, provider: str) -> Path | None:
         return None
 
 
-def _run(doing: str, command: list[str]) -> None:
+def _as_url(index: str) -> str:
+    return index if "://" in index else Path(index).expanduser().absolute().as_uri()
+
+
+def _run(doing: str, command: list[str], **variables: str) -> None:
     progress.step(doing)
-    environment = os.environ | {"PYTHONPATH": "", "PIP_USER": "0"}
+    environment = os.environ | {"PYTHONPATH": "", "PIP_USER": "0"} | variables
     done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     if done.returncode:
         lines = (done.stderr.strip() or done.stdout.strip()).decode(errors="replace").splitlines()

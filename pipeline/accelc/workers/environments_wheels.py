@@ -11,7 +11,12 @@ from accelc.runtime.errors import AccelcError, InputError, UnavailableError
 from accelc.runtime.runners.gpu_drivers import cuda_version
 from accelc.workers.worker import Worker
 
-TARGETS_WITH_ENVIRONMENTS = ("dml", "rocm", "cuda")
+BUILDS = {
+    "dml": ("onnxruntime-directml", "onnxruntime-windowsml"),
+    "rocm": ("onnxruntime-rocm", "onnxruntime-migraphx"),
+    "cuda": ("onnxruntime-gpu",),
+}
+"""The targets that need an environment, and the builds of ONNX Runtime that serve each."""
 TORCH_ENVIRONMENTS = ("torch-rocm", "torch-directml")
 """Vendors' builds of PyTorch, to compare with. Each is set up like a target whose one provider is `torch`."""
 

@@ -13,7 +13,7 @@ _DOMAIN = "accelc.definitions"
 
 def definition_of(node: ir.Node, opset: int) -> ir.Function | None:
     schema: Any = schema_of(node.op_type, opset)
-    if schema is None:
+    if schema is None or node.op_type == "AffineGrid":  # whose definition gives Range operands of the wrong rank
         return None
     if versions := [version for version in schema.function_opset_versions if version <= opset]:
         content = schema.get_function_with_opset_version(max(versions))

@@ -7,8 +7,11 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.editing import attribute, constant, operand, optional_operand, rank, static_shape
+from accelc.graph.editing import attribute, constant, graph_of, operand, optional_operand, rank, static_shape
 from accelc.graph.lowering.writer import Writer
+from accelc.runtime.tensors import Array
+
+_AXES_AS_INPUT = 18
 
 
 def spell_out(node: ir.Node) -> bool:
@@ -85,7 +88,7 @@ def _one_hot(write: Writer, node: ir.Node) -> ir.Value | None:
         return None
     axis, count = attribute(node, "axis", -1) % (axes + 1), int(depth.item())
     classes = np.arange(count, dtype=np.int64).reshape(count, *[1] * (axes - axis))
-    column = write("Unsqueeze", write.cast(indices, ir.DataType.INT64), np.array([axis], np.int64))
+    column = write("Unsqueeze", write.cast(indices, ir.DataType.INT64), _ints(axis))
     is_hot = write("Or", write("Equal", column, classes), write("Equal", column, classes - count))
     return write("Where", is_hot, write.constant(values[1, ...]), write.constant(values[0, ...]))
 
@@ -103,14 +106,61 @@ def _constant_of_shape(write: Writer, node: ir.Node) -> ir.Value:
 
 
 def _gather_nd(write: Writer, node: ir.Node) -> ir.Value | None:
-    """With constant indices, as attention masks have, it is a plain Gather from the flattened axes."""
-    data, indices = operand(node, 0), constant(operand(node, 1))
-    if indices is None or (shape := static_shape(data)) is None or 0 in shape or attribute(node, "batch_dims", 0):
+    """A plain Gather from the flattened axes. Where the indices are constant, as a mask's are, their sums fold away."""
+    data, indices = operand(node, 0), operand(node, 1)
+    shape, depth = static_shape(data), indices.shape[-1] if indices.shape else None
+    if shape is None or 0 in shape or not isinstance(depth, int) or attribute(node, "batch_dims", 0):
         return None
-    depth = indices.shape[-1]
-    rows = np.ravel_multi_index(tuple(np.moveaxis(indices, -1, 0)), shape[:depth], mode="wrap")
-    flat = write("Reshape", data, np.array([-1, *shape[depth:]], np.int64))
-    return write("Gather", flat, np.asarray(rows, np.int64), axis=0)
+    sizes = np.array(shape[:depth], np.int64)
+    wrapped = write("Where", write("Less", indices, 0), write("Add", indices, sizes), indices)
+    strides = sizes.prod() // np.cumprod(sizes)
+    rows = write("ReduceSum", write("Mul", wrapped, strides), _ints(-1), keepdims=0)
+    return write("Gather", write("Reshape", data, _ints(-1, *shape[depth:])), rows, axis=0)
+
+
+def _log_softmax(write: Writer, node: ir.Node) -> ir.Value:
+    x, axis = operand(node, 0), attribute(node, "axis", -1)
+    if graph_of(node).opset_imports.get("", _AXES_AS_INPUT) < _AXES_AS_INPUT:
+        largest = write("ReduceMax", x, axes=[axis])
+    else:
+        largest = write("ReduceMax", x, _ints(axis))
+    shifted = write("Sub", x, largest)
+    return write("Sub", shifted, write("Log", write("ReduceSum", write("Exp", shifted), _ints(axis))))
+
+
+def _is_inf(write: Writer, node: ir.Node) -> ir.Value | None:
+    x, positive, negative = (
+        operand(node, 0),
+        attribute(node, "detect_positive", 1),
+        attribute(node, "detect_negative", 1),
+    )
+    if x.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16) or not (positive or negative):
+        return None
+    size = write("Abs" if positive else "Neg", x) if negative else x
+    return write("Greater", size, float(np.finfo(x.dtype.numpy()).max))
+
+
+def _space_to_depth(write: Writer, node: ir.Node) -> ir.Value | None:
+    x, block = operand(node, 0), attribute(node, "blocksize")
+    sizes = [size for size in (x.shape or ())[1:] if isinstance(size, int)]
+    if len(sizes) != 3 or attribute(node, "mode", "DCR") != "DCR":
+        return None
+    channels, rows, columns = sizes[0], sizes[1] // block, sizes[2] // block
+    blocks = write("Reshape", x, _ints(0, channels, rows, block, columns, block))
+    stacked = write("Transpose", blocks, perm=[0, 3, 5, 1, 2, 4])
+    return write("Reshape", stacked, _ints(0, channels * block * block, rows, columns))
+
+
+def _affine_grid(write: Writer, node: ir.Node) -> ir.Value | None:
+    theta, size = operand(node, 0), constant(operand(node, 1))
+    if size is None or theta.dtype is None:
+        return None
+    sides = size.tolist()[2:]
+    reaches = [1 if attribute(node, "align_corners", 0) else 1 - 1 / side for side in sides]
+    axes = [np.linspace(-reach, reach, side) for reach, side in zip(reaches, sides, strict=True)]
+    points = np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(sides)], -1).reshape(-1, len(sides) + 1)
+    moved = write("MatMul", points.astype(theta.dtype.numpy()), write("Transpose", theta, perm=[0, 2, 1]))
+    return write("Reshape", moved, _ints(0, *sides, len(sides)))
 
 
 def _slice(write: Writer, node: ir.Node) -> ir.Value | None:
@@ -132,12 +182,19 @@ def _neg(write: Writer, node: ir.Node) -> ir.Value:
     return write("Mul", operand(node, 0), -1)
 
 
+def _ints(*values: int) -> Array:
+    return np.array(values, np.int64)
+
+
 RULES: dict[str, Callable[[Writer, ir.Node], ir.Value | None]] = {
+    "AffineGrid": _affine_grid,
     "ConstantOfShape": _constant_of_shape,
     "Dropout": _dropout,
     "GatherND": _gather_nd,
     "Gelu": _gelu,
+    "IsInf": _is_inf,
     "IsNaN": _is_nan,
+    "LogSoftmax": _log_softmax,
     "Mean": _sum,
     "Mod": _mod,
     "Neg": _neg,
@@ -146,6 +203,7 @@ RULES: dict[str, Callable[[Writer, ir.Node], ir.Value | None]] = {
     "Round": _round,
     "Sign": _sign,
     "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
     "Sum": _sum,
     "Xor": _xor,
 }

@@ -31,7 +31,15 @@ def for_cuda(model: ir.Model) -> None:
 
 
 def for_webgpu(model: ir.Model) -> None:
-    _lower(model, "webgpu", opset=20, narrow=True)  # its int64 kernels keep only 32 bits as it is
+    opset = 19 if any(nodes_of(model, "GridSample")) else 20  # the last with a kernel for it
+    _lower(model, "webgpu", opset, narrow=True)  # its int64 kernels keep only 32 bits as it is
+
+
+def for_tinygrad(model: ir.Model) -> None:
+    fold(model)
+    # Its own GatherND fails as soon as it indexes two axes.
+    if [node for node in nodes_of(model, "GatherND") if spell_out(node)]:
+        tidy(model)
 
 
 def _lower(model: ir.Model, provider: str, opset: int, narrow: bool = False) -> None:

@@ -16,7 +16,7 @@ from .base import Attachment, Memory, Provider, digit
 
 
 class _Nvidia(Provider):
-    setup_hint = "Run: accelc setup cuda"
+    setup_hint = "With an NVIDIA GPU, run: accelc setup cuda"
 
     @classmethod
     def devices(cls) -> list[Device]:
@@ -30,6 +30,8 @@ class _Nvidia(Provider):
         return Memory("cuda", self.index)
 
     def hint_for(self, message: str) -> str | None:
+        if "cuDNN is unavailable" in message:
+            return Cuda.start_hint
         is_full = "out of memory" in message or "Failed to allocate memory" in message
         return "The GPU ran out of memory; a smaller batch may fit." if is_full else None
 

@@ -20,13 +20,18 @@ from .messages import plain
 
 _AMD = 0x1002
 _PLUGIN = "onnxruntime_ep_migraphx"
-# Each overrides the options: with lower precision, or with a cache that ignores the weights.
-_OVERRIDES = [f"ORT_MIGRAPHX_{name}" for name in ("FP16_ENABLE", "BF16_ENABLE", "INT8_ENABLE", "FP8_ENABLE")]
-_OVERRIDES.append("ORT_MIGRAPHX_MODEL_CACHE_PATH")
+# Each overrides the options: with lower precision, another search, or a cache that ignores the weights.
+_OVERRIDES = [
+    f"ORT_MIGRAPHX_{name}"
+    for name in (
+        *("FP16_ENABLE", "BF16_ENABLE", "INT8_ENABLE", "FP8_ENABLE"),
+        *("EXHAUSTIVE_TUNE", "MODEL_CACHE_PATH", "LOAD_COMPILED_MODEL"),
+    )
+]
 
 
 class _Amd(Provider):
-    setup_hint = "Run: accelc setup rocm"
+    setup_hint = "With an AMD GPU, run: accelc setup rocm"
     start_hint = "Install ROCm with MIOpen and MIGraphX, then run `accelc setup rocm` for the builds that match it."
 
     def hint_for(self, message: str) -> str | None:

@@ -1,0 +1,51 @@
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from accelc.files import File
+from accelc.graph.rewrites import rewrite
+from accelc.graph.store import save_graph
+from accelc.runtime.errors import AccelcError
+from accelc.runtime.runner import Plan
+from accelc.targets.base import Backend
+from accelc.workers.runner import RemoteRunner
+
+WINES_REFUSAL = "80004005"
+"""What Wine's Direct3D answers to the shader of a lone Add, Sub, Mul or Div."""
+
+
+@dataclass(frozen=True)
+class Rig:
+    """Loads graphs on one backend, as the tuner does."""
+
+    backend: Backend
+    folder: Path
+
+    @property
+    def is_under_wine(self):
+        return self.backend.route.provider == "dml" and self.backend.device.name.startswith("llvmpipe")
+
+    def space(self, case):
+        return self.backend.route.space(self.backend.device, save_graph(case.model(), self.folder).operators)
+
+    def candidate(self, case, **settings):
+        return replace(self.space(case).default, settings=settings)
+
+    @contextmanager
+    def load(self, case, candidate=None, caches=None):
+        candidate = candidate or self.space(case).default
+        graph = rewrite(save_graph(case.model(), self.folder), candidate.rewrites, self.folder)
+        files = graph.files | {file.path.name: file for file in (caches or {}).values()}
+        roles = {role: file.path.name for role, file in (caches or {}).items()}
+        index = self.backend.device.index
+        plan = Plan(candidate.engine, candidate.provider, graph.name, index, candidate.settings, roles, tuple(files))
+        files["conformance/in_worker.py"] = File.at(Path(__file__).with_name("in_worker.py"))
+        try:
+            with RemoteRunner(plan, files, self.backend.interpreter) as runner:
+                yield runner
+        except AccelcError as error:
+            if self.is_under_wine and WINES_REFUSAL in error.message:
+                pytest.xfail(f"Wine's driver: {error.message}")
+            raise

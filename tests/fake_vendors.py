@@ -1,0 +1,293 @@
+"""Strict fakes of the vendors' builds of ONNX Runtime: they compute on the CPU, and refuse what the real ones refuse.
+
+`make_python` makes a Python that has one. Each thing that it is asked to do adds a line to its `events.jsonl`.
+"""
+
+import ctypes
+import json
+import os
+import sys
+import threading
+import types
+import venv
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+import numpy
+import onnxruntime as ort
+
+CPU, ROCM, MIGRAPHX = "CPUExecutionProvider", "ROCMExecutionProvider", "MIGraphXExecutionProvider"
+CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
+GPUS = ((b"Fake Graphics", 2 << 30), (b"Fake Card", 16 << 30))
+
+FLAG = {"0", "1", "True", "False", "true", "false"}.__contains__
+WORD = {"True", "False"}.__contains__
+INDEX = {str(index) for index in range(len(GPUS))}.__contains__
+FOLDER = os.path.isdir
+
+
+def _flags(check, names):
+    return dict.fromkeys(names.split(), check) | {"device_id": INDEX}
+
+
+@dataclass(frozen=True)
+class Build:
+    packages: dict
+    options: dict
+    """For each provider, the options that it knows, each with a check of its value."""
+    memory: tuple
+    """The name and vendor by which Python reaches its device memory."""
+    is_plugin: bool = False
+
+    @property
+    def version(self):
+        return next(iter(self.packages.values()))
+
+
+BUILDS = {
+    "rocm": Build(
+        {"onnxruntime-rocm": "1.22.2"},
+        {ROCM: _flags(FLAG, "tunable_op_enable tunable_op_tuning_enable miopen_conv_exhaustive_search enable_hip_graph")},
+        ("cuda",),
+    ),
+    "migraphx-old": Build(
+        {"onnxruntime-rocm": "1.21.0"},
+        {MIGRAPHX: _flags(WORD, "migraphx_fp16_enable migraphx_exhaustive_tune migraphx_save_compiled_model")},
+        ("cuda",),
+    ),
+    "migraphx": Build(
+        {"onnxruntime-migraphx": "1.27.1"},
+        {MIGRAPHX: _flags(FLAG, "migraphx_fp16_enable migraphx_exhaustive_tune") | {"migraphx_model_cache_dir": FOLDER}},
+        ("gpu", 0x1002),
+    ),
+    "migraphx-plugin": Build(
+        {"onnxruntime": "1.29.0", "onnxruntime-ep-migraphx": "1.0.0"},
+        {MIGRAPHX: _flags(FLAG, "fp16_enable exhaustive_tune hip_graph_enable") | {"cache_dir": FOLDER}},
+        ("gpu", 0x1002),
+        is_plugin=True,
+    ),
+    "cuda": Build(
+        {"onnxruntime-gpu": "1.32.0"},
+        {
+            CUDA: _flags(FLAG, "use_tf32 prefer_nhwc fuse_conv_bias enable_cuda_graph")
+            | {"cudnn_conv_algo_search": {"EXHAUSTIVE", "HEURISTIC", "DEFAULT"}.__contains__},
+            TENSORRT: _flags(WORD, "trt_fp16_enable trt_cuda_graph_enable trt_engine_cache_enable trt_timing_cache_enable")
+            | {"trt_engine_cache_path": FOLDER, "trt_timing_cache_path": FOLDER}
+            | {"trt_builder_optimization_level": set("012345").__contains__},
+        },
+        ("cuda",),
+    ),
+}  # fmt: skip
+_CAPTURING = ("enable_hip_graph", "enable_cuda_graph", "trt_cuda_graph_enable")
+_CACHES = ("migraphx_model_cache_dir", "cache_dir", "trt_engine_cache_path")
+
+
+def site_files(name, links):
+    """What a `site-packages` needs to hold the build. It borrows NumPy and the CPU build through the folder `links`."""
+    site = Path(numpy.__file__).parents[1]
+    links.mkdir(parents=True, exist_ok=True)
+    for path in (site / "numpy", site / "numpy.libs", site / "onnxruntime", Path(__file__)):
+        if path.exists() and not (links / path.name).exists():
+            (links / path.name).symlink_to(path)
+    return {"fake.pth": f"{links}\nimport fake_vendors; fake_vendors.install({name!r})\n"}
+
+
+def metadata_of(package, version):
+    folder = f"{package.replace('-', '_')}-{version}.dist-info"
+    return {f"{folder}/METADATA": f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n"}
+
+
+def make_python(folder, name, **other_packages):
+    venv.create(folder, symlinks=True)
+    files = site_files(name, folder / "links")
+    for package, version in (BUILDS[name].packages | other_packages).items():
+        files |= metadata_of(package, version)
+    site = next(folder.glob("lib/*/site-packages"))
+    for path, text in files.items():
+        (site / path).parent.mkdir(exist_ok=True)
+        (site / path).write_text(text)
+    return folder / "bin/python"
+
+
+def take_events(python, kind):
+    """Those of one kind since the last call."""
+    path = python.parents[1] / "events.jsonl"
+    events = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    path.write_text("".join(json.dumps(event) + "\n" for event in events if event[0] != kind))
+    return [detail for name, detail in events if name == kind]
+
+
+def _note(kind, detail=None):
+    with Path(sys.prefix, "events.jsonl").open("a") as events:
+        events.write(json.dumps([kind, detail]) + "\n")
+
+
+def _is_on(options, key):
+    return options.get(key) in ("1", "True", "true")
+
+
+def install(name):
+    """The variable FAKE_FAULT may ask for `no-libraries`, `wrong` or `other-rocblas`."""
+    if ort.InferenceSession is Session:  # a virtual environment reads its .pth files twice
+        return
+    Session.build = build = BUILDS[name]
+    ort.__version__ = build.version
+    ort.InferenceSession, ort.SessionOptions = Session, SessionOptions
+    ort.get_available_providers = lambda: [*([] if build.is_plugin else build.options), CPU]
+    ort.preload_dlls = lambda: None
+    real_value, real_device, real_library = ort.OrtValue.ortvalue_from_numpy, ort.OrtDevice.make, ctypes.CDLL
+
+    def require_memory(kind, index, *vendor):
+        if (kind, *vendor) != build.memory or not INDEX(str(index)):
+            raise RuntimeError("Can't allocate memory on the device using this package of OnnxRuntime.")
+
+    def value_from(array, *device):
+        if device:
+            require_memory(*device)
+        value = real_value(array.copy() if device else array)
+        value.is_on_device = bool(device)
+        return value
+
+    def device_from(*device):
+        if device[0] != "cpu":
+            require_memory(*device)
+            _note("outputs on", device[1])
+        return real_device("cpu", 0)
+
+    ort.OrtValue.ortvalue_from_numpy, ort.OrtDevice.make = value_from, device_from
+    driver = "libcuda" if CUDA in build.options else "libamdhip64"
+    ctypes.CDLL = lambda path, *more: Driver() if driver in str(path) else real_library(path, *more)
+    if build.is_plugin:
+        _install_plugin()
+
+
+def _install_plugin():
+    plugin = sys.modules["onnxruntime_ep_migraphx"] = types.ModuleType("onnxruntime_ep_migraphx")
+    plugin.__spec__ = ModuleSpec(plugin.__name__, None)
+    plugin.get_ep_names, plugin.get_library_paths = lambda: [MIGRAPHX], lambda: ["libmigraphx-ep.so"]
+    devices = []
+
+    def register(label, path):
+        if devices or (label, path) != (MIGRAPHX, "libmigraphx-ep.so"):
+            raise RuntimeError(f"Cannot register {label}")
+        devices.extend(types.SimpleNamespace(ep_name=label, ep_options={"device_id": index}) for index in "01")
+
+    ort.register_execution_provider_library, ort.get_ep_devices = register, lambda: devices
+
+
+class Driver:
+    """CUDA's or HIP's library."""
+
+    def __getattr__(self, name):
+        def call(answer, *arguments):
+            if name.endswith("Name"):
+                answer.value = GPUS[arguments[-1]][0]
+            elif "TotalMem" in name:
+                answer._obj.value = GPUS[arguments[-1]][1]
+            elif not name.endswith("Init"):
+                answer._obj.value = {"cuDriverGetVersion": 12080, "hipRuntimeGetVersion": 70051831}.get(name, len(GPUS))
+            return 0
+
+        return call
+
+
+class SessionOptions(ort.SessionOptions):
+    chosen = ()
+
+    def add_provider_for_devices(self, devices, options):
+        self.chosen = [(device.ep_name, device.ep_options | options) for device in devices]
+
+
+class Binding(ort.IOBinding):
+    def __init__(self, session):
+        super().__init__(session)
+        self.inputs = {}
+
+    def bind_ortvalue_input(self, name, value):
+        _note("bound", name)
+        self.inputs[name] = value
+        super().bind_ortvalue_input(name, value)
+
+
+class Session(ort.InferenceSession):
+    build = None
+
+    def __init__(self, model, options, providers, enable_fallback=1):
+        is_verbose, options.log_severity_level = options.log_severity_level == 0, 3
+        super().__init__(model, options, [CPU])
+        self.provider, self.options, self.tuned, self.recording = CPU, {}, None, None
+        asked = options.chosen if self.build.is_plugin else providers
+        if not asked or asked[0][0] == CPU or (providers and options.chosen):
+            return
+        if os.environ.get("FAKE_FAULT") == "no-libraries":
+            os.write(2, b"[E:onnxruntime:Default, bridge.cc:1 Get] libfake.so.9: cannot open shared object file\n")
+            return
+        for name, given in asked:
+            known = self.build.options[name]
+            if refused := [key for key, value in given.items() if key not in known or not known[key](value)]:
+                if not enable_fallback and self.build.version >= "1.23":
+                    raise RuntimeError(f"Invalid option: {refused[0]}")
+                print(f"EP Error Invalid option: {refused[0]}")
+                return
+        self.provider, self.options = asked[0]
+        if is_verbose:
+            step = "[V:onnxruntime:, session_state.cc:1 VerifyEachNodeIsAssignedToAnEp]"
+            os.write(2, f"{step} Node placements\n{step}  All nodes placed on [{self.provider}].\n".encode())
+        elif isinstance(model, str):
+            _note("session", dict(asked) | {"NVIDIA_TF32_OVERRIDE": os.environ.get("NVIDIA_TF32_OVERRIDE")})
+            self._compile(Path(model).name)
+
+    def _compile(self, name):
+        if self.provider in (MIGRAPHX, TENSORRT):
+            folder = next((self.options[key] for key in _CACHES if key in self.options), None)
+            if not (folder and Path(folder, f"{name}.compiled").exists()):
+                _note("work", "compile")
+                if folder:
+                    Path(folder, f"{name}.compiled").write_bytes(b"program")
+
+    def get_providers(self):
+        return list(dict.fromkeys([self.provider, CPU]))
+
+    @property
+    def get_provider_graph_assignment_info(self):
+        if self.build.version < "1.24":
+            raise AttributeError("get_provider_graph_assignment_info")
+        parts = super().get_provider_graph_assignment_info()
+        return lambda: [types.SimpleNamespace(ep_name=self.provider, get_nodes=part.get_nodes) for part in parts]
+
+    def io_binding(self):
+        return Binding(self)
+
+    def run(self, names, feeds):
+        if any(_is_on(self.options, key) for key in _CAPTURING):
+            raise RuntimeError("A captured graph needs IO binding.")
+        self._tune()
+        return [output + (os.environ.get("FAKE_FAULT") == "wrong") for output in super().run(names, feeds)]
+
+    def run_with_iobinding(self, binding):
+        if any(_is_on(self.options, key) for key in _CAPTURING):
+            now = (threading.get_ident(), [value.data_ptr() for value in binding.inputs.values()])
+            self.recording = self.recording or now
+            if self.recording != now or not all(value.is_on_device for value in binding.inputs.values()):
+                raise RuntimeError("A captured graph needs one thread, and the same buffers on the device.")
+        self._tune()
+        super().run_with_iobinding(binding)
+
+    def _tune(self):
+        if _is_on(self.options, "tunable_op_enable") and _is_on(self.options, "tunable_op_tuning_enable"):
+            self.options["tunable_op_tuning_enable"] = "0"
+            self.tuned = self.tuned or _note("work", "tune") or {"Gemm": {"NN_1_40_128": 7}}
+
+    def _validators(self):
+        return {"ORT_VERSION": self.build.version, "ROCBLAS_VERSION": os.environ.get("FAKE_FAULT", "5")}
+
+    def get_tuning_results(self):
+        return [{"ep": self.provider, "validators": self._validators(), "results": self.tuned or {}}]
+
+    def set_tuning_results(self, results, *, error_on_invalid=False):
+        if results[0]["validators"] == self._validators():
+            self.tuned = results[0]["results"]
+            _note("restored", self.tuned)
+        elif error_on_invalid:
+            raise RuntimeError("ROCBLAS_VERSION mismatch")
