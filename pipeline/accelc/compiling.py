@@ -15,6 +15,7 @@ from accelc.artifact.packing import editing
 from accelc.artifact.stored import Artifact
 from accelc.artifact.variants import NewVariant
 from accelc.artifact.writing import write_artifact
+from accelc.precision.request import PrecisionRequest
 from accelc.runtime.errors import AccelcError, InputError
 from accelc.runtime.faults import file_errors
 from accelc.runtime.manifest import ModelInfo, read_manifest
@@ -52,6 +53,7 @@ def compile(
     dynamic: str | Sequence[str] = (),
     inputs: PathLike | None = None,
     precision: str = "fp32",
+    calibration: PathLike | None = None,
     tolerance: float | None = None,
     train: bool = False,
     loss: str | None = None,
@@ -86,8 +88,11 @@ def compile(
         batch: Batch sizes, each of which gets a tuned variant.
         dynamic: Axes that may vary, such as "x:0" or "x:0=1..64".
         inputs: A file or folder of real samples to check on, in place of generated ones.
-        precision: Only "fp32" so far.
-        tolerance: The largest error allowed, relative to the scale of its channel; 1e-4 by default.
+        precision: "fp16" or "int8" adds a variant in that precision, which `load` takes if it is faster than fp32.
+            "auto" tries both, and keeps those that are.
+        calibration: A file or folder of real samples, which int8 needs. Half of them only judge the result.
+        tolerance: The largest error allowed, relative to the scale of its channel; by default 1e-4 for fp32, 0.03
+            for fp16 and 0.25 for int8.
         train: Compiles a whole training step, for `load_trainer`. The next seven arguments are its recipe.
         loss: "cross-entropy" (the default), "mse", "bce", or "model" for the model's own scalar output.
         optimizer: "sgd", "adam" (the default), "adamw" or "rmsprop", with the source framework's formulas.
@@ -107,8 +112,9 @@ def compile(
     from accelc.sources.shapes import parse_batch
     from accelc.training.source import open_training
 
-    if precision.lower() != "fp32":
-        raise InputError(f"The precision {precision!r} is not supported.", "This release compiles to fp32 only.")
+    request = PrecisionRequest.of(precision, None if calibration is None else Path(calibration), tolerance)
+    if train and request.narrower:
+        raise InputError(f"A training step is computed in fp32, and cannot take --precision {precision}.")
     options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, tolerance)
     training = TrainingOptions(loss, optimizer, lr, momentum, weight_decay, _several(freeze), clip)
     if not train:
@@ -135,7 +141,7 @@ def compile(
         with closing(open_model(model, example_inputs, source_options)) as source:
             folder = Path("artifacts", source.info.name + "-train" * train) if out is None else Path(out)
             earlier_manifest(folder)
-            return _tune_into(folder, source.info, source.exports, surveys, site, options, source)
+            return _tune_into(folder, source.info, source.exports, surveys, site, options, source, request)
 
 
 def tune(
@@ -159,7 +165,8 @@ def tune(
     """
     with file_errors(), open_site(fleet, credentials) as site, editing(artifact) as folder:
         manifest = read_manifest(folder)
-        tolerance = manifest.variants[-1].tolerance if tolerance is None else tolerance
+        if tolerance is None:
+            tolerance = next((old.tolerance for old in reversed(manifest.variants) if not old.reduction), None)
         options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, tolerance)
         if target:
             surveys = select_targets(_several(target), options, require_device, site)
@@ -177,6 +184,7 @@ def _tune_into(
     site: Site,
     options: TuningOptions,
     source: Source | None = None,
+    request: PrecisionRequest | None = None,
 ) -> Artifact:
     logs = Logs(options.logs, options.fresh)
     options = replace(options, budget=options.budget / len(exports))
@@ -184,11 +192,16 @@ def _tune_into(
     failures: list[AccelcError] = []
     with tempfile.TemporaryDirectory(prefix="accelc-") as workspace:
         for export in exports:
+            if request:
+                export = request.applied_to(
+                    export, surveys, model.preprocessing, Path(workspace), options.trial_timeout
+                )
             framework = source and Framework(model.framework, source.timer(export.samples[0].inputs))
             tuner = Tuner(model.name, export, framework, Path(workspace), logs, options)
             for survey in surveys:
                 try:
-                    variants.append(site.variant_for(tuner, survey))
+                    made = site.variants_for(tuner, survey)
+                    variants += [new for new in made if request is None or request.keeps(new.variant)]
                 except AccelcError as error:
                     failures.append(error)
         if not variants:

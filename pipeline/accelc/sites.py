@@ -25,8 +25,8 @@ class Site:
     def present_targets(self) -> list[Survey]:
         return present_targets()
 
-    def variant_for(self, tuner: Tuner, found: Survey) -> NewVariant:
-        return tuner.variant_for(found)
+    def variants_for(self, tuner: Tuner, found: Survey) -> list[NewVariant]:
+        return tuner.variants_for(found)
 
     def on_each_machine(self, work: "Callable[[Site, Machine], Result]") -> list[Result]:
         return [work(self, this_machine())]

@@ -45,7 +45,7 @@ def tune(export, default, *tweaks, rival=None, device=None, **options):
     survey = Survey(Target("cpu", tuple(routes), Candidate("cpu", "ort", "cpu")), backends, ())
     options = TuningOptions(**{"budget": 3600} | options)
     return (
-        Tuner("dense", export, None, Path.cwd(), Logs(options.logs, options.fresh), options).variant_for(survey).variant
+        Tuner("dense", export, None, Path.cwd(), Logs(options.logs, options.fresh), options).variants_for(survey)[0].variant
     )
 
 

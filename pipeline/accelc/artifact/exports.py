@@ -5,6 +5,8 @@ from pathlib import Path
 
 from accelc.files import File, files_in, short_hash
 from accelc.graph.store import Graph, open_graph
+from accelc.precision.accuracy import Bound
+from accelc.precision.reduction import Reduction
 from accelc.runtime.manifest import Manifest, StoredExport, verify_files
 from accelc.runtime.samples import read_samples, write_samples
 from accelc.runtime.tensors import Sample, Signature, TensorSpec
@@ -43,7 +45,14 @@ def read_export(folder: Path, manifest: Manifest, stored: StoredExport) -> Expor
     verify_files(folder, manifest, stored.files)
     common = graph(stored.graph), stored.signature, read_samples(folder / stored.samples)
     if (step := stored.training) is None:
-        return Export(*common)
+        reductions = {}
+        for variant in manifest.variants:
+            if (kept := variant.reduction) and manifest.export_of(variant) is stored:
+                verify_files(folder, manifest, (kept.graph, kept.samples))
+                # The few samples that are kept can show an error, and not a rate of agreement.
+                samples, bound = read_samples(folder / kept.samples), Bound(variant.tolerance)
+                reductions[variant.precision] = Reduction(graph(kept.graph), samples, bound, kept.narrowing)
+        return Export(*common, reductions=reductions)
     (weights,) = files_in(folder.absolute(), manifest, [step.weights]).values()
     graphs = {name: graph(path) for name, path in step.graphs.items()}
     evaluation_samples = read_samples(folder / step.evaluation_samples)

@@ -2,11 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from accelc.files import File, short_hash
+from accelc.precision.accuracy import stored_part
+from accelc.precision.reduction import Reduction
 from accelc.runtime.devices import Device
-from accelc.runtime.manifest import Measurements, Variant
+from accelc.runtime.manifest import Measurements, StoredReduction, Variant
+from accelc.runtime.samples import write_samples
 from accelc.runtime.tensors import Signature
 from accelc.targets.base import Target
 from accelc.tuning.builds import Build
@@ -63,6 +67,15 @@ def new_variant(
         evaluation=tuple(other.layout()[0] for other in evaluation),
     )
     return NewVariant(variant, files, _requirements(target, build, device))
+
+
+def with_reduction(new: NewVariant, reduction: Reduction, folder: Path) -> NewVariant:
+    """Adds what `tune` and `verify` need of a narrower precision, since they have no calibration data."""
+    write_samples(folder / "samples.npz", stored_part(reduction.samples))
+    file = File.at(folder / "samples.npz")
+    stored = StoredReduction(reduction.graph.name, f"samples/{file.sha256[:16]}.npz", reduction.narrowing)
+    files = new.files | reduction.graph.files | {stored.samples: file}
+    return replace(new, variant=replace(new.variant, reduction=stored), files=files)
 
 
 def _name(target: Target, precision: str, signature: Signature, device: Device | None) -> str:

@@ -85,6 +85,7 @@ def _replaces(new: Variant, old: Variant) -> bool:
 def _files_to_keep(folder: Path, earlier: Manifest, variant: Variant, export: StoredExport | None) -> dict[str, File]:
     """Empty, with a warning, if any of them is damaged."""
     own = export.files if export else ()
+    own += (variant.reduction.graph, variant.reduction.samples) if variant.reduction else ()
     graphs = {plan.graph for plan in (variant, *variant.untuned, *variant.evaluation)}
     graphs |= {name for name in own if name.endswith(".onnx")}
     try:

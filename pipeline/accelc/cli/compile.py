@@ -8,7 +8,7 @@ from typer import Argument, Option
 import accelc
 from accelc.cli import options
 from accelc.cli.output import console, print_json, reporting
-from accelc.cli.setup import offer_setup
+from accelc.cli.setup import offer_environments
 
 
 def compile_model(
@@ -33,7 +33,8 @@ def compile_model(
     batch: options.Batch = None,
     dynamic: options.Dynamic = None,
     inputs: options.Inputs = None,
-    precision: Annotated[str, Option(help="Only fp32 so far.")] = "fp32",
+    precision: Annotated[str, Option(help="fp32, fp16, int8 or auto. fp32 always competes.")] = "fp32",
+    calibration: options.Calibration = None,
     tolerance: options.Tolerance = None,
     train: Annotated[bool, Option("--train", help="Compile a whole training step, for `accelc train`.")] = False,
     loss: options.Loss = None,
@@ -52,7 +53,7 @@ def compile_model(
     """Export, tune and check a model, and write an artifact."""
     with reporting(verbose, as_json):
         if fleet is None:
-            _offer_environments(targets, yes)
+            offer_environments(targets or (), yes)
         artifact = accelc.compile(
             model,
             target=targets,
@@ -72,6 +73,7 @@ def compile_model(
             dynamic=dynamic or (),
             inputs=inputs,
             precision=precision,
+            calibration=calibration,
             tolerance=tolerance,
             train=train,
             loss=loss,
@@ -107,7 +109,9 @@ def tune(
     """Tune an artifact on this machine, without its source model."""
     with reporting(verbose, as_json):
         if fleet is None:
-            _offer_environments(targets, yes)
+            from accelc.artifact.unpacking import manifest_of
+
+            offer_environments(targets or [variant.target for variant in manifest_of(folder).variants], yes)
         artifact = accelc.tune(
             folder,
             target=targets,
@@ -123,15 +127,6 @@ def tune(
             credentials=credentials,
         )
     _print(artifact, as_json)
-
-
-def _offer_environments(names: list[str] | None, yes: bool) -> None:
-    from accelc.targets.registry import parse_target
-    from accelc.targets.survey import survey
-
-    for target, index in [parse_target(name) for name in names or ()]:
-        if target.name != "cpu" and not survey(target, index).backends:
-            offer_setup(target, yes)
 
 
 def _print(artifact: "accelc.Artifact", as_json: bool) -> None:

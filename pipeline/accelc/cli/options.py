@@ -29,7 +29,9 @@ Logs = Annotated[Path, Option(help="The folder of tuning logs.", rich_help_panel
 Fresh = Annotated[bool, Option("--fresh", help="Ignore all logs, the shipped ones too.", rich_help_panel=_SEARCH)]
 Tolerance = Annotated[
     float | None,
-    Option(help="The largest error allowed, relative to its channel.", show_default="1e-4", rich_help_panel=_SEARCH),
+    Option(
+        help="The largest error allowed, relative to its channel.", show_default="1e-4 in fp32", rich_help_panel=_SEARCH
+    ),
 ]
 Fleet = Annotated[str | None, Option(metavar="ADDRESS", help="Run the trials on the machines of this fleet.")]
 Credentials = Annotated[Path | None, Option(metavar="DIR", help="The folder that `accelc fleet init` made.")]
@@ -52,6 +54,9 @@ Dynamic = Annotated[
 ]
 Inputs = Annotated[
     Path | None, Option(help="Real samples to check on: .npz, .npy, images or ONNX test data.", rich_help_panel=_MODEL)
+]
+Calibration = Annotated[
+    Path | None, Option(help="Real samples for int8 to set its ranges on, in the same forms.", rich_help_panel=_MODEL)
 ]
 
 Loss = Annotated[

@@ -71,7 +71,7 @@ class Fleet(Site):
         targets = {found.target.name: found.target for member in self.members for found in member.present_targets()}
         return [self.survey(target, None) for target in targets.values()]
 
-    def variant_for(self, tuner: Tuner, found: Survey) -> NewVariant:
+    def variants_for(self, tuner: Tuner, found: Survey) -> list[NewVariant]:
         """Spreads the search over all machines alike. One of them finishes it and runs the final race."""
         surveys = dict(self._holders[id(found)])
         while alive := [member for member in surveys if not member.lost]:
@@ -80,8 +80,8 @@ class Fleet(Site):
                     self.spread(tuner, {member: surveys[member] for member in members}, SharedSearch.run)
                 for member in members:
                     if not member.lost:
-                        for variant in self._each([member], lambda last: tuner.variant_for(surveys[last])):
-                            return variant
+                        for variants in self._each([member], lambda last: tuner.variants_for(surveys[last])):
+                            return variants
         raise self._all_lost(f"Every machine with {found.target.name}")
 
     def spread(self, tuner: Tuner, surveys: dict[Member, Survey], work: Callable[[SharedSearch], None]) -> None:

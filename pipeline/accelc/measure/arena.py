@@ -1,13 +1,14 @@
 """Loads competitors in workers, checks each on its own device, and keeps those that are right ready to be timed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from accelc.files import Files
 from accelc.measure.machine import physical_memory
 from accelc.measure.timing import Timer, warm_up
+from accelc.runtime.compare import Verdict
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import CheckError
 from accelc.runtime.runner import Plan
@@ -30,6 +31,7 @@ class Entry:
     files: Files
     interpreter: Interpreter
     device: Device
+    precision: str = "fp32"
 
 
 @dataclass(eq=False)
@@ -57,8 +59,13 @@ class Arena:
         timeout: float,
         start: Callable[[Plan, Files, Interpreter, float, float], RemoteRunner] = RemoteRunner,
         working_bytes: int = 0,
+        judges: Mapping[str, Callable[[RemoteRunner], Verdict]] = {},
     ) -> None:
-        """`working_bytes` is the memory that each competitor needs beyond what its files suggest."""
+        """`working_bytes` is the memory that each competitor needs beyond what its files suggest.
+
+        Competitors in a precision that has one of the `judges` are checked by it, and not on the samples.
+        """
+        self._judges = judges
         self._start = start
         self._working_bytes = working_bytes
         self._samples = samples
@@ -79,7 +86,7 @@ class Arena:
         try:
             timer = runner.timer(self._samples[0].inputs)
             first_call = timer(1)[0]
-            error = self._check(runner)
+            error = self._check(runner, entry)
             entrant = Entrant(self, entry, error, runner.load_seconds(), first_call, runner.cpu_nodes())
         except BaseException:
             runner.close()
@@ -89,7 +96,7 @@ class Arena:
 
     def check_again(self, entrant: Entrant) -> None:
         """Some engines go wrong only once they have captured a graph, or have run for a while."""
-        entrant.error = max(entrant.error, self._check(self.runner(entrant)))
+        entrant.error = max(entrant.error, self._check(self.runner(entrant), entrant.entry))
 
     def runner(self, entrant: Entrant) -> RemoteRunner:
         if entrant not in self._loaded:
@@ -106,8 +113,9 @@ class Arena:
         if entrant in self._loaded:
             self._loaded.pop(entrant)[0].close()
 
-    def _check(self, runner: RemoteRunner) -> float:
-        verdict = runner.check(self._samples, self._tolerance)
+    def _check(self, runner: RemoteRunner, entry: Entry) -> float:
+        judge = self._judges.get(entry.precision)
+        verdict = judge(runner) if judge else runner.check(self._samples, self._tolerance)
         if verdict.problem:
             wrong = WrongResultError(f"Wrong result: {verdict.problem}.")
             wrong.error = verdict.error if math.isfinite(verdict.error) else None

@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from accelc.runtime.manifest import Manifest, Outcome, Ratio, Variant
+from accelc.runtime.manifest import Manifest, Measurements, Narrowing, Outcome, Ratio, Variant
 from accelc.runtime.tensors import Shape, format_shape
 from accelc.runtime.training.record import Training
 from accelc.tuning.lanes import engine_name
@@ -24,7 +24,7 @@ def table(*headers: str, numeric: Iterable[str] = ()) -> Table:
 
 
 def compile_report(folder: Path, manifest: Manifest, variants: Sequence[Variant]) -> RenderableType:
-    parts = [part for variant in variants for part in _variant(manifest, variant)]
+    parts = [part for index, variant in enumerate(variants) for part in _variant(manifest, variant, variants[:index])]
     return Group(
         *parts, *_caveats(manifest.model.random_weights, manifest.model.generated_inputs), Text(f"Artifact: {folder}")
     )
@@ -43,11 +43,13 @@ def artifact_report(folder: Path, manifest: Manifest) -> RenderableType:
     return Group(*map(Text, lines), compile_report(folder, manifest, manifest.variants))
 
 
-def _variant(manifest: Manifest, variant: Variant) -> Iterator[RenderableType]:
+def _variant(manifest: Manifest, variant: Variant, shown: Sequence[Variant]) -> Iterator[RenderableType]:
     where = f"{variant.target} ({variant.device})" if variant.device else variant.target
     yield Text(f"{manifest.model.name} on {where}, {variant.precision}, {_shapes(variant.shapes)}", "bold")
     if step := manifest.export_of(variant).training:
         yield Text(_recipe(step.training))
+    if variant.reduction:
+        yield Text(_narrowing(variant.precision, variant.reduction.narrowing))
     if (measured := variant.measurements) is None:
         yield Text(
             f"Prepared, and not yet run on {variant.target}. Checked on the CPU: largest error {_error(variant.error)}."
@@ -55,6 +57,34 @@ def _variant(manifest: Manifest, variant: Variant) -> Iterator[RenderableType]:
         yield Text(f"Operators expected on the CPU: {_counts(variant.cpu_node_counts) or 'none'}.")
         yield Text("Run `accelc tune` on a machine that has the device.\n")
         return
+    winner = measured.winner
+    if not any(other.measurements and winner in other.measurements.finalists for other in shown):
+        yield from _race(measured)
+    baselines = [(winner.over_framework, manifest.model.framework), (winner.over_default, "the default")]
+    baselines.append((measured.over_fp32, "the best in fp32"))
+    gains = [
+        f"{ratio.value:.2f}x the speed of {name}" for ratio, name in baselines if ratio and ratio != Ratio(1, 1, 1)
+    ]
+    is_alone = all(other.precision == "fp32" for other in manifest.variants if other.target == variant.target)
+    verdict = ", ".join([f"{'Winner' if is_alone else f'Best in {variant.precision}'}: {_name(winner)}", *gains])
+    verdict += f". Largest error {_error(variant.error)} (bound {variant.tolerance:g})."
+    if variant.target != "cpu":
+        verdict += f" Operators on the CPU: {_counts(winner.cpu_nodes) or 'none'}."
+    if measured.over_fp32:
+        verdict += " `load` takes it in place of fp32." if variant.beats_fp32 else " fp32 wins, and `load` takes that."
+    yield Text(f"{verdict}\n")
+
+
+def _narrowing(precision: str, narrowing: Narrowing) -> str:
+    kept = narrowing.float_layers
+    text = f"{narrowing.narrow_layers} parts of the graph are in {precision}, and {len(kept)} stay in fp32."
+    if found := narrowing.agreement:
+        text += f" On held-out samples, top-1 agrees with fp32 on {found.agreed} of {found.rows}"
+        text += f", and on {found.confident_agreed} of the {found.confident_rows} where fp32 is confident."
+    return text
+
+
+def _race(measured: Measurements) -> Iterator[RenderableType]:
     winner, framework = measured.winner, measured.framework
     timed = sorted(
         (entry for entry in (winner, *measured.finalists) if entry.median_ms), key=lambda entry: entry.median_ms or 0
@@ -67,13 +97,6 @@ def _variant(manifest: Manifest, variant: Variant) -> Iterator[RenderableType]:
         grid.add_row(*map(Text, cells), style="bold green" if entry is winner else None)
     yield grid
     yield from map(Text, _also_ran([*measured.finalists, *measured.eliminated]))
-    baselines = [(winner.over_framework, manifest.model.framework), (winner.over_default, "the default")]
-    gains = [
-        f"{ratio.value:.2f}x the speed of {name}" for ratio, name in baselines if ratio and ratio != Ratio(1, 1, 1)
-    ]
-    verdict = ", ".join([f"Winner: {_name(winner)}", *gains])
-    placement = f" Operators on the CPU: {_counts(winner.cpu_nodes) or 'none'}." if variant.target != "cpu" else ""
-    yield Text(f"{verdict}. Largest error {_error(variant.error)} (bound {variant.tolerance:g}).{placement}\n")
 
 
 def _recipe(training: Training) -> str:

@@ -75,7 +75,7 @@ def _compare_output(name: str, actual: Array, expected: Array, tolerance: float)
     if expected.size == 0:
         return Verdict(0.0)
     if expected.dtype.kind == "f":
-        errors = _relative_errors(actual, expected, tolerance)
+        errors = relative_errors(actual, expected, tolerance)
     else:
         errors = np.where(actual == expected, 0.0, math.inf)
     worst = np.unravel_index(np.argmax(errors), errors.shape)
@@ -87,7 +87,8 @@ def _compare_output(name: str, actual: Array, expected: Array, tolerance: float)
     return Verdict(error, problem + (f" (error {error:.2g}, bound {tolerance:.2g})" if math.isfinite(error) else ""))
 
 
-def _relative_errors(actual: Array, expected: Array, tolerance: float) -> Array:
+def relative_errors(actual: Array, expected: Array, tolerance: float) -> Array:
+    """Each element's error, on the scale of its channel."""
     wide = np.promote_types(expected.dtype, np.float32)
     actual, expected = actual.astype(wide, copy=False), expected.astype(wide, copy=False)
     finite = np.isfinite(expected)

@@ -133,7 +133,7 @@ class Opener:
         return host.open(self.folder, self.manifest, plan)
 
     def verdict(self, runner: Running, variant: Variant) -> Verdict:
-        samples = self.manifest.export_of(variant).samples
+        samples = (variant.reduction or self.manifest.export_of(variant)).samples
         verify_files(self.folder, self.manifest, [samples])
         return check(runner.run, read_samples(self.folder / samples), variant.tolerance)
 
@@ -197,20 +197,31 @@ def _ranked(variants: Sequence[Variant]) -> list[list[Variant]]:
         groups.setdefault((variant.target, variant.precision, variant.device), []).insert(0, variant)
     choices = list(groups.values())
     machines = {variant.measurements.machine if variant.measurements else None for variant in variants}
-    shapes = {frozenset(repr(variant.shapes) for variant in group) for group in choices}
-    comparable = len(machines) == 1 and len(shapes) == 1 and None not in machines
+    comparable = len(machines) == 1 and len(set(map(_shapes_of, choices))) == 1 and None not in machines
 
-    def rank(group: list[Variant]) -> tuple[bool, bool, float]:
+    def rank(group: list[Variant]) -> tuple[bool, bool, float, float]:
         device = group[0].tuned_on
         elsewhere = (
             group[0].target == "cpu"
             and device is not None
             and bool(cpu_device().changes_since(replace(device, versions={})))
         )
-        times = [variant.measurements.winner.median_ms or 0.0 for variant in group if variant.measurements]
-        return device is not None and device.software, elsewhere, sum(times) if comparable else group[0].target == "cpu"
+        # A narrower precision stands just before or after its device's fp32, as the race between them came out.
+        in_fp32 = groups.get((group[0].target, "fp32", group[0].device), group)
+        measured = [variant.measurements for variant in group if variant.measurements]
+        is_faster = not elsewhere and _shapes_of(group) >= _shapes_of(in_fp32) and all(v.beats_fp32 for v in group)
+        gain = (
+            min(item.over_fp32.value for item in measured if item.over_fp32) if is_faster else float(group is in_fp32)
+        )
+        times = [v.measurements.winner.median_ms or 0.0 for v in (group if is_faster else in_fp32) if v.measurements]
+        order = sum(times) if comparable else group[0].target == "cpu"
+        return device is not None and device.software, elsewhere, order, -gain
 
     return sorted(choices, key=rank)
+
+
+def _shapes_of(group: Sequence[Variant]) -> frozenset[str]:
+    return frozenset(repr(variant.shapes) for variant in group)
 
 
 def _warn_of_fallbacks(opened: Sequence[OpenVariant], passed_over: Sequence[str]) -> None:

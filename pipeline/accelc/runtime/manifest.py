@@ -96,6 +96,37 @@ class Measurements:
     """The others in the final race, the default among them unless it won."""
     eliminated: tuple[Outcome, ...] = ()
     """Those that lost, failed or were skipped before it."""
+    over_fp32: Ratio | None = None
+    """For a narrower precision, the winner's speed-up over the best in fp32."""
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How often the top class is fp32's: in all, and where fp32 gives it a probability over a half."""
+
+    rows: int
+    agreed: int
+    confident_rows: int
+    confident_agreed: int
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    """How much of a graph is in fp16 or int8."""
+
+    narrow_layers: int
+    float_layers: tuple[str, ...]
+    agreement: Agreement | None = None
+    """On held-out samples, as the CPU computed them."""
+
+
+@dataclass(frozen=True)
+class StoredReduction:
+    """The graph in a narrower precision, before any target's rewrites, and the samples that it is checked on."""
+
+    graph: str
+    samples: str
+    narrowing: Narrowing
 
 
 @dataclass(frozen=True)
@@ -124,6 +155,13 @@ class Variant:
     measurements: Measurements | None = None
     evaluation: tuple[Plan, ...] = ()
     """For a training step, ways to run the model as for inference, with default settings."""
+    reduction: StoredReduction | None = None
+    """Present unless the precision is fp32."""
+
+    @property
+    def beats_fp32(self) -> bool:
+        ratio = self.measurements and self.measurements.over_fp32
+        return ratio is not None and ratio.low > 1
 
     def plan(self, device: Device) -> Plan:
         return Plan(self.engine, self.provider, self.graph, device.index, self.settings, self.files, self.needs)
@@ -195,6 +233,7 @@ def _check_references(manifest: Manifest) -> None:
     for variant in manifest.variants:
         if all(export.signature.shapes != variant.shapes for export in manifest.exports):
             raise ValueError(f"no export has the shapes of variant {variant.name!r}")
+        used += [variant.reduction.graph, variant.reduction.samples] if variant.reduction else []
         for plan in (variant, *variant.untuned, *variant.evaluation):
             used += [plan.graph, *plan.files.values(), *plan.needs]
     if unlisted := [name for name in used if name not in manifest.files]:

@@ -4,17 +4,21 @@ import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from accelc import progress
 from accelc.measure import outcomes
 from accelc.measure.statistics import speedup
 from accelc.measure.timing import Race, Timer
+from accelc.precision.reduction import PRECISIONS
 from accelc.runtime.errors import AccelcError, AccelcWarning
 from accelc.runtime.manifest import Outcome, Ratio
 from accelc.tuning.builds import Build
 from accelc.tuning.lanes import Lane
 from accelc.tuning.search import Result
 from accelc.tuning.trials import Trial, Trials
+
+Entry = TypeVar("Entry", Result, Trial)
 
 _MOST_CHALLENGERS = 3
 _FIRST_ROUNDS = 7
@@ -35,6 +39,7 @@ class Winner:
     lane: Lane
     build: Build
     outcome: Outcome
+    over_fp32: Ratio | None = None
 
 
 class Final:
@@ -46,16 +51,16 @@ class Final:
         self._anchor = anchor
         self._framework = framework
 
-    def run(self, ranking: Sequence[Result]) -> Winner | None:
-        """None if every candidate of the ranking fails this time."""
+    def run(self, ranking: Sequence[Result]) -> list[Winner]:
+        """One for each precision, fp32 first, all from one race. Empty if every candidate fails this time."""
         waiting = list(ranking)
         while waiting:
-            finalists = self._finalists(waiting)
+            finalists = [result for group in _by_precision(waiting) for result in self._finalists(group)]
             waiting = [result for result in waiting if result not in finalists]
             self.raced += finalists
-            if winner := self._race([trial for result in finalists if (trial := self._start(result))]):
-                return winner
-        return None
+            if winners := self._race([trial for result in finalists if (trial := self._start(result))]):
+                return winners
+        return []
 
     def _finalists(self, ranking: list[Result]) -> list[Result]:
         """The default if it may win, then each engine's best, then the runner-up: all that were near the lead."""
@@ -77,9 +82,9 @@ class Final:
             self.others.append(outcomes.stopped(key.engine, key.provider, result.lane.label(result.candidate), error))
             return None
 
-    def _race(self, contenders: list[Trial]) -> Winner | None:
+    def _race(self, contenders: list[Trial]) -> list[Winner]:
         if not contenders:
-            return None
+            return []
         progress.step(f"{contenders[0].lane.key.target}: timing {', '.join(trial.name for trial in contenders)}")
         field = list(dict.fromkeys([*filter(None, [self._anchor]), *contenders]))
         timers: dict[Trial | Framework, Timer] = {trial: trial.entrant.time for trial in field}
@@ -89,21 +94,28 @@ class Final:
         race.run(_FIRST_ROUNDS)
         if self._framework:
             del timers[self._framework]
-        if _too_close_to_call(race, contenders):
+        if any(_too_close_to_call(race, group) for group in _by_precision(contenders)):
             until = time.monotonic() + _FURTHER_SECONDS
             for _ in range(_FURTHER_ROUNDS):
                 if time.monotonic() < until:
                     race.run(1)
-        winner = self._checked_winner(race, contenders)
+        winners = [winner for group in _by_precision(contenders) if (winner := self._checked_winner(race, group))]
         results = {trial: self._outcome(race, trial) for trial in field}
-        self.others += [outcome for trial, outcome in results.items() if trial is not winner]
+        self.others += [outcome for trial, outcome in results.items() if trial not in winners]
         if framework := self._framework:
             default = race.rounds.get(self._anchor) if self._anchor else None
             result = race.failures.get(framework) or race.rounds[framework]
             self.framework = outcomes.of_framework(framework.name, result, default)
         if self._anchor in race.failures:
             self._anchor = None
-        return winner and Winner(winner.lane, self._shippable(winner), results[winner])
+        in_fp32 = next((race.rounds[winner] for winner in winners if winner.candidate.precision == "fp32"), None)
+        return [
+            Winner(
+                winner.lane, self._shippable(winner), results[winner],
+                speedup(race.rounds[winner], in_fp32) if in_fp32 and winner.candidate.precision != "fp32" else None,
+            )
+            for winner in winners
+        ]  # fmt: skip
 
     def _checked_winner(self, race: Race[Trial | Framework], contenders: list[Trial]) -> Trial | None:
         while standing := [trial for trial in contenders if trial in race.rounds]:
@@ -135,6 +147,11 @@ class Final:
             message = f"The caches of {winner.name} are left out, so it will load more slowly. {error.message}"
             warnings.warn(message, AccelcWarning, stacklevel=2)
         return winner.build
+
+
+def _by_precision(entries: Sequence[Entry]) -> list[list[Entry]]:
+    groups = ([entry for entry in entries if entry.candidate.precision == name] for name in PRECISIONS)
+    return [group for group in groups if group]
 
 
 def _leads(race: Race[Trial | Framework], standing: list[Trial]) -> dict[Trial, Ratio]:

@@ -1,8 +1,9 @@
 """The engines that compete for one device, each with what it may try."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from accelc.engines.base import Candidate, Space
+from accelc.precision.reduction import gains_from
 from accelc.sources.base import Export
 from accelc.targets.base import Backend, Survey
 from accelc.tuning.logs import TrialKey
@@ -18,7 +19,7 @@ class Lane:
     def label(self, candidate: Candidate) -> str:
         """How a candidate differs from this lane's default."""
         default = self.space.default
-        changes = [name for name in candidate.rewrites if name not in default.rewrites]
+        changes = [name for name in candidate.rewrites if name not in default.rewrites or name == default.precision]
         changes += [
             f"{key}={str(value).lower() if isinstance(value, bool) else value}"
             for key, value in candidate.settings.items()
@@ -31,7 +32,7 @@ class Lane:
 
 
 def lanes_of(survey: Survey, export: Export) -> list[Lane]:
-    """The target's default comes first."""
+    """The target's default comes first, and narrower precisions last."""
     lanes = []
     for backend in survey.backends:
         space = space_for(export, backend.route.space(backend.device, export.graph.operators))
@@ -40,7 +41,22 @@ def lanes_of(survey: Survey, export: Export) -> list[Lane]:
             default.target, default.engine, default.provider, default.precision, graph.structure, shapes, backend.device
         )
         lanes.append(Lane(backend, space, key))
-    return lanes
+    return lanes + [
+        Lane(
+            lane.backend,
+            replace(lane.space, default=in_precision(lane.space.default, name)),
+            replace(lane.key, precision=name, structure=reduction.graph.structure),
+        )
+        for name, reduction in export.reductions.items()
+        for lane in lanes
+        if gains_from(name, lane.space.default, lane.backend.device)
+    ]
+
+
+def in_precision(candidate: Candidate, precision: str) -> Candidate:
+    if precision == candidate.precision:
+        return candidate
+    return replace(candidate, precision=precision, rewrites=(precision, *candidate.rewrites))
 
 
 def engine_name(engine: str, provider: str) -> str:

@@ -1,7 +1,7 @@
 """Spends a budget on finding the candidates that deserve a place in the final race.
 
-Every engine's default goes first. Tweaks follow, for the engines that are still in reach of the lead, and a compiler's
-kernel search gets most of the time. Each candidate is timed against one anchor, the target's default, in alternating
+Every engine's default goes first. A compiler's kernel search gets most of the time, and tweaks follow, for the engines
+that are still in reach of the lead. Each candidate is timed against one anchor, the target's default, in alternating
 rounds, so that their speed-ups can be compared although they were measured at different moments.
 """
 
@@ -25,7 +25,8 @@ from accelc.workers.worker import DeadlineError, OutOfTimeError
 
 _OVERRUN = 0.15
 """The share of the budget past its end at which a trial under way is killed."""
-_SHARE_BEFORE_KERNELS = 0.3
+_SHARE_KEPT_FOR_TWEAKS = 0.2
+_USUAL_BUDGET = 60.0
 _SHORTEST_KERNEL_SEARCH = 15.0
 _IN_REACH = 0.65
 """No tweak is expected to lift an engine that is slower than this, relative to the leader."""
@@ -67,20 +68,18 @@ class Search:
         self.attempt(self.baseline, self.baseline.space.default, always=True)
         for lane in self._lanes:
             if lane is not self.baseline and not lane.space.compiler:
-                self.attempt(lane, lane.space.default, always=not self.ranking())
-        compilers = [lane for lane in self._lanes if lane.space.compiler]
-        tweaks = self._tweaks()
-        while self._spent() < _SHARE_BEFORE_KERNELS * self._options.budget and (tweak := next(tweaks, None)):
-            self.attempt(*tweak)
-        for lane in compilers:
-            self.attempt(lane, lane.space.default, always=not self.ranking())
-        for tweak in tweaks:
+                self.attempt(lane, lane.space.default, always=not self.ranking(lane.key.precision))
+        for lane in self._lanes:
+            if lane.space.compiler:
+                self.attempt(lane, lane.space.default, always=not self.ranking(lane.key.precision))
+        for tweak in self._tweaks():
             self.attempt(*tweak)
 
-    def ranking(self) -> list[Result]:
+    def ranking(self, precision: str | None = None) -> list[Result]:
         """The candidates that were right and may win, the fastest first."""
         eligible = [result for result in self.results if result.speedup and result.lane in self._lanes]
-        return sorted(eligible, key=lambda result: -result.speedup)
+        wanted = [result for result in eligible if precision in (None, result.candidate.precision)]
+        return sorted(wanted, key=lambda result: -result.speedup)
 
     def _tweaks(self) -> Iterator[tuple[Lane, Candidate]]:
         """Engines take turns, the fastest first. Each tweak applies to the best of its lane at that moment."""
@@ -135,7 +134,8 @@ class Search:
         last = records[-1]
         outdated = {
             "ok": affordable and lane.space.compiler is not None and options.budget > last.budget,
-            "wrong": last.error is not None and last.error <= options.tolerance,
+            # Rounding to a narrower precision depends on the weights and the data, of which the key knows nothing.
+            "wrong": candidate.precision != "fp32" or (last.error is not None and last.error <= options.tolerance),
             "timeout": options.trial_timeout > last.trial_timeout,
         }
         return None if outdated.get(last.status) else last
@@ -148,9 +148,11 @@ class Search:
         blank = TrialRecord(
             self._model, candidate, "unfinished", 0.0, lane.key, now, self._options.budget, self._options.trial_timeout
         )
+        has_tweaks = any(other.space.tweaks for other in self._lanes)
+        for_tweaks = _SHARE_KEPT_FOR_TWEAKS * min(left, _USUAL_BUDGET) if has_tweaks else 0.0
         self._announce(f"trying {lane.name(candidate)}")
         try:
-            record = self._trial(lane, blank, started + left - self._usual_seconds, not_after)
+            record = self._trial(lane, blank, started + left - self._usual_seconds - for_tweaks, not_after)
         except AccelcError as error:
             record = _failed(blank, error)
         if is_baseline:  # it runs every time, outside the budget

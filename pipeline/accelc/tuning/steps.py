@@ -1,4 +1,4 @@
-"""All that the tuner does differently for a training step."""
+"""All that the tuner does differently for a training step, and for narrower precisions."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,8 +6,11 @@ from functools import partial
 from accelc.engines.base import Space, Tweak
 from accelc.graph.store import Graph
 from accelc.measure.arena import Arena
+from accelc.precision.reduction import Reduction
+from accelc.runtime.compare import Verdict
 from accelc.sources.base import Export
 from accelc.training.exports import StepExport
+from accelc.workers.runner import RemoteRunner
 from accelc.workers.steps import RemoteStep
 
 # Both concern buffers that the runner binds for itself, and a step binds its own.
@@ -16,13 +19,20 @@ _NOT_FOR_STEPS = {"graph_capture", "io_binding"}
 
 def arena_for(export: Export, tolerance: float, timeout: float) -> Arena:
     if not isinstance(export, StepExport):
-        return Arena(export.samples, tolerance, timeout)
+        judges = {name: partial(_judge, reduction) for name, reduction in export.reductions.items()}
+        return Arena(export.samples, tolerance, timeout, judges=judges)
     start = partial(RemoteStep, export.training, export.weights)
     return Arena(export.samples, tolerance, timeout, start, export.working_bytes)
 
 
 def other_graphs(export: Export) -> dict[str, Graph]:
-    return export.graphs if isinstance(export, StepExport) else {}
+    if isinstance(export, StepExport):
+        return export.graphs
+    return {name: reduction.graph for name, reduction in export.reductions.items()}
+
+
+def _judge(reduction: Reduction, runner: RemoteRunner) -> Verdict:
+    return reduction.bound.judge([runner.run(sample.inputs) for sample in reduction.samples], reduction.samples)
 
 
 def space_for(export: Export, space: Space) -> Space:

@@ -34,8 +34,9 @@ class Trials:
     def start(self, lane: Lane, candidate: Candidate, not_after: float = math.inf) -> Trial:
         build = self.builder.build(lane, candidate, not_after)
         plan, files = build.layout(device_index=lane.backend.device.index)
+        entry = Entry(plan, files, lane.backend.interpreter, lane.backend.device, candidate.precision)
         try:
-            entrant = self.arena.admit(Entry(plan, files, lane.backend.interpreter, lane.backend.device), not_after)
+            entrant = self.arena.admit(entry, not_after)
         except AccelcError as error:
             if not isinstance(error, OutOfTimeError):
                 self.builder.forget(lane, candidate)

@@ -1,4 +1,4 @@
-"""From an export and a target to a variant: tuned where the device is here, and prepared where it is not."""
+"""From an export and a target to variants: tuned where the device is here, and prepared where it is not."""
 
 import warnings
 from collections.abc import Iterator
@@ -8,11 +8,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from accelc import progress
-from accelc.artifact.variants import NewVariant, new_variant
+from accelc.artifact.variants import NewVariant, new_variant, with_reduction
 from accelc.engines.base import Candidate, Share
 from accelc.measure.arena import Arena, Entry
 from accelc.measure.machine import this_machine
-from accelc.runtime.devices import cpu_device
+from accelc.precision.reduction import gains_from
+from accelc.runtime.devices import Device, cpu_device
 from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError, EngineError
 from accelc.runtime.manifest import Measurements, Outcome
 from accelc.runtime.runner import Plan
@@ -22,7 +23,7 @@ from accelc.targets.base import Survey
 from accelc.targets.prepare import expected_cpu_nodes
 from accelc.tuning.builds import Build, Builder
 from accelc.tuning.final import Final, Framework
-from accelc.tuning.lanes import engine_name, lanes_of
+from accelc.tuning.lanes import engine_name, in_precision, lanes_of
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import TuningOptions
 from accelc.tuning.search import Result, Search
@@ -51,13 +52,14 @@ class Tuner:
         self._options = options
         self._builder = Builder(export.graph, workspace, logs, options, other_graphs(export))
 
-    def variant_for(self, survey: Survey) -> NewVariant:
+    def variants_for(self, survey: Survey) -> list[NewVariant]:
+        """One for each precision in which something was right."""
         with self._arena() as arena:
             return self._tune(survey, arena) if survey.backends else self._prepare(survey, arena)
 
     @contextmanager
     def shared_search(self, survey: Survey, claims: Claims, share: Share) -> Iterator[SharedSearch]:
-        """One machine's part in a search that several run at once. What it finds reaches `variant_for` by the logs."""
+        """One machine's part in a search that several run at once. What it finds reaches `variants_for` by the logs."""
         with self._arena() as arena:
             lanes, trials = lanes_of(survey, self._export), Trials(self._builder, arena)
             yield SharedSearch(self._model, lanes, trials, self._logs, self._options, claims, share)
@@ -70,13 +72,13 @@ class Tuner:
             return []
         return [Build(default, self._builder.graph((EVALUATION, *default.rewrites))) for default in defaults]
 
-    def _tune(self, survey: Survey, arena: Arena) -> NewVariant:
+    def _tune(self, survey: Survey, arena: Arena) -> list[NewVariant]:
         lanes, trials = lanes_of(survey, self._export), Trials(self._builder, arena)
         search = Search(self._model, lanes, trials, self._logs, self._options)
         search.run()
         machine = survey.backends[0].interpreter.machine
         final = Final(trials, search.anchor, self._framework if machine == this_machine() else None)
-        winner = final.run(search.ranking())
+        winners = final.run(search.ranking())
         raced = [result.candidate for result in final.raced] + ([search.anchor.candidate] if search.anchor else [])
         eliminated = [_outcome(result) for result in search.results if result.candidate not in raced]
         eliminated += [
@@ -84,44 +86,69 @@ class Tuner:
             for obstacle in survey.obstacles
             if self._options.admits(obstacle.route.engine, obstacle.route.provider)
         ]
-        if winner is None:
+        if not winners:
             raise _nothing_works(survey, [*final.others, *eliminated])
-        now = datetime.now(UTC).isoformat(timespec="seconds")
-        measurements = Measurements(
-            now,
-            machine.id,
-            round(search.seconds, 1),
-            winner.outcome,
-            final.framework,
-            tuple(final.others),
-            tuple(eliminated),
-        )
         # Besides the target's own default, one that is known to work here, should only that provider be installed.
         defaults = [survey.target.untuned]
         if search.anchor and not search.anchor.build.compiled and search.anchor.candidate not in defaults:
             defaults.insert(0, search.anchor.candidate)
-        untuned = [Build(default, self._builder.graph(default.rewrites)) for default in defaults]
-        return new_variant(
-            survey.target, self._export.signature, winner.build, untuned, self._options.tolerance,
-            error=winner.outcome.error or 0.0, cpu_nodes=winner.outcome.cpu_nodes,
-            device=winner.lane.backend.device, measurements=measurements, evaluation=self._evaluation(defaults),
-        )  # fmt: skip
+        now, variants = datetime.now(UTC).isoformat(timespec="seconds"), []
+        for winner in winners:
+            others = (*(other.outcome for other in winners if other is not winner), *final.others)
+            measurements = Measurements(
+                now, machine.id, round(search.seconds, 1), winner.outcome, final.framework, others, tuple(eliminated),
+                winner.over_fp32,
+            )  # fmt: skip
+            device, outcome = winner.lane.backend.device, winner.outcome
+            variants.append(
+                self._variant(
+                    survey, winner.build, defaults, outcome.error or 0.0, outcome.cpu_nodes, device, measurements
+                )
+            )
+        return variants
 
-    def _prepare(self, survey: Survey, arena: Arena) -> NewVariant:
-        target = survey.target
-        progress.step(f"{target.name}: preparing the graph, and checking it on the CPU")
-        graph = self._builder.graph(target.untuned.rewrites)
-        entrant = arena.admit(Entry(Plan("ort", "cpu", graph.name), graph.files, THIS_PYTHON, cpu_device()))
+    def _prepare(self, survey: Survey, arena: Arena) -> list[NewVariant]:
+        target, variants = survey.target, []
+        narrower = [name for name in self._export.reductions if gains_from(name, target.untuned, None)]
+        for precision in ("fp32", *narrower):
+            progress.step(f"{target.name}: preparing the {precision} graph, and checking it on the CPU")
+            build = self._untuned(target.untuned, precision)
+            entry = Entry(Plan("ort", "cpu", build.graph.name), build.graph.files, THIS_PYTHON, cpu_device(), precision)
+            try:
+                error = arena.admit(entry).error
+            except AccelcError as problem:
+                if precision == "fp32":
+                    raise
+                warnings.warn(f"{precision} is left out of {target.name}. {problem.message}", AccelcWarning, 2)
+            else:
+                cpu_nodes = expected_cpu_nodes(target, build.graph)
+                variants.append(self._variant(survey, build, [target.untuned], error, cpu_nodes))
         obstacle = survey.obstacles[0]
         message = f"{target.name} is not available here, so its variant is prepared: checked on the CPU, and not yet"
         message += f" run on {target.name}. {obstacle.reason} {obstacle.hint or ''}"
         warnings.warn(message.strip(), AccelcWarning, stacklevel=2)
-        build = Build(target.untuned, graph)
-        return new_variant(
-            target, self._export.signature, build, [build], self._options.tolerance,
-            error=entrant.error, cpu_nodes=expected_cpu_nodes(target, graph),
-            evaluation=self._evaluation([target.untuned]),
+        return variants
+
+    def _untuned(self, default: Candidate, precision: str) -> Build:
+        candidate = in_precision(default, precision)
+        return Build(candidate, self._builder.graph(candidate.rewrites))
+
+    def _variant(
+        self, survey: Survey, build: Build, defaults: list[Candidate], error: float, cpu_nodes: dict[str, int],
+        device: Device | None = None, measurements: Measurements | None = None,
+    ) -> NewVariant:  # fmt: skip
+        precision = build.candidate.precision
+        untuned = [
+            self._untuned(default, precision) for default in defaults if default.precision in ("fp32", precision)
+        ]
+        reduction = self._export.reductions.get(precision)
+        made = new_variant(
+            survey.target, self._export.signature, build, untuned,
+            reduction.bound.tolerance if reduction else self._options.tolerance,
+            error=error, cpu_nodes=cpu_nodes, device=device, measurements=measurements,
+            evaluation=self._evaluation(defaults),
         )  # fmt: skip
+        return with_reduction(made, reduction, self._builder.new_folder()) if reduction else made
 
 
 def _outcome(result: Result) -> Outcome:

@@ -9,18 +9,37 @@ from pathlib import Path
 
 if sys.platform == "win32":
     import _winapi
+    import atexit
     import msvcrt
+    from contextlib import suppress
+
+    _IN_USE = ".in-use"
 
     def hold(requests: int, replies: int, scratch: Path) -> None:
+        # While this file is open it cannot be deleted, which tells a live worker's folder from a dead one's.
+        os.open(scratch / _IN_USE, os.O_CREAT | os.O_WRONLY)
+        for marker in scratch.parent.glob(f"accelc-worker-*/{_IN_USE}"):
+            with suppress(OSError):
+                marker.unlink()
+                shutil.rmtree(marker.parent, ignore_errors=True)
+
+        def leave() -> None:
+            for path in scratch.iterdir():  # what is mapped into this process is left to the next worker
+                with suppress(OSError):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+
         def watch() -> None:
             try:
                 while True:
                     _winapi.PeekNamedPipe(msvcrt.get_osfhandle(requests))
                     time.sleep(0.2)
             except BrokenPipeError:
-                shutil.rmtree(scratch, ignore_errors=True)
+                leave()
                 os._exit(0)
+            except OSError:  # a pipe from another system cannot be watched; the worker then ends at its next read
+                return
 
+        atexit.register(leave)
         threading.Thread(target=watch, daemon=True).start()
 
 else:

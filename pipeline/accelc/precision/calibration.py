@@ -1,0 +1,77 @@
+"""Real samples, divided between setting a precision's ranges and judging the result."""
+
+import hashlib
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from accelc.runtime.errors import AccelcWarning, InputError
+from accelc.runtime.tensors import Array, Arrays
+from accelc.sources.base import Export
+from accelc.sources.data import read_inputs
+
+_FEWEST_ROWS, _ENOUGH_ROWS, _MOST_ROWS = 12, 100, 256
+_MOST_FOR_RANKING, _MOST_FOR_RANGES = 6, 64
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Batches that have no row in common."""
+
+    for_ranges: list[dict[str, Array]]
+    for_ranking: list[dict[str, Array]]
+    """Shows which layers do the most harm."""
+    held_out: list[dict[str, Array]]
+
+
+def read_calibration(path: Path, export: Export, preprocessing: Mapping[str, Any]) -> Calibration:
+    data = read_inputs(path, export.signature.inputs, preprocessing)
+    if len(lengths := {len(array) for array in data.values()}) != 1:
+        counts = ", ".join(f"{len(array)} for {name!r}" for name, array in data.items())
+        raise InputError(f"{path} must have as many samples for each input, and has {counts}.")
+    for name, array in data.items():
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            raise InputError(f"{path}: input {name!r} has values that are not numbers.")
+    rows = _different_rows(data, lengths.pop())
+    if len(rows) < _FEWEST_ROWS:
+        raise InputError(
+            f"Calibration needs at least {_FEWEST_ROWS} different samples, and {path} has {len(rows)}.",
+            f"Give {_ENOUGH_ROWS} or more real ones: half of them only judge the result.",
+        )
+    if len(rows) < _ENOUGH_ROWS:
+        message = f"{path} has {len(rows)} different samples, so accuracy is judged on only {len(rows) // 2}."
+        warnings.warn(f"{message} {_ENOUGH_ROWS} or more would say more.", AccelcWarning, stacklevel=2)
+    half, few = len(rows) // 2, min(_MOST_FOR_RANKING, len(rows) // 6)
+    like = export.samples[0].inputs
+    return Calibration(
+        *(
+            _batches(data, part, like)
+            for part in (rows[half + few :][:_MOST_FOR_RANGES], rows[half : half + few], rows[:half])
+        )
+    )
+
+
+def _different_rows(data: Arrays, count: int) -> list[int]:
+    """Shuffled, since files are often sorted by class. A copy of a row that was seen would prove nothing."""
+    found: dict[bytes, int] = {}
+    for row in np.random.default_rng(0).permutation(count).tolist():
+        found.setdefault(hashlib.sha256(b"".join(array[row].tobytes() for array in data.values())).digest(), row)
+        if len(found) == _MOST_ROWS:
+            break
+    return list(found.values())
+
+
+def _batches(data: Arrays, rows: list[int], like: Arrays) -> list[dict[str, Array]]:
+    """Rows left over are dropped, unless there are too few for even one batch."""
+    sizes = {name: len(array) if array.ndim else 1 for name, array in like.items()}
+    size = max(1, *sizes.values())
+
+    def taken(name: str, start: int) -> Array:
+        array = data[name][np.resize(rows[start:], sizes[name])]
+        return array if like[name].ndim else array.reshape(())
+
+    return [{name: taken(name, start) for name in like} for start in range(0, max(1, len(rows) - size + 1), size)]

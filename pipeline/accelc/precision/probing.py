@@ -1,0 +1,61 @@
+"""Runs graphs on the CPU, to see what flows through them."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from accelc.files import copy_files
+from accelc.graph.editing import static_shape
+from accelc.graph.store import save_graph
+from accelc.runtime.runner import Plan, runner_class
+from accelc.runtime.tensors import Array, Arrays
+
+_MOST_BYTES_WATCHED = 1 << 30
+
+
+class Probe:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def run(self, model: ir.Model, batches: Iterable[Arrays], fuse: bool = True) -> Iterator[dict[str, Array]]:
+        graph = save_graph(model, self._folder)
+        copy_files(
+            {name: file for name, file in graph.weights.items() if not (self._folder / name).exists()}, self._folder
+        )
+        plan = Plan("ort", "cpu", graph.name, settings={"spinning": False, "optimisation": "all" if fuse else "none"})
+        runner = runner_class(plan.engine)(self._folder, plan)
+        yield from map(runner.run, batches)
+
+    def watch(
+        self,
+        model: ir.Model,
+        values: Iterable[ir.Value],
+        batches: Sequence[Arrays],
+        see: Callable[[ir.Value, Array], None],
+    ) -> None:
+        """Shows `see` what each value holds for each batch."""
+        outputs = list(model.graph.outputs)
+        for group in _in_groups(dict.fromkeys(values)):
+            model.graph.outputs.extend(value for value in group if value not in outputs and value.producer())
+            try:
+                for feeds, results in zip(batches, self.run(model, batches), strict=True):
+                    arrays = {**feeds, **results}
+                    for value in group:
+                        see(value, arrays[str(value.name)])
+            finally:
+                model.graph.outputs[:] = outputs
+
+
+def _in_groups(values: Iterable[ir.Value]) -> Iterator[list[ir.Value]]:
+    group: list[ir.Value] = []
+    size = 0
+    for value in values:
+        group.append(value)
+        size += 4 * math.prod(static_shape(value) or ())
+        if size > _MOST_BYTES_WATCHED:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

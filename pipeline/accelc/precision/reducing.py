@@ -1,0 +1,105 @@
+"""Narrows a graph, then returns its most harmful layers to float until it is accurate enough."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from accelc import progress
+from accelc.graph.rewrites import rewrite
+from accelc.graph.store import save_graph
+from accelc.precision.accuracy import Bound, agreement, noise
+from accelc.precision.calibration import Calibration
+from accelc.precision.half import Half
+from accelc.precision.integer import Integer
+from accelc.precision.probing import Probe
+from accelc.precision.reduction import Reduction
+from accelc.precision.scheme import Scheme
+from accelc.runtime.errors import CheckError, EngineError
+from accelc.runtime.manifest import Narrowing
+from accelc.runtime.tensors import Arrays, Sample
+from accelc.sources.base import Export
+from accelc.workers.server import scratch_folder
+from accelc.workers.worker import Worker
+
+_NOISE_LEFT_BY_A_STEP = 0.6
+_MOST_BATCHES_FOR_FP16 = 8
+
+
+def reduce(
+    export: Export, precision: str, bound: Bound, calibration: Calibration | None, workspace: Path, timeout: float
+) -> Reduction:
+    """Raises `CheckError` if no layer can stay narrow, and `EngineError` if the graph has none that could."""
+    progress.step(f"{precision}: finding the range of each value")
+    with Worker(timeout=timeout) as worker:
+        bench = worker.keep(_Workbench, export, precision, calibration, workspace)
+        narrow = bench.call(_Workbench.layers)
+        if not narrow:
+            raise EngineError(f"The model has no layer that {precision} applies to.")
+        harms: dict[str, float] = {}
+        while problem := bench.call(_Workbench.problem, narrow, bound.with_margin()):
+            for number, layer in enumerate(() if harms else narrow, start=1):
+                progress.step(f"{precision}: {problem}; weighing the harm of layer {number} of {len(narrow)}")
+                harms[layer] = bench.call(_Workbench.harm, layer)
+            if not (narrow := _less_harmful(narrow, harms)):
+                raise CheckError(f"Even with only its least harmful layers in {precision}, {problem}.")
+            progress.step(f"{precision}: judging it with {len(harms) - len(narrow)} of {len(harms)} layers in float")
+        return bench.call(_Workbench.finish, narrow, bound)
+
+
+def _less_harmful(layers: Sequence[str], harms: Mapping[str, float]) -> list[str]:
+    ranked = sorted(layers, key=harms.__getitem__)
+    goal = _NOISE_LEFT_BY_A_STEP * sum(harms[layer] for layer in ranked)
+    ranked.pop()
+    while sum(harms[layer] for layer in ranked) > goal:
+        ranked.pop()
+    return ranked
+
+
+class _Workbench:
+    """The worker's side."""
+
+    def __init__(self, export: Export, precision: str, calibration: Calibration | None, workspace: Path) -> None:
+        self._workspace = workspace
+        graph, probe = rewrite(export.graph, ["fold"], workspace), Probe(scratch_folder() / "probe")
+
+        def in_fp32(batches: Sequence[Arrays]) -> list[Sample]:
+            results = probe.run(graph.load(), batches)
+            return [Sample(dict(batch), result) for batch, result in zip(batches, results, strict=True)]
+
+        self._scheme: Scheme
+        if precision == "int8" and calibration:
+            self._ranking, self._held_out = in_fp32(calibration.for_ranking), in_fp32(calibration.held_out)
+            self._scheme = integer = Integer(graph, calibration.for_ranges, probe, workspace)
+            # Without VNNI, x86 adds pairs of products in 16 bits, which weights of the full eight can overflow.
+            noises = {}
+            for integer.largest_weight in (127, 63):
+                noises[integer.largest_weight] = self._noise(integer.layers)
+            integer.largest_weight = min(noises, key=noises.__getitem__)
+        else:
+            real = calibration or Calibration([], [], [])
+            self._ranking = [*export.samples[:2], *in_fp32(real.for_ranking[:2])]
+            self._held_out = [*export.samples, *in_fp32(real.held_out[:_MOST_BATCHES_FOR_FP16])]
+            self._scheme = Half(graph, [*(sample.inputs for sample in export.samples), *real.for_ranges], probe)
+        self._results: Sequence[Arrays] = ()
+
+    def layers(self) -> list[str]:
+        return list(self._scheme.layers)
+
+    def problem(self, layers: Collection[str], bound: Bound) -> str | None:
+        self._results = self._scheme.run(layers, (sample.inputs for sample in self._held_out))
+        return bound.judge(self._results, self._held_out).problem
+
+    def harm(self, layer: str) -> float:
+        return self._noise([layer])
+
+    def finish(self, layers: Collection[str], bound: Bound) -> Reduction:
+        """With the layers that were judged last."""
+        scheme = self._scheme
+        narrowing = Narrowing(
+            narrow_layers=len(layers),
+            float_layers=(*scheme.unfit, *(layer for layer in scheme.layers if layer not in layers)),
+            agreement=agreement(self._results, self._held_out) if bound.top1 else None,
+        )
+        return Reduction(save_graph(scheme.narrowed(layers), self._workspace), tuple(self._held_out), bound, narrowing)
+
+    def _noise(self, layers: Collection[str]) -> float:
+        return noise(self._scheme.run(layers, (sample.inputs for sample in self._ranking)), self._ranking)

@@ -1,0 +1,95 @@
+"""From what the user asks for to the reductions that are worth making."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from accelc.precision.accuracy import bound_for
+from accelc.precision.reduction import PRECISIONS, gains_from
+from accelc.runtime.errors import AccelcWarning, CheckError, EngineError, InputError
+from accelc.runtime.manifest import Variant
+from accelc.sources.base import Export
+from accelc.spelling import did_you_mean
+from accelc.targets.base import Survey
+
+_ALIASES = {"float32": "fp32", "f32": "fp32", "float16": "fp16", "f16": "fp16", "half": "fp16", "i8": "int8"}
+
+
+@dataclass(frozen=True)
+class PrecisionRequest:
+    """fp32 competes whatever is asked."""
+
+    names: tuple[str, ...] = ()
+    calibration: Path | None = None
+    tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.names:
+            if name not in (*PRECISIONS, "auto"):
+                raise InputError(f"--precision cannot be {name!r}.", did_you_mean(name, (*PRECISIONS, "auto")))
+        if "int8" in self.names and self.calibration is None:
+            raise InputError(
+                "int8 needs real data: ranges set on generated inputs would give wrong results.",
+                "Give --calibration PATH, with 100 or more samples as .npz, .npy or a folder of images.",
+            )
+        if self.calibration is not None and not self.narrower:
+            raise InputError("--calibration is for use with --precision int8, fp16 or auto.")
+        if self.calibration is not None and not self.calibration.exists():
+            raise InputError(f"{self.calibration} does not exist.")
+
+    @classmethod
+    def of(cls, precision: str, calibration: Path | None, tolerance: float | None) -> "PrecisionRequest":
+        name = precision.strip().lower()
+        return cls((_ALIASES.get(name, name),), calibration, tolerance)
+
+    @property
+    def narrower(self) -> list[str]:
+        return [name for name in PRECISIONS[1:] if name in self.names or "auto" in self.names]
+
+    def keeps(self, variant: Variant) -> bool:
+        """A precision that was named stays even if it lost, for `load` to give to whoever asks for it."""
+        has_lost = variant.measurements and variant.measurements.over_fp32 and not variant.beats_fp32
+        return variant.precision in self.names or not has_lost
+
+    def applied_to(
+        self,
+        export: Export,
+        surveys: Sequence[Survey],
+        preprocessing: Mapping[str, Any],
+        workspace: Path,
+        timeout: float,
+    ) -> Export:
+        """The export with its reductions. A warning says why one that was asked for is left out."""
+        if not self.narrower:
+            return export
+        from accelc.precision.calibration import read_calibration
+        from accelc.precision.reducing import reduce
+
+        calibration = self.calibration and read_calibration(self.calibration, export, preprocessing)
+        reductions = dict(export.reductions)
+        for name in self.narrower:
+            gaining = [survey for survey in surveys if _gains(survey, export, name)]
+            if name in self.names and (others := [s.target.name for s in surveys if s not in gaining]):
+                _warn(f"No engine of {' or '.join(others)} gains from {name}, so it stays in fp32.")
+            if gaining and name == "int8" and calibration is None:
+                _warn("int8 is not tried, since it needs real data. Give that with --calibration.")
+            elif gaining:
+                try:
+                    bound = bound_for(name, self.tolerance)
+                    reductions[name] = reduce(export, name, bound, calibration, workspace, timeout)
+                except (CheckError, EngineError) as error:
+                    _warn(f"{name} is left out, and fp32 stands. {error.message}")
+        return replace(export, reductions=reductions)
+
+
+def _gains(survey: Survey, export: Export, precision: str) -> bool:
+    ways = [(item.route.space(item.device, export.graph.operators).default, item.device) for item in survey.backends]
+    return (
+        any(gains_from(precision, *way) for way in ways) if ways else gains_from(precision, survey.target.untuned, None)
+    )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, AccelcWarning, stacklevel=3)
