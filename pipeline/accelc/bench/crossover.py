@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from accelc.bench.results import Row
+if TYPE_CHECKING:
+    from accelc.bench.results import Row
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Crossover:
     """The smallest from which the device is ahead of everything on the CPU, beyond noise, and stays ahead."""
 
 
-def crossovers(rows: Sequence[Row]) -> list[Crossover]:
+def crossovers(rows: Sequence["Row"]) -> list[Crossover]:
     """One for each device that ran a model at several batch sizes."""
     sweeps: dict[object, list[Row]] = defaultdict(list)
     for row in rows:
@@ -30,7 +32,7 @@ def crossovers(rows: Sequence[Row]) -> list[Crossover]:
     return [_crossover(sweep) for sweep in sweeps.values() if len({row.batch for row in sweep}) > 1]
 
 
-def _crossover(sweep: Sequence[Row]) -> Crossover:
+def _crossover(sweep: Sequence["Row"]) -> Crossover:
     batches = sorted({row.batch for row in sweep})
     ahead = {row.batch for row in sweep if row.over_cpu and row.over_cpu.low > 1}
     batch = next((size for index, size in enumerate(batches) if ahead.issuperset(batches[index:])), None)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from accelc import __version__
+from accelc.bench.crossover import crossovers
 from accelc.measure.machine import Machine
 from accelc.runtime.errors import InputError
 from accelc.runtime.manifest import Outcome, Ratio
@@ -114,7 +115,7 @@ def results_document(results: Results) -> dict[str, Any]:
         for row in to_json(results.results)
     ]
     head = {"format_version": results.format_version, "accelc_version": results.accelc_version}
-    return head | to_json(results) | {"results": rows}
+    return head | to_json(results) | {"results": rows, "crossovers": to_json(crossovers(results.results))}
 
 
 def read_results(path: Path) -> Results:

@@ -1,4 +1,4 @@
-"""A bench, a comparison of two, and a verification, for a terminal."""
+"""A bench, and a comparison of two, for a terminal."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,10 @@ def race_report(rows: Sequence[Row], width: int) -> RenderableType:
     if _width(tables[0]) > width and figures.filled(figures.COST, rows):
         tables = [section.table(figures.SPEED), section.table(figures.COST)]
     causes = [f"{row.target}, {figures.competitor(row)}: {row.reason}" for row in rows if row.status != "ok"]
-    return Group(Text(section.title, "bold"), *map(grid, tables), *_lines(*causes, *section.notes, ""))
+    by_speed = sorted((row for row in rows if figures.limit(row)), key=lambda row: row.gflops or 0)
+    fastest = {(row.machine, row.target, row.device): row for row in by_speed}.values()
+    limits = [f"{row.target}, {figures.competitor(row)}: {figures.limit(row)}" for row in fastest]
+    return Group(Text(section.title, "bold"), *map(grid, tables), *_lines(*causes, *limits, *section.notes, ""))
 
 
 def closing_report(results: Results, saved: Path) -> RenderableType:

@@ -60,7 +60,7 @@ def speedup_bars(section: Section) -> Chart | None:
             axes.barh(position, ratio.value, 0.68, color=colour, hatch="///" * row.software, edgecolor="white")
             if not is_baseline:
                 axes.plot([ratio.low, ratio.high], [position] * 2, "|-", color=_INK, linewidth=1.2, markersize=7)
-            text = f"{ratio.value:.3g}×" + (" (busy machine)" if row.busy else "")
+            text = f"{figures.times(ratio.value)}×"
             axes.annotate(
                 text, (max(ratio.high, ratio.value), position), (6, 0), textcoords="offset points", va="center"
             )
@@ -98,8 +98,8 @@ def batch_curves(report: Report) -> Iterator[Chart]:
         yield chart
 
 
-def rooflines(report: Report) -> Iterator[Chart]:
-    """One for each device, with the fastest fp32 row of each model and batch size."""
+def rooflines(report: Report) -> Iterator[tuple[Chart, list[str]]]:
+    """One for each device, with the fastest row of each model and batch size, and what holds each back."""
     devices: dict[object, dict[str, Entry]] = defaultdict(dict)
     for entry in report.entries:
         row = entry.row
@@ -108,7 +108,7 @@ def rooflines(report: Report) -> Iterator[Chart]:
             name = figures.title(row) + f", {row.precision}" * (row.precision != "fp32")
             best[name] = max(best.get(name, entry), entry, key=lambda item: item.row.gflops or 0)
     for best in devices.values():
-        yield _roofline(best)
+        yield _roofline(best), [one_line(f"{name}: {figures.limit(entry.row)}") for name, entry in best.items()]
 
 
 def _roofline(best: dict[str, Entry]) -> Chart:

@@ -1,5 +1,6 @@
 """The words and figures of a bench, which every format shows alike."""
 
+import math
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from accelc.runtime.manifest import Ratio
 from accelc.runtime.tensors import format_shape
 from accelc.tuning.lanes import engine_name
 
+_NEAR_THE_PEAK = 0.6
+_SHORT_CALL_MS = 1.0
 _UNPRINTABLE = ("Cc", "Cs", "Zl", "Zp")
 _REORDERING = frozenset(map(chr, (*range(0x202A, 0x202F), *range(0x2066, 0x206A))))
 
@@ -27,11 +30,14 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 1e-4 else f"{value:.5f}"
 
 
+def times(factor: float) -> str:
+    return f"{factor:.{3 if factor < 0.1 else 2 if factor < 10 else 1}f}"
+
+
 def ratio(value: Ratio | None) -> str:
     if value is None or value == Ratio(1, 1, 1):
         return "" if value is None else "1"
-    digits = 3 if value.value < 0.1 else 2 if value.value < 10 else 1
-    return f"{value.value:.{digits}f} ({value.low:.{digits}f}-{value.high:.{digits}f})"
+    return f"{times(value.value)} ({times(value.low)}-{times(value.high)})"
 
 
 def percent(share: float | None) -> str:
@@ -106,11 +112,38 @@ def filled(columns: Iterable[Column], rows: Sequence[Row]) -> list[Column]:
     return [column for column in columns if any(map(column.text, rows))]
 
 
+def made_up(row: Row) -> list[str]:
+    return ["random weights"] * row.random_weights + ["generated inputs"] * row.generated_inputs
+
+
+def limit(row: Row) -> str:
+    """The likeliest reason that a row stays below its device's peak, as far as a roofline can tell."""
+    if not (row.flops and row.bytes and row.gflops and row.peak_gflops and row.median_ms):
+        return ""
+    share = row.gflops / row.peak_gflops
+    allowed = row.flops / row.bytes * (row.peak_gigabytes_per_second or math.inf) / row.peak_gflops
+    if share > 1.05:
+        why = "It passes the peak by multiplying less than the textbook, in a narrower type, or with better kernels."
+    elif share >= _NEAR_THE_PEAK:
+        why = "Arithmetic is the limit."
+    elif row.cpu_nodes:
+        why = f"Operators left on the CPU cost copies both ways: {left_on_cpu(row)}."
+    elif row.median_ms < _SHORT_CALL_MS and share < allowed / 2:
+        why = "The work is too small to hide the cost of a call; a larger batch helps."
+    elif allowed < _NEAR_THE_PEAK:
+        why = f"Memory bandwidth allows about {percent(allowed)}; a larger batch helps."
+    else:
+        why = (
+            "Neither bandwidth nor placement explains the rest, which leaves the kernels; `accelc compile` tunes them."
+        )
+    return f"{percent(share)} of the measured peak. {why}"
+
+
 def caveats(rows: Sequence[Row]) -> list[str]:
     """What must be read beside the figures of one model and batch size."""
 
     def each(row: Row) -> Iterator[str]:
-        labels = ["random weights"] * row.random_weights + ["generated inputs"] * row.generated_inputs
+        labels = made_up(row)
         inputs = ", ".join(f"{name} {format_shape(shape)}" for name, shape in row.shapes.items())
         if inputs:
             yield f"Inputs: {inputs}{'; ' * bool(labels)}{' and '.join(labels)}."

@@ -19,6 +19,12 @@ class Run:
     results: Results
     rows: Sequence[Row]
 
+    @property
+    def hardware(self) -> str:
+        machine = self.rows[0].machine if self.rows else self.results.machine
+        devices = dict.fromkeys(row.device for row in self.rows if row.device and row.target != "cpu")
+        return one_line("; ".join([f"{machine.cpu}, {machine.cores} cores", *devices]))
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -117,6 +123,7 @@ class Report:
                     groups[entry.run, entry.row.precision].append(entry)
             best += [min(group, key=lambda entry: entry.row.median_ms or 0) for group in groups.values()]
         columns = [*figures.WHO, *(c for c in (*figures.SPEED, *figures.COST) if c.header in _IN_SUMMARY)]
+        columns.append(figures.Column("With", _conditions, numeric=False))
         return Table(
             ["Workload", "Run", *(column.header for column in columns)],
             [[figures.title(entry.row), entry.run, *(column.text(entry.row) for column in columns)] for entry in best],
@@ -164,6 +171,10 @@ class Report:
 
 _IN_SUMMARY = ("ms", "Samples/s", "vs framework", "Of peak", "On the CPU")
 _PEAKS = {"peak_gflops": "Peak GFLOPS", "peak_gigabytes_per_second": "GB/s", "published_gflops": "Published GFLOPS"}
+
+
+def _conditions(row: Row) -> str:
+    return ", ".join(figures.made_up(row) + ["a busy machine"] * row.busy)
 
 
 def _runs(files: Sequence[tuple[Path, Results]]) -> Iterator[Run]:

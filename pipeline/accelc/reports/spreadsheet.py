@@ -47,6 +47,8 @@ def _cells(entry: Entry, names: list[str]) -> Iterator[tuple[str, Any]]:
 
 def _as_text(cell: Any) -> Any:
     """An apostrophe keeps a name from being run as a formula, and a driver's version from becoming a date."""
+    if isinstance(cell, bool):
+        return str(cell).lower()
     if not isinstance(cell, str):
         return cell
     text = one_line(cell)

@@ -1,0 +1,187 @@
+"""`accelc bench` on real engines, with a model small enough that only the plumbing takes time."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from accelc.bench import racing, running, stands, suites
+from accelc.bench.cases import Matrix
+from accelc.bench.published import published_gflops
+from accelc.cli import app
+from accelc.measure import peak, resources
+from accelc.runtime.devices import cpu_device
+from accelc.sites import Site
+from accelc.sources.base import SourceOptions
+from accelc.targets.base import Backend, Survey
+from accelc.targets.cpu import CPU
+from accelc.training.options import TrainingOptions
+from accelc.workers.interpreter import Interpreter
+from target_options import installed
+from toolkit import ROOT, edit_manifest, save_dense
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    monkeypatch.setattr(stands, "measure_peak", lambda *_: peak.Peak(100, 10))
+    monkeypatch.setattr(racing, "busy_processors", lambda: 0)
+
+
+@pytest.fixture
+def only_ort(monkeypatch):
+    """Saves looking for the engines that a test does not use."""
+    monkeypatch.setattr(Site, "survey", lambda *_: stands.own_cpu())
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
+
+
+def rows_of(*arguments):
+    return json.loads(invoke(*arguments, "--json").stdout)["results"]
+
+
+def test_a_sweep_has_every_figure_and_times_only_what_ran():
+    installed("lavapipe")
+    model = save_dense("dense.onnx", batch="N")
+    done = invoke(model, "--batch", "1,16", "-t", "webgpu", "-t", "dml", "-o", "results.json")
+    assert "webgpu (software)" in done.stdout
+    assert "dense, inference, fp32: webgpu" in done.stdout
+    document = json.loads(Path("results.json").read_text())
+    assert [(row["batch"], row["target"], row["status"]) for row in document["results"]] == [
+        (batch, *outcome) for batch in (1, 16) for outcome in [("cpu", "ok"), ("webgpu", "ok"), ("dml", "unavailable")]
+    ]
+    assert [found["batches"] for found in document["crossovers"]] == [[1, 16]]
+    source, gpu, absent = document["results"][3:]
+    assert source["flops"] == 16 * (2 * 64 * 96 + 96)
+    assert source["share_of_peak"] == pytest.approx(source["flops"] / source["median_ms"] / 1e6 / 100, rel=0.01)
+    assert gpu["samples_per_second"] == pytest.approx(16_000 / gpu["median_ms"], rel=0.01)
+    assert gpu["median_ms"] <= gpu["p90_ms"] <= gpu["p99_ms"]
+    assert gpu["over_framework"]["low"] <= gpu["over_framework"]["value"] <= gpu["over_framework"]["high"]
+    assert min(gpu["load_ms"], gpu["first_call_ms"], gpu["peak_memory_mb"]) > 0
+    assert (gpu["software"], gpu["cpu_nodes"], "share_of_peak" in gpu) == (True, {}, False)
+    assert not {"median_ms", "gflops", "samples_per_second"} & absent.keys()
+
+
+@pytest.mark.usefixtures("only_ort")
+def test_a_training_step_races_the_framework_s_own():
+    arguments = ["--mode", "train", "--loss", "mse", "--optimizer", "sgd"]
+    source, engine = rows_of(save_dense("dense.onnx"), "-t", "cpu", *arguments)
+    assert (source["role"], engine["mode"], engine["recipe"]) == ("framework", "train", "sgd, mse loss")
+    assert engine["over_framework"]["value"] > 0
+    assert engine["flops"] > 2 * (2 * 2 * 64 * 96)  # forward, and the weight's gradient
+
+
+@pytest.mark.usefixtures("only_ort")
+def test_a_batch_that_cannot_fit_is_a_row_and_the_rest_go_on():
+    rows = rows_of(save_dense("dense.onnx", batch="N"), "-t", "cpu", "--batch", "1,1000000000000")
+    assert [row["status"] for row in rows] == ["ok", "ok", "failed", "failed"]
+    assert "of memory" in rows[-1]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "words", "exit_status"), [("segfault", "failed", "died", 0), ("wrong", "wrong", "should be", 1)]
+)
+def test_a_fault_in_the_middle_of_a_race_is_a_row(dense_artifact, monkeypatch, fault, status, words, exit_status):
+    faulty = Interpreter("faulty", (sys.executable, str(ROOT / "tests" / "faulty_engines.py")))
+    backend = Backend(CPU.routes[0], cpu_device("onnxruntime"), faulty)
+    monkeypatch.setattr(Site, "survey", lambda *_: Survey(CPU, (backend,), ()))
+    edit_manifest(dense_artifact, lambda found: found["variants"][0].update(settings={"fault": fault, "after": 12}))
+    done = invoke(shutil.make_archive("net", "zip", dense_artifact), "--json")
+    _, default, artifact = json.loads(done.stdout)["results"]
+    assert (default["status"], artifact["status"], done.exit_code) == ("ok", status, exit_status)
+    assert (words in artifact["reason"], "median_ms" in artifact) == (True, False)
+
+
+@pytest.mark.usefixtures("only_ort")
+def test_an_interrupted_run_resumes_and_a_changed_model_is_measured_anew(monkeypatch):
+    arguments, opened = [save_dense("dense.onnx", batch="N"), "-t", "cpu", "--batch", "1,2"], []
+
+    def open_subject(case, stack, real=running.open_subject):
+        opened.append(case.batch)
+        if opened == [1, 2]:
+            raise KeyboardInterrupt
+        return real(case, stack)
+
+    monkeypatch.setattr(running, "open_subject", open_subject)
+    assert invoke(*arguments).exit_code == 130
+    (path,) = Path("bench_results").iterdir()
+    interrupted = json.loads(path.read_text())
+    assert (interrupted["finished"], len(interrupted["results"])) == (False, 2)
+    rows = rows_of(*arguments)
+    assert (opened, rows[:2]) == ([1, 2, 2], interrupted["results"])
+    whole = path.read_bytes()
+    assert (json.loads(whole)["finished"], json.loads(whole)["results"]) == (True, rows)
+
+    os.utime("dense.onnx", (0, 0))
+    done = invoke(*arguments[:-1], "2", "-o", path)
+    assert (opened, "kept as" in done.stderr) == ([1, 2, 2, 2], True)
+    assert path.with_stem(f"{path.stem}.old1").read_bytes() == whole
+    assert [row["batch"] for row in json.loads(path.read_text())["results"]] == [1, 1, 2, 2]
+
+
+@pytest.mark.usefixtures("only_ort")
+def test_a_busy_machine_earns_a_warning(dense_artifact, monkeypatch):
+    monkeypatch.setattr(racing, "busy_processors", resources.busy_processors)
+    spin = [sys.executable, "-S", "-c", "while True: pass"]
+    hogs = [subprocess.Popen(spin) for _ in range(1 + (os.cpu_count() or 1) // 6)]
+    try:
+        done = invoke(dense_artifact, "--json")
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+    assert "This machine is busy" in done.stderr
+    assert json.loads(done.stdout)["results"][1]["busy"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--suite clasic", "Did you mean 'classic'"),
+        ("--mode trian", "Did you mean 'train'"),
+        ("mlp resnt", "Did you mean 'resnet'"),
+        ("mlp --suite quick", "not both"),
+        ("mlp --optimizer sgd", "--mode train"),
+        ("--shape 1x3", "A suite has its own"),
+        ("artifact --mode train", "compiled for inference"),
+        ("mlp -o notes.json", "left untouched"),
+        ("mlp -o page.html", "accelc report"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(dense_artifact, arguments, words):
+    Path("notes.json").write_text('{"mine": 1}')
+    done = invoke(*arguments.split())
+    assert (done.exit_code, words in done.stderr, "Loading" in done.stderr) == (2, True, False)
+    assert Path("notes.json").read_text() == '{"mine": 1}'
+
+
+def test_the_classic_suite_keeps_its_published_sizes_where_they_fit_and_says_where_not():
+    matrix = Matrix((), (), SourceOptions(), TrainingOptions())
+    workstation = suites.Room(memory=64 << 30, cpu_gflops=1000, best_gflops=20_000)
+
+    def sizes(room):
+        return [(case.batch, case.scaled) for case in suites.CLASSIC.cases(matrix, lambda: room)]
+
+    assert sizes(workstation) == [(150_000, None), (1000, None), (64, None)]
+    assert sizes(replace(workstation, memory=8 << 30))[0] == (15_000, "batch 15,000 in place of 150,000")
+    assert sizes(replace(workstation, best_gflops=100))[1] == (500, "batch 500 in place of 1,000")
+
+
+@pytest.mark.parametrize(
+    ("device", "gflops"),
+    [
+        ("AMD Radeon RX 7900 XTX (RADV NAVI31)", 61_400),
+        ("Intel(R) Arc(TM) A770 Graphics", 19_700),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+        ("AMD Radeon(TM) Graphics", None),
+    ],
+)
+def test_a_published_peak_belongs_to_one_very_name(device, gflops):
+    assert published_gflops(device) == gflops
