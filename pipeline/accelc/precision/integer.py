@@ -52,7 +52,7 @@ class Integer:
         self._graph, self._probe = save_graph(model, folder), probe
         products = products_of(model)
         self._grids, self._means = _calibrate(model, products, batches, probe)
-        self.unfit = [str(item.node.name) for item in products if item.source.name not in self._grids]
+        self.unfit = [str(item.node.name) for item in products if not self._can_narrow(item)]
         self.layers = [str(item.node.name) for item in products if item.node.name not in self.unfit]
         self.largest_weight = 127
 
@@ -70,6 +70,11 @@ class Integer:
             _snap(value, grid, narrow)
         sweep(model)
         return model
+
+    def _can_narrow(self, product: Product) -> bool:
+        """An integer convolution also gives integers, and the model's own outputs are not rounded."""
+        gives_output = product.is_convolution and _activated(product.node.outputs[0]).is_graph_output()
+        return product.source.name in self._grids and not gives_output
 
     def run(self, layers: Collection[str], batches: Iterable[Arrays]) -> list[dict[str, Array]]:
         return list(self._probe.run(self.narrowed(layers), batches))
@@ -169,6 +174,7 @@ def _rounded_by_window(exact: Array) -> Array:
 
 def _dequantise_into(node: ir.Node, index: int, steps: Array, scales: Array, axis: int) -> None:
     value = _insert(node, "DequantizeLinear", None, [steps, scales, np.zeros(scales.shape, steps.dtype)], axis=axis)
+    node.resize_inputs(max(len(node.inputs), index + 1))
     node.replace_input_with(index, value)
 
 

@@ -206,18 +206,21 @@ def _ranked(variants: Sequence[Variant]) -> list[list[Variant]]:
             and device is not None
             and bool(cpu_device().changes_since(replace(device, versions={})))
         )
-        # A narrower precision stands just before or after its device's fp32, as the race between them came out.
+        # A narrower precision stands before or after its device's fp32, as the race between them came out.
         in_fp32 = groups.get((group[0].target, "fp32", group[0].device), group)
-        measured = [variant.measurements for variant in group if variant.measurements]
-        is_faster = not elsewhere and _shapes_of(group) >= _shapes_of(in_fp32) and all(v.beats_fp32 for v in group)
-        gain = (
-            min(item.over_fp32.value for item in measured if item.over_fp32) if is_faster else float(group is in_fp32)
-        )
-        times = [v.measurements.winner.median_ms or 0.0 for v in (group if is_faster else in_fp32) if v.measurements]
-        order = sum(times) if comparable else group[0].target == "cpu"
+        gain = 1.0 if group is in_fp32 else 0.0 if elsewhere else _proven_gain(group, in_fp32)
+        times = [variant.measurements.winner.median_ms or 0.0 for variant in in_fp32 if variant.measurements]
+        order = sum(times) / max(gain, 1.0) if comparable else group[0].target == "cpu"
         return device is not None and device.software, elsewhere, order, -gain
 
     return sorted(choices, key=rank)
+
+
+def _proven_gain(group: Sequence[Variant], in_fp32: Sequence[Variant]) -> float:
+    """Zero unless the group takes every shape that fp32 does, and is faster on each."""
+    if _shapes_of(in_fp32) - _shapes_of(group) or not all(variant.beats_fp32 for variant in group):
+        return 0.0
+    return min(item.measurements.over_fp32.value for item in group if item.measurements and item.measurements.over_fp32)
 
 
 def _shapes_of(group: Sequence[Variant]) -> frozenset[str]:

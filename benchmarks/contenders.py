@@ -1,0 +1,57 @@
+"""The ways of running a model that `peers.py` compares. Each is made in a process of its own, with its own defaults."""
+
+from pathlib import Path
+
+import numpy as np
+
+import accelc
+from accelc.measure.timing import time_calls
+
+
+class Contender:
+    def __init__(self, make, arguments, feeds):
+        self.run, self._feeds = make(*arguments), feeds
+
+    def outputs(self):
+        return [np.asarray(array) for array in self.run(self._feeds)]
+
+    def time(self, calls):
+        return time_calls(lambda: self.run(self._feeds), calls)
+
+
+def pytorch(model: str, compiled: bool):
+    import torch
+
+    from accelc.sources.base import SourceOptions
+    from accelc.sources.locating import locate
+
+    loaded = locate(model, SourceOptions()).load(None, SourceOptions())
+    loaded.module.eval()
+    forward = torch.compile(loaded.outputs, options={"freezing": True}) if compiled else loaded.outputs
+
+    def run(feeds):
+        with torch.no_grad():
+            outputs = forward({name: torch.from_numpy(array) for name, array in feeds.items()})
+        return [tensor.numpy() for tensor in outputs.values()]
+
+    return run
+
+
+def onnx_runtime(folder: Path):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+    return lambda feeds: session.run(None, feeds)
+
+
+def openvino(folder: Path):
+    from accelc.runtime.runners.openvino import ov  # the package itself, with its telemetry off
+
+    compiled = ov.compile_model(folder / "model.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    request = compiled.create_infer_request()
+    return lambda feeds: request.infer(feeds, share_inputs=True).to_tuple()
+
+
+def artifact(folder: Path, precision: str):
+    session = accelc.load(folder, target="cpu", precision=precision)
+    return lambda feeds: list(session.run(feeds).values())

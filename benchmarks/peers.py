@@ -1,0 +1,97 @@
+"""Compiles each model for the CPU, and races the loaded artifact against the peers in alternating rounds.
+
+python benchmarks/peers.py resnet18 resnet benchmarks/networks.py:unet --fresh
+python benchmarks/peers.py resnet distilbert --int8
+"""
+
+import argparse
+import tempfile
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import accelc
+import contenders
+import real_data
+from accelc.measure.statistics import percentile_ms, speedup
+from accelc.measure.timing import Race
+from accelc.precision.accuracy import agreement
+from accelc.runtime.batching import run_all
+from accelc.runtime.samples import read_samples
+from accelc.runtime.tensors import Sample
+from accelc.workers.worker import Worker
+from contenders import Contender
+
+_CALIBRATION_ROWS, _UNSEEN_ROWS = 200, 300
+
+
+def race(model: str, artifact: accelc.Artifact, precision: str, rounds: int) -> str:
+    sample = read_samples(artifact.path / artifact.manifest.exports[0].samples)[0]
+    field = {
+        "PyTorch": (contenders.pytorch, (model, False)),
+        "torch.compile": (contenders.pytorch, (model, True)),
+        "ONNX Runtime": (contenders.onnx_runtime, (artifact.path,)),
+        "OpenVINO": (contenders.openvino, (artifact.path,)),
+        "accelc": (contenders.artifact, (artifact.path, precision)),
+    }
+    with ExitStack() as stack:
+        timers = {}
+        for name, (make, arguments) in field.items():
+            contender = stack.enter_context(Worker()).keep(Contender, make, arguments, sample.inputs)
+            outputs = contender.call(Contender.outputs)
+            if name != "accelc" or precision == "fp32":
+                for given, expected in zip(outputs, sample.outputs.values(), strict=True):
+                    np.testing.assert_allclose(given, expected, atol=1e-3 * np.abs(expected).max(), err_msg=name)
+            timers[name] = partial(contender.call, Contender.time)
+        timing = Race(timers)
+        timing.run(rounds)
+    if timing.failures:
+        raise SystemExit(f"{model}: {timing.failures}")
+    ratios = {name: speedup(timing.rounds["accelc"], timing.rounds[name]) for name in field if name != "accelc"}
+    fastest = min(ratios, key=lambda name: ratios[name].value)
+    ratio, times = ratios[fastest], " | ".join(f"{percentile_ms(timing.rounds[name], 50):.3g}" for name in field)
+    return f"{times} | {ratio.value:.2f} ({ratio.low:.2f}-{ratio.high:.2f}) over {fastest}"
+
+
+def unseen_agreement(artifact: accelc.Artifact, data: dict[str, np.ndarray]) -> str:
+    narrow, wide = (run_all(accelc.load(artifact.path, precision=name), data) for name in ("int8", "fp32"))
+    found = agreement([narrow], [Sample(data, wide)])
+    return f"top-1 {found.agreed} of {found.rows}, confident {found.confident_agreed} of {found.confident_rows}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="+")
+    parser.add_argument("--batch", type=int)
+    parser.add_argument("--budget", default="60s")
+    parser.add_argument("--engine")
+    parser.add_argument("--fresh", action="store_true", help="start from empty logs, and not the shipped ones")
+    parser.add_argument("--int8", action="store_true", help="for ImageNet classifiers and distilbert")
+    parser.add_argument("--rounds", type=int, default=11)
+    given = parser.parse_args()
+    precision = "int8" if given.int8 else "fp32"
+    print("| Model | Engine | PyTorch | torch.compile | ONNX Runtime | OpenVINO | accelc | Over the fastest peer |")
+    for model in given.models:
+        with tempfile.TemporaryDirectory() as scratch:
+            real = real_data.sentences if model == "distilbert" else real_data.photographs
+            calibration = Path(scratch, "calibration.npz") if given.int8 else None
+            if calibration:
+                np.savez(calibration, **real(_CALIBRATION_ROWS, for_calibration=True))
+            artifact = accelc.compile(
+                model, target="cpu", out=Path(scratch, "artifact"), logs=Path(scratch, "logs"), fresh=given.fresh,
+                budget=given.budget, engine=given.engine, batch=given.batch, precision=precision,
+                calibration=calibration,
+            )  # fmt: skip
+            (variant,) = (variant for variant in artifact.variants if variant.precision == precision)
+            notes = [f"search {variant.measurements.search_seconds:.0f} s"]
+            row = race(model, artifact, precision, given.rounds)
+            if variant.reduction:
+                notes.append(f"{len(variant.reduction.narrowing.float_layers)} layers in float")
+                notes.append(unseen_agreement(artifact, real(_UNSEEN_ROWS, for_calibration=False)))
+            print(f"| {model} | {variant.engine} | {row} | {'; '.join(notes)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
