@@ -66,7 +66,7 @@ class Channelwise(Kernel):
                         code.store(results + (pixel * channels + channel), total)
                 for pixel in code.loop(pixels):
                     finish = self.epilogue.row(code, row * width + x + pixel).finish
-                    for column, length in code.vectors(channels, cpu.lanes):
+                    for column, length in code.vectors(channels, cpu.lanes, self.epilogue.together):
                         finish((results + (pixel * channels + column)).load(length), column)
         return Routine([code.phase(tasks)])
 

@@ -137,10 +137,15 @@ class Code:
             for offsets in self.walk(shape[1:], *(steps[1:] for steps in strides)):
                 yield [place * steps[0] + offset for steps, offset in zip(strides, offsets, strict=True)]
 
-    def vectors(self, count: int, lanes: int) -> Iterator[tuple[Expr, int]]:
-        """Loops over `range(count)` in whole vectors, then a shorter one. Gives each one's start and length."""
-        for vector in self.loop(count // lanes):
-            yield vector * lanes, lanes
+    def vectors(self, count: int, lanes: int, together: int = 1) -> Iterator[tuple[Expr, int]]:
+        """Loops over `range(count)` in whole vectors, then a shorter one. Gives each one's start and length.
+
+        Vectors that are taken `together` count as one long one, and LLVM interleaves their instructions.
+        """
+        for vector in self.loop(count // (together * lanes)):
+            yield vector * (together * lanes), together * lanes
+        if whole := count // lanes % together * lanes:
+            yield count - count % lanes - whole, whole
         if rest := count % lanes:
             yield count - rest, rest
 

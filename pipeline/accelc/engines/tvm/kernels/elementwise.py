@@ -42,7 +42,7 @@ class Map(Kernel):
             row = self.epilogue.row(code, first)
             rows = code.let(least(height - down * band, band)) if height % band else band
             for length in code.lengths(across, block, width):
-                for place, lanes in code.vectors(length, cpu.lanes):
+                for place, lanes in code.vectors(length, cpu.lanes, 1 if is_turned else self.epilogue.together):
                     column = code.let(across * block + place)
                     for below in code.loop(rows):
                         value = load(start + (below * strides[-2] + column * strides[-1]), lanes, self.source)

@@ -9,7 +9,7 @@ from accelc.engines.tvm.views import Dims
 
 from .base import Access
 from .code import Code, Expr, Pointer, is_mask, lanes_of, offset_of, splat, typed
-from .functions import FUNCTIONS
+from .functions import FUNCTIONS, SLOW, TOGETHER
 
 LOAD = "Load"
 """Reads the tensor whose position is its attribute."""
@@ -39,6 +39,11 @@ class Epilogue:
     @property
     def arity(self) -> int:
         return len(self.tensors)
+
+    @property
+    def together(self) -> int:
+        """How many vectors to finish at once, so that the processor has work while it waits for a slow function."""
+        return TOGETHER if any(operation.function in SLOW for operation in self.operations) else 1
 
     def row(self, code: Code, row: Expr) -> "Row":
         starts = [

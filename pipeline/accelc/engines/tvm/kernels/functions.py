@@ -9,6 +9,10 @@ from tvm import tirx
 
 from .code import Code, Expr, is_mask, lanes_of, splat, typed
 
+SLOW = frozenset({"Elu", "Erf", "Exp", "Gelu", "Log", "Mish", "Sigmoid", "Softplus", "Tanh"})
+"""Long chains of instructions, each of which waits for the one before."""
+TOGETHER = 4
+
 # Abramowitz and Stegun, formula 7.1.26: erfc to within 1.5e-7.
 _ERFC_SCALE = 0.3275911
 _ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)

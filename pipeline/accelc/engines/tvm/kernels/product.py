@@ -36,6 +36,11 @@ class Product(Kernel):
     def effort(self) -> float:
         return self.batch.size * (self.rows.size + _ROWS_PER_FETCH) * self.depth.size * self.columns
 
+    @property
+    def _is_interleaved(self) -> bool:
+        """Whether the batch's left factors share lines of the cache, as a convolution's groups do."""
+        return self.right is None and self.batch.size > 1 and self.batch.strides[-1] < self.rows.strides[-1]
+
     def default(self, cpu: Cpu) -> Schedule:
         return self._around(self._tiles(cpu)[0], cpu)
 
@@ -83,7 +88,8 @@ class Product(Kernel):
         most_tiles = ceil_div(tiles, row_parts)
         sums = code.reserve(tile_size * (most_tiles * ceil_div(panels, column_parts) if blocks > 1 else 1))
 
-        batch, part = divide(code.task, row_parts * column_parts)
+        parts = row_parts * column_parts
+        batch, part = divide(code.task, self.batch.size)[::-1] if self._is_interleaved else divide(code.task, parts)
         row_part, column_part = divide(part, column_parts) if schedule["by_rows"] else divide(part, row_parts)[::-1]
         own_tiles, first_tile = code.part(row_part, row_parts, tiles)
         own_panels, first_panel = code.part(column_part, column_parts, panels)
@@ -103,7 +109,7 @@ class Product(Kernel):
                     tile.multiply(code, rows, walk, right + this * block_size, upcoming, kept, adds=block > 0)
                     for _ in code.when(block + 1 >= blocks):
                         self._finish(code, kept, batch * self.rows.size + row, first_panel + panel, tile)
-        return code.phase(self.batch.size * row_parts * column_parts)
+        return code.phase(self.batch.size * parts)
 
     def _starts(self, code: Code, start: Pointer, row: Expr, tile: Tile) -> list[Pointer]:
         if len(self.rows.shape) == 1 or self.rows.shape[-1] % tile.rows == 0:  # one register addresses them all
@@ -115,7 +121,7 @@ class Product(Kernel):
         for width in code.lengths(panel, tile.width, self.columns):
             for below in code.loop(tile.rows):
                 finish = self.epilogue.row(code, row + below).finish
-                for column, lanes in code.vectors(width, tile.lanes):
+                for column, lanes in code.vectors(width, tile.lanes, self.epilogue.together):
                     finish((sums + (below * tile.width + column)).load(lanes), panel * tile.width + column)
 
     def _packing(self, right: Factor, start: int, tile: Tile, cpu: Cpu) -> Phase:
@@ -170,6 +176,8 @@ class Product(Kernel):
             by_rows = self.rows.size >= self.columns or self.depth.size * self.columns <= cpu.cache // 4
         wanted = ceil_div(4 * cpu.threads, self.batch.size)
         row_parts = ceil_div(self.rows.size * depth, cpu.cache // 2)
+        if self._is_interleaved:
+            row_parts = max(row_parts, ceil_div(self.rows.size * self.rows.strides[-1], cpu.cache // 2))
         if by_rows:
             row_parts = even_parts(max(4 * row_parts, wanted), tiles, cpu) if wanted * row_parts > 1 else 1
             column_parts = min(panels, ceil_div(wanted, row_parts))
@@ -177,4 +185,4 @@ class Product(Kernel):
             column_parts = panels if depth == self.depth.size else even_parts(wanted, panels, cpu)
             row_parts = min(tiles, max(row_parts, ceil_div(wanted, column_parts)))
         parts = {"row_parts": row_parts, "column_parts": column_parts, "by_rows": by_rows}
-        return shape | {"prefetch": tile.outgrows_first_cache(depth), "depth": depth} | parts
+        return shape | {"prefetch": tile.gains_by_prefetching(depth), "depth": depth} | parts

@@ -1,5 +1,6 @@
 """Softmax, layer normalisation and reductions."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from accelc.engines.tvm.views import Dims
 from .base import Kernel, Routine, Schedule, ceil_div, round_up, tasks_for
 from .code import Code, Expr, Pointer, divide, lanes_of, offset_of, splat
 from .epilogue import Epilogue
-from .functions import exp, larger, smaller
+from .functions import TOGETHER, exp, larger, smaller
 from .tiles import Axes
 
 Combine = Callable[[Expr, Expr], Expr]
@@ -89,16 +90,18 @@ class _Row:
             self.code.store(self.memory + column, (source + column * stride).load(lanes, stride))
 
     def update(self, function: Callable[[Expr], Expr]) -> None:
-        for vector in self.code.loop(ceil_div(self.length, self.lanes)):
-            place = self.memory + vector * self.lanes
-            self.code.store(place, function(place.load(self.lanes)))
+        for column, lanes in self.code.vectors(round_up(self.length, self.lanes), self.lanes, TOGETHER):
+            self.code.store(self.memory + column, function((self.memory + column).load(lanes)))
 
     def reduce(self, combine: Combine, neutral: float, term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
-        code, lanes = self.code, self.lanes
-        running = code.variable(splat(neutral, lanes))
-        for vector in code.loop(ceil_div(self.length, lanes)):
-            code.assign(running, combine(term(code.let((self.memory + vector * lanes).load(lanes))), running.load()))
-        return _across_lanes(code, running.load(), combine)
+        """With several running totals, so that each step need not wait for the one before."""
+        code, lanes, count = self.code, self.lanes, ceil_div(self.length, self.lanes)
+        totals = [code.variable(splat(neutral, lanes)) for _ in range(min(count, TOGETHER))]
+        for first, vectors in code.vectors(count, len(totals)):
+            for later, total in enumerate(totals[:vectors]):
+                value = code.let((self.memory + (first + later) * lanes).load(lanes))
+                code.assign(total, combine(term(value), total.load()))
+        return _across_lanes(code, functools.reduce(combine, (total.load() for total in totals)), combine)
 
 
 def _across_lanes(code: Code, vector: Expr, combine: Combine) -> Expr:

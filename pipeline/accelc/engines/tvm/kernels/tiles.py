@@ -87,8 +87,9 @@ class Tile:
     def width(self) -> int:
         return self.vectors * self.lanes
 
-    def outgrows_first_cache(self, depth: int) -> bool:
-        return depth * self.width > 2 * _FIRST_CACHE
+    def gains_by_prefetching(self, depth: int) -> bool:
+        """Only vectors as wide as a line of the cache use up a long panel faster than the processor fetches it."""
+        return self.lanes >= LINE and depth * self.width > 2 * _FIRST_CACHE
 
     def multiply(
         self,
@@ -103,14 +104,17 @@ class Tile:
         """Multiplies rows by a stretch of a panel. The result replaces what is at `target`, unless it `adds` to it."""
         (*taps, run), (*tap_strides, stride) = depth.shape, depth.strides
         panel, target, adds = code.at(panel), code.at(target), code.let(choose(adds, 1, 0))
+        unrolled = 4 if run % 4 == 0 and run >= 32 and self.rows * self.vectors <= 16 else 1
         with code.apart():
             sums = [[code.variable(splat(0.0, self.lanes)) for _ in range(self.vectors)] for _ in rows]
             for tap in code.loop(prod(taps)):
                 skipped = code.let(offset_of(tap, tuple(taps), tuple(tap_strides)))
-                for position in code.loop(run):
+                for position, steps in code.vectors(run, unrolled):
                     step, along = code.let(tap * run + position), code.let(skipped + position * stride)
-                    upcoming.fetch(code, step)
-                    self._step(code, [row + along for row in rows], code.at(panel + step * self.width), sums)
+                    upcoming.fetch(code, step, steps)
+                    for later in range(steps):
+                        column = [row + (along + later * stride) for row in rows]
+                        self._step(code, column, panel + (step + later) * self.width, sums)
             places = [(target + number * self.lanes, total) for number, total in enumerate(chain(*sums))]
             for _ in code.when(adds > 0):
                 for place, total in places:
@@ -142,8 +146,8 @@ class Upcoming:
         pace = ceil_div(floats, sums * depth)
         return cls(code.at(start + number * (depth * pace)), pace)
 
-    def fetch(self, code: Code, step: Expr) -> None:
-        for line in range(0, self.pace, LINE):
+    def fetch(self, code: Code, step: Expr, steps: int) -> None:
+        for line in range(0, self.pace * steps, LINE):
             code.prefetch(self.start + (step * self.pace + line), level=2)
 
 

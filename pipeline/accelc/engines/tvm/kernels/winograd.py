@@ -224,7 +224,7 @@ class Winograd(Kernel):
                     code.store(done + (x * pixel + vector * lanes), value)
             for x in code.loop(code.let(least(width - left, side)) if width % side else side):
                 finish = self.epilogue.row(code, (image * height + top + y) * width + left + x).finish
-                for place, length in code.vectors(filters, lanes):
+                for place, length in code.vectors(filters, lanes, self.epilogue.together):
                     finish((done + (x * pixel + place)).load(length), first + place)
 
     def _counts(self, tile: Tile) -> tuple[int, int]:
@@ -244,7 +244,7 @@ class Winograd(Kernel):
         if alone or panels == 1:
             row_parts, panels = even_parts(row_parts, tiles, cpu), 1
         parts = {"row_parts": row_parts, "column_parts": panels}
-        return {"winograd": self.side} | shape | {"prefetch": tile.outgrows_first_cache(self._channels)} | parts
+        return {"winograd": self.side} | shape | {"prefetch": tile.gains_by_prefetching(self._channels)} | parts
 
 
 @dataclass(frozen=True)
