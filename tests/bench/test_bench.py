@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -21,10 +22,11 @@ from accelc.sites import Site
 from accelc.sources.base import SourceOptions
 from accelc.targets.base import Backend, Survey
 from accelc.targets.cpu import CPU
+from accelc.training import on_gpu
 from accelc.training.options import TrainingOptions
 from accelc.workers.interpreter import Interpreter
 from target_options import installed
-from toolkit import ROOT, edit_manifest, save_dense
+from toolkit import ROOT, edit_manifest, rows, save_dense
 
 
 @pytest.fixture(autouse=True)
@@ -79,10 +81,40 @@ def test_a_training_step_races_the_framework_s_own():
 
 
 @pytest.mark.usefixtures("only_ort")
+def test_precisions_share_one_race():
+    np.savez("real.npz", x=rows(200))
+    arguments = ["--precision", "int8", "--calibration", "real.npz"]
+    _, full, narrow = rows_of(save_dense("dense.onnx"), "-t", "cpu", *arguments)
+    assert (full["precision"], narrow["precision"], narrow["status"]) == ("fp32", "int8", "ok")
+    assert full["error"] < 1e-4 < narrow["error"]
+    assert narrow["over_default"]["value"] > 0
+
+
+@pytest.mark.usefixtures("only_ort")
+def test_a_precision_that_an_artifact_lacks_is_a_row(dense_artifact):
+    lacking = rows_of(dense_artifact, "--precision", "fp16")[-1]
+    assert (lacking["precision"], lacking["status"]) == ("fp16", "unavailable")
+    assert "no cpu variant in fp16" in lacking["reason"]
+
+
+def test_pytorch_s_own_way_to_a_gpu_joins_the_race(monkeypatch):
+    """The CPU plays the GPU's part, for both PyTorch and ONNX Runtime."""
+    monkeypatch.setattr(Site, "survey", lambda *_: replace(stands.own_cpu(), target=replace(CPU, name="cuda")))
+    monkeypatch.setitem(on_gpu.PROVIDERS, "cuda", "cpu")
+    Path("net.py").write_text(
+        "import torch\ndef net():\n    torch.manual_seed(0)\n    return torch.nn.Linear(4, 3), (torch.randn(2, 4),)"
+    )
+    source, native, engine = rows_of("net.py:net", "-t", "cuda")
+    assert [(row["target"], row["role"]) for row in (source, native)] == [("cpu", "framework"), ("cuda", "framework")]
+    assert (native["status"], native["over_native"]["value"], "torch" in native["versions"]) == ("ok", 1, True)
+    assert engine["over_native"]["low"] > 0
+
+
+@pytest.mark.usefixtures("only_ort")
 def test_a_batch_that_cannot_fit_is_a_row_and_the_rest_go_on():
-    rows = rows_of(save_dense("dense.onnx", batch="N"), "-t", "cpu", "--batch", "1,1000000000000")
-    assert [row["status"] for row in rows] == ["ok", "ok", "failed", "failed"]
-    assert "of memory" in rows[-1]["reason"]
+    found = rows_of(save_dense("dense.onnx", batch="N"), "-t", "cpu", "--batch", "1,1000000000000")
+    assert [row["status"] for row in found] == ["ok", "ok", "failed", "failed"]
+    assert "of memory" in found[-1]["reason"]
 
 
 @pytest.mark.parametrize(
@@ -114,10 +146,10 @@ def test_an_interrupted_run_resumes_and_a_changed_model_is_measured_anew(monkeyp
     (path,) = Path("bench_results").iterdir()
     interrupted = json.loads(path.read_text())
     assert (interrupted["finished"], len(interrupted["results"])) == (False, 2)
-    rows = rows_of(*arguments)
-    assert (opened, rows[:2]) == ([1, 2, 2], interrupted["results"])
+    found = rows_of(*arguments)
+    assert (opened, found[:2]) == ([1, 2, 2], interrupted["results"])
     whole = path.read_bytes()
-    assert (json.loads(whole)["finished"], json.loads(whole)["results"]) == (True, rows)
+    assert (json.loads(whole)["finished"], json.loads(whole)["results"]) == (True, found)
 
     os.utime("dense.onnx", (0, 0))
     done = invoke(*arguments[:-1], "2", "-o", path)

@@ -6,17 +6,15 @@ from pathlib import Path
 
 from accelc.artifact.unpacking import artifact_folder, is_artifact
 from accelc.bench.results import MODES
+from accelc.precision.request import PrecisionRequest
 from accelc.runtime.errors import InputError
 from accelc.runtime.manifest import Manifest, read_manifest, verify_files
 from accelc.runtime.samples import read_samples
 from accelc.runtime.tensors import Arrays, Signature
 from accelc.sources.base import SourceOptions
 from accelc.sources.builtins import find_builtin
-from accelc.sources.locating import locate
 from accelc.spelling import did_you_mean
 from accelc.training.options import TrainingOptions
-
-PRECISIONS = ("fp32",)
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,10 @@ class Case:
     options: SourceOptions
     training: TrainingOptions
     precisions: tuple[str, ...] = ()
-    """Empty for fp32 of a model, and for all that an artifact has."""
+    """Beside fp32, which always competes. Where none is named, all that an artifact has."""
+    calibration: Path | None = None
+    tolerance: float | None = None
+    """As it was given, since each precision has a default of its own."""
     stored: Stored | None = None
     in_suite: bool = False
     workload: str | None = None
@@ -50,7 +51,7 @@ class Case:
         names = (self.model, self.model.rpartition(":")[0])  # as in file.py:name
         is_builtin = find_builtin(self.model) and not self.stored
         own = [Path(name) for name in names if name and not is_builtin and Path(name).exists()]
-        return [*own[:1], *filter(None, [self.options.weights, self.options.inputs])]
+        return [*own[:1], *filter(None, [self.options.weights, self.options.inputs, self.calibration])]
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class Matrix:
     precisions: tuple[str, ...]
     options: SourceOptions
     training: TrainingOptions
+    calibration: Path | None = None
+    tolerance: float | None = None
 
     def __post_init__(self) -> None:
         if "train" not in self.modes and self.training != TrainingOptions():
@@ -71,12 +74,24 @@ class Matrix:
         if is_artifact(Path(model)):
             with artifact_folder(model) as folder:
                 return list(self._of_artifact(model, folder, read_manifest(folder)))
-        name, options = locate(model, self.options).name, replace(self.options, batch=())
+        from accelc.sources.locating import locate
+
+        name = locate(model, self.options).name
+        self.check_precisions()
         return [
-            Case(model, name, mode, batch, options, self.training, self.precisions)
+            self.case(model, name, mode, batch)
             for mode in self.modes or ("infer",)
             for batch in self.options.batch or (None,)
         ]
+
+    def case(self, model: str, name: str, mode: str, batch: int | None) -> Case:
+        options = replace(self.options, batch=())
+        training = self.training if mode == "train" else TrainingOptions()
+        return Case(model, name, mode, batch, options, training, self.precisions, self.calibration, self.tolerance)
+
+    def check_precisions(self) -> None:
+        """For a model, whose narrower graphs are yet to be made."""
+        PrecisionRequest(self.precisions, self.calibration, self.tolerance)
 
     def _of_artifact(self, model: str, folder: Path, manifest: Manifest) -> Iterator[Case]:
         mode = "train" if manifest.trains else "infer"
@@ -95,10 +110,8 @@ class Matrix:
                         f"Compile the model again with --batch {size}.",
                     )
                 wanted.append((takers[0], size))
-        options = replace(self.options, batch=())
         for index, size in sorted(wanted, key=lambda item: item[1]):
-            stored = Stored(folder, manifest, index)
-            yield Case(model, manifest.model.name, mode, size, options, self.training, self.precisions, stored)
+            yield replace(self.case(model, manifest.model.name, mode, size), stored=Stored(folder, manifest, index))
 
 
 def choices(option: str, given: Sequence[str], known: Iterable[str]) -> tuple[str, ...]:

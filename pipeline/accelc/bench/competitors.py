@@ -1,7 +1,8 @@
 """Who takes part in a race."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NoReturn
 
@@ -31,20 +32,26 @@ class Running:
     timer: Timer
     peak_memory: Callable[[], int | None]
     entrant: Entrant | None = None
-    """None for a framework, which is the reference."""
+    """None for a framework."""
+    device: Device | None = None
+    """Where a framework turned out to run."""
+    cpu_nodes: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
 class Competitor:
-    target: str
+    survey: Survey
     engine: str
     provider: str
     label: str
     role: Role
     start: Callable[[], Running]
-    device: Device | None
-    survey: Survey
+    device: Device | None = None
     precision: str = "fp32"
+
+    @property
+    def target(self) -> str:
+        return self.survey.target.name
 
 
 def framework_on_cpu(subject: Subject) -> Competitor:
@@ -58,7 +65,24 @@ def framework_on_cpu(subject: Subject) -> Competitor:
 
     info = subject.model if isinstance(subject.source, AccelcError) else subject.source.info
     device = replace(cpu_device(), versions={info.framework: info.framework_version})
-    return Competitor("cpu", info.framework, "cpu", "source", "framework", start, device, own_cpu())
+    return Competitor(own_cpu(), info.framework, "cpu", "source", "framework", start, device)
+
+
+def framework_on_gpu(subject: Subject, survey: Survey, stack: ExitStack) -> list[Competitor]:
+    """PyTorch's own way to the device, where it has one."""
+    from accelc.training import on_gpu
+
+    provider, origin = on_gpu.PROVIDERS.get(survey.target.name), subject.origin
+    if not (provider and origin and survey.backends and subject.model.framework == "PyTorch"):
+        return []
+    device = replace(survey.backends[0].device, versions={})
+
+    def start() -> Running:
+        native = stack.enter_context(closing(on_gpu.torch_on_gpu(survey, *origin, subject.export)))
+        found = replace(device, name=native.device, versions=native.versions)
+        return Running(native.timer, partial(native.worker.call, peak_memory), None, found, native.cpu_nodes)
+
+    return [Competitor(survey, "PyTorch", provider, "source", "framework", start, device)]
 
 
 def engines(subject: Subject, survey: Survey, trials: Trials, logs: Logs, options: TuningOptions) -> list[Competitor]:
@@ -66,14 +90,15 @@ def engines(subject: Subject, survey: Survey, trials: Trials, logs: Logs, option
 
     def of(lane: Lane, candidate: Candidate, role: Role) -> Competitor:
         return Competitor(
-            candidate.target, candidate.engine, candidate.provider, lane.label(candidate), role,
-            lambda: _running(trials.start(lane, candidate).entrant), lane.backend.device, survey,
+            survey, candidate.engine, candidate.provider, lane.label(candidate), role,
+            lambda: _running(trials.start(lane, candidate).entrant), lane.backend.device, candidate.precision,
         )  # fmt: skip
 
     lanes, stored = lanes_of(survey, subject.export), subject.case.stored
     found = [of(lane, lane.space.default, "default") for lane in lanes[:1]]
     if lanes and stored:
-        return [*found, *_variants(stored, survey, trials.arena, options)]
+        found += _variants(stored, subject.case.precisions, survey, trials.arena, options)
+        return found + _lacking_precisions(subject, found)
     for lane in lanes:
         if options.admits(lane.key.engine, lane.key.provider):
             if lane is not lanes[0]:
@@ -81,19 +106,35 @@ def engines(subject: Subject, survey: Survey, trials: Trials, logs: Logs, option
             best = max(logs.trials(lane.key), key=lambda record: record.speedup or 0.0, default=None)
             if best and best.speedup and best.candidate != lane.space.default:
                 found.append(of(lane, best.candidate, "tuned"))
+    found += _lacking_precisions(subject, found)
     for obstacle in survey.obstacles:
         if options.admits((route := obstacle.route).engine, route.provider):
             start = partial(_refuse, UnavailableError(obstacle.reason, obstacle.hint))
-            names = survey.target.name, route.engine, route.provider
-            found.append(Competitor(*names, "default", "default", start, None, survey))
+            found.append(Competitor(survey, route.engine, route.provider, "default", "default", start))
     return found
 
 
-def _variants(stored: Stored, survey: Survey, arena: Arena, options: TuningOptions) -> Iterator[Competitor]:
+def _lacking_precisions(subject: Subject, found: list[Competitor]) -> list[Competitor]:
+    """A precision that was asked for by name gets a row even where it cannot compete."""
+    return [
+        replace(default, label=name, precision=name, start=partial(_refuse, subject.why_not(name, default.target)))
+        for default in found[:1]
+        for name in subject.case.precisions
+        if name != "auto" and all(competitor.precision != name for competitor in found)
+    ]
+
+
+def _variants(
+    stored: Stored, precisions: tuple[str, ...], survey: Survey, arena: Arena, options: TuningOptions
+) -> Iterator[Competitor]:
     manifest = stored.manifest
     for variant in manifest.variants:
-        is_wanted = variant.target == survey.target.name and options.admits(variant.engine, variant.provider)
-        if is_wanted and manifest.export_of(variant) is manifest.exports[stored.index]:
+        if (
+            variant.target == survey.target.name
+            and manifest.export_of(variant) is manifest.exports[stored.index]
+            and options.admits(variant.engine, variant.provider)
+            and (not precisions or {variant.precision, "auto"} & set(precisions))
+        ):
             yield _variant(stored, variant, survey, arena)
 
 
@@ -112,10 +153,10 @@ def _variant(stored: Stored, variant: Variant, survey: Survey, arena: Arena) -> 
         plan = variant.plan(backend.device)
         verify_files(stored.folder, stored.manifest, plan.needs)
         files = files_in(stored.folder, stored.manifest, plan.needs)
-        return _running(arena.admit(Entry(plan, files, backend.interpreter, backend.device)))
+        return _running(arena.admit(Entry(plan, files, backend.interpreter, backend.device, variant.precision)))
 
-    device = backend and backend.device
-    return Competitor(variant.target, *route, "artifact", "artifact", start, device, survey, variant.precision)
+    device = backend.device if backend else None
+    return Competitor(survey, *route, "artifact", "artifact", start, device, variant.precision)
 
 
 def _running(entrant: Entrant) -> Running:

@@ -19,7 +19,7 @@ from accelc.measure.peak import Peak
 from accelc.measure.resources import busy_processors
 from accelc.measure.statistics import percentile_ms, speedup
 from accelc.measure.timing import Race, Rounds, Timer
-from accelc.runtime.errors import AccelcError, AccelcWarning
+from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError
 from accelc.runtime.manifest import Outcome
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 9
@@ -69,11 +69,12 @@ class _Heat:
         self._watch_machine()
 
     def row(self, competitor: Competitor, blank: Row) -> Row:
-        device = competitor.device
+        running = self._running.get(competitor)
+        device = (running and running.device) or competitor.device
         row = replace(
             blank, **vars(self._outcome(competitor)),
             target=competitor.target, precision=competitor.precision, role=competitor.role,
-            device=device and device.label, software=bool(device and device.software),
+            device=device.label if device else None, software=bool(device and device.software),
             driver=device.driver or None if device else None, versions=device.versions if device else {},
         )  # fmt: skip
         if (rounds := self._race.rounds.get(competitor)) is None:
@@ -91,8 +92,8 @@ class _Heat:
             over_native=speedup(rounds, native) if native and is_gpu else None,
             over_cpu=speedup(rounds, on_cpu) if on_cpu and is_gpu else None,
             peak_memory_mb=round(memory / 1e6, 1) if memory else None,
-            flops=work and work.flops,
-            bytes=work and work.bytes,
+            flops=work.flops if work else None,
+            bytes=work.bytes if work else None,
             gflops=_rounded(work.flops / milliseconds / 1e6) if work and work.flops else None,
         )
 
@@ -126,11 +127,16 @@ class _Heat:
     def _outcome(self, competitor: Competitor) -> Outcome:
         names = competitor.engine, competitor.provider, competitor.label
         if competitor in self._race.failures:
-            return outcomes.stopped(*names, self._race.failures[competitor])
-        rounds, entrant = self._race.rounds[competitor], self._running[competitor].entrant
+            error = self._race.failures[competitor]
+            outcome = outcomes.stopped(*names, error)
+            return replace(outcome, status="wrong") if isinstance(error, CheckError) else outcome
+        rounds, running = self._race.rounds[competitor], self._running[competitor]
         framework = self._find(lambda other: (other.role, other.target) == ("framework", "cpu"))
-        if entrant is None:
-            return outcomes.of_framework(competitor.engine, rounds)
+        if (entrant := running.entrant) is None:
+            return replace(
+                outcomes.of_framework(competitor.engine, rounds), provider=competitor.provider,
+                over_framework=speedup(rounds, framework) if framework else None, cpu_nodes=running.cpu_nodes,
+            )  # fmt: skip
         first = next(other for other in self._field if other.role == "default" and other.survey is competitor.survey)
         return outcomes.finished(entrant, competitor.label, rounds, framework, self._race.rounds.get(first))
 
@@ -139,8 +145,8 @@ def _beside_peaks(row: Row, peak: Peak | None) -> Row:
     published = published_gflops(row.device or "")
     return replace(
         row,
-        peak_gflops=peak and peak.gflops,
-        peak_gigabytes_per_second=peak and peak.gigabytes_per_second,
+        peak_gflops=peak.gflops if peak else None,
+        peak_gigabytes_per_second=peak.gigabytes_per_second if peak else None,
         published_gflops=published,
         share_of_peak=_rounded(row.gflops / peak.gflops) if row.gflops and peak else None,
         share_of_published=_rounded(row.gflops / published) if row.gflops and published else None,

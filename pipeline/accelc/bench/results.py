@@ -114,8 +114,8 @@ def results_document(results: Results) -> dict[str, Any]:
         {key: value for key, value in row.items() if value is not None or key == "device"}
         for row in to_json(results.results)
     ]
-    head = {"format_version": results.format_version, "accelc_version": results.accelc_version}
-    return head | to_json(results) | {"results": rows, "crossovers": to_json(crossovers(results.results))}
+    head: dict[str, Any] = {"format_version": results.format_version, "accelc_version": results.accelc_version}
+    return {**head, **to_json(results), "results": rows, "crossovers": to_json(crossovers(results.results))}
 
 
 def read_results(path: Path) -> Results:

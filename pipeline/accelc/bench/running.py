@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -89,6 +88,8 @@ class Bench:
     def _race_all(self, subject: Subject, blanks: dict[Machine, Row], file: ResultFile) -> dict[Machine, list[Row]]:
         rows: dict[Machine, list[Row]] = {}
         with tempfile.TemporaryDirectory(prefix="accelc-") as workspace:
+            surveys = [survey for stand in self._stands.values() for survey in self._surveys(subject.case, stand)]
+            subject = subject.narrowed(surveys, Path(workspace), self._options.trial_timeout)
             export = subject.export
             builder = Builder(export.graph, Path(workspace), self._logs, self._options, other_graphs(export))
 
@@ -110,9 +111,10 @@ class Bench:
             blank, model=model.name, batch=subject.batch, shapes=subject.shapes, recipe=subject.recipe, date=now(),
             random_weights=model.random_weights, generated_inputs=model.generated_inputs,
         )  # fmt: skip
-        with arena_for(subject.export, subject.tolerance, self._options.trial_timeout) as arena:
-            enter = partial(competitors.engines, trials=Trials(builder, arena), logs=self._logs, options=self._options)
-            field += [competitor for survey in surveys for competitor in enter(subject, survey)]
+        with arena_for(subject.export, subject.tolerance, self._options.trial_timeout) as arena, ExitStack() as stack:
+            for survey in surveys:
+                field += competitors.framework_on_gpu(subject, survey, stack) if stand.is_here else []
+                field += competitors.engines(subject, survey, Trials(builder, arena), self._logs, self._options)
             return race(subject, field, stand, blank)
 
     def _named(self, case: Case) -> tuple[str, ...]:
@@ -146,8 +148,8 @@ class Bench:
         rows = [replace(row, role="framework", device=stand.machine.cpu)] if stand.is_here else []
         for survey in self._surveys(case, stand):
             default, device = survey.target.untuned, next((item.device.label for item in survey.backends), None)
-            names = {"engine": default.engine, "provider": default.provider, "label": "default"}
-            rows.append(replace(row, target=default.target, device=device, **names))  # type: ignore[arg-type]
+            own = replace(row, target=default.target, device=device, label="default")
+            rows.append(replace(own, engine=default.engine, provider=default.provider))
         return rows
 
 

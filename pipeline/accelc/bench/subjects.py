@@ -1,25 +1,24 @@
 """What is timed: one export of a model, from its source or from an artifact."""
 
 import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from accelc.artifact.exports import read_export
 from accelc.bench.cases import Case, Stored, batch_size
 from accelc.measure.flops import Work, graph_work
+from accelc.precision.request import PrecisionRequest
 from accelc.runtime.errors import AccelcError, AccelcWarning, EngineError, UnavailableError
 from accelc.runtime.faults import engine_errors
 from accelc.runtime.manifest import ModelInfo
-from accelc.runtime.tensors import Arrays, Sample, Shape
+from accelc.runtime.tensors import Array, Arrays, Sample, Shape
 from accelc.sources.base import Export, Source, SourceOptions
-from accelc.sources.opening import open_source
+from accelc.targets.base import Survey
 from accelc.training.exports import StepExport
 from accelc.training.options import TrainingOptions
-from accelc.training.source import open_training
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,10 @@ class Subject:
     export: Export
     source: Source | AccelcError
     tolerance: float
+    origin: tuple[str, SourceOptions] | None = None
+    """What opens the model again."""
+    notices: tuple[str, ...] = ()
+    """What came up while its narrower precisions were made."""
 
     @property
     def feeds(self) -> Arrays:
@@ -57,13 +60,34 @@ class Subject:
             warnings.warn(error.message, AccelcWarning, stacklevel=2)
             return None
 
+    def narrowed(self, surveys: Sequence[Survey], workspace: Path, timeout: float) -> "Subject":
+        """With the precisions that were asked for, where they pass their check."""
+        case = self.case
+        if case.stored or case.mode == "train":
+            return self
+        request = PrecisionRequest(case.precisions, case.calibration, case.tolerance)
+        with warnings.catch_warnings(record=True, action="always", category=AccelcWarning) as caught:
+            export = request.applied_to(self.export, surveys, self.model.preprocessing, workspace, timeout)
+        notices = tuple(str(item.message) for item in caught if item.category is AccelcWarning)
+        for notice in notices:
+            warnings.warn(notice, AccelcWarning, stacklevel=2)
+        return replace(self, export=export, notices=notices)
+
+    def why_not(self, precision: str, target: str) -> UnavailableError:
+        if self.case.mode == "train":
+            return UnavailableError("A training step is computed in fp32.")
+        if self.case.stored:
+            return UnavailableError(f"This artifact has no {target} variant in {precision}.")
+        causes = (notice for notice in self.notices if notice.startswith(precision))
+        return UnavailableError(next(causes, f"No engine of {target} gains from {precision}."))
+
 
 def open_subject(case: Case, stack: ExitStack) -> Subject:
     if case.stored:
         return _of_artifact(case, case.stored, stack)
     options = replace(case.options, batch=(case.batch,)) if case.batch else case.options
     source = _open(case.model, options, case.training if case.mode == "train" else None, stack)
-    return Subject(case, source.info, source.exports[0], source, options.tolerance)
+    return Subject(case, source.info, source.exports[0], source, options.tolerance, (case.model, options))
 
 
 def _of_artifact(case: Case, stored: Stored, stack: ExitStack) -> Subject:
@@ -71,12 +95,16 @@ def _of_artifact(case: Case, stored: Stored, stack: ExitStack) -> Subject:
     export = read_export(stored.folder, manifest, manifest.exports[stored.index])
     if export.signature.is_dynamic and case.batch not in (None, batch_size(export.samples[0].inputs)):
         export = replace(export, samples=(_repeated(export.samples[0], case.batch or 1), *export.samples))
-    tolerance = max(variant.tolerance for variant in manifest.variants)
-    return Subject(case, manifest.model, export, _source_of(manifest.model, export, stack), tolerance)
+    own = (variant.tolerance for variant in manifest.variants if not variant.reduction)
+    tolerance = case.tolerance or max(own, default=case.options.tolerance)
+    source = _source_of(manifest.model, export, stack)
+    options = SourceOptions(random_weights=manifest.model.random_weights)
+    origin = None if isinstance(source, AccelcError) else (str(manifest.model.spec), options)
+    return Subject(case, manifest.model, export, source, tolerance, origin)
 
 
 def _repeated(sample: Sample, rows: int) -> Sample:
-    def resized(arrays: Arrays) -> dict[str, np.ndarray]:
+    def resized(arrays: Arrays) -> dict[str, Array]:
         return {name: array.take(range(rows), axis=0, mode="wrap") for name, array in arrays.items()}
 
     return Sample(resized(sample.inputs), resized(sample.outputs))
@@ -98,5 +126,8 @@ def _source_of(model: ModelInfo, export: Export, stack: ExitStack) -> Source | A
 
 
 def _open(name: str, options: SourceOptions, training: TrainingOptions | None, stack: ExitStack) -> Source:
+    from accelc.sources.opening import open_source
+    from accelc.training.source import open_training
+
     source = open_training(name, None, options, training) if training else open_source(name, None, options)
     return stack.enter_context(closing(source))

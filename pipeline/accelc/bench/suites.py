@@ -64,10 +64,10 @@ def _cases(workload: Workload, matrix: Matrix, room: Callable[[], Room]) -> Iter
         shapes = (f"{batch}x{workload.sample}",) if workload.sample else ()
         options = replace(matrix.options, batch=(), shapes=shapes, random_weights=True)
         resized = [f"batch {batch:,} in place of {workload.batches[0]:,}"] * (batch not in workload.batches)
-        yield Case(
-            model, model, workload.mode, batch, options, workload.training, matrix.precisions, in_suite=True,
-            workload=quotation and quotation.workload,
-            scaled=quotation and (", ".join(resized + differences) or None),
+        yield replace(
+            matrix.case(model, model, workload.mode, batch), options=options, training=workload.training, in_suite=True,
+            workload=quotation.workload if quotation else None,
+            scaled=", ".join(resized + differences) or None if quotation else None,
         )  # fmt: skip
 
 
@@ -149,8 +149,15 @@ def suite_for(name: str | None, models: Sequence[str], matrix: Matrix) -> Suite:
             raise InputError("Give models or --suite, and not both.")
         return Suite(())
     options = matrix.options
-    if options.weights or options.inputs or options.shapes or matrix.training != TrainingOptions():
+    if (
+        options.weights
+        or options.inputs
+        or matrix.calibration
+        or options.shapes
+        or matrix.training != TrainingOptions()
+    ):
         raise InputError("A suite has its own weights, shapes, inputs and optimisers.", "Name a model to choose them.")
+    matrix.check_precisions()
     if (suite := SUITES.get((name or "quick").lower())) is None:
         raise InputError(f"There is no suite {name!r}.", did_you_mean(str(name), SUITES))
     return suite

@@ -20,7 +20,7 @@ def bench(
     ] = None,
     mode: Annotated[list[str] | None, Option(metavar="infer,train", help="What to time.")] = None,
     batch: options.Batch = None,
-    precision: Annotated[list[str] | None, Option(metavar="fp32,fp16,int8", help="Precisions that compete.")] = None,
+    precision: Annotated[list[str] | None, Option(metavar="fp16,int8", help="What competes beside fp32.")] = None,
     suite: Annotated[str | None, Option(help="quick, or classic: the workloads that users quote.")] = None,
     again: Annotated[bool, Option("--again", help="Measure what the result file already has.")] = False,
     engine: options.Engine = None,
@@ -33,6 +33,7 @@ def bench(
     trust: options.Trust = False,
     shapes: options.Shapes = None,
     inputs: options.Inputs = None,
+    calibration: options.Calibration = None,
     tolerance: options.Tolerance = None,
     loss: options.Loss = None,
     optimizer: options.Optimizer = None,
@@ -48,13 +49,14 @@ def bench(
 ) -> None:
     """Time models or artifacts on each target, beside their framework."""
     with reporting(verbose, as_json), ExitStack() as stack:
-        from accelc.bench.cases import PRECISIONS, Matrix, choices
+        from accelc.bench.cases import Matrix, choices
         from accelc.bench.results import MODES, Results, results_document
         from accelc.bench.running import Bench
         from accelc.bench.saving import default_path, result_file
         from accelc.bench.suites import suite_for
         from accelc.files import short_hash
         from accelc.measure.machine import this_machine
+        from accelc.precision.reduction import PRECISIONS
         from accelc.reports.bench import closing_report, race_report
         from accelc.sites import open_site
         from accelc.sources.base import SourceOptions
@@ -68,8 +70,8 @@ def bench(
             inputs=inputs, tolerance=tuning.tolerance, timeout=max(tuning.trial_timeout, SourceOptions.timeout),
         )  # fmt: skip
         training = TrainingOptions(loss, optimizer, lr, momentum, weight_decay, tuple(freeze or ()), clip)
-        modes, precisions = choices("--mode", mode or (), MODES), choices("--precision", precision or (), PRECISIONS)
-        matrix = Matrix(modes, precisions, source, training)
+        precisions = choices("--precision", precision or (), (*PRECISIONS, "auto"))
+        matrix = Matrix(choices("--mode", mode or (), MODES), precisions, source, training, calibration, tolerance)
         chosen = suite_for(suite, models or (), matrix)
         cases = [case for model in dict.fromkeys(models or ()) for case in matrix.cases(model)]
         request = short_hash(repr((models, suite, targets, matrix, tuning)))[:6]

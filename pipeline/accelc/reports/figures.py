@@ -53,7 +53,9 @@ def engine(row: Row) -> str:
 
 
 def competitor(row: Row) -> str:
-    details = [row.precision] * (row.precision != "fp32") + [row.label] * (row.role != "framework" and row.label != "")
+    details = [row.label] if row.label and row.role != "framework" else []
+    if row.precision != "fp32" and row.precision not in row.label:
+        details.insert(0, row.precision)
     return engine(row) + (f" ({', '.join(details)})" if details else "")
 
 
