@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 
 import pytest
 
@@ -52,7 +53,17 @@ def own_home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.fixture(scope="session")
+def windows_python(tmp_path_factory):
+    """One that stays idle keeps Wine running, which would otherwise boot anew for every worker."""
+    python = installed("windows/python")
+    command = [python, "-S", "-c", "import sys; print(flush=True); sys.stdin.read()"]
+    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, cwd=tmp_path_factory.getbasetemp()) as idle:
+        idle.stdout.readline()
+        yield python
+
+
 @pytest.fixture
-def directml(own_home):
+def directml(own_home, windows_python):
     """The real DirectML provider, in a Windows Python under Wine."""
-    register("dml", "dml", installed("windows/python"))
+    register("dml", "dml", windows_python)

@@ -7,7 +7,7 @@ from accelc.targets.registry import parse_target
 from accelc.targets.survey import survey
 from accelc.workers.environments import interpreters_for, register
 from conformance.rig import Rig
-from target_options import DEVICES, installed, missing
+from target_options import DEVICES, missing
 
 WITHOUT_A_GPU = ("cpu", "dml", "webgpu", "opencl")
 
@@ -40,7 +40,7 @@ def look_for(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if DEVICES in os.environ and not (is_asked_for and interpreters_for("dml", "dml")):
             patch.setenv("ACCELC_HOME", str(tmp_path_factory.mktemp("home")))
-            register("dml", "dml", installed("windows/python"))
+            register("dml", "dml", request.getfixturevalue("windows_python"))
         yield look
 
 

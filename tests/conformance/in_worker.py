@@ -1,6 +1,10 @@
 """What the suite does beside a runner, in its worker. That may be a Python with only NumPy and one engine."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from accelc.runtime.errors import EngineError
+from accelc.workers.server import scratch_folder
 
 
 def run_twice(loaded, first, second):
@@ -20,3 +24,14 @@ def feed_back(loaded, feeds, steps):
     for _ in range(steps):
         buffers.append(runner.run_on_device(given | {"x": buffers[-1]})["y"])
     return [runner.download(buffer) for buffer in buffers]
+
+
+def directml_placement(graph):
+    """DirectML's own account, which it gives even where the driver then refuses a shader."""
+    from accelc.runtime.runners.providers import DirectMl, placement
+    from accelc.runtime.runners.providers.messages import native_output
+
+    with native_output() as logged:
+        with suppress(EngineError):
+            DirectMl(0, {"graph_fusion": False}).open(str(scratch_folder() / graph), verbose=True)
+        return placement.parse_placement(logged().partition("Session successfully initialized")[0])

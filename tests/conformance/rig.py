@@ -11,9 +11,11 @@ from accelc.runtime.errors import AccelcError
 from accelc.runtime.runner import Plan
 from accelc.targets.base import Backend
 from accelc.workers.runner import RemoteRunner
+from conformance import in_worker
 
 WINES_REFUSAL = "80004005"
 """What Wine's Direct3D answers to the shader of a lone Add, Sub, Mul or Div."""
+_HELPERS = {"conformance/in_worker.py": File.at(Path(in_worker.__file__))}
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class Rig:
     def candidate(self, case, **settings):
         return replace(self.space(case).default, settings=settings)
 
+    def directml_placement(self, graph):
+        with self.backend.interpreter.start(600) as worker:
+            worker.put(graph.files | _HELPERS)
+            return worker.call(in_worker.directml_placement, graph.name)
+
     @contextmanager
     def load(self, case, candidate=None, caches=None):
         candidate = candidate or self.space(case).default
@@ -41,11 +48,11 @@ class Rig:
         roles = {role: file.path.name for role, file in (caches or {}).items()}
         index = self.backend.device.index
         plan = Plan(candidate.engine, candidate.provider, graph.name, index, candidate.settings, roles, tuple(files))
-        files["conformance/in_worker.py"] = File.at(Path(__file__).with_name("in_worker.py"))
         try:
-            with RemoteRunner(plan, files, self.backend.interpreter) as runner:
+            with RemoteRunner(plan, files | _HELPERS, self.backend.interpreter) as runner:
                 yield runner
         except AccelcError as error:
             if self.is_under_wine and WINES_REFUSAL in error.message:
+                assert self.directml_placement(graph).keys() == {"DmlExecutionProvider"}
                 pytest.xfail(f"Wine's driver: {error.message}")
             raise

@@ -76,10 +76,6 @@ def offer_environments(names: Sequence[str] | None, yes: bool) -> None:
             _offer(target, yes)
 
 
-def offer_setup(target: "Target", yes: bool) -> None:
-    offer_environments([target.name], yes)
-
-
 def _lacks_environment(target: "Target") -> bool:
     from accelc.runtime.runners.ort_builds import installed_builds
     from accelc.workers.environments import python_for

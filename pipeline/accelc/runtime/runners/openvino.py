@@ -14,7 +14,7 @@ from ..errors import EngineError, UnavailableError
 from ..faults import engine_error, engine_errors
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
-from .settings import checked_settings, require_32_bits
+from .arguments import checked_settings, native_path, require_32_bits
 
 _CHOICES = {"threads": range(1 << 16), "pinning": (True, False)}
 
@@ -100,7 +100,7 @@ class OpenVinoRunner(Runner):
 
 def _read_model(core: Any, path: Path) -> Any:
     try:
-        return core.read_model(path)
+        return core.read_model(native_path(path))
     except RuntimeError as error:
         if found := re.search(r"No conversion rule found for operations: (.+)", str(error)):
             raise EngineError(f"OpenVINO has no operator {found[1].strip()}.") from error

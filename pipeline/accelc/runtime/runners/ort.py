@@ -16,6 +16,7 @@ from ..errors import AccelcError, EngineError
 from ..faults import engine_errors
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
+from .arguments import native_path
 from .ort_binding import Binding
 from .ort_capture import CapturedGraph
 from .providers import placement, provider_class
@@ -24,7 +25,7 @@ from .providers import placement, provider_class
 class OrtRunner(Runner):
     def __init__(self, root: Path, plan: Plan) -> None:
         self._provider = provider = provider_class(plan.provider)(plan.device_index, plan.settings)
-        self._graph = str(root / plan.graph)
+        self._graph = native_path(root / plan.graph)
         self._turn: AbstractContextManager[Any] = nullcontext() if provider.is_thread_safe else threading.Lock()
         if "cache" in plan.files:
             with engine_errors("The cache cannot be read"), zipfile.ZipFile(root / plan.files["cache"]) as archive:

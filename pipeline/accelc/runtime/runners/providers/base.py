@@ -16,8 +16,8 @@ from ...devices import Device
 from ...errors import AccelcError, EngineError, UnavailableError
 from ...runner import Settings
 from ...tensors import Array, Arrays
+from ..arguments import checked_settings
 from ..ort_builds import build_versions
-from ..settings import checked_settings
 from .messages import cause_in, native_output, plain
 
 Attachment = list[tuple[str, dict[str, str]]] | None

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from ...devices import Device, package_version
 from ...errors import UnavailableError
 from ...tensors import Array, Arrays
+from ..arguments import require_32_bits
 from ..gpu_drivers import vulkan_devices
 from ..ort_builds import build_versions
-from ..settings import require_32_bits
 from . import adapters
 from .base import Attachment, Memory, Provider, digit, plugin_devices
 

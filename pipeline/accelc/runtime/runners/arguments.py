@@ -1,6 +1,8 @@
-"""Refuses, before an engine sees them, the settings and inputs that it would ignore or get wrong without a word."""
+"""What goes to an engine: checked where it would ignore or mangle it without a word."""
 
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,11 @@ def checked_settings(engine: str, choices: Choices, settings: Settings) -> Setti
         if type(value) is not type(choices[key][0]) or value not in choices[key]:
             raise EngineError(f"The setting {key!r} of {engine} cannot be {value!r}.")
     return {key: values[0] for key, values in choices.items()} | settings
+
+
+def native_path(path: Path) -> str:
+    """Engines pass paths on as UTF-8, whatever the locale has had Python make of their bytes."""
+    return os.fsencode(path).decode(errors="surrogateescape")
 
 
 def require_32_bits(engine: str, feeds: Arrays) -> None:
