@@ -21,13 +21,15 @@ class Contender:
 
 def pytorch(model: str, compiled: bool):
     import torch
+    import torch._inductor.config
 
     from accelc.sources.base import SourceOptions
     from accelc.sources.locating import locate
 
     loaded = locate(model, SourceOptions()).load(None, SourceOptions())
     loaded.module.eval()
-    forward = torch.compile(loaded.outputs, options={"freezing": True}) if compiled else loaded.outputs
+    torch._inductor.config.freezing = True
+    forward = torch.compile(loaded.outputs) if compiled else loaded.outputs
 
     def run(feeds):
         with torch.no_grad():

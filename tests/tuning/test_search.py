@@ -45,7 +45,9 @@ def tune(export, default, *tweaks, rival=None, device=None, **options):
     survey = Survey(Target("cpu", tuple(routes), Candidate("cpu", "ort", "cpu")), backends, ())
     options = TuningOptions(**{"budget": 3600} | options)
     return (
-        Tuner("dense", export, None, Path.cwd(), Logs(options.logs, options.fresh), options).variants_for(survey)[0].variant
+        Tuner("dense", export, None, Path.cwd(), Logs(options.logs, options.fresh), options)
+        .variants_for(survey)[0]
+        .variant
     )
 
 
@@ -115,8 +117,8 @@ def test_a_setting_may_mend_a_wrong_default(export):
     assert tune(export, {"fault": "wrong"}, {"fault": "none"}).settings == {"fault": "none"}
 
 
-def test_when_everything_is_wrong_the_check_fails(export):
-    with pytest.raises(CheckError, match="Wrong result: output 'a'"):
+def test_when_everything_is_wrong_the_check_fails_and_names_the_node(export):
+    with pytest.raises(CheckError, match=r"(?s)Wrong result: output 'a'.*diverges is \S+ \(Gemm\)"):
         tune(export, {"fault": "wrong"})
 
 

@@ -21,7 +21,9 @@ from accelc.runtime.training.record import EVALUATION
 from accelc.sources.base import Export
 from accelc.targets.base import Survey
 from accelc.targets.prepare import expected_cpu_nodes
+from accelc.training.exports import StepExport
 from accelc.tuning.builds import Build, Builder
+from accelc.tuning.diagnosis import where_wrong
 from accelc.tuning.final import Final, Framework
 from accelc.tuning.lanes import engine_name, in_precision, lanes_of
 from accelc.tuning.logs import Logs
@@ -87,7 +89,7 @@ class Tuner:
             if self._options.admits(obstacle.route.engine, obstacle.route.provider)
         ]
         if not winners:
-            raise _nothing_works(survey, [*final.others, *eliminated])
+            raise _nothing_works(survey, [*final.others, *eliminated], self._diagnosis(search.results))
         # Besides the target's own default, one that is known to work here, should only that provider be installed.
         defaults = [survey.target.untuned]
         if search.anchor and not search.anchor.build.compiled and search.anchor.candidate not in defaults:
@@ -106,6 +108,12 @@ class Tuner:
                 )
             )
         return variants
+
+    def _diagnosis(self, results: list[Result]) -> str | None:
+        wrong = [result for result in results if result.record and result.record.status == "wrong"]
+        if not wrong or wrong[0].candidate.precision != "fp32" or isinstance(self._export, StepExport):
+            return None
+        return where_wrong(wrong[0], self._export, self._builder.new_folder(), self._logs, self._options)
 
     def _prepare(self, survey: Survey, arena: Arena) -> list[NewVariant]:
         target, variants = survey.target, []
@@ -163,11 +171,12 @@ def _outcome(result: Result) -> Outcome:
     return replace(skipped, status="wrong" if record.status == "wrong" else "failed", reason=record.reason)
 
 
-def _nothing_works(survey: Survey, outcomes: list[Outcome]) -> AccelcError:
+def _nothing_works(survey: Survey, outcomes: list[Outcome], diagnosis: str | None) -> AccelcError:
     failures = [outcome for outcome in outcomes if outcome.status in ("wrong", "failed")]
     reasons = {engine_name(outcome.engine, outcome.provider): outcome.reason for outcome in reversed(failures)}
     lines = [f"Nothing runs this model correctly on {survey.target.name} ({survey.backends[0].device.label})."]
     lines += [f"  {engine}: {reason}" for engine, reason in reversed(reasons.items())]
+    lines += [diagnosis] if diagnosis else []
     if any(outcome.status == "wrong" for outcome in failures):
         return CheckError("\n".join(lines), "If an error of that size is acceptable, raise --tolerance.")
     return EngineError("\n".join(lines))
