@@ -48,7 +48,10 @@ class Build:
 BUILDS = {
     "rocm": Build(
         {"onnxruntime-rocm": "1.22.2"},
-        {ROCM: _flags(FLAG, "tunable_op_enable tunable_op_tuning_enable miopen_conv_exhaustive_search enable_hip_graph")},
+        {
+            ROCM: _flags(FLAG, "tunable_op_enable tunable_op_tuning_enable")
+            | _flags(FLAG, "miopen_conv_exhaustive_search enable_hip_graph")
+        },
         ("cuda",),
     ),
     "migraphx-old": Build(
@@ -58,7 +61,10 @@ BUILDS = {
     ),
     "migraphx": Build(
         {"onnxruntime-migraphx": "1.27.1"},
-        {MIGRAPHX: _flags(FLAG, "migraphx_fp16_enable migraphx_exhaustive_tune") | {"migraphx_model_cache_dir": FOLDER}},
+        {
+            MIGRAPHX: _flags(FLAG, "migraphx_fp16_enable migraphx_exhaustive_tune")
+            | {"migraphx_model_cache_dir": FOLDER}
+        },
         ("gpu", 0x1002),
     ),
     "migraphx-plugin": Build(
@@ -72,13 +78,14 @@ BUILDS = {
         {
             CUDA: _flags(FLAG, "use_tf32 prefer_nhwc fuse_conv_bias enable_cuda_graph")
             | {"cudnn_conv_algo_search": {"EXHAUSTIVE", "HEURISTIC", "DEFAULT"}.__contains__},
-            TENSORRT: _flags(WORD, "trt_fp16_enable trt_cuda_graph_enable trt_engine_cache_enable trt_timing_cache_enable")
+            TENSORRT: _flags(WORD, "trt_fp16_enable trt_cuda_graph_enable")
+            | _flags(WORD, "trt_engine_cache_enable trt_timing_cache_enable")
             | {"trt_engine_cache_path": FOLDER, "trt_timing_cache_path": FOLDER}
             | {"trt_builder_optimization_level": set("012345").__contains__},
         },
         ("cuda",),
     ),
-}  # fmt: skip
+}
 _CAPTURING = ("enable_hip_graph", "enable_cuda_graph", "trt_cuda_graph_enable")
 _CACHES = ("migraphx_model_cache_dir", "cache_dir", "trt_engine_cache_path")
 
