@@ -113,7 +113,7 @@ def take(tensor: Tensor, axis: int, table: Array, padding: float = 0.0) -> Tenso
     if np.array_equal(table.ravel(), np.arange(size)):
         return reshape(tensor, _in_place_of(tensor.shape, axis, table.shape))
     if (table == NOWHERE).any():
-        border = expand(constant(padding), _in_place_of(tensor.shape, axis, (1,)))
+        border = expand(constant(padding, tensor.dtype), _in_place_of(tensor.shape, axis, (1,)))
         source = apply("Concat", tensor, border, axis=axis)
     result = apply("Gather", source, constant(np.where(table == NOWHERE, size, table), np.int32), axis=axis)
     return with_gradient(result, [tensor], lambda gradient: [put(gradient, axis, table, size)])

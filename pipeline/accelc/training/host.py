@@ -54,13 +54,15 @@ class TrainingHost(Host):
         super().__init__(origin, example, options)
         self._layouts = [_for_training(layout, options) for layout in self._layouts]
         self._trainable = _trainable(self._model, self._cache.folder)
-        self._recipe = training.recipe(keras=self._model.framework == "Keras")
+        self._training = training
         self._references: dict[int, tuple[Reference, Arrays]] = {}
         self._timed: dict[int, Callable[[], object]] = {}
 
     def export_step(self, index: int) -> StepExport:
         """Raises `CheckError` unless the step does what the framework's own does."""
-        inference, recipe = self.export(index, may_reuse=True).export, self._recipe
+        inference = self.export(index, may_reuse=True).export
+        gives_loss = any(not spec.shape and spec.dtype.kind == "f" for spec in inference.signature.outputs)
+        recipe = self._training.recipe(self._model.framework == "Keras", gives_loss)
         inputs = [self._complete(sample.inputs) for sample in inference.samples]
         network, batch = self._trainable.network(self._layouts[index], inputs[0]), rows_in(inputs[0])
         step = build_step(network, recipe, batch)
@@ -91,7 +93,8 @@ class TrainingHost(Host):
         )  # fmt: skip
         weights = {name: array for name, array in network.weights.items() if name not in network.aliases}
         self._check_evaluation(export, weights)
-        reference = self._trainable.reference(network, Lesson(training, step.draws))
+        unreached = tuple(name for name in network.unfrozen(recipe.freeze) if name not in step.trained)
+        reference = self._trainable.reference(network, Lesson(training, step.draws, unreached))
         self._references[batch] = reference, weights
         # Generated batches come first, since the example's one row may have been repeated to fill its own.
         return self._with_samples(export, batches if self._options.inputs else batches[::-1])

@@ -14,6 +14,8 @@ from accelc.runtime.faults import engine_errors
 from accelc.runtime.tensors import Array
 from accelc.spelling import did_you_mean
 
+DETACH = "accelc::Detach"
+"""An operator that gives its input, and lets no gradient through."""
 PENALTY = "step/penalty"
 """An output that is added to the loss, from the regularisers of Keras layers."""
 

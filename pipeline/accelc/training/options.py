@@ -22,7 +22,7 @@ class TrainingOptions:
     clip: float | None = None
 
     def __post_init__(self) -> None:
-        recipe = self.recipe(keras=False)
+        recipe = self.recipe()
         for option, name, kind in (("--loss", recipe.loss, Loss), ("--optimizer", recipe.optimizer, Optimizer)):
             if name not in get_args(kind):
                 raise InputError(f"{option} cannot be {name!r}.", did_you_mean(name, get_args(kind)))
@@ -43,11 +43,12 @@ class TrainingOptions:
             if getattr(self, item.name) != item.default:
                 raise InputError(f"--{item.name.replace('_', '-')} is for use with --train.")
 
-    def recipe(self, keras: bool) -> Recipe:
+    def recipe(self, keras: bool = False, gives_loss: bool = False) -> Recipe:
         optimizer = (self.optimizer or "adam").lower()
         usual_decay = 0.0 if optimizer != "adamw" else 0.004 if keras else 0.01
+        loss = self.loss or ("model" if gives_loss else "cross-entropy")
         return Recipe(
-            loss=cast(Loss, (self.loss or "cross-entropy").lower().replace("_", "-")),
+            loss=cast(Loss, loss.lower().replace("_", "-")),
             optimizer=cast(Optimizer, optimizer),
             lr=self.lr or (0.01 if optimizer == "sgd" else 0.001),
             momentum=0.9 * optimizer.startswith("adam") if self.momentum is None else self.momentum,

@@ -6,16 +6,17 @@ import onnx_ir as ir
 
 from accelc.graph.canonical import OPSET
 from accelc.runtime.errors import InputError
+from accelc.training.network import DETACH
 from accelc.training.rules import DEFINITIONS
 from accelc.training.rules.base import Call, Scene, cannot_train
-from accelc.training.symbols import Tensor, UnknownShapeError, apply_for_several, constant
+from accelc.training.symbols import Tensor, UnknownShapeError, apply_for_several, constant, detached
 
 _ALWAYS_DEFINED = (
     *("ReduceSum", "ReduceMean", "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"),  # they leave rows out
-    *("Dropout", "Bernoulli", "RandomUniform", "RandomUniformLike"),
+    *("Dropout", "Bernoulli", "RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike"),
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),  # a loss looks through them
 )
-_NEVER = ("RandomNormal", "RandomNormalLike", "Multinomial", "If", "Loop", "Scan")
+_NEVER = ("Multinomial", "If", "Loop", "Scan")
 
 
 def trace(
@@ -24,7 +25,8 @@ def trace(
     """The outputs by name. Without `for_gradients`, operators stay as the model has them wherever they can."""
     if (opset := model.opset_imports[""]) != OPSET:
         raise InputError(f"Only a model that converts to opset {OPSET} can be trained, and this stays at {opset}.")
-    if foreign := {node.op_type for node in model.graph if node.domain or node.op_type in _NEVER}:
+    others = [node for node in model.graph if f"{node.domain}::{node.op_type}" != DETACH]
+    if foreign := {node.op_type for node in others if node.domain or node.op_type in _NEVER}:
         raise cannot_train(sorted(foreign))
     tensors = {value: _placeholder(value) for value in model.graph.inputs}
     scene.batched.update(tensors.values())
@@ -34,7 +36,9 @@ def trace(
     for node in model.graph:
         inputs = [value and tensors[value] for value in node.inputs]
         call = Call(node.op_type, inputs, _attributes(node), scene, len(node.outputs))
-        results = _results(call, DEFINITIONS if for_gradients else _ALWAYS_DEFINED)
+        results = (
+            [detached(call[0])] if node.domain else _results(call, DEFINITIONS if for_gradients else _ALWAYS_DEFINED)
+        )
         if any(value.uses() or value.is_graph_output() for value in node.outputs[len(results) :]):
             raise cannot_train([f"the further outputs of {node.op_type}"])
         tensors.update(zip(node.outputs, results, strict=False))

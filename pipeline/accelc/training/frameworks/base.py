@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.check import Observations, Steps
 from accelc.runtime.training.recipe import seed_of
@@ -17,11 +18,19 @@ class Lesson:
     """What a framework needs in order to take the same steps as a step graph."""
 
     training: Training
-    draws: tuple[tuple[int, ...], ...]
+    draws: tuple[tuple[int, ...], ...] = ()
+    unreached: tuple[str, ...] = ()
+    """Weights that are free to change, and to which the graph brings no gradient."""
 
     def noise(self, step: int) -> list[Array]:
         """The random numbers that the graph draws in this step."""
         return [uniform(number, shape, seed_of(step)) for number, shape in enumerate(self.draws)]
+
+    def require_unreached(self, gradients: Arrays) -> None:
+        if name := next((name for name in self.unreached if gradients[name].any()), None):
+            raise InputError(
+                f"accelc cannot train {name!r}: the exported graph has no gradient for it.", "--freeze it."
+            )
 
 
 class Reference(Protocol):

@@ -123,7 +123,8 @@ class KerasReference:
                 loss, found = self._step(variables, optimizer, {name: tf.constant(batch[name]) for name in batch})
             losses.append(float(loss))
             if number == 1:
-                gradients = {name: np.array(item) for name, item in zip(training.trained, found, strict=True)}
+                gradients = {name: found[name].numpy() for name in training.trained}
+                self._lesson.require_unreached({name: found[name].numpy() for name in self._lesson.unreached})
             if number == WATCHED_STEP:
                 after = {name: np.array(variables[name].numpy()) for name in (*training.trained, *training.statistics)}
         return observe(losses, gradients, weights, after)
@@ -148,16 +149,19 @@ class KerasReference:
         optimizer.build([variables[name] for name in self._training.trained])
         return variables, optimizer
 
-    def _step(self, variables: Mapping[str, Any], optimizer: Any, batch: Mapping[str, Any]) -> tuple[Any, list[Any]]:
+    def _step(
+        self, variables: Mapping[str, Any], optimizer: Any, batch: Mapping[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
         training = self._training
         trained = [variables[name] for name in training.trained]
         inputs = {name: item for name, item in batch.items() if name != LABELS or not training.criterion.labels}
         with tf.GradientTape() as tape:
             outputs, after = self._model.outputs(inputs, variables)
             loss = self._loss(outputs[training.criterion.output], batch.get(LABELS)) + outputs.get(PENALTY, 0.0)
-        found = tape.gradient(loss, trained, unconnected_gradients=tf.UnconnectedGradients.ZERO)
-        gradients = [tf.convert_to_tensor(gradient) for gradient in found]
-        optimizer.apply(gradients, trained)
+        free = {name: variables[name] for name in (*training.trained, *self._lesson.unreached)}
+        found = tape.gradient(loss, list(free.values()), unconnected_gradients=tf.UnconnectedGradients.ZERO)
+        gradients = dict(zip(free, map(tf.convert_to_tensor, found), strict=True))
+        optimizer.apply([gradients[name] for name in training.trained], trained)
         for name in training.statistics:
             variables[name].assign(after[name])
         if clip := training.recipe.clip:

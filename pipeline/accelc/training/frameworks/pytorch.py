@@ -1,20 +1,27 @@
 """A PyTorch module in training mode."""
 
 import copy
+import io
 import warnings
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.runtime.tensors import Arrays
+from accelc.runtime.training.stepping import rows_in
 from accelc.sources.framework import model_errors
-from accelc.sources.layouts import Layout
+from accelc.sources.generating import plain_inputs
+from accelc.sources.layouts import BATCH, Layout
 from accelc.sources.pytorch.exporting import export_module
 from accelc.sources.pytorch.model import TorchModel
 from accelc.training.frameworks.base import Lesson
 from accelc.training.frameworks.torch_steps import TorchReference
-from accelc.training.network import Network, as_for_training
+from accelc.training.frameworks.traced import Traced
+from accelc.training.network import DETACH, Network, as_for_training
 
 
 class TorchTraining:
@@ -23,15 +30,12 @@ class TorchTraining:
     def __init__(self, source: TorchModel) -> None:
         self.source = copy.copy(source)
         with model_errors("The model cannot be copied for training"):
-            self.source.module = self._module = copy.deepcopy(source.module)
-        if not self._module.training:  # or else parts that its author has put in eval mode stay so
-            try:
-                self._module.train()
-            except NotImplementedError:
-                message = (
-                    "This program's mode was settled at its export, so its batch norm and dropout stay as they are."
-                )
-                warnings.warn(message, AccelcWarning, 2)
+            self.source.module = self._module = _copy_of(source.module)
+        if isinstance(self._module, torch.fx.GraphModule | torch.jit.TopLevelTracedModule):
+            message = "This model's mode was settled when it was saved, so any batch norm and dropout stay in that."
+            warnings.warn(message, AccelcWarning, 2)
+        elif not self._module.training:  # or else parts that its author has put in eval mode stay so
+            self._module.train()
         state = self._module.state_dict()
         self._weights = {name: tensor.numpy(force=True).copy() for name, tensor in state.items()}
         self._parameters = tuple(name for name, item in self._module.named_parameters() if item.requires_grad)
@@ -41,13 +45,13 @@ class TorchTraining:
         names: dict[int, str] = {}
         state = module.state_dict(keep_vars=True)
         aliases = {name: first for name, item in state.items() if (first := names.setdefault(id(item), name)) != name}
-        norms = {name: part for name, part in module.named_modules() if isinstance(part, _BatchNorm) and _learns(part)}
+        norms: dict[str, Any] = {name: part for name, part in module.named_modules() if _is_learning_norm(part)}
         momenta = {names[id(part.running_mean)]: _momentum(name, part) for name, part in norms.items()}
         try:
             for part in norms.values():
                 part.eval()  # it is exported as for inference, and `momenta` has it train
-            with torch.random.fork_rng(devices=[]):
-                conversion = export_module(module, self.source.outputs, layout, example)
+            with torch.random.fork_rng(devices=[]), torch.enable_grad():  # type: ignore[no-untyped-call]
+                conversion = export_module(module, self._marked_outputs, layout, example)
         finally:
             for part in norms.values():
                 part.train()
@@ -66,13 +70,61 @@ class TorchTraining:
         )
 
     def reference(self, network: Network, lesson: Lesson) -> TorchReference:
-        output = lesson.training.criterion.output
-        state = self._module.state_dict(keep_vars=True)
-        return TorchReference(state, lambda tensors: self.source.outputs(tensors)[output], lesson)
+        return TorchReference(self._module.state_dict(keep_vars=True), self.source.outputs, lesson)
+
+    def _marked_outputs(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        is_scripted = any(isinstance(part, torch.jit.ScriptModule) for part in self._module.modules())
+        with nullcontext() if is_scripted else _MarkingDetached():
+            return self.source.outputs(tensors)
 
 
-def _learns(norm: _BatchNorm) -> bool:
-    return norm.training and norm.track_running_stats
+class _MarkingDetached(TorchFunctionMode):
+    """The exporter forgets `detach` and `no_grad`, which change no value."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not (isinstance(result, torch.Tensor) and result.is_floating_point()):
+            return result
+        is_new = all(result is not argument for argument in args)
+        if func in (torch.Tensor.detach, torch.detach) or (is_new and not torch.is_grad_enabled()):
+            return torch.onnx.ops.symbolic(DETACH, [result], dtype=result.dtype, shape=result.shape, version=1)
+        return result
+
+
+def trace(source: TorchModel, feeds: Arrays, training: bool) -> Traced:
+    """`feeds` may lack inputs that no output depends on, and may hold more than inputs."""
+    module = TorchTraining(source).source if training else source
+    layout = Layout(source.inputs).resized({BATCH: rows_in(feeds)})
+    tensors = {name: torch.tensor(feeds.get(name, array)) for name, array in plain_inputs(layout).items()}
+    given = {name: tensor for name, tensor in tensors.items() if name in feeds}
+    state = dict(module.module.named_parameters()) | dict(module.module.named_buffers())
+    arrays = {name: tensor.numpy(force=True).copy() for name, tensor in state.items()}
+    names: list[str] = []
+
+    def flat(*_: torch.Tensor) -> tuple[torch.Tensor, ...]:  # the tracer knows its arguments wherever they turn up
+        outputs = module.outputs(tensors)
+        names[:] = outputs
+        return tuple(outputs.values())
+
+    program = io.BytesIO()
+    with model_errors("The model cannot be traced"), warnings.catch_warnings(action="ignore"):
+        with nullcontext() if training else source.running():
+            traced = torch.jit.trace(flat, (*given.values(), *state.values()), check_trace=False)  # type: ignore[no-untyped-call]
+        torch.jit.save(traced, program)
+    return Traced(program.getvalue(), tuple(given), arrays, tuple(names))
+
+
+def _copy_of(module: torch.nn.Module) -> torch.nn.Module:
+    with torch.no_grad():  # or a copy of TorchScript's parameters would depend on the originals
+        twin = copy.deepcopy(module)
+    for own, original in zip(twin.parameters(), module.parameters(), strict=True):
+        own.requires_grad_(original.requires_grad)
+    return twin
+
+
+def _is_learning_norm(part: Any) -> bool:
+    is_norm = isinstance(part, _BatchNorm) or getattr(part, "original_name", "").startswith("BatchNorm")
+    return bool(is_norm and part.training and getattr(part, "track_running_stats", False))
 
 
 def _momentum(name: str, norm: _BatchNorm) -> float:

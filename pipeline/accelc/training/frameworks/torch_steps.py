@@ -1,5 +1,6 @@
 """Steps in PyTorch itself. This needs only PyTorch and NumPy, since it runs in vendors' environments too."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -20,34 +21,49 @@ class TorchReference:
     def __init__(
         self,
         state: Mapping[str, Tensor],
-        forward: Callable[[dict[str, Tensor]], Tensor],
+        forward: Callable[[dict[str, Tensor]], dict[str, Tensor]],
         lesson: Lesson,
         device: Any = "cpu",
     ) -> None:
-        """`forward` computes, from the tensors of `state`, the output that the loss reads."""
+        """`forward` computes the outputs from the inputs, with the tensors of `state`."""
         self._state, self._forward, self._lesson, self._device = state, forward, lesson, torch.device(device)
         self._training = lesson.training
         self._trained = {name: state[name] for name in lesson.training.trained}
+        self._unreached = {name: state[name] for name in lesson.unreached}
+        free = {id(tensor) for tensor in (self._trained | self._unreached).values()}
         for tensor in state.values():
-            tensor.requires_grad_(any(tensor is other for other in self._trained.values()))
+            tensor.requires_grad_(id(tensor) in free)
 
     def follow(self, weights: Arrays, steps: Steps) -> Observations:
         optimizer, losses = self._start(weights), []
         for number, (batch, lr) in enumerate(steps, 1):
-            with _GivenNoise(self._lesson.noise(number)):
+            with _GivenNoise(self._lesson.noise(number)), torch.jit.optimized_execution(False):
                 loss = self._loss(batch)
             losses.append(self._update(optimizer, loss, lr))
             if number == 1:
                 gradients = _arrays({name: weight.grad for name, weight in self._trained.items()}, weights)
+                self._lesson.require_unreached(
+                    _arrays({name: item.grad for name, item in self._unreached.items()}, weights)
+                )
             if number == WATCHED_STEP:
                 after = _arrays(
                     self._trained | {name: self._state[name] for name in self._training.statistics}, weights
                 )
+        self._require_the_rest_unchanged(weights)
         return observe(losses, gradients, weights, after)
 
     def stepping(self, weights: Arrays, batch: Arrays) -> Callable[[], float]:
         optimizer = self._start(weights)
         return lambda: self._update(optimizer, self._loss(batch), TIMING_LR)
+
+    def _require_the_rest_unchanged(self, weights: Arrays) -> None:
+        training = self._training
+        for name in sorted(weights.keys() - {*training.trained, *training.statistics, *training.counters}):
+            if self._state[name].numpy(force=True).tobytes() != weights[name].tobytes():
+                raise InputError(
+                    f"The model changes {name!r} as it trains, and accelc cannot follow that.",
+                    "Only the optimiser and batch norm may change a model's state.",
+                )
 
     def _start(self, weights: Arrays) -> torch.optim.Optimizer:
         with torch.no_grad():
@@ -66,9 +82,9 @@ class TorchReference:
         tensors = {name: torch.tensor(array).to(self._device) for name, array in batch.items()}
         criterion, kind = self._training.criterion, self._training.recipe.loss
         if kind == "model":
-            return self._forward(tensors).reshape(())
+            return self._forward(tensors)[criterion.output].reshape(())
         labels = tensors.pop(LABELS)
-        output = self._forward(tensors)
+        output = self._forward(tensors)[criterion.output]
         if criterion.class_axis is not None:
             scores = output.movedim(criterion.class_axis, -1).flatten(0, -2)
             return functional.cross_entropy(scores.log() if criterion.probabilities else scores, labels.flatten())
@@ -105,6 +121,8 @@ class _GivenNoise(TorchDispatchMode):
             return result.copy_(self._next(result) < (args[1] if len(args) > 1 else 0.5))
         if func in (aten.rand.default, aten.rand_like.default):
             return result.copy_(self._next(result))
+        if func in (aten.randn.default, aten.randn_like.default):
+            return result.copy_((-2 * (1 - self._next(result)).log()).sqrt() * (math.tau * self._next(result)).cos())
         return result
 
     def _next(self, like: Tensor) -> Tensor:

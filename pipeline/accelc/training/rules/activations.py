@@ -7,20 +7,15 @@ from accelc.training.rules.base import GRADIENTS, Call, Shares, definition_of, g
 from accelc.training.symbols import Operand, Tensor, apply, elementwise, first, with_gradient
 
 GRADIENTS.update(
-    Relu=lambda y, g: [g * _positive(y)],
+    Relu=lambda y, g: [g * above(y, 0)],
     Sigmoid=lambda y, g: [g * y * (1 - y)],
     Tanh=lambda y, g: [g * (1 - y * y)],
     HardSigmoid=lambda y, g: [g * above(y, 0) * above(1, y) * y.attributes.get("alpha", 0.2)],
 )
 
 
-def _positive(x: Tensor) -> Tensor:
-    """A ramp so steep that it is a step: one pass over the data, where comparing and casting take two."""
-    return elementwise("HardSigmoid", x, alpha=2.0**64, beta=0.0)
-
-
 def _slope(x: Tensor, below_zero: Operand) -> Tensor:
-    return _positive(x) * (1 - below_zero) + below_zero
+    return above(x, 0) * (1 - below_zero) + below_zero
 
 
 @gradient_of("LeakyRelu")
@@ -53,7 +48,10 @@ def _celu(call: Call) -> Tensor:
 
 @definition_of("Clip")
 def _clip(call: Call) -> Tensor:
+    """At a bound itself, frameworks give a clamp a slope of one, and ReLU6 none."""
     x, y = call[0], call.unchanged()
+    if [bound and bound.value is not None and bound.value.item() for bound in call.inputs[1:]] == [0, 6]:
+        return with_gradient(y, [x], lambda g: [g * above(y, 0) * above(6, y)])
     return with_gradient(y, [x], lambda g: [g * (1 - above(elementwise("Abs", x - y), 0))])
 
 

@@ -1,4 +1,6 @@
-"""Dropout and stochastic depth, on the numbers of `accelc.training.noise`."""
+"""Dropout, stochastic depth and added noise, on the numbers of `accelc.training.noise`."""
+
+import math
 
 from accelc.runtime.training.recipe import SEED, SEED_LENGTH, SEED_MODULUS
 from accelc.training.algebra import above, matmul, swapped
@@ -25,6 +27,14 @@ def _random_uniform(call: Call) -> Tensor:
     low, high = call.get("low", 0.0), call.get("high", 1.0)
     drawn: Tensor = _uniform(call.scene, call.unchanged().shape) * (high - low)
     return drawn + low if low else drawn
+
+
+@definition_of("RandomNormal", "RandomNormalLike")
+def _random_normal(call: Call) -> Tensor:
+    """By the Box-Muller transform."""
+    shape, scale, mean = call.unchanged().shape, float(call.get("scale", 1.0)), float(call.get("mean", 0.0))
+    radius = elementwise("Sqrt", elementwise("Log", 1 - _uniform(call.scene, shape)) * -2)
+    return radius * elementwise("Cos", _uniform(call.scene, shape) * math.tau) * scale + mean
 
 
 def _uniform(scene: Scene, shape: Dims) -> Tensor:

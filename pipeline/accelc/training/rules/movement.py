@@ -156,6 +156,19 @@ def _(y: Tensor, g: Tensor) -> Shares:
     return [share]
 
 
+@gradient_of("GatherND")
+def _(y: Tensor, g: Tensor) -> Shares:
+    """Each set of indices names one row of the source, once the axes that it covers are joined."""
+    source, indices = operands(y)
+    skipped, depth = y.attributes.get("batch_dims", 0), indices.shape[-1]
+    stack, sizes = math.prod(source.shape[:skipped]), source.shape[skipped : skipped + depth]
+    positions = reshape(as_float(indices), (stack, 1, -1, depth))
+    positions += above(0, positions) * constant(sizes)
+    rows = total(positions * constant([math.prod(sizes[axis + 1 :]) for axis in range(depth)]), [3])
+    one_hot = equal(counting(math.prod(sizes), 1, 3), reshape(rows, (stack, 1, -1)))
+    return [reshape(matmul(one_hot, reshape(g, (stack, one_hot.shape[2], -1))), source.shape)]
+
+
 def _from_the_front(indices: Tensor, size: int) -> Tensor:
     positions = as_float(indices)
     return positions + above(0, positions) * size

@@ -1,0 +1,121 @@
+"""A traced model on a GPU, in a vendor's build of PyTorch. It needs only that and NumPy, and may be as old as 2.4."""
+
+import io
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from accelc.measure.timing import time_calls
+from accelc.runtime.compare import check
+from accelc.runtime.devices import package_version
+from accelc.runtime.errors import CheckError, UnavailableError
+from accelc.runtime.faults import engine_errors
+from accelc.runtime.tensors import Array, Arrays, Sample
+from accelc.runtime.training.check import THE_LOSS, batch_of
+from accelc.runtime.training.recipe import SEED
+from accelc.runtime.training.record import Training
+from accelc.training.frameworks.base import Lesson
+from accelc.training.frameworks.torch_steps import TorchReference
+from accelc.training.frameworks.traced import Traced
+
+_FALLBACK = re.compile(r"The operator '(.+?)' is not currently supported on the DML backend")
+_TOLERANCE = 1e-3
+
+
+class OnDevice:
+    def __init__(self, provider: str, name: str | None, index: int) -> None:
+        """Takes the device of that name if there is one, since PyTorch may number them otherwise."""
+        names, open_device = _devices(provider)
+        alike = [number for number, other in enumerate(names) if other == name]
+        index = alike[0] if alike and index not in alike else index
+        if index >= len(names):
+            raise UnavailableError(f"PyTorch {torch.__version__} finds no {provider} device {index}.")
+        self._device, self._name = open_device(index), names[index]
+        self._packages = ["torch", *["torch-directml"] * (provider == "directml")]
+        torch.backends.cudnn.allow_tf32 = False
+
+    def describe(self) -> tuple[str, dict[str, str]]:
+        return self._name, {package: package_version(package) for package in self._packages}
+
+    def load(self, traced: Traced, samples: Sequence[Sample], training: Training | None) -> dict[str, int]:
+        """Checks the model here, and gives the operators that fell back to the CPU meanwhile."""
+        with engine_errors("PyTorch failed"), warnings.catch_warnings(record=True, action="always") as caught:
+            state = {name: torch.tensor(array).to(self._device) for name, array in traced.state.items()}
+            forward = partial(_forward, _moved(traced.program, self._device), traced, state)
+            if training:
+                self._call = _stepping(
+                    TorchReference(state, forward, Lesson(training), self._device), samples[0], training
+                )
+            else:
+                self._call = _inferring(forward, self._device, samples)
+        return {found[1]: 1 for warning in caught if (found := _FALLBACK.search(str(warning.message)))}
+
+    def time(self, calls: int) -> list[float]:
+        with engine_errors("PyTorch failed"), warnings.catch_warnings(action="ignore"):
+            return time_calls(self._call, calls)
+
+
+def _devices(provider: str) -> tuple[list[str], Callable[[int], Any]]:
+    if provider == "cpu":
+        return ["CPU"], lambda _: torch.device("cpu")
+    if provider == "directml":
+        try:
+            import torch_directml
+        except ImportError as error:
+            raise UnavailableError(
+                f"torch-directml cannot be imported: {error}.", "Run: accelc setup torch-directml"
+            ) from error
+        names = [torch_directml.device_name(index).strip("\0 ") for index in range(torch_directml.device_count())]
+        return names, torch_directml.device
+    if not (torch.version.hip if provider == "rocm" else torch.version.cuda):
+        hint = "Run: accelc setup torch-rocm" if provider == "rocm" else "Install a build of PyTorch that is."
+        raise UnavailableError(f"PyTorch {torch.__version__} is not built for {provider}.", hint)
+    return [*map(torch.cuda.get_device_name, range(torch.cuda.device_count()))], partial(torch.device, "cuda")
+
+
+def _moved(program: bytes, device: Any) -> Any:
+    """A trace has the CPU written wherever the model makes a tensor."""
+    module = torch.jit.load(io.BytesIO(program))  # type: ignore[no-untyped-call]
+    for node in module.graph.findAllNodes("prim::Constant"):
+        kind = node.output().type().kind()
+        if kind == "DeviceObjType":
+            node.s_("value", str(device))
+        elif kind == "TensorType" and node.t("value").ndim:
+            node.t_("value", node.t("value").to(device))
+    return module
+
+
+def _forward(
+    module: Any, traced: Traced, state: dict[str, torch.Tensor], tensors: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    with torch.jit.optimized_execution(False):  # operator by operator, as the model itself runs
+        outputs = module(*(tensors[name] for name in traced.inputs), *state.values())
+    return dict(zip(traced.outputs, outputs, strict=True))
+
+
+def _stepping(reference: TorchReference, sample: Sample, training: Training) -> Callable[[], object]:
+    step = reference.stepping({}, batch_of(sample.inputs))
+    loss, expected = step(), sample.outputs[THE_LOSS].item()
+    bound = (
+        float("inf") if SEED in training.step_inputs else _TOLERANCE * max(abs(expected), 1)
+    )  # its dropout is its own
+    if not abs(loss - expected) < bound:
+        raise CheckError(f"Wrong result: the loss is {loss:.6g} here, and {expected:.6g} on the CPU.")
+    return step
+
+
+def _inferring(
+    forward: Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]], device: Any, samples: Sequence[Sample]
+) -> Callable[[], object]:
+    def run(feeds: Arrays) -> dict[str, Array]:
+        with torch.no_grad():
+            outputs = forward({name: torch.tensor(array).to(device) for name, array in feeds.items()})
+        return {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
+
+    if problem := check(run, samples[:1], _TOLERANCE).problem:
+        raise CheckError(f"Wrong result: {problem}.")
+    return partial(run, samples[0].inputs)
