@@ -196,7 +196,7 @@ def _tune_into(
                 export = request.applied_to(
                     export, surveys, model.preprocessing, Path(workspace), options.trial_timeout
                 )
-            framework = source and Framework(model.framework, source.timer(export.samples[0].inputs))
+            framework = Framework(model.framework, source.timer(export.samples[0].inputs)) if source else None
             tuner = Tuner(model.name, export, framework, Path(workspace), logs, options)
             for survey in surveys:
                 try:

@@ -6,10 +6,9 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-import faulty_engines
 import pytest
-from toolkit import save_dense
 
+import faulty_engines
 from accelc import AccelcWarning, CheckError
 from accelc.engines.base import Candidate, Space, Tweak
 from accelc.measure import arena
@@ -21,6 +20,7 @@ from accelc.tuning.logs import Logs
 from accelc.tuning.options import TuningOptions
 from accelc.tuning.tuner import Tuner
 from accelc.workers.interpreter import Interpreter
+from toolkit import save_dense
 
 FAULTY = Interpreter("faulty", (sys.executable, faulty_engines.__file__))
 SLOW = {"delay": 0.03}

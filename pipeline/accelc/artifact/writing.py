@@ -33,11 +33,11 @@ def write_artifact(folder: Path, model: ModelInfo, exports: Sequence[Export], ne
         variants = []
         if earlier is not None:
             for variant in _survivors(earlier, model, stored, [item.variant for item in new]):
-                export = earlier.export_of(variant)
+                own = earlier.export_of(variant)
                 exported_again = any(entry.signature.shapes == variant.shapes for entry in stored)
-                if kept := _files_to_keep(folder, earlier, variant, None if exported_again else export):
+                if kept := _files_to_keep(folder, earlier, variant, None if exported_again else own):
                     variants.append(variant)
-                    stored += [] if exported_again else [export]
+                    stored += [] if exported_again else [own]
                     files = kept | files
         for item in new:
             requirements = Path(temporary, item.variant.name)
@@ -86,7 +86,7 @@ def _files_to_keep(folder: Path, earlier: Manifest, variant: Variant, export: St
     """Empty, with a warning, if any of them is damaged."""
     own = export.files if export else ()
     own += (variant.reduction.graph, variant.reduction.samples) if variant.reduction else ()
-    graphs = {plan.graph for plan in (variant, *variant.untuned, *variant.evaluation)}
+    graphs = {plan.graph for plan in variant.plans}
     graphs |= {name for name in own if name.endswith(".onnx")}
     try:
         verify_files(folder, earlier, graphs)

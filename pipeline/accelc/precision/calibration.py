@@ -71,7 +71,7 @@ def _batches(data: Arrays, rows: list[int], like: Arrays) -> list[dict[str, Arra
     size = max(1, *sizes.values())
 
     def taken(name: str, start: int) -> Array:
-        array = data[name][np.resize(rows[start:], sizes[name])]
+        array = data[name].take(np.resize(rows[start:], sizes[name]), axis=0)
         return array if like[name].ndim else array.reshape(())
 
     return [{name: taken(name, start) for name in like} for start in range(0, max(1, len(rows) - size + 1), size)]

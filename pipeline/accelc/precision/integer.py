@@ -189,7 +189,7 @@ def _snap(value: ir.Value, grid: Grid, narrow: Collection[ir.Node]) -> None:
         return
     order = {node: position for position, node in enumerate(value.graph or ())}
     first = min((user for user, _ in uses), key=order.__getitem__)
-    parameters = [np.array(grid.scale, np.float32), np.array(grid.zero, np.uint8)]
+    parameters: list[Array] = [np.array(grid.scale, np.float32), np.array(grid.zero, np.uint8)]
     snapped = _insert(first, "DequantizeLinear", _insert(first, "QuantizeLinear", value, parameters), parameters)
     for user, index in uses:
         user.replace_input_with(index, snapped)

@@ -71,8 +71,9 @@ class _Workbench:
             self._scheme = integer = Integer(graph, calibration.for_ranges, probe, workspace)
             # Without VNNI, x86 adds pairs of products in 16 bits, which weights of the full eight can overflow.
             noises = {}
-            for integer.largest_weight in (127, 63):
-                noises[integer.largest_weight] = self._noise(integer.layers)
+            for largest in (127, 63):
+                integer.largest_weight = largest
+                noises[largest] = self._noise(integer.layers)
             integer.largest_weight = min(noises, key=noises.__getitem__)
         else:
             real = calibration or Calibration([], [], [])

@@ -67,7 +67,7 @@ class PrecisionRequest:
         from accelc.precision.calibration import read_calibration
         from accelc.precision.reducing import reduce
 
-        calibration = self.calibration and read_calibration(self.calibration, export, preprocessing)
+        calibration = read_calibration(self.calibration, export, preprocessing) if self.calibration else None
         reductions = dict(export.reductions)
         for name in self.narrower:
             gaining = [survey for survey in surveys if _gains(survey, export, name)]

@@ -1,6 +1,6 @@
 """What the search for an accurate graph asks of a precision."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Protocol
 
 import onnx_ir as ir
@@ -11,9 +11,9 @@ from accelc.runtime.tensors import Array, Arrays
 class Scheme(Protocol):
     """Knows one graph, and has seen what flows through it."""
 
-    layers: Sequence[str]
+    layers: list[str]
     """The parts that can be narrowed, each by itself."""
-    unfit: Sequence[str]
+    unfit: list[str]
     """The nodes that stay in float whatever happens, since their values do not fit."""
 
     def narrowed(self, layers: Collection[str]) -> ir.Model:

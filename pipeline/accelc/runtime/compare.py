@@ -38,7 +38,7 @@ def compare(actual: Sequence[Arrays], expected: Sequence[Arrays], tolerance: flo
                 return Verdict(math.inf, f"output {name!r} is {_kind(given[name])}, and should be {_kind(wanted)}")
             groups[name, wanted.shape].append((given[name], wanted))
     verdicts = [
-        _compare_output(name, *(np.stack(side) for side in zip(*pairs, strict=True)), tolerance)
+        _compare_output(name, np.stack([pair[0] for pair in pairs]), np.stack([pair[1] for pair in pairs]), tolerance)
         for (name, _), pairs in groups.items()
     ]
     return max(verdicts, key=lambda verdict: (verdict.problem is not None, verdict.error), default=Verdict(0.0))

@@ -6,10 +6,8 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
-
-from numpy._core import _multiarray_umath
 
 from .errors import UnavailableError
 
@@ -87,7 +85,7 @@ _INSTRUCTION_SETS = (
 
 @cache
 def cpu_features() -> tuple[str, ...]:
-    present: dict[str, bool] = vars(_multiarray_umath)["__cpu_features__"]
+    present: dict[str, bool] = import_module("numpy._core._multiarray_umath").__cpu_features__
     system = f"{sys.platform}-{platform.machine()}".lower()
     return (system, *(name.lower() for name in _INSTRUCTION_SETS if present.get(name)))
 

@@ -160,11 +160,17 @@ class Variant:
 
     @property
     def beats_fp32(self) -> bool:
-        ratio = self.measurements and self.measurements.over_fp32
+        ratio = self.measurements.over_fp32 if self.measurements else None
         return ratio is not None and ratio.low > 1
 
-    def plan(self, device: Device) -> Plan:
-        return Plan(self.engine, self.provider, self.graph, device.index, self.settings, self.files, self.needs)
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        """Every way in which it may run."""
+        return (self.plan(), *self.untuned, *self.evaluation)
+
+    def plan(self, device: Device | None = None) -> Plan:
+        index = device.index if device else 0
+        return Plan(self.engine, self.provider, self.graph, index, self.settings, self.files, self.needs)
 
 
 @dataclass(frozen=True)
@@ -234,7 +240,7 @@ def _check_references(manifest: Manifest) -> None:
         if all(export.signature.shapes != variant.shapes for export in manifest.exports):
             raise ValueError(f"no export has the shapes of variant {variant.name!r}")
         used += [variant.reduction.graph, variant.reduction.samples] if variant.reduction else []
-        for plan in (variant, *variant.untuned, *variant.evaluation):
+        for plan in variant.plans:
             used += [plan.graph, *plan.files.values(), *plan.needs]
     if unlisted := [name for name in used if name not in manifest.files]:
         raise ValueError(f"{unlisted[0]!r} is used but not listed among the files")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .tensors import Arrays, Sample
+from .tensors import Array, Arrays, Sample
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:
@@ -19,7 +19,7 @@ def write_arrays(path: Path, arrays: Arrays) -> None:
 
 
 def write_samples(path: Path, samples: Sequence[Sample]) -> None:
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for number, sample in enumerate(samples):
         arrays |= {f"{number}/inputs/{name}": array for name, array in sample.inputs.items()}
         arrays |= {f"{number}/outputs/{name}": array for name, array in sample.outputs.items()}

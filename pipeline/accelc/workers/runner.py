@@ -55,7 +55,7 @@ class RemoteRunner:
     def timer(self, feeds: Arrays) -> Callable[[int], list[float]]:
         """Gives a function from a number of calls to the seconds that each took, timed inside the worker."""
         self.loaded.call(Loaded.hold, dict(feeds))
-        return partial(self.loaded.call, Loaded.time)
+        return lambda calls: self.loaded.call(Loaded.time, calls)
 
     def load_seconds(self) -> float:
         return self.loaded.call(Loaded.get_load_seconds)
