@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from accelc.engines.base import Candidate, KernelRecord
+from accelc.engines.base import WHOLE, Candidate, KernelRecord, Share
 from accelc.runtime.devices import Device, package_version
 from accelc.runtime.runners.tvm_native import import_without_torch
 
 from .cpu import Cpu, instruction_set
 
-TEMPLATES_VERSION = 1
-"""Raise this when a change to a kernel makes its recorded schedules invalid, or their times misleading."""
+TEMPLATES_VERSION = 2
+"""Raise this when a change to a kernel makes its recorded schedules invalid or their times misleading, or
+when cached builds must be made again."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class TvmCompiler:
         candidate: Candidate,
         known: Sequence[KernelRecord],
         seconds: float,
-        share: tuple[int, int] = (0, 1),
+        share: Share = WHOLE,
     ) -> Iterator[KernelRecord]:
         deadline = time.monotonic() + seconds
         import_without_torch("tvm")

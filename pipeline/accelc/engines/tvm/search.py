@@ -9,7 +9,7 @@ from itertools import islice
 
 import numpy as np
 
-from accelc.engines.base import KernelRecord
+from accelc.engines.base import KernelRecord, Share
 from accelc.runtime.tensors import Array
 
 from .bench import Bench, Entrant, Rig
@@ -29,7 +29,7 @@ _LONGEST_RACE_SECONDS = 0.5
 _USUAL_CONTEST_SECONDS = 2.0
 _EFFORT_PER_SECOND = 4e10
 """For each thread. Ranks the kernels that have not been measured."""
-_COMPILE_SECONDS, _PACK_SECONDS = 0.5, 4e-8
+_COMPILE_SECONDS, _PACK_SECONDS = 0.25, 4e-8
 """What a build needs for each kernel and each weight, on a slow machine."""
 
 
@@ -82,7 +82,7 @@ def best_schedules(network: Network, cpu: Cpu, known: Sequence[KernelRecord]) ->
 
 
 def search(
-    network: Network, cpu: Cpu, known: Sequence[KernelRecord], deadline: float, share: tuple[int, int]
+    network: Network, cpu: Cpu, known: Sequence[KernelRecord], deadline: float, share: Share
 ) -> Iterator[KernelRecord]:
     """Ends when nothing promising is left, or in time for a build to end by the monotonic `deadline`.
 
