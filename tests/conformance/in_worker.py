@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from unittest.mock import patch
 
 from accelc.runtime.errors import EngineError
 from accelc.workers.server import scratch_folder
@@ -35,3 +36,23 @@ def directml_placement(graph):
         with suppress(EngineError):
             DirectMl(0, {"graph_fusion": False}).open(str(scratch_folder() / graph), verbose=True)
         return placement.parse_placement(logged().partition("Session successfully initialized")[0])
+
+
+def watch_tinygrad(loaded, feeds):
+    """The outputs, and how many kernels were searched and compiled. A search takes its first step, untimed."""
+    from tinygrad.runtime.ops_cl import CLCompiler
+
+    from accelc.runtime.runners import tinygrad_kernels as kernels
+
+    def first_step(start, bare, until):
+        return kernels._Timed(0, next(iter(kernels.search.get_kernel_actions(bare, include_0=False).values())))
+
+    with (
+        patch.object(kernels, "_beam", side_effect=first_step) as search,
+        patch.object(CLCompiler, "compile", autospec=True, side_effect=CLCompiler.compile) as compiler,
+    ):
+        return loaded.runner.run(feeds), search.call_count, compiler.call_count
+
+
+def kernels_left_unscheduled(loaded):
+    return len(loaded.runner._kernels._seen)

@@ -42,11 +42,11 @@ class Case:
             feeds[value.name] = np.asarray(drawn, dtype)
         return feeds
 
-    def assert_right(self, outputs, feeds):
+    def assert_right(self, outputs, feeds, bound=1e-4):
         expected = on_cpu(self.proto, feeds)
         assert list(outputs) == list(expected)
         for name, array in expected.items():
-            np.testing.assert_allclose(outputs[name], array, rtol=1e-4, atol=1e-4, err_msg=name, strict=True)
+            np.testing.assert_allclose(outputs[name], array, rtol=bound, atol=bound, err_msg=name, strict=True)
 
 
 def on_cpu(proto, feeds):
@@ -94,5 +94,17 @@ ATTENTION = Case.parse(
     table=(8, 8), scale=(8,), shift=(8,), positions=np.array([[[[0, 0], [0, 1], [0, 2], [0, 3]]]], np.int64),
 )  # fmt: skip
 
+HALF = Case.parse(
+    """(float[1, 3, 8, 8] x) => (float[1, 8, 6, 6] y) {
+        narrow = Cast<to = 10>(x)
+        features = Conv(narrow, kernel)
+        active = Gelu(features)
+        broken = IsNaN(active)
+        mended = Where(broken, features, active)
+        scores = LogSoftmax(mended)
+        y = Cast<to = 1>(scores)
+    }""",
+    kernel=np.random.default_rng(0).normal(0, 0.1, (8, 3, 3, 3)).astype(np.float16),
+)
 RECURRENT = Case.parse("(float[2, 8] x, float[8, 8] weight) => (float[2, 8] y) { z = MatMul(x, weight) y = Sin(z) }")
 DYNAMIC = Case.parse("(float[batch, 8] x) => (float[batch, 8] y) { y = MatMul(x, weight) }", weight=(8, 8))

@@ -6,7 +6,7 @@ import pytest
 
 from accelc.files import File
 from accelc.graph.rewrites import rewrite
-from accelc.graph.store import save_graph
+from accelc.graph.store import Graph, save_graph
 from accelc.runtime.errors import AccelcError
 from accelc.runtime.runner import Plan
 from accelc.targets.base import Backend
@@ -29,8 +29,11 @@ class Rig:
     def is_under_wine(self):
         return self.backend.route.provider == "dml" and self.backend.device.name.startswith("llvmpipe")
 
+    def graph(self, case):
+        return case if isinstance(case, Graph) else save_graph(case.model(), self.folder)
+
     def space(self, case):
-        return self.backend.route.space(self.backend.device, save_graph(case.model(), self.folder).operators)
+        return self.backend.route.space(self.backend.device, self.graph(case).operators)
 
     def candidate(self, case, **settings):
         return replace(self.space(case).default, settings=settings)
@@ -43,7 +46,7 @@ class Rig:
     @contextmanager
     def load(self, case, candidate=None, caches=None):
         candidate = candidate or self.space(case).default
-        graph = rewrite(save_graph(case.model(), self.folder), candidate.rewrites, self.folder)
+        graph = rewrite(self.graph(case), candidate.rewrites, self.folder)
         files = graph.files | {file.path.name: file for file in (caches or {}).values()}
         roles = {role: file.path.name for role, file in (caches or {}).items()}
         index = self.backend.device.index

@@ -9,7 +9,7 @@ import pytest
 import accelc
 from accelc.targets.registry import parse_target
 from conformance import in_worker
-from conformance.models import ATTENTION, CONVOLUTIONAL, DYNAMIC, RECURRENT
+from conformance.models import ATTENTION, CONVOLUTIONAL, DYNAMIC, HALF, RECURRENT
 
 
 def test_a_convolutional_network_is_right_and_stays_on_the_device(rig):
@@ -26,6 +26,14 @@ def test_attention_is_right_and_stays_on_the_device(rig):
     with rig.load(ATTENTION) as runner:
         for seed in range(3):
             ATTENTION.assert_right(runner.run(ATTENTION.feeds(seed)), ATTENTION.feeds(seed))
+        assert runner.cpu_nodes() == {}
+
+
+def test_half_precision_is_right_and_stays_on_the_device(rig):
+    if rig.space(HALF).default.target == "cpu":
+        pytest.skip("Half precision is for GPUs.")
+    with rig.load(HALF) as runner:
+        HALF.assert_right(runner.run(HALF.feeds()), HALF.feeds(), bound=2e-2)
         assert runner.cpu_nodes() == {}
 
 

@@ -161,6 +161,8 @@ def _read_model(root: Path, plan: Plan, device: str) -> Any:
             shutil.copyfile(root / name, Path(folder, name))
         model = OnnxRunner(Path(folder, plan.graph)).to(device)
         _refuse_what_it_cannot_run(model)
+        # Its short cut for Gather with constant indices takes at most one axis of them.
+        model.const_names = {name for name in model.const_names if getattr(model.graph_values.get(name), "ndim", 2) < 2}
         attributes = [value for node in model.graph_nodes for value in node.opts.values()]
         for value in (*model.graph_values.values(), *attributes):
             if isinstance(value, Tensor):

@@ -1,0 +1,50 @@
+from pathlib import Path
+
+import pytest
+
+from accelc.runtime.errors import EngineError, UnavailableError
+from accelc.targets.base import Backend
+from accelc.targets.opencl import OPENCL
+from accelc.workers.interpreter import THIS_PYTHON
+from accelc.workers.runner import find_devices
+from conformance import in_worker
+from conformance.models import DYNAMIC, Case
+from conformance.rig import Rig
+from target_options import missing
+
+
+@pytest.fixture(scope="module")
+def backend():
+    try:
+        return Backend(OPENCL.routes[0], find_devices("tinygrad", "opencl")[0], THIS_PYTHON)
+    except UnavailableError as error:
+        missing(error.message)
+
+
+def test_a_start_from_saved_kernels_uses_their_schedules_and_neither_searches_nor_compiles(backend, tmp_path):
+    rig, feeds = Rig(backend, tmp_path), DYNAMIC.feeds(size=4)
+    candidate = rig.candidate(DYNAMIC, beam_seconds=3600)
+    with rig.load(DYNAMIC, candidate) as runner:
+        outputs, searches, compiled = runner.loaded.call(in_worker.watch_tinygrad, feeds)
+        caches = runner.save_caches(tmp_path)
+    DYNAMIC.assert_right(outputs, feeds)
+    assert searches > 0
+    assert compiled > searches
+
+    with rig.load(DYNAMIC, candidate, caches) as runner:
+        outputs, searches, compiled = runner.loaded.call(in_worker.watch_tinygrad, feeds)
+        assert runner.loaded.call(in_worker.kernels_left_unscheduled) == 0
+    DYNAMIC.assert_right(outputs, feeds)
+    assert (searches, compiled) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("(float[2, 2] x) => (y) { y = Det(x) }", "has no operator Det"),
+        ("(float[1] x, int64[1] size) => (y) { y = Expand(x, size) }", "Expand whose size"),
+    ],
+)
+def test_what_it_cannot_run_or_would_run_wrongly_is_named(backend, text, words):
+    with pytest.raises(EngineError, match=words), Rig(backend, Path.cwd()).load(Case.parse(text)):
+        pass
