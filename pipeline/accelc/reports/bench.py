@@ -11,7 +11,7 @@ from accelc.bench.comparing import Comparison, Move
 from accelc.bench.results import Results, Row
 from accelc.reports import figures
 from accelc.reports.figures import one_line
-from accelc.reports.merging import Report, Table
+from accelc.reports.merging import Report, Section, Table
 from accelc.reports.terminal import table
 
 
@@ -27,7 +27,8 @@ def race_report(rows: Sequence[Row], width: int) -> RenderableType:
     (section,) = _report(Results(rows[0].machine, tuple(rows))).sections
     tables = [section.table()]
     if _width(tables[0]) > width and figures.filled(figures.COST, rows):
-        tables = [section.table(figures.SPEED), section.table(figures.COST)]
+        timed = Section([entry for entry in section.entries if entry.row.status == "ok"])
+        tables = [section.table(figures.SPEED), timed.table(figures.COST)]
     causes = [f"{row.target}, {figures.competitor(row)}: {row.reason}" for row in rows if row.status != "ok"]
     by_speed = sorted((row for row in rows if figures.limit(row)), key=lambda row: row.gflops or 0)
     fastest = {(row.machine, row.target, row.device): row for row in by_speed}.values()

@@ -124,7 +124,9 @@ def limit(row: Row) -> str:
         return ""
     share = row.gflops / row.peak_gflops
     allowed = row.flops / row.bytes * (row.peak_gigabytes_per_second or math.inf) / row.peak_gflops
-    if share > 1.05:
+    if row.busy:
+        why = "On a busy machine, that says little."
+    elif share > 1.05:
         why = "It passes the peak by multiplying less than the textbook, in a narrower type, or with better kernels."
     elif share >= _NEAR_THE_PEAK:
         why = "Arithmetic is the limit."
