@@ -38,8 +38,9 @@ def lanes_of(survey: Survey, export: Export) -> list[Lane]:
         space = space_for(export, backend.route.space(backend.device, export.graph.operators))
         default, graph, shapes = space.default, export.graph, export.signature.shapes
         key = TrialKey(
-            default.target, default.engine, default.provider, default.precision, graph.structure, shapes, backend.device
-        )
+            default.target, default.engine, default.provider, default.precision, graph.structure, shapes,
+            backend.device, space.compiler.kind_of(backend.device) if space.compiler else "",
+        )  # fmt: skip
         lanes.append(Lane(backend, space, key))
     return lanes + [
         Lane(

@@ -28,6 +28,8 @@ class TrialKey:
     structure: str
     shapes: dict[str, Shape]
     device: Device
+    compiler: str = ""
+    """For an engine that compiles, which edition of its kernels."""
 
 
 @dataclass(frozen=True)

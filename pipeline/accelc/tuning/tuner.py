@@ -12,6 +12,7 @@ from accelc.artifact.variants import NewVariant, new_variant, with_reduction
 from accelc.engines.base import Candidate, Share
 from accelc.measure.arena import Arena, Entry
 from accelc.measure.machine import this_machine
+from accelc.measure.resources import busy_processors
 from accelc.precision.reduction import gains_from
 from accelc.runtime.devices import Device, cpu_device
 from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError, EngineError
@@ -33,6 +34,8 @@ from accelc.tuning.shared_search import Claims, SharedSearch
 from accelc.tuning.steps import arena_for, other_graphs
 from accelc.tuning.trials import Trials
 from accelc.workers.interpreter import THIS_PYTHON
+
+_LONG_SEARCH_SECONDS = 20
 
 
 class Tuner:
@@ -79,6 +82,9 @@ class Tuner:
         search = Search(self._model, lanes, trials, self._logs, self._options)
         search.run()
         machine = survey.backends[0].interpreter.machine
+        if machine == this_machine() and search.seconds > _LONG_SEARCH_SECONDS and busy_processors():
+            message = "Other programs are using the processor, so the search may have dropped the fastest candidate."
+            warnings.warn(f"{message} To search again on a quiet machine, pass --fresh.", AccelcWarning, stacklevel=2)
         final = Final(trials, search.anchor, self._framework if machine == this_machine() else None)
         winners = final.run(search.ranking())
         raced = [result.candidate for result in final.raced] + ([search.anchor.candidate] if search.anchor else [])
