@@ -69,16 +69,19 @@ def vulkan_devices(versions: dict[str, str]) -> list[Device]:
 
 def opencl_handles() -> list[int]:
     """The devices of every platform, in the order of their indices."""
-    library, handles = _opencl(), []
-    count, platforms = ctypes.c_uint32(), (ctypes.c_void_p * 64)()
-    if library.clGetPlatformIDs(len(platforms), platforms, ctypes.byref(count)) == 0:
-        for platform in platforms[: count.value]:
-            found, every_kind = (ctypes.c_void_p * 64)(), ctypes.c_uint64(0xFFFFFFFF)
-            if (
-                library.clGetDeviceIDs(ctypes.c_void_p(platform), every_kind, len(found), found, ctypes.byref(count))
-                == 0
-            ):
-                handles += found[: count.value]
+    library, every_kind = _opencl(), ctypes.c_uint64(0xFFFFFFFF)
+
+    def listed(function: Any, *arguments: Any) -> list[int]:
+        """Empty on an error, which is how OpenCL says that there is none."""
+        found, count = (ctypes.c_void_p * 64)(), ctypes.c_uint32()
+        status = function(*arguments, len(found), found, ctypes.byref(count))
+        return [] if status else [handle for handle in found[: count.value] if handle]
+
+    handles = [
+        handle
+        for platform in listed(library.clGetPlatformIDs)
+        for handle in listed(library.clGetDeviceIDs, ctypes.c_void_p(platform), every_kind)
+    ]
     if not handles:
         raise UnavailableError("OpenCL finds no device.", _OPENCL_HINT)
     return handles

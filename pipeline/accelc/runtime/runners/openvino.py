@@ -87,7 +87,8 @@ class OpenVinoRunner(Runner):
     def _infer(self, request: Any, feeds: Arrays) -> dict[str, Array]:
         """OpenVINO reads the caller's arrays, and writes straight into new ones wherever their shapes are known."""
         for index, name in enumerate(self._inputs):
-            request.set_input_tensor(index, ov.Tensor(np.require(feeds[name], requirements="CW"), shared_memory=True))
+            given = np.require(feeds[name], requirements=("C_CONTIGUOUS", "WRITEABLE"))
+            request.set_input_tensor(index, ov.Tensor(given, shared_memory=True))
         written = {index: np.empty(shape, dtype) for index, (shape, dtype) in self._fixed.items()}
         for index, array in written.items():
             request.set_output_tensor(index, ov.Tensor(array, shared_memory=True))
