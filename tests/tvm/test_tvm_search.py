@@ -57,6 +57,11 @@ def test_no_search_starts_without_time_to_build(workshop, dense):
     assert search(workshop, dense[0], seconds=1) == []
 
 
+def test_no_contest_starts_that_its_kernel_is_too_slow_to_finish(workshop, dense):
+    record = search(workshop, dense[0], most=1)[0]
+    assert search(workshop, dense[0], [replace(record, seconds=20.0)], seconds=300) == []
+
+
 def test_records_carry_over_to_other_weights_and_another_activation(workshop, dense):
     record = search(workshop, dense[0], most=2)[1]
     other = workshop.graph("p = MatMul(x, w) y = Tanh(p)", dense[1], {"w": workshop.floats(40, 30)})

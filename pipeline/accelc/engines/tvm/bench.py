@@ -74,10 +74,12 @@ class Bench:
         self._run(entrant, [entrant.weights])
         return self._memory[0].view(self._step.tensors[0].dtype).astype(np.float32)
 
-    def times(self, entrants: Sequence[Entrant], rounds: int) -> Array:
+    def once(self, entrants: Sequence[Entrant]) -> Array:
+        return np.array([self._time(entrant, 1) for entrant in entrants])
+
+    def times(self, entrants: Sequence[Entrant], rounds: int, about: float) -> Array:
         """Each one's seconds for a call: the lower quartile of short turns, in an order that changes by the round."""
-        once = min(self._time(entrant, 1) for entrant in entrants)
-        repeats = max(1, min(50, int(_TURN_SECONDS / once)))
+        repeats = max(1, min(50, int(_TURN_SECONDS / about)))
         turns = np.empty((rounds, len(entrants)))
         for seconds in turns:
             for number in _RANDOM.permutation(len(entrants)):

@@ -36,8 +36,9 @@ def shape_of(value: ir.Value) -> Dims:
 
 
 def known_shape(value: ir.Value) -> Dims | None:
-    shape = value.shape if value.const_value is None else value.const_value.shape
-    return shape.numpy() if shape is not None and shape.is_static() else None
+    if value.const_value is not None:
+        return tuple(value.const_value.shape.numpy())
+    return value.shape.numpy() if value.shape is not None and value.shape.is_static() else None
 
 
 def is_float(value: ir.Value | None) -> bool:

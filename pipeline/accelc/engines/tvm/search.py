@@ -27,6 +27,7 @@ _CHALLENGERS = 3
 _ROUNDS, _FURTHER_ROUNDS = 12, 40
 _LONGEST_RACE_SECONDS = 0.5
 _USUAL_CONTEST_SECONDS = 2.0
+_CALLS_IN_A_CONTEST = 30
 _EFFORT_PER_SECOND = 4e10
 """For each thread. Ranks the kernels that have not been measured."""
 _COMPILE_SECONDS, _PACK_SECONDS = 0.25, 4e-8
@@ -66,6 +67,11 @@ class _Task:
         measured = self.leader.seconds if self.leader else None
         return len(self.steps) * measured if measured else self.effort / (_EFFORT_PER_SECOND * self.cpu.threads)
 
+    @property
+    def contest_seconds(self) -> float:
+        """What the calls of a contest take at least. Compiling comes on top."""
+        return _CALLS_IN_A_CONTEST * self.seconds / len(self.steps)
+
     def has_tried(self, schedule: Schedule) -> bool:
         return any(record.schedule == schedule for record in self.records)
 
@@ -92,12 +98,17 @@ def search(
     first, machines = share
     unfinished = sorted((task for task in tasks if task.effort), key=lambda task: -task.effort)[first::machines]
     rig: Rig | None = None
-    longest = _USUAL_CONTEST_SECONDS
+    overhead = _USUAL_CONTEST_SECONDS
     while True:
         total = sum(task.seconds for task in tasks)
-        unfinished = [task for task in unfinished if task.seconds >= _SMALLEST_SHARE * total]
-        reserved = longest + (_build_seconds(tasks, cpu) if machines == 1 else 0)
-        if not unfinished or (start := time.monotonic()) > deadline - reserved:
+        start = time.monotonic()
+        left = deadline - start - (_build_seconds(tasks, cpu) if machines == 1 else 0)
+        unfinished = [
+            task
+            for task in unfinished
+            if task.seconds >= _SMALLEST_SHARE * total and left > overhead + task.contest_seconds
+        ]
+        if not unfinished:
             return
         task = max(unfinished, key=lambda task: task.seconds / (_CHALLENGERS + len(task.records)))
         if challengers := list(islice(task.untried(), _CHALLENGERS)):
@@ -105,7 +116,7 @@ def search(
             for record in _contest(task, challengers, rig):
                 task.records.append(record)
                 yield record
-            longest = max(longest, time.monotonic() - start)
+            overhead = max(overhead, time.monotonic() - start - task.contest_seconds)
         else:
             unfinished = [other for other in unfinished if other is not task]
 
@@ -162,11 +173,12 @@ def _contest(task: _Task, challengers: Sequence[Schedule], rig: Rig) -> Iterator
 
 def _race(bench: Bench, entrants: Sequence[Entrant]) -> tuple[float, list[float]]:
     """The first's time, and each one's ratio to it. One that seems ahead must show it again, in fresh rounds."""
-    affordable = max(2, int(_LONGEST_RACE_SECONDS / bench.times(entrants, 1).sum()))
-    times = bench.times(entrants, min(_ROUNDS, affordable))
+    once = bench.once(entrants)
+    affordable = max(2, int(_LONGEST_RACE_SECONDS / once.sum()))
+    times = bench.times(entrants, min(_ROUNDS, affordable), once.min())
     ratios = times / times[0]
     if len(close := np.flatnonzero(ratios < 1.04).tolist()) > 1:
-        again = bench.times([entrants[number] for number in close], min(_FURTHER_ROUNDS, affordable))
+        again = bench.times([entrants[number] for number in close], min(_FURTHER_ROUNDS, affordable), once.min())
         ratios[close] = again / again[0]
     ratios[(ratios < 1) & (ratios > 1 - _SMALLEST_GAIN)] = 1
     return float(times[0]), ratios.tolist()

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -113,7 +114,8 @@ class _Helper(threading.Thread):
     def __init__(self, assist: Any, state: Array, threads: int, number: int) -> None:
         super().__init__(name=f"accelc-tvm-{number}", daemon=True)
         self.alarm: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._assist = lambda: assist(state.ctypes.data, threads, number, _PATIENCE)
+        self._state = state  # it must outlive the thread
+        self._assist = partial(assist, state.ctypes.data, threads, number, _PATIENCE)
         self.start()
 
     def run(self) -> None:

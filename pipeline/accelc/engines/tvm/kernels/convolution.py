@@ -17,7 +17,9 @@ from .tiles import Axes, Factor
 from .window import Window
 from .winograd import Winograd, estimated_cycles
 
-_WINOGRAD_SIDES = (2, 3, 4, 5, 6)
+_LARGEST_SIDE = 6
+_LARGEST_IN_TRAINING = 4
+"""Rounding errors grow with the side of Winograd's squares, and gradients magnify them."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Convolution(Kernel):
         if not fits or self.groups > 1 or window.strides[3] != 1 or channels < cpu.lanes:
             return [self._direct()]
         cycles = partial(estimated_cycles, window, self.filters, self.weights is None, cpu)
-        sides = sorted((1, *_WINOGRAD_SIDES), key=cycles)
+        sides = sorted(range(1, 1 + (_LARGEST_SIDE if self.weights is None else _LARGEST_IN_TRAINING)), key=cycles)
         return [self._winograd(side) if side > 1 else self._direct() for side in sides]
 
     def _winograd(self, side: int) -> Winograd:

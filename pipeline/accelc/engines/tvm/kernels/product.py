@@ -179,7 +179,9 @@ class Product(Kernel):
         if self._is_interleaved:
             row_parts = max(row_parts, ceil_div(self.rows.size * self.rows.strides[-1], cpu.cache // 2))
         if by_rows:
-            row_parts = even_parts(max(4 * row_parts, wanted), tiles, cpu) if wanted * row_parts > 1 else 1
+            # Each task reads all of the right factor. If that is in the cache, small tasks cost nothing.
+            row_parts *= 4 if self.depth.size * self.columns <= cpu.cache and wanted * row_parts > 1 else 1
+            row_parts = even_parts(max(row_parts, wanted), tiles, cpu) if wanted * row_parts > 1 else 1
             column_parts = min(panels, ceil_div(wanted, row_parts))
         else:
             column_parts = panels if depth == self.depth.size else even_parts(wanted, panels, cpu)

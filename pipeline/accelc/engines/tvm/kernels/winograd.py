@@ -27,7 +27,7 @@ def estimated_cycles(window: Window, filters: int, is_constant: bool, cpu: Cpu, 
     channels, points = window.image[3], (side + 2) ** 2
     patches = window.image[0] * prod(ceil_div(places, side) for places in window.places)
     arithmetic = patches * points * channels * filters / (1.7 * cpu.lanes)
-    fetching = points * channels * filters * 0.55
+    fetching = points * channels * filters * 0.8
     transforming = patches * points * (channels + filters) * (7 + side) / cpu.lanes if side > 1 else 0
     packing = 0 if is_constant else fetching
     return max(arithmetic, fetching) + 0.3 * min(arithmetic, fetching) + transforming + packing
@@ -164,8 +164,8 @@ class Winograd(Kernel):
                         value = (source + (offset + column * filter_stride)).load(lanes, filter_stride)
                         code.store(taps + (tap + column), value)
             for (place,) in code.walk((3 * tile.vectors,), (tile.lanes,)):
-                column = [code.let((taps + (3 * y * tile.width + place)).load(tile.lanes)) for y in range(3)]
-                for y, value in enumerate(transform_filters(self.side, column)):
+                above = [code.let((taps + (3 * y * tile.width + place)).load(tile.lanes)) for y in range(3)]
+                for y, value in enumerate(transform_filters(self.side, above)):
                     code.store(half_done + (3 * y * tile.width + place), value)
             steps = (3 * tile.width, tile.lanes), (span * block, tile.lanes)
             for place, point in code.walk((span, tile.vectors), *steps):
