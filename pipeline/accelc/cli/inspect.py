@@ -1,12 +1,20 @@
 """`accelc inspect` and `accelc models`."""
 
 from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
 
 from accelc.cli import options
 from accelc.cli.output import console, print_json, reporting
 
 
-def inspect(folder: options.ArtifactFolder, as_json: options.Json = False, verbose: options.Verbose = False) -> None:
+def inspect(
+    folder: options.ArtifactFolder,
+    profile: Annotated[bool, Option("--profile", help="Time each layer here, against the device's peak.")] = False,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
     """Show what an artifact holds, and how each variant did."""
     from accelc.artifact.unpacking import manifest_of
     from accelc.reports.terminal import artifact_report
@@ -14,10 +22,15 @@ def inspect(folder: options.ArtifactFolder, as_json: options.Json = False, verbo
 
     with reporting(verbose, as_json):
         manifest = manifest_of(folder)
+        if profile:
+            from accelc.profiling.running import profile_artifact
+            from accelc.reports.profile import profile_report
+
+            profiles = profile_artifact(folder)
     if as_json:
-        print_json(to_json(manifest))
+        print_json(to_json(manifest) | ({"profiles": to_json(profiles)} if profile else {}))
     else:
-        console().print(artifact_report(folder, manifest))
+        console().print(artifact_report(folder, manifest), *(map(profile_report, profiles) if profile else ()))
 
 
 def models(as_json: options.Json = False, verbose: options.Verbose = False) -> None:
