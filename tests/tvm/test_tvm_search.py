@@ -82,6 +82,14 @@ def test_a_schedule_with_wrong_results_gets_no_time_and_is_not_built(workshop, d
     workshop.compare(graph, workshop.build(graph, records), feeds)
 
 
+def test_an_epilogue_that_magnifies_rounding_errors_disqualifies_no_schedule(workshop):
+    body = "c = Conv<pads=[1, 1, 1, 1]>(x, w) steep = Mul(c, gain) y = Tanh(steep)"
+    constants = {"w": workshop.floats(16, 16, 3, 3), "gain": np.float32(1e4)}
+    records = search(workshop, workshop.graph(body, {"x": workshop.floats(1, 16, 40, 40)}, constants), most=2)
+    assert [record.problem for record in records] == ["", ""]
+    assert "winograd" in records[0].schedule
+
+
 def test_metaschedule_tunes_what_has_no_template(workshop):
     feeds = {"x": workshop.floats(1, 4, 6, 8, 8)}
     graph = workshop.graph("y = Conv<pads=[1, 1, 1, 1, 1, 1]>(x, w)", feeds, {"w": workshop.floats(8, 4, 3, 3, 3)})
