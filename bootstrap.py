@@ -38,11 +38,16 @@ def is_usable() -> bool:
 def install() -> None:
     print(f"Installing into {VENV}. The first time takes a few minutes and about 8 GB.", file=sys.stderr)
     if not is_usable():
+        if VENV.exists() and any(VENV.iterdir()) and not STAMP.exists():
+            sys.exit(f"{VENV} was made by something else, and has no working pip. Move it away, and run this again.")
         try:
             venv.create(VENV, clear=True, symlinks=os.name != "nt", with_pip=True)
         except (OSError, subprocess.CalledProcessError) as error:
             sys.exit(f"Cannot make {VENV}: {error}\nOn Debian and Ubuntu, install python3-venv.")
-    STAMP.unlink(missing_ok=True)
+        finally:
+            if VENV.is_dir():
+                STAMP.touch()
+    STAMP.write_text("")
     command = [str(PYTHON), "-m", "pip", "install", "--constraint", "constraints.txt", "--editable", ".[dev]"]
     # Standard output is kept for the command that follows, which may be printing JSON.
     if subprocess.run(command, cwd=ROOT, stdout=sys.stderr).returncode:

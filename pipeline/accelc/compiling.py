@@ -92,7 +92,7 @@ def compile(
             "auto" tries both, and keeps those that are.
         calibration: A file or folder of real samples, which int8 needs. Half of them only judge the result.
         tolerance: The largest error allowed, relative to the scale of its channel; by default 1e-4 for fp32, 0.03
-            for fp16 and 0.25 for int8.
+            for fp16 and 0.25 for int8. With a narrower `precision`, it is the bound for that and not for fp32.
         train: Compiles a whole training step, for `load_trainer`. The next seven arguments are its recipe.
         loss: "cross-entropy" (the default), "mse", "bce", or "model" for the model's own scalar output.
         optimizer: "sgd", "adam" (the default), "adamw" or "rmsprop", with the source framework's formulas.
@@ -115,7 +115,8 @@ def compile(
     request = PrecisionRequest.of(precision, None if calibration is None else Path(calibration), tolerance)
     if train and request.narrower:
         raise InputError(f"A training step is computed in fp32, and cannot take --precision {precision}.")
-    options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, tolerance)
+    in_fp32 = None if request.narrower else tolerance  # a bound that suits int8 would let anything pass in fp32
+    options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, in_fp32)
     training = TrainingOptions(loss, optimizer, lr, momentum, weight_decay, _several(freeze), clip)
     if not train:
         training.require_none()
@@ -136,11 +137,11 @@ def compile(
     )
     with file_errors(), open_site(fleet, credentials) as site:
         if out is not None:
-            earlier_manifest(Path(out))
+            earlier_manifest(Path(out), options.logs)
         surveys = select_targets(_several(target or ()), options, require_device, site)
         with closing(open_model(model, example_inputs, source_options)) as source:
             folder = Path("artifacts", source.info.name + "-train" * train) if out is None else Path(out)
-            earlier_manifest(folder)
+            earlier_manifest(folder, options.logs)
             return _tune_into(folder, source.info, source.exports, surveys, site, options, source, request)
 
 
@@ -194,7 +195,7 @@ def _tune_into(
         for export in exports:
             if request:
                 export = request.applied_to(
-                    export, surveys, model.preprocessing, Path(workspace), options.trial_timeout
+                    export, surveys, model.preprocessing, Path(workspace), options.trial_timeout, options.admits
                 )
             framework = Framework(model.framework, source.timer(export.samples[0].inputs)) if source else None
             tuner = Tuner(model.name, export, framework, Path(workspace), logs, options)
@@ -207,7 +208,7 @@ def _tune_into(
         if not variants:
             raise failures[0]
         progress.step(f"Writing {folder}")
-        artifact = write_artifact(folder, model, exports, variants)
+        artifact = write_artifact(folder, model, exports, variants, options.logs)
     if failures:
         lines = [*dict.fromkeys(error.message for error in failures), f"{folder} has the variants that did work."]
         raise type(failures[0])("\n".join(lines), failures[0].hint) from failures[0]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -13,8 +14,6 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from target_options import DEVICES, installed
-from toolkit import ACCELC, assert_dense, cli, has_ended, rows, save_dense, wait_until
 
 import accelc
 from accelc.fleet import connecting
@@ -23,6 +22,8 @@ from accelc.fleet.site import open_fleet
 from accelc.measure.machine import usable_processors
 from accelc.targets.cpu import CPU
 from accelc.workers.environments import interpreters_for
+from target_options import DEVICES, installed
+from toolkit import ACCELC, assert_dense, cli, has_ended, rows, save_dense, wait_until
 
 two_cores = pytest.mark.skipif(
     sys.platform != "linux" or len(usable_processors()) < 2, reason="each worker is pinned to a core of its own"
@@ -204,6 +205,19 @@ def test_mismatched_versions_are_named(cluster, monkeypatch):
     monkeypatch.setattr(connecting, "get_versions", lambda _: {"packages": ours})
     with pytest.raises(accelc.UnavailableError, match=r"has accelc 0\..*this machine has 99"):
         cluster.compile(save_dense("dense.onnx"))
+
+
+@two_cores
+def test_a_machine_that_is_cut_off_is_left_out_and_the_other_is_used(cluster, monkeypatch):
+    monkeypatch.setattr(connecting, "CONNECT_SECONDS", 4)
+    silent, other = cluster.workers
+    cluster.workers[silent].send_signal(signal.SIGSTOP)
+    try:
+        with pytest.warns(accelc.AccelcWarning, match="does not answer"):
+            variant = cluster.compile(save_dense("dense.onnx"), budget=0).variants[0]
+    finally:
+        cluster.workers[silent].send_signal(signal.SIGCONT)
+    assert variant.measurements.machine == other
 
 
 def kill_after_first_trial(process):

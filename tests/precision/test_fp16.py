@@ -79,7 +79,7 @@ def test_a_gpu_target_gets_an_fp16_variant_beside_fp32_and_the_cpu_does_not(expo
         artifact = accelc.compile("model.onnx", target=["cpu", "dml"], engine="ort", precision="FP16", budget=0)
     variants = {(variant.target, variant.precision): variant for variant in artifact.variants}
     is_arm = "asimdhp" in variants["cpu", "fp32"].tuned_on.features
-    assert is_arm or any("No engine of cpu gains from fp16" in str(notice.message) for notice in notices)
+    assert is_arm or any("No competing engine of cpu gains from fp16" in str(notice.message) for notice in notices)
     assert {key for key in variants if key[0] == "dml"} == {("dml", "fp32"), ("dml", "fp16")}
     assert variants["dml", "fp16"].cpu_nodes == ()
     assert types_by_operator(ir.load(artifact.path / variants["dml", "fp16"].graph))["Conv"] == ir.DataType.FLOAT16

@@ -126,10 +126,10 @@ def test_no_held_out_row_was_seen_even_if_the_file_repeats_it(residual):
 
 def test_top_1_is_bounded_in_all_and_where_fp32_is_sure():
     def verdict(margin, flipped):
-        expected = np.float32([[margin + 20, 20, 20]] * 100)
+        expected = np.float32([[margin + 20, 20, 20 - row / 1000] for row in range(100)])
         actual = expected.copy()
         actual[:flipped, 1] = expected[:flipped, 0] + 0.01
-        return bound_for("int8", None).judge([{"y": actual}], [Sample({}, {"y": expected})]).problem
+        return bound_for("int8", None).judge([{"y": actual}] * 2, [Sample({}, {"y": expected})] * 2).problem
 
     assert verdict(0.1, 10) is None
     assert "89 of 100 samples" in verdict(0.1, 11)
@@ -188,7 +188,9 @@ def test_an_int8_variant_lives_beside_fp32_and_is_loaded_only_if_it_won(residual
     tuned = accelc.tune("net", engine="ort", budget=0)
     assert [(variant.precision, variant.tolerance) for variant in tuned.variants] == [("fp32", 1e-4), ("int8", 0.25)]
     accelc.compile("model.onnx", target="cpu", engine="ort", budget=0, out="net")
-    assert cli("verify", "net").stdout.count("int8") >= 1
+    assert accelc.load("net").precision == "fp32"  # int8's lead was over the variant that has been replaced
+    done = cli("verify", "net")
+    assert (done.returncode, "int8" in done.stdout) == (0, True)
 
 
 def test_a_bound_that_int8_cannot_meet_leaves_fp32(residual):

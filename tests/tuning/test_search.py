@@ -16,6 +16,7 @@ from accelc.runtime.devices import cpu_device
 from accelc.sources.base import SourceOptions
 from accelc.sources.opening import open_source
 from accelc.targets.base import Backend, Route, Survey, Target
+from accelc.tuning import search
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import TuningOptions
 from accelc.tuning.tuner import Tuner
@@ -160,3 +161,16 @@ def test_competitors_that_do_not_fit_together_take_turns_in_memory(export):
         small.admit(entry)
         assert len(first.time(2)) == 2
         assert small.runner(first) is not before
+
+
+def test_a_hang_costs_its_share_of_the_budget_and_not_the_rest(export, monkeypatch):
+    monkeypatch.setattr(search, "_PATIENCE", 0)
+    monkeypatch.setattr(search.Search, "_spent", lambda _: -3600)  # so that only the hang meets a limit
+    variant = tune(export, FAST, {"fault": "hang"}, budget=4)
+    assert [(loser.status, "raise --budget" in loser.reason) for loser in losers(variant)] == [("failed", True)]
+
+
+def test_no_ratio_is_called_the_defaults_when_the_default_did_not_run(export):
+    for budget in (3600, 0):
+        variant = tune(export, {"fault": "wrong"}, {"fault": "none"}, budget=budget)
+        assert (variant.settings, variant.measurements.winner.over_default) == ({"fault": "none"}, None)

@@ -20,12 +20,12 @@ from accelc.runtime.manifest import MANIFEST, Manifest, read_manifest
 from accelc.runtime.records import to_json
 
 
-def earlier_manifest(folder: Path) -> Manifest | None:
-    """None if the folder is free. Refuses one that holds anything but an artifact."""
+def earlier_manifest(folder: Path, logs: Path | None = None) -> Manifest | None:
+    """None if the folder is free. Refuses one that holds anything but an artifact and the run's own `logs`."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise InputError(f"{nearest} is a file, where a folder is needed for the artifact.", "Choose another with -o.")
-    if nearest != folder or not any(folder.iterdir()):
+    if nearest != folder or all(logs and entry.resolve() == logs.resolve() for entry in folder.iterdir()):
         return None
     if not (folder / MANIFEST).is_file():
         raise InputError(

@@ -3,6 +3,7 @@
 import tempfile
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import accelc
@@ -21,9 +22,11 @@ RUNTIME = "accelc_runtime"
 TEMPLATES = Path(__file__).with_name("templates")
 
 
-def write_artifact(folder: Path, model: ModelInfo, exports: Sequence[Export], new: Sequence[NewVariant]) -> Artifact:
+def write_artifact(
+    folder: Path, model: ModelInfo, exports: Sequence[Export], new: Sequence[NewVariant], logs: Path
+) -> Artifact:
     with sole_writer(folder), tempfile.TemporaryDirectory(prefix="accelc-") as temporary:
-        earlier = earlier_manifest(folder)
+        earlier = earlier_manifest(folder, logs)
         files = _runtime_files()
         stored = []
         for export in exports:
@@ -74,7 +77,15 @@ def _survivors(
         what = "The model, or how it is trained," if earlier.trains or exports[0].training else "The model"
         warnings.warn(f"{what} has changed, so its earlier variants are replaced: {names}.", AccelcWarning, 2)
         return []
-    return [old for old in earlier.variants if not any(_replaces(variant, old) for variant in new)]
+    kept = [old for old in earlier.variants if not any(_replaces(variant, old) for variant in new)]
+    return [_without_stale_lead(old, new) for old in kept]
+
+
+def _without_stale_lead(old: Variant, new: Sequence[Variant]) -> Variant:
+    """A narrower precision's lead was over an fp32 variant, and says nothing about the one that replaces that."""
+    if old.measurements and any(_replaces(variant, replace(old, precision="fp32")) for variant in new):
+        return replace(old, measurements=replace(old.measurements, over_fp32=None))
+    return old
 
 
 def _replaces(new: Variant, old: Variant) -> bool:

@@ -54,7 +54,9 @@ def reporting(verbose: bool, as_json: bool, resumable: bool = True) -> Iterator[
         with _progress_on(errors, verbose), _notices_on(errors, verbose):
             yield
     except KeyboardInterrupt:
-        errors.print("Interrupted." + " Finished trials are saved: run the command again to go on." * resumable)
+        errors.print(
+            "Interrupted." + " Finished trials are saved: run it again, without --fresh, to go on." * resumable
+        )
         raise typer.Exit(_INTERRUPTED) from None
     except (AccelcError, OSError, MemoryError) as cause:
         error = _readable(cause)

@@ -49,28 +49,34 @@ def unreachable(address: str, error: BaseException) -> UnavailableError:
     )
 
 
-def ask_scheduler(client: Client) -> dict[str, Any]:
-    """The versions that each member runs."""
+def ask_scheduler(client: Client) -> list[str]:
+    """The addresses of its members. None of them is asked, so that a silent one cannot hold up the answer."""
 
-    async def versions() -> Any:
-        return await client.scheduler.broadcast(msg={"op": "versions", "packages": ["accelc"]}, on_error="ignore")
+    async def identity() -> Any:
+        return await client.scheduler.identity(n_workers=-1)
 
     try:
-        found: dict[str, Any] = client.sync(versions, callback_timeout=SILENCE_SECONDS)
+        return sorted(client.sync(identity, callback_timeout=SILENCE_SECONDS)["workers"])
     except Exception as error:
         raise UnavailableError(
             "The fleet's scheduler is lost.", "Finished trials are saved: start it, and run the command again."
         ) from error
-    return found
 
 
 def find_members(client: Client) -> tuple[list[Member], list[str]]:
     """The machines that can be used, and why the others cannot."""
     ours = get_versions(["accelc"])["packages"]
 
-    def greet(address: str, theirs: dict[str, Any]) -> Member | str:
+    async def versions(address: str) -> Any:
+        return await client.scheduler.broadcast(msg={"op": "versions", "packages": ["accelc"]}, workers=[address])
+
+    def greet(address: str) -> Member | str:
+        try:
+            theirs = client.sync(versions, address, callback_timeout=CONNECT_SECONDS)[address]["packages"]
+        except Exception as error:  # noqa: BLE001 (Dask has many ways to say that a connection is gone)
+            return f"{address} does not answer ({message_of(error)})."
         for package in _MUST_MATCH:
-            if (version := theirs["packages"].get(package)) != ours[package]:
+            if (version := theirs.get(package)) != ours[package]:
                 has = f"{package} {version}" if version else f"no {package}"
                 return f"{address} has {has}, and this machine has {ours[package]}."
         try:
@@ -78,9 +84,8 @@ def find_members(client: Client) -> tuple[list[Member], list[str]]:
         except MemberLostError as error:
             return f"{address} is lost: {error}."
 
-    versions = dict(sorted(ask_scheduler(client).items()))
     with ThreadPoolExecutor(32) as pool:
-        answers = list(pool.map(greet, versions, versions.values()))
+        answers = list(pool.map(greet, ask_scheduler(client)))
     members: list[Member] = []
     for answer in answers:
         if isinstance(answer, Member) and not any(_share_cores(answer, member) for member in members):

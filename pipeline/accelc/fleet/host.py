@@ -10,6 +10,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -75,6 +76,8 @@ class _Lease:
         self.ended.set()
         for worker in list(self.workers.values()):
             worker.kill()
+            with suppress(ValueError, OSError):  # a call that was under way closes it too
+                worker.close()
 
 
 _lease: _Lease | None = None

@@ -60,6 +60,8 @@ def agreement(results: Sequence[Arrays], samples: Sequence[Sample]) -> Agreement
         return None
     expected = np.concatenate([sample.outputs[name] for sample in samples])
     chosen = np.concatenate([result[name] for result in results]).argmax(axis=1)
+    _, different = np.unique(expected, axis=0, return_index=True)  # a batch may have been filled up with copies
+    expected, chosen = expected[different], chosen[different]
     agreed = expected[np.arange(len(chosen)), chosen] == expected.max(axis=1)
     confident = _probabilities(expected).max(axis=1) > 0.5
     return Agreement(len(agreed), int(agreed.sum()), int(confident.sum()), int(agreed[confident].sum()))

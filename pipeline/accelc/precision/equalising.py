@@ -91,6 +91,8 @@ def _stream_of(start: ir.Value) -> _Stream | None:
         if maker is None or value.is_graph_output():
             return None
         for node, found in ((maker, stream.makers), *((user, stream.readers) for user in value.consumers())):
+            if node.graph is not start.graph:
+                return None
             if (product := as_product(node)) and product.is_convolution:
                 found.append(product)
             elif node.domain == "" and node.op_type in _KEEP_SCALES and len(node.outputs) == 1:

@@ -13,6 +13,7 @@ from accelc.precision.integer import Integer
 from accelc.precision.probing import Probe
 from accelc.precision.reduction import Reduction
 from accelc.precision.scheme import Scheme
+from accelc.runtime.compare import compare
 from accelc.runtime.errors import CheckError, EngineError
 from accelc.runtime.manifest import Narrowing
 from accelc.runtime.tensors import Arrays, Sample
@@ -22,6 +23,7 @@ from accelc.workers.worker import Worker
 
 _NOISE_LEFT_BY_A_STEP = 0.6
 _MOST_BATCHES_FOR_FP16 = 8
+_ANY_FINITE_ERROR = 1e6
 
 
 def reduce(
@@ -59,6 +61,7 @@ class _Workbench:
 
     def __init__(self, export: Export, precision: str, calibration: Calibration | None, workspace: Path) -> None:
         self._workspace = workspace
+        self._other_sizes = export.samples if export.signature.is_dynamic else ()
         graph, probe = rewrite(export.graph, ["fold"], workspace), Probe(scratch_folder() / "probe")
 
         def in_fp32(batches: Sequence[Arrays]) -> list[Sample]:
@@ -95,6 +98,12 @@ class _Workbench:
     def finish(self, layers: Collection[str], bound: Bound) -> Reduction:
         """With the layers that were judged last."""
         scheme = self._scheme
+        if self._other_sizes:  # generated inputs say nothing of accuracy, but do show that it runs at each size
+            for result, sample in zip(
+                scheme.run(layers, (s.inputs for s in self._other_sizes)), self._other_sizes, strict=True
+            ):
+                if problem := compare([result], [sample.outputs], _ANY_FINITE_ERROR).problem:
+                    raise CheckError(f"At another size of its dynamic axes, {problem}.")
         narrowing = Narrowing(
             narrow_layers=len(layers),
             float_layers=(*scheme.unfit, *(layer for layer in scheme.layers if layer not in layers)),

@@ -1,7 +1,8 @@
 """From what the user asks for to the reductions that are worth making."""
 
+import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,8 @@ class PrecisionRequest:
                 "int8 needs real data: ranges set on generated inputs would give wrong results.",
                 "Give --calibration PATH, with 100 or more samples as .npz, .npy or a folder of images.",
             )
+        if self.tolerance is not None and not 0 < self.tolerance < math.inf:
+            raise InputError(f"--tolerance must be above zero, and is {self.tolerance}.")
         if self.calibration is not None and not self.narrower:
             raise InputError("--calibration is for use with --precision int8, fp16 or auto.")
         if self.calibration is not None and not self.calibration.exists():
@@ -60,6 +63,7 @@ class PrecisionRequest:
         preprocessing: Mapping[str, Any],
         workspace: Path,
         timeout: float,
+        admits: Callable[[str, str], bool] = lambda engine, provider: True,
     ) -> Export:
         """The export with its reductions. A warning says why one that was asked for is left out."""
         if not self.narrower:
@@ -70,9 +74,9 @@ class PrecisionRequest:
         calibration = read_calibration(self.calibration, export, preprocessing) if self.calibration else None
         reductions = dict(export.reductions)
         for name in self.narrower:
-            gaining = [survey for survey in surveys if _gains(survey, export, name)]
+            gaining = [survey for survey in surveys if _gains(survey, export, name, admits)]
             if name in self.names and (others := [s.target.name for s in surveys if s not in gaining]):
-                _warn(f"No engine of {' or '.join(others)} gains from {name}, so it stays in fp32.")
+                _warn(f"No competing engine of {' or '.join(others)} gains from {name}, so it stays in fp32.")
             if gaining and name == "int8" and calibration is None:
                 _warn("int8 is not tried, since it needs real data. Give that with --calibration.")
             elif gaining:
@@ -84,10 +88,13 @@ class PrecisionRequest:
         return replace(export, reductions=reductions)
 
 
-def _gains(survey: Survey, export: Export, precision: str) -> bool:
-    ways = [(item.route.space(item.device, export.graph.operators).default, item.device) for item in survey.backends]
-    return (
-        any(gains_from(precision, *way) for way in ways) if ways else gains_from(precision, survey.target.untuned, None)
+def _gains(survey: Survey, export: Export, precision: str, admits: Callable[[str, str], bool]) -> bool:
+    if not survey.backends:
+        return gains_from(precision, survey.target.untuned, None)
+    return any(
+        gains_from(precision, item.route.space(item.device, export.graph.operators).default, item.device)
+        for item in survey.backends
+        if admits(item.route.engine, item.route.provider)
     )
 
 

@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from accelc.runtime.loading import proven_gain
 from accelc.runtime.manifest import Manifest, Measurements, Narrowing, Outcome, Ratio, Variant
 from accelc.runtime.tensors import Shape, format_shape
 from accelc.runtime.training.record import Training
@@ -71,8 +72,16 @@ def _variant(manifest: Manifest, variant: Variant, shown: Sequence[Variant]) -> 
     if variant.target != "cpu":
         verdict += f" Operators on the CPU: {_counts(winner.cpu_nodes) or 'none'}."
     if measured.over_fp32:
-        verdict += " `load` takes it in place of fp32." if variant.beats_fp32 else " fp32 wins, and `load` takes that."
+        verdict += f" {_choice(manifest, variant)}"
     yield Text(f"{verdict}\n")
+
+
+def _choice(manifest: Manifest, variant: Variant) -> str:
+    alike = [other for other in manifest.variants if (other.target, other.device) == (variant.target, variant.device)]
+    group, in_fp32 = ([other for other in alike if other.precision == name] for name in (variant.precision, "fp32"))
+    if proven_gain(group, in_fp32):
+        return "`load` takes it in place of fp32."
+    return f"{'It does not win at every shape' if variant.beats_fp32 else 'fp32 wins'}, so `load` takes fp32."
 
 
 def _narrowing(precision: str, narrowing: Narrowing) -> str:
@@ -96,7 +105,7 @@ def _race(measured: Measurements) -> Iterator[RenderableType]:
         cells = [_name_with_placement(entry), _ms(entry.median_ms), *map(_ratio, over), _error(entry.error)]
         grid.add_row(*map(Text, cells), style="bold green" if entry is winner else None)
     yield grid
-    yield from map(Text, _also_ran([*measured.finalists, *measured.eliminated]))
+    yield from map(Text, _also_ran([*filter(None, [framework]), *measured.finalists, *measured.eliminated]))
 
 
 def _recipe(training: Training) -> str:

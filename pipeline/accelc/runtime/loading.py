@@ -83,6 +83,9 @@ def open_best(opener: "Opener", variants: Sequence[Variant], any_target: bool) -
             passed_over.append(error.message)
             continue
         _warn_of_fallbacks(opened, passed_over)
+        if any_target and (lacking := _shapes_of(variants) - _shapes_of(group)):
+            message = f"The {group[0].target} variants are loaded, and only others take {', '.join(sorted(lacking))}."
+            warnings.warn(message, AccelcWarning, stacklevel=4)
         return opened
     lines = [f"No variant of {opener.folder} runs here.", *passed_over]
     raise UnavailableError("\n".join(lines), "Try `accelc doctor`.")
@@ -208,7 +211,7 @@ def _ranked(variants: Sequence[Variant]) -> list[list[Variant]]:
         )
         # A narrower precision stands before or after its device's fp32, as the race between them came out.
         in_fp32 = groups.get((group[0].target, "fp32", group[0].device), group)
-        gain = 1.0 if group is in_fp32 else 0.0 if elsewhere else _proven_gain(group, in_fp32)
+        gain = 1.0 if group is in_fp32 else 0.0 if elsewhere else proven_gain(group, in_fp32)
         times = [variant.measurements.winner.median_ms or 0.0 for variant in in_fp32 if variant.measurements]
         order = sum(times) / max(gain, 1.0) if comparable else group[0].target == "cpu"
         return device is not None and device.software, elsewhere, order, -gain
@@ -216,7 +219,7 @@ def _ranked(variants: Sequence[Variant]) -> list[list[Variant]]:
     return sorted(choices, key=rank)
 
 
-def _proven_gain(group: Sequence[Variant], in_fp32: Sequence[Variant]) -> float:
+def proven_gain(group: Sequence[Variant], in_fp32: Sequence[Variant]) -> float:
     """Zero unless the group takes every shape that fp32 does, and is faster on each."""
     if _shapes_of(in_fp32) - _shapes_of(group) or not all(variant.beats_fp32 for variant in group):
         return 0.0

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from accelc import progress
+from accelc.engines.base import Candidate
 from accelc.measure import outcomes
 from accelc.measure.statistics import speedup
 from accelc.measure.timing import Race, Timer
@@ -43,12 +44,13 @@ class Winner:
 
 
 class Final:
-    def __init__(self, trials: Trials, anchor: Trial | None, framework: Framework | None) -> None:
+    def __init__(self, trials: Trials, anchor: Trial | None, default: Candidate, framework: Framework | None) -> None:
         self.others: list[Outcome] = []
         self.framework: Outcome | None = None
         self.raced: list[Result] = []
         self._trials = trials
         self._anchor = anchor
+        self._default = anchor if anchor and anchor.candidate == default else None
         self._framework = framework
 
     def run(self, ranking: Sequence[Result]) -> list[Winner]:
@@ -103,7 +105,7 @@ class Final:
         results = {trial: self._outcome(race, trial) for trial in field}
         self.others += [outcome for trial, outcome in results.items() if trial not in winners]
         if framework := self._framework:
-            default = race.rounds.get(self._anchor) if self._anchor else None
+            default = race.rounds.get(self._default) if self._default else None
             result = race.failures.get(framework) or race.rounds[framework]
             self.framework = outcomes.of_framework(framework.name, result, default)
         if self._anchor in race.failures:
@@ -134,7 +136,7 @@ class Final:
         label = trial.lane.label(trial.candidate)
         if trial in race.failures:
             return outcomes.stopped(trial.candidate.engine, trial.candidate.provider, label, race.failures[trial])
-        framework, default = (race.rounds.get(key) if key else None for key in (self._framework, self._anchor))
+        framework, default = (race.rounds.get(key) if key else None for key in (self._framework, self._default))
         return outcomes.finished(trial.entrant, label, race.rounds[trial], framework, default)
 
     def _shippable(self, winner: Trial) -> Build:

@@ -26,6 +26,8 @@ from accelc.workers.worker import DeadlineError, OutOfTimeError
 _OVERRUN = 0.15
 """The share of the budget past its end at which a trial under way is killed."""
 _SHARE_KEPT_FOR_TWEAKS = 0.2
+_PATIENCE = 5
+"""So that a hang cannot cost the whole search, a trial gets half the budget, or this many times the default's time."""
 _USUAL_BUDGET = 60.0
 _SHORTEST_KERNEL_SEARCH = 15.0
 _IN_REACH = 0.65
@@ -68,12 +70,13 @@ class Search:
         self.attempt(self.baseline, self.baseline.space.default, always=True)
         for lane in self._lanes:
             if lane is not self.baseline and not lane.space.compiler:
-                self.attempt(lane, lane.space.default, always=not self.ranking(lane.key.precision))
+                self.attempt(lane, lane.space.default, always=lane.key.precision != "fp32" or not self.ranking())
         for lane in self._lanes:
             if lane.space.compiler:
-                self.attempt(lane, lane.space.default, always=not self.ranking(lane.key.precision))
-        for tweak in self._tweaks():
-            self.attempt(*tweak)
+                self.attempt(lane, lane.space.default, always=not self.ranking("fp32"))
+        for lane, candidate in self._tweaks():
+            mends = self.anchor is None and any(record.status == "ok" for record in self._records(lane, candidate))
+            self.attempt(lane, candidate, always=mends)
 
     def ranking(self, precision: str | None = None) -> list[Result]:
         """The candidates that were right and may win, the fastest first."""
@@ -110,12 +113,18 @@ class Search:
         left = self._options.budget - self._spent()
         affordable = left > max(self._usual_seconds, _SHORTEST_KERNEL_SEARCH if lane.space.compiler else 0.0)
         record = self._logged(lane, candidate, affordable)
+        if record and record.status != "ok":  # the cause may have passed, as a lack of memory does
+            reason = f"{record.reason} That was in an earlier run; --fresh tries again."
+            record = None if always else replace(record, reason=reason)
         if record is None and (affordable or always) and self._may_measure(lane, candidate):
             record = self._measure(lane, candidate, left, always)
         self.results.append(Result(lane, candidate, record if record and record.status != "unfinished" else None))
 
     def _may_measure(self, lane: Lane, candidate: Candidate) -> bool:
         return True
+
+    def _records(self, lane: Lane, candidate: Candidate) -> list[TrialRecord]:
+        return [record for record in self._logs.trials(lane.key) if record.candidate == candidate]
 
     def _logged(self, lane: Lane, candidate: Candidate, affordable: bool) -> TrialRecord | None:
         """The last result for a candidate, unless today's options could change it."""
@@ -124,10 +133,8 @@ class Search:
         options = self._options
         records = [
             record
-            for record in self._logs.trials(lane.key)
-            if record.candidate == candidate
-            and record.status != "unfinished"
-            and record.against in (None, self.anchor.name)
+            for record in self._records(lane, candidate)
+            if record.status != "unfinished" and record.against in (None, self.anchor.name)
         ]
         if not records:
             return None
@@ -136,7 +143,7 @@ class Search:
             "ok": affordable and lane.space.compiler is not None and options.budget > last.budget,
             # Rounding to a narrower precision depends on the weights and the data, of which the key knows nothing.
             "wrong": candidate.precision != "fp32" or (last.error is not None and last.error <= options.tolerance),
-            "timeout": options.trial_timeout > last.trial_timeout,
+            "timeout": options.trial_timeout > last.trial_timeout or (affordable and options.budget > last.budget),
         }
         return None if outdated.get(last.status) else last
 
@@ -144,6 +151,9 @@ class Search:
         started = self._clock = time.monotonic()
         is_baseline = not self.results
         not_after = math.inf if always else started + left + _OVERRUN * self._options.budget
+        patience = max(self._options.budget / 2, _PATIENCE * self._usual_seconds)
+        is_capped = not (always or lane.space.compiler) and started + patience < not_after
+        not_after = started + patience if is_capped else not_after
         now = datetime.now(UTC).isoformat(timespec="seconds")
         blank = TrialRecord(
             self._model, candidate, "unfinished", 0.0, lane.key, now, self._options.budget, self._options.trial_timeout
@@ -154,7 +164,9 @@ class Search:
         try:
             record = self._trial(lane, blank, started + left - self._usual_seconds - for_tweaks, not_after)
         except AccelcError as error:
-            record = _failed(blank, error)
+            is_hang = is_capped and isinstance(error, OutOfTimeError)
+            hang = DeadlineError(f"No answer within {patience:.3g} s.", "If it is only slow, raise --budget.")
+            record = _failed(blank, hang if is_hang else error)
         if is_baseline:  # it runs every time, outside the budget
             self._usual_seconds, self._clock = time.monotonic() - started, time.monotonic()
         return self._log(record)
@@ -194,6 +206,7 @@ class Search:
                     break
             self._trials.keep_caches(trial)
             self.anchor = anchor
+            arena.runner(anchor.entrant).worker.not_after = math.inf  # it stays for the final race
         finally:
             if self.anchor is not trial:
                 arena.dismiss(trial.entrant)

@@ -85,7 +85,9 @@ class Tuner:
         if machine == this_machine() and search.seconds > _LONG_SEARCH_SECONDS and busy_processors():
             message = "Other programs are using the processor, so the search may have dropped the fastest candidate."
             warnings.warn(f"{message} To search again on a quiet machine, pass --fresh.", AccelcWarning, stacklevel=2)
-        final = Final(trials, search.anchor, self._framework if machine == this_machine() else None)
+        final = Final(
+            trials, search.anchor, lanes[0].space.default, self._framework if machine == this_machine() else None
+        )
         winners = final.run(search.ranking())
         raced = [result.candidate for result in final.raced] + ([search.anchor.candidate] if search.anchor else [])
         eliminated = [_outcome(result) for result in search.results if result.candidate not in raced]
@@ -96,6 +98,10 @@ class Tuner:
         ]
         if not winners:
             raise _nothing_works(survey, [*final.others, *eliminated], self._diagnosis(search.results))
+        tried = {result.candidate.precision for result in search.results}
+        for precision in sorted(tried - {winner.build.candidate.precision for winner in winners}):
+            message = f"No {precision} candidate is right on {survey.target.name}, so it has no such variant."
+            warnings.warn(message, AccelcWarning, stacklevel=2)
         # Besides the target's own default, one that is known to work here, should only that provider be installed.
         defaults = [survey.target.untuned]
         if search.anchor and not search.anchor.build.compiled and search.anchor.candidate not in defaults:
