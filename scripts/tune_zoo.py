@@ -17,7 +17,7 @@ SHIPPED = Path(__file__).parents[1] / "tuning_logs" / "shipped"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[model.name for model in BUILTINS])
-    parser.add_argument("--budget", default="4m")
+    parser.add_argument("--budget", default="60s")
     arguments = parser.parse_args()
     failed = []
     for model in arguments.models:
