@@ -10,6 +10,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,8 @@ from accelc.runtime.manifest import read_manifest
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "architectures.md"
 TABLES = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
-ROUNDS = 9
+RATIO = "{value:.2f} ({low:.2f}–{high:.2f})"
+ROUNDS = 13
 PACKAGES = {"magika": "1.0.3", "rapidocr_onnxruntime": "1.4.4", "silero_vad": "6.3"}
 
 
@@ -41,6 +43,8 @@ class Architecture:
 
 ARCHITECTURES = [
     *(Architecture(title, "PyTorch", arguments) for title, arguments in {
+        "Dense network": "mlp",
+        "MobileNetV2": "mobilenet",
         "ResNet-18": "resnet18",
         "EfficientNet-B0": "timm:efficientnet_b0 --random-weights",
         "ConvNeXt Atto": "timm:convnext_atto --random-weights",
@@ -97,31 +101,42 @@ def compile_one(item: Architecture, folder: Path, budget: str) -> dict:
     model, *options = item.arguments.split()
     file = str(fetch(model, folder)) if item.framework == "ONNX" else None
     options += ["--target", "cpu", "--budget", budget, "--fresh", "--logs", folder / "logs", "-o", folder / item.key]
-    command = [sys.executable, "-m", "accelc", "compile", file or model, *options, "--json"]
+    command = [sys.executable, "-P", "-m", "accelc", "compile", file or model, *options, "--json"]
     finished = subprocess.run(command, cwd=HERE, stdout=subprocess.PIPE, check=False)
     if finished.returncode:
         return {"failure": json.loads(finished.stdout or "{}").get("error", f"Exit status {finished.returncode}.")}
     return {"budget": budget, "file": file}
 
 
+def first_sample(artifact: Path) -> dict:
+    manifest = read_manifest(artifact)
+    return read_export(artifact, manifest, manifest.exports[0]).samples[0].inputs
+
+
 def time_one(artifact: Path, file: str | None) -> dict:
-    """A ready-made file is timed as it came, and any other model as its canonical graph."""
+    """A ready-made file is timed as it came, and any other model as its canonical graph.
+
+    A Keras model also races the artifact of its PyTorch twin, where it has one.
+    """
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
-    manifest = read_manifest(artifact)
-    feeds = read_export(artifact, manifest, manifest.exports[0]).samples[0].inputs
-    default = onnxruntime.InferenceSession(file or artifact / manifest.exports[0].graph)
-    with accelc.load(artifact) as session:
-        calls = {"artifact": partial(session.run, feeds), "default": partial(default.run, None, feeds)}
+    default = onnxruntime.InferenceSession(file or artifact / read_manifest(artifact).exports[0].graph)
+    calls = {"ratio": partial(default.run, None, first_sample(artifact))}
+    twin = artifact.with_name(artifact.name.replace("keras-", "pytorch-"))
+    with ExitStack() as stack:
+        for name, folder in {"artifact": artifact, **({"twin": twin} if twin != artifact else {})}.items():
+            if folder.exists():
+                calls[name] = partial(stack.enter_context(accelc.load(folder)).run, first_sample(folder))
         race = Race({name: partial(time_calls, call) for name, call in calls.items()})
         race.run(ROUNDS)
-    ours, theirs = race.rounds["artifact"], race.rounds["default"]
-    return {"ms": percentile_ms(ours, 50), "ratio": asdict(speedup(ours, theirs))}
+    ours = race.rounds.pop("artifact")
+    return {"ms": percentile_ms(ours, 50)} | {name: asdict(speedup(ours, rival)) for name, rival in race.rounds.items()}
 
 
 def tables(results: dict[Architecture, dict], folder: Path) -> str:
     lines = ["| Architecture | Source | Weights | Winner | ms | vs default | Error |", "|---|---|---|---|--:|--:|--:|"]
+    twins = ["", "| Keras model | vs its PyTorch twin, both compiled |", "|---|--:|"]
     failures = ["", "| Failed | Source | What accelc says |", "|---|---|---|"]
     for item, result in results.items():
         source = f"{item.framework}: `{item.arguments.replace(' --random-weights', '')}`"
@@ -135,17 +150,19 @@ def tables(results: dict[Architecture, dict], folder: Path) -> str:
             cells = [
                 item.title, source, "seeded" if is_seeded else "pretrained",
                 f"{variant.engine} ({variant.measurements.winner.label or 'default'})", f"{result['ms']:.3g}",
-                "{value:.2f} ({low:.2f}–{high:.2f})".format_map(result["ratio"]), f"{variant.error:.0e}",
+                RATIO.format_map(result["ratio"]), f"{variant.error:.0e}",
             ]  # fmt: skip
             lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join([*lines, *failures, ""])
+        if "twin" in result:
+            twins.append(f"| {item.title} | {RATIO.format_map(result['twin'])} |")
+    return "\n".join([*lines, *twins, *failures, ""])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=["compile", "time", "table"])
     parser.add_argument("names", nargs="*", metavar="NAME", help="Only these, such as keras-resnet-50.")
-    parser.add_argument("--budget", default="20s")
+    parser.add_argument("--budget", default="10s")
     parser.add_argument("--folder", type=Path, default=Path("artifacts/architectures"))
     parser.add_argument("--again", action="store_true", help="Repeat what is done already.")
     given = parser.parse_args()

@@ -86,6 +86,12 @@ def test_old_opsets_are_raised(opened, opset):
     assert opset_of(opened(Case.parse(f"(float[2, 3, 4] x) => (y) {{ {body} }}", opset).save("old.onnx"))) == OPSET
 
 
+@pytest.mark.parametrize("rows", ["2", "n"])
+def test_a_raised_softmax_over_the_last_axis_stays_one_node(opened, rows):
+    case = Case.parse(f"(float[{rows}, 3, 4] x) => (y) {{ y = Softmax<axis = 2>(x) }}", 11)
+    assert opened(case.save("old.onnx")).exports[0].graph.operators == {"Softmax": 1}
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 def test_old_upsampling_keeps_its_sampling_positions(opened, mode):
     text = f'(float[1, 1, 4, 4] x) => (y) {{ y = Upsample<mode = "{mode}">(x, scales) }}'
@@ -127,6 +133,13 @@ def test_an_axis_that_only_claims_to_be_dynamic_is_fixed_with_a_warning(opened):
     case = Case.parse("(float[n, 8] x) => (y) { y = Reshape(x, shape) }", shape=ints(1, 2, 4))
     with pytest.warns(AccelcWarning, match="Only size 1 works for axis 0 of 'x'"):
         assert not opened(case.save("model.onnx")).exports[0].signature.is_dynamic
+
+
+def test_axes_that_are_all_called_a_question_mark_are_not_one_axis(opened):
+    case = Case.parse("(float[a, b, c] x) => (y) { y = Relu(x) }")
+    for axis in case.proto.graph.input[0].type.tensor_type.shape.dim:
+        axis.dim_param = "?"
+    assert opened(case.save("model.onnx"), shapes=("1x2x3",)).exports[0].signature.shapes == {"x": (1, 2, 3)}
 
 
 def test_a_fixed_batch_cannot_be_changed(opened):

@@ -21,7 +21,7 @@ def raise_opset(model: ir.Model, opset: int) -> ir.Model:
     for name, value in tuple(outline.graph.initializers.items()):
         if value.const_value is not None and value.const_value.nbytes > _LARGEST_SHOWN_BYTES:
             hidden[name] = value.const_value
-            value.dtype, value.shape = value.const_value.dtype, value.const_value.shape
+            value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape.numpy())
             outline.graph.initializers.pop(name)
             outline.graph.inputs.append(value)
     outline.ir_version = max(outline.ir_version, 4)  # before that, every initializer had to be an input too

@@ -15,6 +15,7 @@ from accelc.graph.editing import (
     bypass,
     constant,
     insert_before,
+    is_used_once,
     made_by,
     nodes_of,
     operand,
@@ -114,6 +115,24 @@ def _plain_reshape(node: ir.Node, _: Parameters) -> bool:
     return True
 
 
+def _unflattened_softmax(node: ir.Node, _: Parameters) -> bool:
+    """Raising an opset past 12 puts a softmax between two reshapes, which hide attention from engines."""
+    flatten, users = made_by(node.inputs[0], "Flatten"), node.outputs[0].consumers()
+    if not flatten or not is_used_once(node.outputs[0]) or not (reshape := made_by(users[0].outputs[0], "Reshape")):
+        return False
+    x = operand(flatten, 0)
+    if attribute(node, "axis") not in (1, -1) or attribute(flatten, "axis", 1) not in (-1, (rank(x) or 0) - 1):
+        return False
+    measure = made_by(reshape.inputs[1], "Shape")
+    is_restored = measure is not None and measure.inputs[0] is x and not measure.attributes
+    if not is_restored and (static_shape(x) is None or static_shape(x) != static_shape(reshape.outputs[0])):
+        return False
+    become(reshape, node.op_type, [x], axis=-1)
+    reshape.metadata_props.update(node.metadata_props)
+    remove_if_unused(node)
+    return True
+
+
 def _scalar_range(node: ir.Node, _: Parameters) -> bool:
     """ONNX Runtime takes vectors of one number for the bounds, but only as long as nothing has inferred that."""
     vectors = [index for index in range(3) if static_shape(operand(node, index)) == (1,)]
@@ -135,7 +154,7 @@ def _einsum_as_product(node: ir.Node, _: Parameters) -> bool:
         return False
     if shapes[0] is None or shapes[1] is None or operand(node, 0).dtype != ir.DataType.FLOAT:
         return False
-    sizes = {shape[term.index(*inner)] for shape, term in ((shapes[0], left), (shapes[1], right))}
+    sizes = {shape[term.index(min(inner))] for shape, term in ((shapes[0], left), (shapes[1], right))}
     if len(sizes) > 1 and 1 in sizes:  # Einsum would broadcast that
         return False
     factors = [
@@ -150,6 +169,7 @@ def _einsum_as_product(node: ir.Node, _: Parameters) -> bool:
 _RULES: dict[str, Callable[[ir.Node, Parameters], bool]] = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _neutral_operand),
     **dict.fromkeys(("Conv", "ConvTranspose"), _zero_bias),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), _unflattened_softmax),
     "Einsum": _einsum_as_product,
     "Pad": _empty_pad,
     "Range": _scalar_range,

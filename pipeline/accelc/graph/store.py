@@ -57,7 +57,7 @@ def save_graph(model: ir.Model, folder: Path) -> Graph:
             weights[location] = file
             value.const_value = ir.ExternalTensor(
                 location, 0, tensor.nbytes, tensor.dtype,
-                shape=tensor.shape, name=value.name or "", base_dir=file.path.parent.parent,
+                shape=ir.Shape(tensor.shape.numpy()), name=value.name or "", base_dir=file.path.parent.parent,
             )  # fmt: skip
         elif isinstance(tensor, ir.ExternalTensor):
             value.const_value = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=value.name)

@@ -1,15 +1,20 @@
 """What the rest of accelc asks of a model, whatever its kind."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from accelc.graph.store import Graph
 from accelc.measure.timing import Timer
+from accelc.precision.reduction import Reduction
 from accelc.runtime.compare import DEFAULT_TOLERANCE
 from accelc.runtime.manifest import ModelInfo
+from accelc.runtime.runner import Settings
 from accelc.runtime.tensors import Arrays, Sample, Signature
 from accelc.workers.worker import DEFAULT_TIMEOUT, Worker
+
+UNOPTIMISED: Settings = {"optimisation": "none", "spinning": False}
+"""How ONNX Runtime runs a graph that is checked and not timed, so that no fault of an optimisation is blamed on it."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class Export:
     signature: Signature
     samples: tuple[Sample, ...]
     """The first is the one that is timed. Where an axis is dynamic, they cover several sizes."""
+    reductions: dict[str, Reduction] = field(default_factory=dict, kw_only=True)
+    """The narrower precisions that compete with it."""
 
 
 class Source(Protocol):

@@ -15,7 +15,7 @@ from accelc.runtime.compare import compare
 from accelc.runtime.errors import AccelcError, CheckError, EngineError, InputError
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Array, Arrays, Sample
-from accelc.sources.base import Export, SourceOptions
+from accelc.sources.base import UNOPTIMISED, Export, SourceOptions
 from accelc.sources.framework import ModuleCall
 from accelc.sources.host import Unchecked
 from accelc.sources.layouts import Layout
@@ -82,10 +82,7 @@ def _dynamic_sizes(layout: Layout, sample: Sample) -> Sizes:
 
 
 def _runner(graph: Graph, options: SourceOptions) -> RemoteRunner:
-    # Without optimisations, so that the export is not blamed for their faults.
-    return RemoteRunner(
-        Plan("ort", "cpu", graph.name, settings={"optimisation": "none"}), graph.files, timeout=options.timeout
-    )
+    return RemoteRunner(Plan("ort", "cpu", graph.name, settings=UNOPTIMISED), graph.files, timeout=options.timeout)
 
 
 def _first_divergence(graph: Graph, feeds: Arrays, calls: list[ModuleCall], options: SourceOptions) -> str:

@@ -5,7 +5,6 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -18,24 +17,23 @@ from accelc.graph.raise_opset import raise_opset
 from accelc.graph.store import save_graph
 from accelc.runtime.errors import AccelcWarning, EngineError, InputError
 from accelc.runtime.runner import Plan, Runner, Settings, runner_class
+from accelc.runtime.runners.ort_builds import build_versions
 from accelc.runtime.tensors import Arrays
-from accelc.sources.base import SourceOptions
+from accelc.sources.base import UNOPTIMISED, SourceOptions
 from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run
 from accelc.sources.layouts import Layout
 from accelc.sources.onnx_reading import external_files, read_onnx
 from accelc.sources.open_axes import Declared, declared_inputs, with_examples
 from accelc.sources.shapes import parse_shape
 
-_UNOPTIMISED: Settings = {"optimisation": "none"}
-
 
 class OnnxFile(FrameworkModel):
     framework = "ONNX Runtime"
-    version = version("onnxruntime")
 
     def __init__(self, path: Path, example_inputs: object, options: SourceOptions) -> None:
         if options.weights:
             raise InputError(f"--weights is for PyTorch and Keras models, and {path} is an ONNX file.")
+        (self.version,) = build_versions().values()
         self._path = path
         self._loaded: tuple[Settings, Runner] | None = None
         model = read_onnx(path)
@@ -64,7 +62,7 @@ class OnnxFile(FrameworkModel):
 
     @contextmanager
     def running(self) -> Iterator[Run]:
-        yield self._runner(_UNOPTIMISED).run
+        yield self._runner(UNOPTIMISED).run
 
     @contextmanager
     def serving(self) -> Iterator[Run]:
@@ -75,7 +73,7 @@ class OnnxFile(FrameworkModel):
         ir.passes.common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         values = [value for node in model.graph for value in node.outputs if isinstance(value.type, ir.TensorType)]
         model.graph.outputs[:] = values
-        results = _runner_of(model, _UNOPTIMISED).run(feeds)
+        results = _runner_of(model, UNOPTIMISED).run(feeds)
         return [
             ModuleCall(
                 node.metadata_props[MODULE], [], [results[str(v.name)] for v in node.outputs if v.name in results]

@@ -56,7 +56,7 @@ def _is_numeric(dtype: ir.DataType) -> bool:
 
 
 def _settle_versions(model: ir.Model, path: Path) -> None:
-    opset = model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx", None) or 1)
+    opset = model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx", 1))
     if opset > (newest := onnx.defs.onnx_opset_version()):
         raise InputError(
             f"{path} uses opset {opset}, and the installed onnx {onnx.__version__} knows opsets up to {newest}.",

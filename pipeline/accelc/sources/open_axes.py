@@ -15,7 +15,8 @@ from accelc.sources.layouts import BATCH, Axis, Input
 Declared = tuple[str, np.dtype[Any], Sequence[int | str | None]]
 """An input's name, type and axes, each a size, a symbol, or None for an axis with neither."""
 
-_INVENTED = re.compile(r"(unk__|[su]|dim_?|\?)\d*|.*_dynamic_axes_\d+", re.IGNORECASE)
+_INVENTED = re.compile(r"(unk__|[su]|dim_?|None|p2o.DynamicDimension.)\d*|.*_dynamic_axes_\d+", re.IGNORECASE)
+_UNKNOWN = ("?", "-1", "None")  # written by some exporters for every open axis, whether alike or not
 _IMAGE_SIDE, _IMAGE_CHANNELS, _TOKENS, _AUDIO_SAMPLES, _OTHER = 224, 3, 128, 16000, 64
 
 
@@ -29,7 +30,7 @@ def declared_inputs(declared: Sequence[Declared]) -> tuple[Input, ...]:
             if isinstance(symbol, int):
                 axes.append(Axis(symbol, kind="fixed"))
                 continue
-            key = symbol or (position, index)
+            key = symbol if symbol and symbol not in _UNKNOWN else (position, index)
             if key not in names:
                 names[key] = _name(symbol, index, position, list(names.values()))
             size = sizes.setdefault(names[key], _likely_size(names[key], name, dtype, shape, index))

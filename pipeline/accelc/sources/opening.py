@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
@@ -15,6 +14,7 @@ from accelc.runtime.tensors import Arrays
 from accelc.sources.base import Export, Source, SourceOptions
 from accelc.sources.checking import explain_failure, first_problem
 from accelc.sources.examples import portable
+from accelc.sources.framework import ModuleCall
 from accelc.sources.host import Host
 from accelc.sources.limits import require_room_for_inputs
 from accelc.sources.loading import LiveOrigin
@@ -59,7 +59,8 @@ class _OpenSource:
             warnings.warn(f"The check proves little: {weakness}.{hint}", AccelcWarning, 3)
 
     def timer(self, feeds: Arrays) -> Timer:
-        return partial(self._host.call, Host.time, self._host.call(Host.hold, dict(feeds)))
+        held = self._host.call(Host.hold, dict(feeds))
+        return lambda calls: self._host.call(Host.time, held, calls)
 
     def close(self) -> None:
         if self.worker:
@@ -75,8 +76,10 @@ class _OpenSource:
         if unchecked.was_cached:  # the model depends on something that its fingerprint does not see
             return self._checked_export(index, may_reuse=False)
         step("Looking for the first node that diverges")
-        trace = partial(self._host.call, Host.trace)
-        raise explain_failure(problem, unchecked, self.info.framework, trace, self._options)
+        raise explain_failure(problem, unchecked, self.info.framework, self._trace, self._options)
+
+    def _trace(self, feeds: Arrays) -> list[ModuleCall]:
+        return self._host.call(Host.trace, feeds)
 
 
 def _check_early(options: SourceOptions) -> None:

@@ -53,10 +53,10 @@ class _Flat(torch.nn.Module):
 def export_module(module: torch.nn.Module, outputs: Outputs, layout: Layout, example: Arrays) -> Conversion:
     flat = _Flat(module, outputs, list(example))
     tensors = tuple(torch.from_numpy(array.copy()) for array in example.values())
-    is_scripted = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+    export = _export_by_tracing if any(map(_needs_tracing, module.modules())) else _export
     try:
         with _quiet():
-            model, doubtful = _export_script(flat, tensors, layout) if is_scripted else _export(flat, tensors, layout)
+            model, doubtful = export(flat, tensors, layout)
     except InputError:
         raise
     except Exception as error:
@@ -86,13 +86,17 @@ def _export(flat: _Flat, tensors: tuple[torch.Tensor, ...], layout: Layout) -> t
     return model, {name: _just_outside(ranges[symbol]) for symbol, name in names.items() if symbol in ranges}
 
 
-def _export_script(
+def _needs_tracing(part: torch.nn.Module) -> bool:
+    """torch.export cannot read TorchScript, and torchvision's detectors are written for the older exporter."""
+    return isinstance(part, torch.jit.ScriptModule) or type(part).__module__.startswith("torchvision.models.detection")
+
+
+def _export_by_tracing(
     flat: _Flat, tensors: tuple[torch.Tensor, ...], layout: Layout
 ) -> tuple[ir.Model, dict[str, list[int]]]:
-    """torch.export cannot read TorchScript, so the older exporter does."""
     names = [f"input.{index}" for index in range(len(tensors))]
     axes = {
-        name: {index: axis.name for index, axis in enumerate(item.axes) if axis.varies}
+        name: {index: str(axis.name) for index, axis in enumerate(item.axes) if axis.varies}
         for name, item in zip(names, layout.inputs, strict=True)
     }
     traced: Any = torch.jit.trace(flat, tensors, check_trace=False, strict=False)  # type: ignore[no-untyped-call]

@@ -117,7 +117,7 @@ def _to_onnx(graph: Any, inputs: list[str], outputs: list[str]) -> ir.Model:
         converted = tfonnx.process_tf_graph(
             imported, opset=_TF2ONNX_OPSET, custom_rewriter=CORRECTIONS, input_names=inputs, output_names=outputs
         )
-    return ir.from_proto(converted.make_model("graph"))
+    return ir.serde.deserialize_model(converted.make_model("graph"))
 
 
 @contextmanager

@@ -49,6 +49,18 @@ def _layer_norm(layer: Any, plain: Callable[..., Any], inputs: Any) -> Any:
     return onnx_operator("LayerNormalization", operands, [inputs.shape], axis=axes[0], epsilon=layer.epsilon)[0]
 
 
+def _batch_norm(layer: Any, plain: Callable[..., Any], inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    if (training and layer.trainable) or inputs.dtype != tf.float32:
+        return plain(inputs, training=training, mask=mask)
+    order = list(range(inputs.shape.rank))
+    order.insert(1, order.pop(layer.axis))
+    channels_first, channels = tf.transpose(inputs, order), layer.moving_mean.shape
+    gamma, beta = layer.gamma if layer.scale else tf.ones(channels), layer.beta if layer.center else tf.zeros(channels)
+    operands = [channels_first, gamma, beta, layer.moving_mean, layer.moving_variance]
+    (result,) = onnx_operator("BatchNormalization", operands, [channels_first.shape], epsilon=layer.epsilon)
+    return tf.transpose(result, [order.index(axis) for axis in range(len(order))])
+
+
 def _upsampling(layer: Any, plain: Callable[..., Any], inputs: Any) -> Any:
     if layer.interpolation != "nearest" or layer.data_format != "channels_last":
         return plain(inputs)
@@ -105,6 +117,7 @@ def _recurrent_weights(cell: Any, op_type: str) -> list[Any]:
 
 
 _WRAPPERS: dict[type, tuple[str, Callable[..., Any]]] = {
+    keras.layers.BatchNormalization: ("call", _batch_norm),
     keras.layers.CategoryEncoding: ("_encode", _category_encoding),
     keras.layers.LayerNormalization: ("call", _layer_norm),
     keras.layers.UpSampling2D: ("call", _upsampling),
