@@ -196,14 +196,14 @@ def test_bad_input_is_refused_before_any_work(dense_artifact, arguments, words):
 
 def test_the_classic_suite_keeps_its_published_sizes_where_they_fit_and_says_where_not():
     matrix = Matrix((), (), SourceOptions(), TrainingOptions())
-    workstation = suites.Room(memory=64 << 30, cpu_gflops=1000, best_gflops=20_000)
+    workstation = suites.Room(memory=64 << 30, cores=8, has_gpu=True)
 
     def sizes(room):
-        return [(case.batch, case.scaled) for case in suites.CLASSIC.cases(matrix, lambda: room)]
+        return [(case.batch, case.scaled) for case in suites.CLASSIC.cases(matrix, room)]
 
     assert sizes(workstation) == [(150_000, None), (1000, None), (64, None)]
-    assert sizes(replace(workstation, memory=8 << 30))[0] == (15_000, "batch 15,000 in place of 150,000")
-    assert sizes(replace(workstation, best_gflops=100))[1] == (500, "batch 500 in place of 1,000")
+    assert sizes(replace(workstation, memory=8 << 30))[0] == (30_000, "batch 30,000 in place of 150,000")
+    assert sizes(replace(workstation, cores=1, has_gpu=False))[1] == (500, "batch 500 in place of 1,000")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What a bench is asked to time: one case for each model, mode and batch size."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from accelc.artifact.unpacking import artifact_folder, is_artifact
 from accelc.bench.results import MODES
 from accelc.precision.request import PrecisionRequest
-from accelc.runtime.errors import InputError
+from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.runtime.manifest import Manifest, read_manifest, verify_files
 from accelc.runtime.samples import read_samples
 from accelc.runtime.tensors import Arrays, Signature
@@ -98,6 +99,10 @@ class Matrix:
         if mode not in (self.modes or (mode,)):
             hint = "Bench its model, or compile that " + ("without --train." if manifest.trains else "with --train.")
             raise InputError(f"{model} was compiled for {MODES[mode]}.", hint)
+        options = self.options
+        if options.weights or options.random_weights or options.shapes or options.inputs or self.calibration:
+            message = f"{model} is an artifact, and is timed with its own weights, shapes and samples."
+            warnings.warn(message, AccelcWarning, stacklevel=2)
         verify_files(folder, manifest, [export.samples for export in manifest.exports])
         sizes = [batch_size(read_samples(folder / export.samples)[0].inputs) for export in manifest.exports]
         wanted = [(index, size) for index, size in enumerate(sizes) if size in (self.options.batch or sizes)]

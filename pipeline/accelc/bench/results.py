@@ -62,7 +62,7 @@ class Row(Outcome):
     over_native: Ratio | None = None
     """Over the source framework on the same GPU."""
     over_cpu: Ratio | None = None
-    """For a GPU, over whatever was fastest on the CPU at the same precision."""
+    """For a GPU, over whatever was fastest on the CPU, in fp32 or its own precision."""
     peak_memory_mb: float | None = None
     """Of the host process that ran it."""
     flops: int | None = None

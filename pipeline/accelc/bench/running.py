@@ -15,7 +15,7 @@ from accelc.bench.cases import Case
 from accelc.bench.racing import race
 from accelc.bench.results import MODES, Row, now
 from accelc.bench.saving import ResultFile
-from accelc.bench.stands import Stand, own_cpu
+from accelc.bench.stands import Stand
 from accelc.bench.subjects import Subject, open_subject
 from accelc.bench.suites import Room
 from accelc.files import short_hash
@@ -54,15 +54,12 @@ class Bench:
             look_for(targets, options, site)  # refuses a target that no machine has
 
     def room(self) -> Room:
-        peaks = [stand.peak(found) for stand in self._stands.values() for found in stand.surveys(self._targets)]
-        cpu = self._home.peak(own_cpu())
-        if cpu is None:
-            raise UnavailableError("Without the CPU's peak, the suite cannot be sized.", "Give a size with --batch.")
-        return Room(memory_bytes(), cpu.gflops, max(peak.gflops for peak in (cpu, *peaks) if peak))
+        surveys = [survey for stand in self._stands.values() for survey in stand.surveys(self._targets)]
+        gpus = [backend.device for survey in surveys if survey.target.name != "cpu" for backend in survey.backends]
+        return Room(memory_bytes(), this_machine().cores, any(not device.software for device in gpus))
 
-    def identity(self, case: Case) -> str:
-        options = self._options
-        chosen = self._targets, options.engine, options.provider, options.fresh, options.trial_timeout
+    def _identity(self, case: Case) -> str:
+        chosen = self._targets, self._options.engine, self._options.provider
         return short_hash(repr((replace(case, stored=None), case.stored and case.stored.index, chosen)))
 
     def run(self, case: Case, file: ResultFile) -> list[Row]:
@@ -75,14 +72,17 @@ class Bench:
                 try:
                     subject = open_subject(case, stack)
                 except (AccelcError, MemoryError) as error:
-                    rows |= {stand.machine: self._unopened(case, error, stand, blanks) for stand in waiting}
+                    rows |= {
+                        stand.machine: self._unopened(case, error, stand, blanks[stand.machine]) for stand in waiting
+                    }
                     file.add([row for stand in waiting for row in rows[stand.machine]])
                 else:
                     self._opened.add(case.model)
                     rows |= self._race_all(subject, {stand.machine: blanks[stand.machine] for stand in waiting}, file)
         else:
             self._opened.add(case.model)
-            logger.info(f"{case.name}, {MODES[case.mode]}: taken from {file.path}. --again measures it anew.")
+            what = f"{case.name}, {MODES[case.mode]}" + f", batch {case.batch}" * bool(case.batch)
+            logger.info(f"{what}: taken from {file.path}. --again measures it anew.")
         return [row for own in rows.values() for row in own]
 
     def _race_all(self, subject: Subject, blanks: dict[Machine, Row], file: ResultFile) -> dict[Machine, list[Row]]:
@@ -127,23 +127,21 @@ class Bench:
     def _blank(self, case: Case, stand: Stand) -> Row:
         devices = [backend.device for survey in self._surveys(case, stand) for backend in survey.backends]
         files = [_stamp(path) for path in (*case.files(), *([] if case.stored else [self._options.logs]))]
-        setup = short_hash(repr((__version__, stand.machine, devices, files, _framework_versions())))
+        setup = short_hash(repr((__version__, stand.machine, devices, files, self._options, _framework_versions())))
         return Row(
             "", "", "failed", model=case.name, mode=case.mode, batch=case.batch or 0, target="cpu", precision="fp32",
             machine=stand.machine, workload=case.workload, scaled=case.scaled, date=now(),
-            case=self.identity(case), setup=setup,
+            case=self._identity(case), setup=setup,
         )  # fmt: skip
 
-    def _unopened(
-        self, case: Case, cause: AccelcError | MemoryError, stand: Stand, blanks: dict[Machine, Row]
-    ) -> list[Row]:
+    def _unopened(self, case: Case, cause: AccelcError | MemoryError, stand: Stand, blank: Row) -> list[Row]:
         """Running out of memory is a finding. A model of the user's that never opens is their mistake."""
         error = cause if isinstance(cause, AccelcError) else InputError(f"Out of memory. {cause}")
         is_finding = case.in_suite or case.model in self._opened or _OUT_OF_MEMORY.search(error.message)
         if case.stored or (isinstance(error, InputError | UnavailableError) and not is_finding):
             raise error
         outcome = outcomes.stopped("framework", "cpu", "source", error)
-        row = replace(blanks[stand.machine], **vars(outcome))
+        row = replace(blank, **vars(outcome))
         row = replace(row, status="wrong") if isinstance(error, CheckError) else row
         rows = [replace(row, role="framework", device=stand.machine.cpu)] if stand.is_here else []
         for survey in self._surveys(case, stand):

@@ -36,7 +36,7 @@ class Stand:
             self._surveys[key] = look_for(targets, self._options, self.site)
         return self._surveys[key]
 
-    def peak(self, survey: Survey, busy: bool = False, achieved: float = 0.0) -> Peak | None:
+    def peak(self, survey: Survey, busy: bool, achieved: float) -> Peak | None:
         """None for a software adapter, whose peak would say nothing.
 
         One from a busy moment is measured again once the machine is calm, or a model has `achieved` more GFLOPS.

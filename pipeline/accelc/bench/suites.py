@@ -1,6 +1,6 @@
 """Ready-made sets of cases: a quick one, and the workloads that users quote."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 
@@ -10,19 +10,22 @@ from accelc.runtime.errors import InputError
 from accelc.spelling import did_you_mean
 from accelc.training.options import TrainingOptions
 
-# A step is run some fifty times for each competitor, and the CPU always competes.
+_GFLOPS_OF_A_CORE = 60
+# The CPU always competes, and takes each step some fifty times. That is worth waiting for where there is a GPU.
 _LONGEST_STEP_SECONDS = 2.0
-_LONGEST_CPU_STEP_SECONDS = 20.0
+_LONGEST_BESIDE_A_GPU_SECONDS = 20.0
+_HOLDERS = 3
+"""The framework and two engines; more take turns."""
 _FRACTIONS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 
 
 @dataclass(frozen=True)
 class Room:
-    """What a workload must fit in."""
+    """What a workload must fit in. Nothing here is timed, so that two runs on one machine can be compared."""
 
     memory: int
-    cpu_gflops: float
-    best_gflops: float
+    cores: int
+    has_gpu: bool
 
 
 @dataclass(frozen=True)
@@ -48,19 +51,19 @@ class Suite:
     def quotations(self) -> tuple[Quotation, ...]:
         return (*(item.quotation for item in self.workloads if item.quotation), *self.other_quotations)
 
-    def cases(self, matrix: Matrix, room: Callable[[], Room]) -> list[Case]:
+    def cases(self, matrix: Matrix, room: Room) -> list[Case]:
         workloads = [item for item in self.workloads if item.mode in (matrix.modes or (item.mode,))]
-        if self.workloads and not workloads:
+        if not workloads:
             raise InputError(f"This suite has nothing for --mode {matrix.modes[0]}.")
         return [case for workload in workloads for case in _cases(workload, matrix, room)]
 
 
-def _cases(workload: Workload, matrix: Matrix, room: Callable[[], Room]) -> Iterator[Case]:
+def _cases(workload: Workload, matrix: Matrix, room: Room) -> Iterator[Case]:
     """Weights are seeded, since they do not change the time, and a bench should need no download."""
     model, quotation, differences = workload.model, workload.quotation, []
     if model.startswith("keras-") and not all(map(find_spec, ("tensorflow", "keras", "tf2onnx"))):
         model, differences = model.removeprefix("keras-"), ["in PyTorch, since the tensorflow extra is not installed"]
-    for batch in matrix.options.batch or ([_fitting(workload, room())] if quotation else workload.batches):
+    for batch in matrix.options.batch or ([_fitting(workload, room)] if quotation else workload.batches):
         shapes = (f"{batch}x{workload.sample}",) if workload.sample else ()
         options = replace(matrix.options, batch=(), shapes=shapes, random_weights=True)
         resized = [f"batch {batch:,} in place of {workload.batches[0]:,}"] * (batch not in workload.batches)
@@ -73,11 +76,10 @@ def _cases(workload: Workload, matrix: Matrix, room: Callable[[], Room]) -> Iter
 
 def _fitting(workload: Workload, room: Room) -> int:
     """The published batch, or the largest round fraction of it that fits in memory and in a few minutes."""
-    holders = 5  # the framework, and an engine or two on each device
+    seconds = _LONGEST_BESIDE_A_GPU_SECONDS if room.has_gpu else _LONGEST_STEP_SECONDS
     most = min(
-        room.memory / (holders * workload.megabytes * 1e6),
-        room.best_gflops * _LONGEST_STEP_SECONDS / workload.gigaflops,
-        room.cpu_gflops * _LONGEST_CPU_STEP_SECONDS / workload.gigaflops,
+        room.memory / (_HOLDERS * workload.megabytes * 1e6),
+        room.cores * _GFLOPS_OF_A_CORE * seconds / workload.gigaflops,
     )
     sizes = [max(2, workload.batches[0] // fraction) for fraction in _FRACTIONS]
     return next((size for size in sizes if size <= most), sizes[-1])
@@ -119,7 +121,7 @@ CLASSIC = Suite(
         ),
         Workload(
             "wgan", "train", (64,), training=TrainingOptions("model", "rmsprop", 5e-5, clip=0.01),
-            gigaflops=0.1, megabytes=1,
+            gigaflops=0.064, megabytes=1,
             quotation=Quotation(
                 "WGAN training",
                 "torch-directml; no size was published, so here the critic's step at the paper's batch of 64",

@@ -78,7 +78,7 @@ def bench(
         file = stack.enter_context(result_file(out or default_path(request), chosen.quotations, again))
         run = Bench(targets or (), tuning, stack.enter_context(open_site(fleet, credentials)))
         rows = []
-        for case in [*cases, *chosen.cases(matrix, run.room)]:
+        for case in cases or chosen.cases(matrix, run.room()):
             rows += (race := run.run(case, file))
             if not as_json:
                 print_beside_progress(race_report(race, console().width))

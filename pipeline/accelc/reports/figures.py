@@ -152,7 +152,7 @@ def caveats(rows: Sequence[Row]) -> list[str]:
         if inputs:
             yield f"Inputs: {inputs}{'; ' * bool(labels)}{' and '.join(labels)}."
         if row.workload:
-            yield f"{row.workload}, " + (f"scaled: {row.scaled}." if row.scaled else "at its published size.")
+            yield f"{row.workload}, " + (f"scaled: {row.scaled}." if row.scaled else "at full size.")
         if row.software and row.status == "ok":
             yield f"{row.target} is a software adapter, which computes on the CPU: its times say nothing of a GPU."
         if row.busy:
