@@ -84,7 +84,7 @@ def test_what_cannot_be_lowered_is_named_and_left_valid(refused, words, reached)
     ("refused", "words"),
     [
         (case('y = ScatterND<reduction = "mean">(x, at, x)', 29, at=ints(0).reshape(1, 1)), "reduction 'mean'"),
-        (case("y = Gemm<transB = 1>(x, x)", 29), "Gemm takes only matrices"),
+        (case("y = Gemm(x, weight)", 29, weight=(6, 2)), "Gemm takes only matrices"),
     ],
 )
 def test_meanings_that_only_the_newest_opset_has_are_not_passed_down(refused, words):
