@@ -89,7 +89,6 @@ case(*_OF_POSITIVES)(lambda draw, name: Case([draw.positive()], _OF_POSITIVES[na
 case(*_WITH_ALPHA)(lambda draw, name: Case([draw.tensor()], lambda x: _WITH_ALPHA[name](x, 0.3), {"alpha": 0.3}))
 case(*_BINARY)(lambda draw, name: Case([x := draw.tensor(), draw.broadcasting(x)], _BINARY[name]))
 case("HardSigmoid")(lambda draw, _: Case([draw.tensor()], F.hardsigmoid, {"alpha": 1 / 6}))
-case("Clip")(lambda draw, _: Case([draw.tensor(), draw.pick(None, -9.0), 1.5], lambda x: x.clamp(max=1.5)))
 case("Cast")(lambda draw, _: Case([draw.tensor()], torch.clone, {"to": 1}))
 case("Flatten")(lambda draw, _: Case([draw.tensor(*draw.sizes(3))], lambda x: x.flatten(1)))
 case("Reshape")(lambda draw, _: Case([draw.tensor(), [1, -1]], lambda x: x.reshape(1, -1)))
@@ -227,6 +226,24 @@ def _(draw, _name):
     return Case([x, Data(indices)], lambda x: x.gather(axis, torch.tensor(indices)), {"axis": axis})
 
 
+@case("GatherND")
+def _(draw, _name):
+    x, skipped, depth = draw.tensor(*draw.sizes(4)), draw.pick(0, 1), draw.size(1, 3)
+    leading = [*x.shape[:skipped], *draw.sizes(draw.size(1, 2))]
+    columns = [draw.random.integers(-size, size, leading) for size in x.shape[skipped : skipped + depth]]
+    rows = [np.indices(leading)[0]] * skipped
+    picked = tuple(map(torch.tensor, rows + columns))
+    return Case([x, Data(np.stack(columns, -1))], lambda x: x[picked], {"batch_dims": skipped})
+
+
+@case("Clip")
+def _(draw, _name):
+    x = np.round(3 * draw.tensor(*draw.sizes(3)))  # some lie at the bounds
+    if draw.pick(True, False):
+        return Case([x, 0.0, 6.0], F.relu6)
+    return Case([x, low := draw.pick(None, -1.0), 2.0], lambda x: x.clamp(low, 2.0))
+
+
 @case("Conv")
 def _(draw, _name):
     rank, groups = draw.pick(1, 2, 2, 2), draw.pick(1, 1, 2, 3)
@@ -263,15 +280,17 @@ def _(draw, name):
     x = np.round(draw.tensor(2, 3, *draw.sizes(2, 5, 8)))  # with ties
     shared, other = {"kernel_shape": kernel, "strides": strides, "pads": pads * 2, "ceil_mode": ceil}, draw.pick(0, 1)
     if name == "MaxPool":
-        dilations = [1, 1 + other]
-        return Case([x], lambda x: F.max_pool2d(x, kernel, strides, pads, dilations, bool(ceil)), shared | {"dilations": dilations})  # fmt: skip
-    return Case([x], lambda x: F.avg_pool2d(x, kernel, strides, pads, bool(ceil), bool(other)), shared | {"count_include_pad": other})  # fmt: skip
+        shared["dilations"] = dilations = [1, 1 + other]
+        return Case([x], lambda x: F.max_pool2d(x, kernel, strides, pads, dilations, bool(ceil)), shared)
+    shared["count_include_pad"] = other
+    return Case([x], lambda x: F.avg_pool2d(x, kernel, strides, pads, bool(ceil), bool(other)), shared)
 
 
 @case("Resize")
 def _(draw, _name):
     mode, own, corners = draw.pick(
-        ("nearest", "nearest", None), ("linear", "bilinear", False), ("linear", "bilinear", True), ("cubic", "bicubic", False)
+        ("nearest", "nearest", None), ("linear", "bilinear", False),
+        ("linear", "bilinear", True), ("cubic", "bicubic", False)
     )  # fmt: skip
     placing = {None: "asymmetric", False: "half_pixel", True: "align_corners"}[corners]
     attributes = {"mode": mode, "nearest_mode": "floor", "coordinate_transformation_mode": placing}

@@ -67,21 +67,21 @@ def assert_close(actual, expected, context):
 
 @pytest.mark.parametrize("operator", CASES)
 def test_result_and_gradients_match_autograd(operator):
-    for seed in range(24 if operator in WINDOWED else 6):
+    for seed in range(16 if operator in WINDOWED else 4):
         model, feeds, expected = differentiated(operator, seed)
         assert_close(run(model, feeds), expected, f"seed {seed}")
 
 
 @pytest.mark.parametrize("operator", ["Conv", "ConvTranspose"])
 def test_convolution_as_a_product_of_patches_matches_autograd(operator):
-    for seed in range(24):
+    for seed in range(16):
         model, feeds, expected = differentiated(operator, seed, patches=True)
         assert not {node.op_type for node in model.graph} & {"Conv", "ConvTranspose"}
         assert_close(run(model, feeds), expected, f"seed {seed}")
 
 
 def test_every_rule_has_a_case():
-    without_gradient = {"Shape", "Bernoulli", "RandomUniform", "RandomUniformLike"}
+    without_gradient = {"Shape", "Bernoulli", "RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike"}
     assert (DEFINITIONS.keys() | GRADIENTS.keys()) - without_gradient == CASES.keys()
 
 

@@ -58,13 +58,15 @@ def train(
             )
         write = weights_writer(out, training)
         rows = open_data(data, trainer.inputs, training, model)
-        held_out = validate and open_data(validate, trainer.inputs, training, model, rows.classes)
+        held_out = open_data(validate, trainer.inputs, training, model, rows.classes) if validate else None
         course = Course(model.fingerprint, rows.fingerprint(), training.batch, seed if shuffle else None)
         fit = Fit(trainer, rows, held_out, course, checkpoint, every)
         (fit.resume if resume else fit.start)(lr)
         screen = console(stderr=as_json)
         where = f"{trainer.engine} on {trainer.target} ({trainer.device})"
         screen.print(f"Training {model.name} with {where}: {rows.rows:,} rows, in batches of {training.batch}.")
+        if resume:
+            screen.print(f"Going on after step {trainer.steps:,}.")
         try:
             with _stopping_between_steps() as must_stop:
                 for epoch in fit.run(epochs, must_stop):

@@ -16,7 +16,7 @@ def emit(outputs: Mapping[str, Tensor]) -> ir.Model:
     made: dict[object, tuple[ir.Value, ...]] = {}
 
     def write(tensor: Tensor) -> ir.Value:
-        inputs = [item and values[item] for item in tensor.inputs]
+        inputs = [values[item] if item else None for item in tensor.inputs]
         content = None if tensor.value is None else (tensor.dtype, tensor.shape, tensor.value.tobytes())
         key = (tensor.name, content, tensor.operator, repr(tensor.attributes), *inputs)
         if key not in made:

@@ -10,15 +10,21 @@ from pathlib import Path
 import numpy as np
 
 from accelc import progress
-from accelc.runtime.errors import AccelcWarning, InputError
+from accelc.runtime.errors import AccelcWarning, CheckError, InputError
 from accelc.runtime.records import from_json, to_json
 from accelc.runtime.training.checkpoints import read_notes
 from accelc.runtime.training.stepping import rows_in
-from accelc.runtime.training.trainer import Trainer
+from accelc.runtime.training.trainer import DIVERGED, Trainer
 from accelc.training.data import Data
 from accelc.training.metrics import held_out_metrics
 
 _SECONDS_BETWEEN_REPORTS = 2.0
+_DIFFERENCES = {
+    "model": "another model",
+    "data": "other data",
+    "batch": "another batch size",
+    "seed": "another --seed or --shuffle",
+}
 
 
 @dataclass(frozen=True)
@@ -62,15 +68,10 @@ class Fit:
         """A checkpoint is written after each epoch, and within one `every` so many seconds."""
         training = trainer.training
         self.record = Record(course)
-        self._trainer, self._data, self._held_out, self._checkpoint, self._every = (
-            trainer,
-            data,
-            held_out,
-            checkpoint,
-            every,
-        )
+        self._trainer, self._data, self._held_out = trainer, data, held_out
+        self._checkpoint, self._every = checkpoint, every
         self._rows = _usable_rows(data, training.batch, training.smallest_batch)
-        self._held_out_rows = held_out and _usable_rows(held_out, training.batch, training.smallest_evaluation)
+        self._held_out_rows = _usable_rows(held_out, training.batch, training.smallest_evaluation) if held_out else 0
         self._steps = math.ceil(self._rows / training.batch)
         self._saved_at = self._reported_at = time.monotonic()
 
@@ -88,12 +89,7 @@ class Fit:
                 f"There is no checkpoint {self._checkpoint} to resume.", "Give the same -o, or drop --resume."
             )
         wanted, self.record = self.record.course, _record_in(self._checkpoint)
-        for name, what in (
-            ("model", "another model"),
-            ("data", "other data"),
-            ("batch", "another batch size"),
-            ("seed", "another --seed or --shuffle"),
-        ):
+        for name, what in _DIFFERENCES.items():
             if getattr(self.record.course, name) != getattr(wanted, name):
                 raise InputError(f"{self._checkpoint} is from a run with {what}.", "Give the same, or drop --resume.")
         self._trainer.restore(self._checkpoint)
@@ -120,11 +116,9 @@ class Fit:
     def _train(self, epochs: int, must_stop: Callable[[], bool]) -> None:
         trainer, record, size = self._trainer, self.record, self._trainer.training.batch
         done, seed = len(record.epochs), record.course.seed
-        order = (
-            np.arange(self._data.rows)
-            if seed is None
-            else np.random.default_rng([seed, done]).permutation(self._data.rows)
-        )
+        order = np.arange(self._data.rows)
+        if seed is not None:
+            np.random.default_rng([seed, done]).shuffle(order)
         first, clock = trainer.steps - done * self._steps, time.monotonic()
         parts = (order[step * size : (step + 1) * size] for step in range(first, self._steps))
         for number, batch in enumerate(self._data.batches(parts), first + 1):
@@ -145,7 +139,7 @@ class Fit:
 
     def _end_epoch(self) -> Epoch:
         record, metrics = self.record, {}
-        if self._held_out and self._held_out_rows:
+        if self._held_out:
             metrics = held_out_metrics(self._trainer, self._held_out, self._held_out_rows)
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         record.epochs.append(Epoch(len(record.epochs) + 1, record.loss_sum / self._rows, record.seconds, finite))
@@ -153,6 +147,11 @@ class Fit:
         return record.epochs[-1]
 
     def _save(self) -> None:
+        """A step can spoil the weights although its own loss is finite. They must not replace good ones."""
+        weights, training = self._trainer.weights(), self._trainer.training
+        for name in (*training.trained, *training.statistics):
+            if not np.isfinite(weights[name]).all():
+                raise CheckError(f"After step {self._trainer.steps}, {name!r} is not finite.", DIVERGED)
         self._trainer.save(self._checkpoint, to_json(self.record))
         self._saved_at = time.monotonic()
 

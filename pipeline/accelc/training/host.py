@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, Protocol, cast
 
@@ -22,7 +22,7 @@ from accelc.runtime.training.batches import has_rows
 from accelc.runtime.training.check import check_evaluation, check_training
 from accelc.runtime.training.record import EVALUATION, Training
 from accelc.runtime.training.stepping import Stepper, only, rows_in
-from accelc.sources.base import SourceOptions
+from accelc.sources.base import Export, SourceOptions
 from accelc.sources.framework import FrameworkModel, model_errors
 from accelc.sources.host import Host
 from accelc.sources.layouts import BATCH, Layout
@@ -58,44 +58,27 @@ class TrainingHost(Host):
         self._references: dict[int, tuple[Reference, Arrays]] = {}
         self._timed: dict[int, Callable[[], object]] = {}
 
-    def export_step(self, index: int) -> StepExport:
+    def export_step(self, index: int, may_reuse: bool = True) -> StepExport:
         """Raises `CheckError` unless the step does what the framework's own does."""
-        inference = self.export(index, may_reuse=True).export
+        unchecked, framework = self.export(index, may_reuse), self._model.framework
+        inference, layout = unchecked.export, unchecked.layout
         gives_loss = any(not spec.shape and spec.dtype.kind == "f" for spec in inference.signature.outputs)
-        recipe = self._training.recipe(self._model.framework == "Keras", gives_loss)
+        recipe = self._training.recipe(framework == "Keras", gives_loss)
         inputs = [self._complete(sample.inputs) for sample in inference.samples]
-        network, batch = self._trainable.network(self._layouts[index], inputs[0]), rows_in(inputs[0])
-        step = build_step(network, recipe, batch)
-        needed = peak_bytes(step.model) + sum(_bytes(value) for value in step.model.graph.inputs)
-        require_memory(f"A training step on {self._layouts[index]}", needed, "Give a smaller shape or batch.")
-        forward = build_forward(
-            replace(network, model=inference.graph.load(), momenta={}), recipe, batch, step.criterion
-        )
-        training = _described(network, step, forward, batch)
-        used = {*training.step_inputs, *training.evaluation_inputs}
-        specs = (
-            *(spec for spec in self._layouts[index].specs if spec.name in used),
-            *filter(None, [step.criterion.labels]),
-        )
-        if not has_rows(specs, batch):
-            training = replace(training, smallest_batch=batch)
-        graphs = {EVALUATION: self._saved(forward)}
-        if any(node.op_type in ("Conv", "ConvTranspose") for node in step.model.graph):
-            graphs[PATCHES] = self._saved(build_step(network, recipe, batch, patches=True).model)
+        network = self._trainable.network(layout, inputs[0])
+        step = build_step(network, recipe, rows_in(inputs[0]))
         batches = [labelled(feeds, recipe, step.criterion, seed) for seed, feeds in enumerate(inputs)]
-        evaluations = tuple(
-            Sample(only(feeds, used), sample.outputs)
-            for feeds, sample in zip(batches, inference.samples[:2], strict=False)
-        )
-        export = StepExport(
-            self._saved(step.model), Signature(specs, inference.signature.outputs), (),
-            training, self._saved_weights(network.weights), graphs, evaluations, needed,
-        )  # fmt: skip
-        weights = {name: array for name, array in network.weights.items() if name not in network.aliases}
-        self._check_evaluation(export, weights)
-        unreached = tuple(name for name in network.unfrozen(recipe.freeze) if name not in step.trained)
-        reference = self._trainable.reference(network, Lesson(training, step.draws, unreached))
-        self._references[batch] = reference, weights
+        export = self._stored(layout, network, step, inference, batches)
+        training, weights = export.training, only(network.weights, network.weights.keys() - network.aliases.keys())
+        with on_cpu(export.graphs[EVALUATION]) as device:
+            verdict = check_evaluation(training, device, weights, export.evaluation_samples, self._options.tolerance)
+        if verdict.problem and unchecked.was_cached:  # the model depends on something that its fingerprint does not see
+            return self.export_step(index, may_reuse=False)
+        if verdict.problem:
+            hint = "Compiling without --train shows the first node that diverges."
+            raise CheckError(f"The export does not match {framework}: {verdict.problem}.", hint)
+        lesson = Lesson(training, step.draws, tuple(sorted({*network.unfrozen(recipe.freeze)} - {*step.trained})))
+        self._references[step.batch] = self._trainable.reference(network, lesson), weights
         # Generated batches come first, since the example's one row may have been repeated to fill its own.
         return self._with_samples(export, batches if self._options.inputs else batches[::-1])
 
@@ -107,10 +90,32 @@ class TrainingHost(Host):
                 self._timed[held] = reference.stepping(weights, batch)
             return time_calls(self._timed[held], calls)
 
+    def _stored(
+        self, layout: Layout, network: Network, step: Step, inference: Export, batches: Sequence[Arrays]
+    ) -> StepExport:
+        """As yet without its samples."""
+        needed = peak_bytes(step.model) + sum(map(_bytes, step.model.graph.inputs))
+        require_memory(f"A training step on {layout}", needed, "Give a smaller shape or batch.")
+        evaluating = replace(network, model=inference.graph.load(), momenta={})
+        forward = build_forward(evaluating, step.recipe, step.batch, step.criterion)
+        training = _described(network, step, forward)
+        used = {*training.step_inputs, *training.evaluation_inputs}
+        specs = tuple(spec for spec in (*layout.specs, step.criterion.labels) if spec and spec.name in used)
+        if not has_rows(specs, step.batch):
+            training = replace(training, smallest_batch=step.batch)
+        graphs = {EVALUATION: self._saved(forward)}
+        if any(node.op_type in ("Conv", "ConvTranspose") for node in step.model.graph):
+            graphs[PATCHES] = self._saved(build_step(network, step.recipe, step.batch, patches=True).model)
+        evaluations = (Sample(only(batches[index], used), inference.samples[index].outputs) for index in range(2))
+        return StepExport(
+            self._saved(step.model), Signature(specs, inference.signature.outputs), (),
+            training, self._saved_weights(network.weights), graphs, tuple(evaluations), needed,
+        )  # fmt: skip
+
     def _with_samples(self, export: StepExport, batches: Sequence[Arrays]) -> StepExport:
         """The second step has a short batch. If that alone fails, the artifact takes only full ones."""
         training = export.training
-        full = [batch for batch, _ in zip(cycle(batches), _RATES)]
+        full = list(islice(cycle(batches), len(_RATES)))
         if training.smallest_batch == training.batch:
             return self._checked(export, full)
         rows = max(training.smallest_batch, training.batch * 3 // 4)
@@ -137,17 +142,6 @@ class TrainingHost(Host):
                 "If the difference is only rounding, raise --tolerance.",
             )
         return replace(export, samples=samples)
-
-    def _check_evaluation(self, export: StepExport, weights: Arrays) -> None:
-        with on_cpu(export.graphs[EVALUATION]) as device:
-            verdict = check_evaluation(
-                export.training, device, weights, export.evaluation_samples, self._options.tolerance
-            )
-        if verdict.problem:
-            raise CheckError(
-                f"The export does not match {self._model.framework}: {verdict.problem}.",
-                "Compiling without --train shows the first node that diverges.",
-            )
 
     def _saved(self, model: ir.Model) -> Graph:
         return save_graph(model, self._cache.folder)
@@ -187,12 +181,12 @@ def _for_training(layout: Layout, options: SourceOptions) -> Layout:
     return layout
 
 
-def _described(network: Network, step: Step, forward: ir.Model, batch: int) -> Training:
+def _described(network: Network, step: Step, forward: ir.Model) -> Training:
     return Training(
         step.recipe,
         step.criterion,
-        batch,
-        min(step.fewest_rows, batch),
+        step.batch,
+        min(step.fewest_rows, step.batch),
         step_inputs=tuple(str(value.name) for value in step.model.graph.inputs),
         evaluation_inputs=tuple(str(value.name) for value in forward.graph.inputs),
         trained=step.trained,

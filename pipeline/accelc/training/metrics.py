@@ -33,7 +33,7 @@ def held_out_metrics(trainer: Trainer, data: Data, rows: int) -> dict[str, float
 def _hits(training: Training, output: Array, labels: Array) -> Array | None:
     criterion = training.criterion
     if criterion.class_axis is not None:
-        return np.asarray(output.argmax(criterion.class_axis).reshape(labels.shape) == labels)[labels != IGNORED_LABEL]
+        return np.extract(labels != IGNORED_LABEL, output.argmax(criterion.class_axis).reshape(labels.shape) == labels)
     if training.recipe.loss == "bce":
         return np.asarray((output.reshape(labels.shape) > 0.5 * criterion.probabilities) == (labels > 0.5))
     return None

@@ -50,7 +50,7 @@ def torch_on_gpu(survey: Survey, model: str | Path, options: SourceOptions, expo
     (interpreter,) = interpreters_for(f"torch-{provider}", "torch") or [THIS_PYTHON]
     with ExitStack() as undo:
         worker = undo.enter_context(Worker(interpreter, timeout=options.timeout))
-        there = worker.keep(open_device, provider, wanted and wanted.name, wanted.index if wanted else 0)
+        there = worker.keep(open_device, provider, *((wanted.name, wanted.index) if wanted else (None, 0)))
         with Worker(timeout=options.timeout) as tracer:
             traced = tracer.call(_trace, locate(model, options), options, export.samples[0].inputs, bool(training))
         cpu_nodes = there.call(methodcaller("load", traced, export.samples, training))

@@ -22,6 +22,7 @@ from accelc.training.tracing import trace
 class Step:
     model: ir.Model
     recipe: Recipe
+    batch: int
     criterion: Criterion
     trained: tuple[str, ...]
     updates: dict[str, int]
@@ -53,6 +54,7 @@ def build_step(network: Network, recipe: Recipe, batch: int, patches: bool = Fal
     return Step(
         emit({LOSS: reshape(loss, (1,)), **{NEXT + name: tensor for name, tensor in state.items()}}),
         recipe,
+        batch,
         criterion,
         tuple(names[weight] for weight in found),
         {name.removeprefix(WEIGHT): len(updates) for name, updates in scene.statistics.items()},

@@ -34,7 +34,7 @@ def trace(
         if value.const_value is not None:
             tensors[value] = weights.get(name) or constant(value.const_value.numpy(), value.const_value.dtype.numpy())
     for node in model.graph:
-        inputs = [value and tensors[value] for value in node.inputs]
+        inputs = [tensors[value] if value else None for value in node.inputs]
         call = Call(node.op_type, inputs, _attributes(node), scene, len(node.outputs))
         results = (
             [detached(call[0])] if node.domain else _results(call, DEFINITIONS if for_gradients else _ALWAYS_DEFINED)

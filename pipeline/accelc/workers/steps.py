@@ -61,7 +61,7 @@ class RemoteStep(RemoteRunner):
 
     def timer(self, feeds: Arrays) -> Callable[[int], list[float]]:
         self._steps.call(_Steps.hold, batch_of(feeds))
-        return partial(self._steps.call, _Steps.time)
+        return lambda calls: self._steps.call(_Steps.time, calls)
 
 
 class _Steps:

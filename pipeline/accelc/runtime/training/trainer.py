@@ -21,6 +21,8 @@ from .stepping import Stepper, filled, only, rows_in
 
 PathLike = str | os.PathLike[str]
 
+DIVERGED = "Lower the learning rate, and look for extreme values in the data."
+
 
 class Trainer:
     """Trains on one device, where the weights and the optimiser's state stay between steps. For one thread at a time.
@@ -95,7 +97,7 @@ class Trainer:
         if not math.isfinite(loss):
             raise CheckError(
                 f"The loss of step {self.steps + 1} is {loss}, which is not finite, so that step was not taken.",
-                "Lower the learning rate, and look for extreme values in the data.",
+                DIVERGED,
             )
         self.steps += 1
         self._evaluation_is_stale = True
@@ -160,7 +162,7 @@ class Trainer:
 
     def close(self) -> None:
         """Frees the device now rather than when the trainer is collected."""
-        for device in filter(None, [self._stepper and self._stepper.device, self._evaluation]):
+        for device in filter(None, [self._stepper.device if self._stepper else None, self._evaluation]):
             device.close()
         self._stepper = self._evaluation = None
 

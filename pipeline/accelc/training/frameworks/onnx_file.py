@@ -111,4 +111,4 @@ def _loss_at(
         WEIGHT + name: np.asarray(array + distance * slope[name]) if name in slope else array
         for name, array in weights.items()
     }
-    return float(forward.run(only({**feeds, **moved}, {value.name for value in model.graph.inputs}))[LOSS].item())
+    return float(forward.run(only({**feeds, **moved}, {str(value.name) for value in model.graph.inputs}))[LOSS].item())

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.jit._trace import TopLevelTracedModule
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
@@ -31,7 +32,7 @@ class TorchTraining:
         self.source = copy.copy(source)
         with model_errors("The model cannot be copied for training"):
             self.source.module = self._module = _copy_of(source.module)
-        if isinstance(self._module, torch.fx.GraphModule | torch.jit.TopLevelTracedModule):
+        if isinstance(self._module, torch.fx.GraphModule | TopLevelTracedModule):
             message = "This model's mode was settled when it was saved, so any batch norm and dropout stay in that."
             warnings.warn(message, AccelcWarning, 2)
         elif not self._module.training:  # or else parts that its author has put in eval mode stay so
@@ -50,7 +51,7 @@ class TorchTraining:
         try:
             for part in norms.values():
                 part.eval()  # it is exported as for inference, and `momenta` has it train
-            with torch.random.fork_rng(devices=[]), torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.random.fork_rng(devices=[]), torch.enable_grad():
                 conversion = export_module(module, self._marked_outputs, layout, example)
         finally:
             for part in norms.values():

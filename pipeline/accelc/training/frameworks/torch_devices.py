@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.jit._fuser import optimized_execution
 
 from accelc.measure.timing import time_calls
 from accelc.runtime.compare import check
@@ -92,7 +93,7 @@ def _moved(program: bytes, device: Any) -> Any:
 def _forward(
     module: Any, traced: Traced, state: dict[str, torch.Tensor], tensors: dict[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
-    with torch.jit.optimized_execution(False):  # operator by operator, as the model itself runs
+    with optimized_execution(False):  # operator by operator, as the model itself runs
         outputs = module(*(tensors[name] for name in traced.inputs), *state.values())
     return dict(zip(traced.outputs, outputs, strict=True))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit._fuser import optimized_execution
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -37,7 +38,7 @@ class TorchReference:
     def follow(self, weights: Arrays, steps: Steps) -> Observations:
         optimizer, losses = self._start(weights), []
         for number, (batch, lr) in enumerate(steps, 1):
-            with _GivenNoise(self._lesson.noise(number)), torch.jit.optimized_execution(False):
+            with _GivenNoise(self._lesson.noise(number)), optimized_execution(False):
                 loss = self._loss(batch)
             losses.append(self._update(optimizer, loss, lr))
             if number == 1:

@@ -6,11 +6,11 @@ from accelc.training.rules.base import Call, definition_of
 from accelc.training.symbols import Tensor, elementwise, reshape
 
 
-def one_hot(labels: Tensor, scores: Tensor, axis: int, ignored: int | None = None) -> Tensor:
+def one_hot(labels: Tensor, scores: Tensor, axis: int, ignored: int = -1) -> Tensor:
     """In the shape of `scores`. A label that names no class is all zeros."""
     classes = reshape(as_float(labels), (*scores.shape[:axis], 1, *scores.shape[axis + 1 :]))
     chosen = equal(classes, counting(scores.shape[axis], axis, scores.rank))
-    return chosen * (1 - equal(classes, ignored)) if ignored in range(scores.shape[axis]) else chosen
+    return chosen * (1 - equal(classes, ignored)) if 0 <= ignored < scores.shape[axis] else chosen
 
 
 def negative_likelihood(log_scores: Tensor, weights: Tensor, axis: int) -> Tensor:
@@ -22,7 +22,7 @@ def negative_likelihood(log_scores: Tensor, weights: Tensor, axis: int) -> Tenso
 def _likelihood_loss(call: Call) -> list[Tensor]:
     scores, labels = call[0], call[1]
     log_scores = log_softmax(scores, 1) if call.operator == "SoftmaxCrossEntropyLoss" else scores
-    weights = one_hot(labels, scores, 1, call.get("ignore_index"))
+    weights = one_hot(labels, scores, 1, call.get("ignore_index", -1))
     if call.optional(2):
         weights *= along(call[2], 1, scores.rank)
     reduction, axes = call.get("reduction", "mean"), range(scores.rank)

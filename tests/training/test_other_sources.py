@@ -1,0 +1,107 @@
+"""Steps of Keras models and of ONNX files."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from accelc.runtime.errors import CheckError
+from accelc.runtime.training.recipe import WEIGHT
+from accelc.sources.base import SourceOptions
+from accelc.sources.locating import locate
+from accelc.training.host import TrainingHost
+from accelc.training.options import TrainingOptions
+from accelc.training.rules import GRADIENTS
+from accelc.training.weights_files import weights_writer
+
+
+@pytest.fixture
+def keras():
+    module = pytest.importorskip("keras")
+    module.utils.set_random_seed(0)
+    return module
+
+
+def keras_dense(keras):
+    layers = keras.layers
+    hidden = layers.Dense(6, use_bias=False, kernel_regularizer="l2")
+    return keras.Sequential(
+        [keras.Input((5,), name="x"), hidden, layers.BatchNormalization(), layers.ELU(), layers.Dense(3, "softmax")]
+    )
+
+
+@pytest.mark.xdist_group("sources-tensorflow")
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("Adam", {}), ("SGD", {"momentum": 0.8}), ("RMSprop", {"momentum": 0.5, "weight_decay": 0.1})],
+)
+def test_ten_steps_follow_keras_and_the_weights_load_back(stepper_of, keras, tmp_path, kind, settings):
+    model, random = keras_dense(keras), np.random.default_rng(0)
+    stepper = stepper_of(model, options=SourceOptions(batch=(6,)), optimizer=kind, lr=0.02, **settings)
+    model.compile(
+        getattr(keras.optimizers, kind)(0.02, **settings), "sparse_categorical_crossentropy", run_eagerly=True
+    )
+    for number in range(1, 11):
+        rows = 6 - (number % 3 == 0)
+        x, labels = random.standard_normal((rows, 5), np.float32), random.integers(3, size=rows)
+        model.optimizer.learning_rate = lr = 0.02 / number
+        model.reset_metrics()
+        expected = float(model.train_on_batch(x, labels))
+        assert stepper.step({"x": x, "labels": labels}, number, lr) == pytest.approx(expected, rel=1e-4)
+    weights = stepper.read(WEIGHT, [variable.path for variable in model.weights])
+    weights_writer(tmp_path / "trained.weights.h5", stepper.training)(weights)
+    twin = keras_dense(keras)  # whose layers Keras names otherwise
+    twin.load_weights(tmp_path / "trained.weights.h5")
+    for ours, theirs in zip(twin.get_weights(), model.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.xdist_group("sources-tensorflow")
+def test_a_convolutional_keras_model_with_dropout_passes_its_check_and_is_left_as_it_was(stepper_of, keras):
+    layers = keras.layers
+    model = keras.Sequential([
+        keras.Input((9, 9, 2), name="x"), layers.Conv2D(4, 3, 2, "same"), layers.BatchNormalization(), layers.ReLU(),
+        layers.SpatialDropout2D(0.2), layers.MaxPooling2D(), layers.DepthwiseConv2D(2, padding="same", trainable=False),
+        layers.Conv2DTranspose(3, 3, 2, "same", activation="gelu"), layers.UpSampling2D(), layers.Dropout(0.3),
+        layers.GlobalAveragePooling2D(), layers.Dense(1, "sigmoid"),
+    ])  # fmt: skip
+    before = model.get_weights()
+    training = stepper_of(model, options=SourceOptions(batch=(4,)), loss="bce", optimizer="adamw").training
+    assert set(training.trained) == {variable.path for variable in model.trainable_weights}
+    assert (len(training.statistics), training.smallest_batch) == (2, 1)
+    assert "step/seed" in training.step_inputs
+    assert all(map(np.array_equal, model.get_weights(), before))
+
+
+def save_onnx(path):
+    random = np.random.default_rng(0)
+    weights = {"w": random.standard_normal((5, 3), np.float32), "b": random.standard_normal(3, np.float32)}
+    graph = helper.make_graph(
+        [helper.make_node("Gemm", ["x", "w", "b"], ["h"]), helper.make_node("Tanh", ["h"], ["y"])],
+        "net",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["rows", 5])],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["rows", 3])],
+        [numpy_helper.from_array(array, name) for name, array in weights.items()],
+    )
+    onnx.save(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)]), path)
+    return weights
+
+
+def test_an_onnx_file_descends_as_worked_out_by_hand(stepper_of, tmp_path):
+    (w, b), random = save_onnx(tmp_path / "net.onnx").values(), np.random.default_rng(1)
+    stepper = stepper_of(tmp_path / "net.onnx", loss="mse", optimizer="sgd")
+    for number, rows in enumerate([32, 7, 32], 1):
+        x, labels = (random.standard_normal((rows, size), np.float32) for size in (5, 3))
+        y = np.tanh(x @ w + b)
+        assert stepper.step({"x": x, "labels": labels}, number, 0.5) == pytest.approx(np.mean((y - labels) ** 2), 1e-5)
+        slope = 2 * (y - labels) * (1 - y * y) / y.size
+        w, b = w - 0.5 * x.T @ slope, b - 0.5 * slope.sum(0)
+    np.testing.assert_allclose(stepper.read(WEIGHT, ["w"])["w"], w, atol=1e-5)
+
+
+def test_an_onnx_files_own_operators_find_a_wrong_gradient_out(tmp_path, monkeypatch):
+    save_onnx(tmp_path / "net.onnx")
+    monkeypatch.setitem(GRADIENTS, "Tanh", lambda y, g: [g * (1 - y)])
+    host = TrainingHost(locate(tmp_path / "net.onnx", SourceOptions()), None, SourceOptions(), TrainingOptions())
+    with pytest.raises(CheckError, match="the file's own loss changes"):
+        host.export_step(0)

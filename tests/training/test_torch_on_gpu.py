@@ -1,0 +1,85 @@
+"""PyTorch's own step in a vendor's build. A stand-in for torch-directml computes on the CPU."""
+
+import sys
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from accelc.runtime.errors import CheckError, UnavailableError
+from accelc.sources.base import SourceOptions
+from accelc.sources.loading import LiveOrigin
+from accelc.targets.base import Survey
+from accelc.targets.registry import parse_target
+from accelc.training.frameworks import torch_devices
+from accelc.training.frameworks.pytorch import trace
+from accelc.training.on_gpu import torch_on_gpu
+from accelc.training.options import TrainingOptions
+from accelc.training.source import open_training
+
+pytestmark = pytest.mark.xdist_group("training")
+
+FALLBACK = "The operator 'aten::lerp.Scalar_out' is not currently supported on the DML backend and will fall back"
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm, self.offsets = nn.Linear(5, 3), nn.BatchNorm1d(3), torch.ones(3)
+
+    def forward(self, x):
+        return self.norm(self.layer(x)) + torch.arange(3, device=x.device) + self.offsets
+
+
+@pytest.fixture(scope="module")
+def subject():
+    model, x = Net().eval(), torch.randn(4, 5)
+    (export,) = open_training(model, x, SourceOptions(), TrainingOptions()).exports
+    return LiveOrigin(model).load(x, SourceOptions()), export
+
+
+@pytest.fixture
+def directml_stand_in(monkeypatch):
+    module = SimpleNamespace(
+        device_count=lambda: 2, device_name=["Intel\0", "Radeon\0"].__getitem__, device=lambda _: "cpu"
+    )
+    monkeypatch.setitem(sys.modules, "torch_directml", module)
+    monkeypatch.setattr(torch_devices, "package_version", lambda _: "1")
+    return torch_devices.OnDevice("directml", "Radeon", 0)
+
+
+def test_a_step_is_checked_and_timed_and_its_fallbacks_are_reported(subject, directml_stand_in, monkeypatch):
+    (model, export), step = subject, torch.optim.Adam.step
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: warnings.warn(FALLBACK, stacklevel=1) or step(self))
+    traced = trace(model, export.samples[0].inputs, training=True)
+    assert directml_stand_in.describe()[0] == "Radeon"
+    assert directml_stand_in.load(traced, export.samples, export.training) == {"aten::lerp.Scalar_out": 1}
+    assert len(directml_stand_in.time(3)) == 3
+    traced.state["norm.bias"][0] += 1
+    with pytest.raises(CheckError, match="Wrong result"):
+        directml_stand_in.load(traced, export.samples, export.training)
+
+
+def test_inference_is_checked_too(subject, directml_stand_in):
+    model, export = subject
+    traced = trace(model, export.samples[0].inputs, training=False)
+    assert directml_stand_in.load(traced, export.evaluation_samples, None) == {}
+    traced.state["norm.running_mean"] += 1
+    with pytest.raises(CheckError, match="Wrong result"):
+        directml_stand_in.load(traced, export.evaluation_samples, None)
+
+
+def test_tensors_that_the_model_makes_move_with_it(subject):
+    model, export = subject
+    traced = trace(model, export.samples[0].inputs, training=True)
+    arguments = [torch.tensor(array).to("meta") for array in (export.samples[0].inputs["x"], *traced.state.values())]
+    with torch.jit.optimized_execution(False):
+        assert torch_devices._moved(traced.program, torch.device("meta"))(*arguments)[0].device.type == "meta"
+
+
+@pytest.mark.skipif(bool(torch.version.hip), reason="this PyTorch is built for ROCm")
+def test_without_the_vendors_build_it_says_how_to_get_one(subject):
+    with pytest.raises(UnavailableError, match="accelc setup torch-rocm"):
+        torch_on_gpu(Survey(parse_target("rocm")[0], (), ()), "mlp", SourceOptions(), subject[1])
