@@ -80,16 +80,13 @@ def test_what_cannot_be_lowered_is_named_and_left_valid(refused, words, reached)
     refused.assert_right(on_cpu(ir.to_proto(model), feeds), feeds)
 
 
-@pytest.mark.parametrize(
-    ("refused", "words"),
-    [
-        (case('y = ScatterND<reduction = "mean">(x, at, x)', 29, at=ints(0).reshape(1, 1)), "reduction 'mean'"),
-        (case("y = Gemm(x, weight)", 29, weight=(6, 2)), "Gemm takes only matrices"),
-    ],
-)
-def test_meanings_that_only_the_newest_opset_has_are_not_passed_down(refused, words):
-    with pytest.raises(EngineError, match=words):
-        lower_opset(refused.model(), 20)
+def test_meanings_that_only_the_newest_opset_has_are_spelled_out_or_refused():
+    batched = case("y = Gemm(x, weight)", 29, weight=np.eye(6, dtype=np.float32) * 2)
+    model = batched.model()
+    lower_opset(model, 20)
+    np.testing.assert_allclose(on_cpu(ir.to_proto(model), batched.feeds())["y"], 2 * batched.feeds()["x"])
+    with pytest.raises(EngineError, match="reduction 'mean'"):
+        lower_opset(case('y = ScatterND<reduction = "mean">(x, at, x)', 29, at=ints(0).reshape(1, 1)).model(), 20)
 
 
 def test_an_opset_from_the_future_is_refused_with_both_versions():
