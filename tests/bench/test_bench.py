@@ -3,23 +3,28 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from typer.testing import CliRunner
 
+from accelc import AccelcWarning
 from accelc.bench import racing, running, stands, suites
 from accelc.bench.cases import Matrix
 from accelc.bench.published import published_gflops
+from accelc.bench.results import Row, read_results
+from accelc.bench.saving import ResultFile
 from accelc.cli import app
 from accelc.measure import peak, resources
+from accelc.measure.machine import this_machine
 from accelc.runtime.devices import cpu_device
 from accelc.sites import Site
 from accelc.sources.base import SourceOptions
+from accelc.sources.builtins import find_builtin
 from accelc.targets.base import Backend, Survey
 from accelc.targets.cpu import CPU
 from accelc.training import on_gpu
@@ -161,16 +166,30 @@ def test_an_interrupted_run_resumes_and_a_changed_model_is_measured_anew(monkeyp
 @pytest.mark.usefixtures("only_ort")
 def test_a_busy_machine_earns_a_warning(dense_artifact, monkeypatch):
     monkeypatch.setattr(racing, "busy_processors", resources.busy_processors)
-    spin = [sys.executable, "-S", "-c", "while True: pass"]
-    hogs = [subprocess.Popen(spin) for _ in range(1 + (os.cpu_count() or 1) // 6)]
-    try:
-        done = invoke(dense_artifact, "--json")
-    finally:
-        for hog in hogs:
-            hog.kill()
-            hog.wait()
-    assert "This machine is busy" in done.stderr
-    assert json.loads(done.stdout)["results"][1]["busy"]
+    monkeypatch.setattr(resources, "_SPINNING_SECONDS", 0)
+    for percent, busy in ((2, False), (70, True)):
+        monkeypatch.setattr(psutil, "cpu_percent", lambda *_, load=percent, **__: [load] * os.cpu_count())
+        done = invoke(dense_artifact, "--json", "-o", f"{percent}.json")
+        assert ("This machine is busy" in done.stderr, json.loads(done.stdout)["results"][1]["busy"]) == (busy, busy)
+
+
+def test_namesakes_go_by_what_was_typed(dense_artifact):
+    matrix = Matrix((), (), SourceOptions(), TrainingOptions())
+    cases = matrix.cases([str(save_dense("dense.onnx")), "artifact", "mlp", "mlp"])
+    assert [case.name for case in cases] == ["dense.onnx", "artifact", "mlp"]
+
+
+def test_a_later_command_replaces_only_the_rows_that_it_measures_again():
+    def rows_on(setup, *targets):
+        row = Row("ort", "cpu", "failed", model="m", mode="infer", batch=1, target="", precision="fp32", machine=here)
+        return [replace(row, target=target, shapes={"x": (1,)}, setup=setup) for target in targets]
+
+    here, file = this_machine(), ResultFile(Path("results.json"), (), again=False)
+    file.add(rows_on("first", "cpu", "dml"))
+    with pytest.warns(AccelcWarning, match="kept as results.old1.json"):
+        file.add(rows_on("second", "cpu", "rocm"))
+    assert list(read_results(file.path).results) == [*rows_on("first", "dml"), *rows_on("second", "cpu", "rocm")]
+    assert [len(file.finished_rows("", here, setup)) for setup in ("first", "second")] == [0, 2]
 
 
 @pytest.mark.parametrize(
@@ -192,6 +211,13 @@ def test_bad_input_is_refused_before_any_work(dense_artifact, arguments, words):
     done = invoke(*arguments.split())
     assert (done.exit_code, words in done.stderr, "Loading" in done.stderr) == (2, True, False)
     assert Path("notes.json").read_text() == '{"mine": 1}'
+
+
+def test_without_arguments_the_suite_has_inference_and_training_and_needs_no_download():
+    matrix = Matrix((), (), SourceOptions(), TrainingOptions())
+    cases = suites.suite_for(None, (), matrix).cases(matrix, suites.Room(1 << 30, 2, False))
+    assert {case.mode for case in cases} == {"infer", "train"}
+    assert all(find_builtin(case.model) and case.options.random_weights for case in cases)
 
 
 def test_the_classic_suite_keeps_its_published_sizes_where_they_fit_and_says_where_not():

@@ -49,6 +49,10 @@ def test_a_product_whose_size_depends_on_the_data_has_no_count(tmp_path):
     assert work_of("(float[4,3] a, bool[4] keep, float[3,5] b) => (float[] y)", body, tmp_path) is None
 
 
+def test_a_vendor_s_operator_has_no_count(tmp_path):
+    assert work_of("(float[4,3] a) => (float[4,3] y)", "y = com.microsoft.FusedMatMul(a, a)", tmp_path) is None
+
+
 @pytest.mark.parametrize("target", ["cpu", "webgpu"])
 def test_the_peak_is_measured_on_the_device(target, monkeypatch):
     if target == "webgpu":

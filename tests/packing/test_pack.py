@@ -18,6 +18,8 @@ from packaging.requirements import Requirement
 
 import accelc
 from accelc.artifact import wheels
+from accelc.runtime import standalone
+from accelc.targets.registry import TARGETS
 from target_options import installed
 from toolkit import assert_dense, dense, rows, save_dense
 
@@ -152,6 +154,10 @@ def test_builds_that_would_overwrite_each_other_become_extras():
 )
 def test_any_model_gets_a_name_that_can_be_imported(model, name):
     assert wheels._default_name(model) == name
+
+
+def test_a_pack_knows_the_targets_by_the_same_names():
+    assert {alias: target.name for target in TARGETS for alias in target.aliases} == standalone.ALIASES
 
 
 def test_every_command_takes_the_zip(invoke, dense_artifact):

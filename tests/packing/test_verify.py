@@ -138,3 +138,15 @@ def test_a_driver_that_crashes_is_a_failure_with_its_cause(invoke, dense_artifac
     edit_manifest(dense_artifact, lambda manifest: manifest["variants"][0].update(settings={"fault": "segfault"}))
     done = invoke("verify", dense_artifact)
     assert (done.exit_code, "The worker died" in done.stdout) == (1, True)
+
+
+def test_tuned_settings_that_do_not_load_fail_though_load_would_fall_back(invoke, dense_artifact):
+    edit_manifest(dense_artifact, lambda manifest: manifest["variants"][0].update(settings={"threads": "all"}))
+    done = invoke("verify", dense_artifact)
+    assert (done.exit_code, "'threads'" in done.stdout) == (1, True)
+
+
+def test_tune_does_not_drop_a_user_s_files_from_a_zip(invoke, dense_artifact):
+    before = write_zip(members_of(dense_artifact) | {"LICENCE": b"mine"}).read_bytes()
+    done = invoke("tune", "net.zip")
+    assert (done.exit_code, "LICENCE" in done.stderr, Path("net.zip").read_bytes()) == (2, True, before)

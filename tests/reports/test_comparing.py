@@ -28,7 +28,6 @@ def compare(invoke, save):
         (10, stopped("failed"), 1, "broken"),
         (10, stopped("wrong"), 1, "broken"),
         (10, stopped("unavailable", device=None), 1, "broken"),
-        (10, stopped("failed", engine="other", shapes={}), 1, "broken"),
     ],
 )
 def test_only_a_move_beyond_noise_counts(compare, race, gpu_ms, changes, status, verdict):
@@ -38,6 +37,21 @@ def test_only_a_move_beyond_noise_counts(compare, race, gpu_ms, changes, status,
 def test_rows_that_come_go_or_recover_are_no_regression(compare, race):
     old, new = [*race(1, 20, 10, **stopped("failed")), *race(2, 20, 10)], [*race(1, 20, 10), *race(4, 20, 10)]
     assert compare(old, new) == (0, ["same", "mended", "added", "added", "removed", "removed"])
+
+
+def test_a_model_that_no_longer_opens_is_broken(compare, race):
+    unopened = [replace(row, batch=0, shapes={}, engine="other", **stopped("failed")) for row in race(1, 20, 10)]
+    assert compare(race(1, 20, 10), unopened) == (1, ["broken", "broken"])
+
+
+@pytest.mark.parametrize(("every_device", "status", "verdict"), [(True, 1, "broken"), (False, 0, "removed")])
+def test_a_gpu_that_has_vanished_is_broken_unless_it_was_left_out(invoke, race, save, every_device, status, verdict):
+    new = save("new.json", [replace(race(1, 20, 10)[0], every_device=every_device)], finished=False)
+    done = invoke("compare", save("old.json", race(1, 20, 10)), new)
+    words = " ".join(done.stdout.split())
+    assert (done.exit_code, f"1 {verdict}" in words) == (status, True)
+    assert "dml device Radeon none" in words
+    assert "not finished" in words
 
 
 def test_the_threshold_can_be_moved(compare, race):

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from accelc import progress
 from accelc.artifact.contents import Content, keeping_only
-from accelc.artifact.unpacking import artifact_folder
+from accelc.artifact.unpacking import artifact_folder, other_files
 from accelc.artifact.wheels import Wheel, wheel_of
 from accelc.files import atomic_write
 from accelc.runtime.errors import InputError
@@ -60,8 +60,11 @@ def editing(artifact: str | os.PathLike[str]) -> Iterator[Path]:
     if path.suffix.lower() == ".whl":
         raise InputError(f"{path} is a wheel, which cannot be changed.", f"Make a zip of it: accelc pack {path}")
     with artifact_folder(path) as shared, TemporaryDirectory(prefix="accelc-") as own:
+        before = read_manifest(shared)
+        if others := other_files(path, before):
+            problem = f"{path} also holds {others[0]}, which packing it again would lose."
+            raise InputError(problem, "Unpack it, and tune the folder.")
         folder = Path(shutil.copytree(shared, own, dirs_exist_ok=True))
-        before = read_manifest(folder)
         try:
             yield folder
         finally:

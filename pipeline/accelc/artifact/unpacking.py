@@ -65,6 +65,15 @@ def manifest_of(path: str | os.PathLike[str]) -> Manifest:
         return read_manifest(folder)
 
 
+def other_files(path: Path, manifest: Manifest) -> list[str]:
+    """What an archive holds beside its artifact."""
+    with _damage_in(path), zipfile.ZipFile(path) as archive:
+        members = _members(archive)
+    root = (_manifest_among(members) or "").removesuffix(MANIFEST)
+    own = {root + name for name in (MANIFEST, *manifest.files)}
+    return [name for name in members if name not in own and not name.endswith(("/", ".pyc"))]
+
+
 def _unpack(path: Path, folder: Path) -> None:
     """Writes only what the manifest lists, and no more of each file than it allows. Checksums are the reader's job."""
     with _damage_in(path), zipfile.ZipFile(path) as archive:

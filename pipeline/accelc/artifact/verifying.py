@@ -4,14 +4,16 @@ import math
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from accelc import progress
 from accelc.artifact.contents import checked_contents
 from accelc.artifact.unpacking import artifact_folder
 from accelc.loading import WorkerHost
-from accelc.runtime.errors import AccelcError, CheckError, InputError, UnavailableError
+from accelc.runtime.errors import AccelcError, CheckError, EngineError, InputError, UnavailableError
 from accelc.runtime.loading import Host, Opener
 from accelc.runtime.manifest import Status, Variant, read_manifest
+from accelc.runtime.runner import Plan
 from accelc.runtime.training.loading import StepOpener
 from accelc.workers.environments import interpreters_for
 from accelc.workers.interpreter import THIS_PYTHON
@@ -39,13 +41,29 @@ class Verification:
     variants: list[Replay]
 
 
+class _LoadingError(Exception):
+    """No `AccelcError`, or the opener would go on to another way, as `load` does, and hide it."""
+
+
+class _WatchedOpener(Opener):
+    def start(self, host: Host, plan: Plan) -> Any:
+        try:
+            return super().start(host, plan)
+        except EngineError as error:
+            raise _LoadingError from error
+
+
+class _WatchedStepOpener(_WatchedOpener, StepOpener):
+    pass
+
+
 def verify(path: Path) -> Verification:
     """Raises `InputError`, and runs nothing, if a file is not as it was written."""
     with artifact_folder(path) as folder:
         manifest = read_manifest(folder)
         progress.step("Checking the files")
         checked_contents(folder, manifest)
-        opener = (StepOpener if manifest.trains else Opener)(folder.absolute(), manifest, _workers)
+        opener = (_WatchedStepOpener if manifest.trains else _WatchedOpener)(folder.absolute(), manifest, _workers)
         return Verification(len(manifest.files), [_replay(opener, variant) for variant in manifest.variants])
 
 
@@ -69,7 +87,7 @@ def _replay(opener: Opener, variant: Variant) -> Replay:
             verdict = opener.verdict(opened.runner, variant)
     except InputError:
         raise
-    except AccelcError as error:
+    except (AccelcError, _LoadingError) as error:
         cause = error.__cause__ if isinstance(error.__cause__, AccelcError) else error
         return replace(replay, status=_status(cause), reason=" ".join(str(cause).splitlines()))
     size = verdict.error if math.isfinite(verdict.error) else None
@@ -78,7 +96,7 @@ def _replay(opener: Opener, variant: Variant) -> Replay:
     return replace(replay, error=size)
 
 
-def _status(error: AccelcError) -> Status:
+def _status(error: Exception) -> Status:
     return (
         "wrong" if isinstance(error, CheckError) else "unavailable" if isinstance(error, UnavailableError) else "failed"
     )

@@ -1,12 +1,14 @@
 """What a bench is asked to time: one case for each model, mode and batch size."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from accelc.artifact.unpacking import artifact_folder, is_artifact
 from accelc.bench.results import MODES
+from accelc.files import short_hash
 from accelc.precision.request import PrecisionRequest
 from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.runtime.manifest import Manifest, read_manifest, verify_files
@@ -47,6 +49,14 @@ class Case:
     workload: str | None = None
     scaled: str | None = None
 
+    @property
+    def identity(self) -> str:
+        """Of what is computed, whoever competes for it."""
+        index = self.stored.index if self.stored else None
+        return short_hash(
+            repr((self.model, index, self.mode, self.batch, self.training, replace(self.options, timeout=0)))
+        )
+
     def files(self) -> list[Path]:
         """Those that it is read from, as far as can be told without loading it."""
         names = (self.model, self.model.rpartition(":")[0])  # as in file.py:name
@@ -70,8 +80,13 @@ class Matrix:
         if "train" not in self.modes and self.training != TrainingOptions():
             raise InputError("The options of a training step are for use with --mode train.")
 
-    def cases(self, model: str) -> list[Case]:
-        """Refuses an unknown model at once, and not when its turn comes."""
+    def cases(self, models: Sequence[str]) -> list[Case]:
+        """Refuses an unknown model at once, and not when its turn comes. Namesakes go by what the user typed."""
+        cases = [case for model in dict.fromkeys(models) for case in self._of(model)]
+        names = Counter(name for name, _ in {(case.name, case.model) for case in cases})
+        return [replace(case, name=case.model) if names[case.name] > 1 else case for case in cases]
+
+    def _of(self, model: str) -> list[Case]:
         if is_artifact(Path(model)):
             with artifact_folder(model) as folder:
                 return list(self._of_artifact(model, folder, read_manifest(folder)))

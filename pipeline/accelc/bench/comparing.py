@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from accelc.bench.results import Results, Row
@@ -44,6 +44,8 @@ class Move:
 class Comparison:
     changes: list[Change]
     moves: list[Move]
+    finished: bool
+    """Whether the new run was."""
 
     @property
     def pairs(self) -> list[Move]:
@@ -58,7 +60,8 @@ def compare(old: Results, new: Results, threshold: float) -> Comparison:
     moves += [Move("added", None, row) for row in added] + [Move("removed", row, None) for row in removed]
     facts = [("accelc", old.accelc_version, new.accelc_version), *_machine_facts(old, new)]
     facts += [fact for before, after in pairs for fact in (*_machine_facts(before, after), *_facts(before, after))]
-    return Comparison([Change(*fact) for fact in dict.fromkeys(facts) if fact[1] != fact[2]], moves)
+    facts += _device_facts(old.results, new.results)
+    return Comparison([Change(*fact) for fact in dict.fromkeys(facts) if fact[1] != fact[2]], moves, new.finished)
 
 
 def _paired(old: Sequence[Row], new: Sequence[Row]) -> tuple[list[tuple[Row, Row]], list[Row], list[Row]]:
@@ -75,19 +78,29 @@ def _paired(old: Sequence[Row], new: Sequence[Row]) -> tuple[list[tuple[Row, Row
                 partners[number] = found
                 waiting.remove(found)
     pairs = [(partners[number], row) for number, row in enumerate(new) if number in partners]
-    # A model that could not be opened has one row for a whole target, which answers for each engine that it had.
-    unopened = {_place(row): row for row in new if row.status != "ok" and not row.shapes}
-    pairs += [(row, unopened[_place(row)]) for row in waiting if _place(row) in unopened]
-    removed = [row for row in waiting if _place(row) not in unopened]
+    stand_ins = [(row, _stand_in(row, new)) for row in waiting]
+    pairs += [(row, found) for row, found in stand_ins if found]
+    removed = [row for row, found in stand_ins if not found]
     return pairs, removed, [row for row in new if all(row is not after for _, after in pairs)]
 
 
-def _place(row: Row) -> Hashable:
-    return row.model, row.mode, row.batch, row.target
+def _stand_in(before: Row, new: Sequence[Row]) -> Row | None:
+    """What answers for a row that is gone through no choice of the user's."""
+    alike = [
+        row for row in new if (row.model, row.mode) == (before.model, before.mode) and row.batch in (0, before.batch)
+    ]
+    on_target = [row for row in alike if row.target == before.target]
+    if unopened := [row for row in on_target if row.status != "ok" and not row.shapes]:
+        return unopened[0]
+    looked = next((row for row in alike if row.every_device and row.machine.id == before.machine.id), None)
+    if looked is None or on_target or before.software or before.status != "ok":
+        return None
+    reason = "Its device was not found. `accelc doctor` says why."
+    return replace(before, status="unavailable", reason=reason, median_ms=None, device=None, machine=looked.machine)
 
 
 def _identity(row: Row) -> Hashable:
-    return _place(row), row.recipe, row.sample_shapes, row.precision, row.engine, row.provider, row.role
+    return row.job, row.batch, row.sample_shapes, row.target, row.precision, row.engine, row.provider, row.role
 
 
 def _race(row: Row) -> Hashable:
@@ -123,9 +136,15 @@ def _machine_facts(old: Results | Row, new: Results | Row) -> Iterator[Fact]:
         yield what, str(getattr(old.machine, name)), str(getattr(new.machine, name))
 
 
+def _device_facts(old: Sequence[Row], new: Sequence[Row]) -> Iterator[Fact]:
+    def devices(rows: Sequence[Row], target: str) -> str | None:
+        return ", ".join(sorted({row.device for row in rows if row.target == target and row.device})) or None
+
+    for target in dict.fromkeys(row.target for row in (*old, *new) if row.target != "cpu"):
+        yield f"{target} device", devices(old, target), devices(new, target)
+
+
 def _facts(before: Row, after: Row) -> Iterator[Fact]:
-    if before.target != "cpu":
-        yield f"{after.target} device", before.device, after.device
     if before.device and after.device:
         yield f"{after.target} driver", before.driver, after.driver
     if before.versions and after.versions:
@@ -150,4 +169,5 @@ def comparison_document(comparison: Comparison) -> dict[str, Any]:
         for move in comparison.moves
     ]
     regressions = sum(move.is_regression for move in comparison.moves)
-    return {"changes": [asdict(change) for change in comparison.changes], "rows": rows, "regressions": regressions}
+    changes = [asdict(change) for change in comparison.changes]
+    return {"changes": changes, "rows": rows, "regressions": regressions, "finished": comparison.finished}

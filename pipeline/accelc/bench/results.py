@@ -30,6 +30,7 @@ class Row(Outcome):
     model: str
     mode: str
     batch: int
+    """Zero for the model's own, where the model could not be opened."""
     target: str
     precision: str
     machine: Machine
@@ -47,6 +48,8 @@ class Row(Outcome):
     software: bool = False
     busy: bool = False
     """Whether other programs were using the processor."""
+    every_device: bool = False
+    """Whether its race took every real device that was found, so that a device without a row was not."""
     driver: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
     date: str = ""

@@ -58,10 +58,6 @@ class Bench:
         gpus = [backend.device for survey in surveys if survey.target.name != "cpu" for backend in survey.backends]
         return Room(memory_bytes(), this_machine().cores, any(not device.software for device in gpus))
 
-    def _identity(self, case: Case) -> str:
-        chosen = self._targets, self._options.engine, self._options.provider
-        return short_hash(repr((replace(case, stored=None), case.stored and case.stored.index, chosen)))
-
     def run(self, case: Case, file: ResultFile) -> list[Row]:
         """The source framework's row comes first."""
         stands = [self._home, *(stand for stand in self._stands.values() if stand is not self._home)]
@@ -108,7 +104,7 @@ class Bench:
         model, surveys = subject.model, self._surveys(subject.case, stand)
         field = [competitors.framework_on_cpu(subject)] if stand.is_here else []
         blank = replace(
-            blank, model=model.name, batch=subject.batch, shapes=subject.shapes, recipe=subject.recipe, date=now(),
+            blank, batch=subject.batch, shapes=subject.shapes, recipe=subject.recipe, date=now(),
             random_weights=model.random_weights, generated_inputs=model.generated_inputs,
         )  # fmt: skip
         with arena_for(subject.export, subject.tolerance, self._options.trial_timeout) as arena, ExitStack() as stack:
@@ -127,18 +123,22 @@ class Bench:
     def _blank(self, case: Case, stand: Stand) -> Row:
         devices = [backend.device for survey in self._surveys(case, stand) for backend in survey.backends]
         files = [_stamp(path) for path in (*case.files(), *([] if case.stored else [self._options.logs]))]
-        setup = short_hash(repr((__version__, stand.machine, devices, files, self._options, _framework_versions())))
+        asked = self._targets, self._options, case.precisions
+        setup = short_hash(repr((__version__, stand.machine, devices, files, asked, _framework_versions())))
         return Row(
             "", "", "failed", model=case.name, mode=case.mode, batch=case.batch or 0, target="cpu", precision="fp32",
             machine=stand.machine, workload=case.workload, scaled=case.scaled, date=now(),
-            case=self._identity(case), setup=setup,
+            case=case.identity, setup=setup,
+            every_device=not (self._named(case) or self._options.engine or self._options.provider),
         )  # fmt: skip
 
     def _unopened(self, case: Case, cause: AccelcError | MemoryError, stand: Stand, blank: Row) -> list[Row]:
         """Running out of memory is a finding. A model of the user's that never opens is their mistake."""
         error = cause if isinstance(cause, AccelcError) else InputError(f"Out of memory. {cause}")
-        is_finding = case.in_suite or case.model in self._opened or _OUT_OF_MEMORY.search(error.message)
-        if case.stored or (isinstance(error, InputError | UnavailableError) and not is_finding):
+        has_opened = case.in_suite or (case.model in self._opened and not case.stored)
+        if isinstance(error, InputError | UnavailableError) and not (
+            has_opened or _OUT_OF_MEMORY.search(error.message)
+        ):
             raise error
         outcome = outcomes.stopped("framework", "cpu", "source", error)
         row = replace(blank, **vars(outcome))

@@ -35,7 +35,7 @@ def result_file(path: Path, quotations: Sequence[Quotation], again: bool) -> Ite
 
 
 class ResultFile:
-    """Rows of other cases stay in it. Before any row is measured anew, the file as it was is set aside."""
+    """Before any row is measured anew, the file as it was is set aside."""
 
     def __init__(self, path: Path, quotations: Sequence[Quotation], again: bool) -> None:
         self.path = path
@@ -49,12 +49,13 @@ class ResultFile:
     def finished_rows(self, case: str, machine: Machine, setup: str) -> list[Row]:
         """A model that could not even be opened is tried again."""
         rows = [row for row in self._rows if (row.case, row.machine.id) == (case, machine.id)]
-        return rows if not self._again and all(row.setup == setup and row.shapes for row in rows) else []
+        if self._again or not rows or rows[-1].setup != setup or not rows[-1].shapes:
+            return []
+        return [row for row in rows if row.setup == setup]
 
     def add(self, rows: Sequence[Row]) -> None:
         with self._turn:
-            places = {(row.case, row.machine.id) for row in rows}
-            replaced = [row for row in self._rows if (row.case, row.machine.id) in places]
+            replaced = [old for old in self._rows if any(_replaces(new, old) for new in rows)]
             if any(row.shapes for row in replaced):
                 self._set_aside()
             self._rows = [*(row for row in self._rows if row not in replaced), *rows]
@@ -74,6 +75,19 @@ class ResultFile:
             self._is_set_aside = True
             message = f"Rows of {self.path} are measured anew. The file as it was is kept as {kept}."
             warnings.warn(message, AccelcWarning, stacklevel=2)
+
+
+def _replaces(new: Row, old: Row) -> bool:
+    """Rows of other targets and engines stay, so that one file can be filled by several commands."""
+    if (new.case, new.machine.id) != (old.case, old.machine.id):
+        return False
+    alike = (new.target, new.engine, new.provider, new.precision) == (
+        old.target,
+        old.engine,
+        old.provider,
+        old.precision,
+    )
+    return alike or new.every_device or not (new.shapes and old.shapes)
 
 
 def default_path(request: str) -> Path:

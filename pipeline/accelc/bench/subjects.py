@@ -16,6 +16,7 @@ from accelc.runtime.faults import engine_errors
 from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.tensors import Array, Arrays, Sample, Shape
 from accelc.sources.base import Export, Source, SourceOptions
+from accelc.sources.limits import require_room_for_inputs
 from accelc.targets.base import Survey
 from accelc.training.exports import StepExport
 from accelc.training.options import TrainingOptions
@@ -107,6 +108,8 @@ def _repeated(sample: Sample, rows: int) -> Sample:
     def resized(arrays: Arrays) -> dict[str, Array]:
         return {name: array.take(range(rows), axis=0, mode="wrap") for name, array in arrays.items()}
 
+    shapes = [(rows, *array.shape[1:]) for array in (*sample.inputs.values(), *sample.outputs.values())]
+    require_room_for_inputs(f"A batch of {rows}", shapes)
     return Sample(resized(sample.inputs), resized(sample.outputs))
 
 

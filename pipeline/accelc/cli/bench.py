@@ -73,7 +73,7 @@ def bench(
         precisions = choices("--precision", precision or (), (*PRECISIONS, "auto"))
         matrix = Matrix(choices("--mode", mode or (), MODES), precisions, source, training, calibration, tolerance)
         chosen = suite_for(suite, models or (), matrix)
-        cases = [case for model in dict.fromkeys(models or ()) for case in matrix.cases(model)]
+        cases = matrix.cases(models or ())
         request = short_hash(repr((models, suite, targets, matrix, tuning)))[:6]
         file = stack.enter_context(result_file(out or default_path(request), chosen.quotations, again))
         run = Bench(targets or (), tuning, stack.enter_context(open_site(fleet, credentials)))

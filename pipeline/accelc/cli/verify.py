@@ -12,7 +12,7 @@ from accelc.runtime.errors import CheckError, UnavailableError
 
 def verify(
     artifact: options.ArtifactFolder,
-    require_device: Annotated[bool, Option("--require-device", help="Fail unless every variant runs here.")] = False,
+    require_device: Annotated[bool, Option("--require-device", help="Fail unless each variant runs as tuned.")] = False,
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -29,5 +29,7 @@ def verify(
     statuses = {replay.status for replay in verification.variants}
     if statuses & {"wrong", "failed"}:
         raise Exit(CheckError.exit_status)
-    if require_device and "unavailable" in statuses:
+    if require_device and (
+        "unavailable" in statuses or any(replay.untuned_because for replay in verification.variants)
+    ):
         raise Exit(UnavailableError.exit_status)

@@ -33,11 +33,11 @@ class _UnknownSizeError(Exception):
 def graph_work(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Work | None:
     """Of one run on inputs of these shapes. Its bytes are those of inputs, outputs and the weights that it reads.
 
-    None where the graph has a loop or a branch, or a product whose size depends on the data.
+    None where the graph has a loop, a branch, a vendor's operator, or a product whose size depends on the data.
     """
     model = sized(graph, shapes)
     works = {node: node_work(node) for node in model.graph}
-    if any(work is None and (node.op_type in _PRODUCTS or _has_subgraph(node)) for node, work in works.items()):
+    if any(work is None and (node.op_type in _PRODUCTS or _is_opaque(node)) for node, work in works.items()):
         return None
     outside = {*model.graph.inputs, *model.graph.initializers.values()}
     moved = sum(max((_bytes_read(*use) for use in value.uses()), default=0) for value in outside)
@@ -61,8 +61,8 @@ def sized(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> ir.Model:
 
 
 def node_work(node: ir.Node) -> Work | None:
-    """Its bytes are all that the node reads and writes. None if a size that the count needs is unknown."""
-    if _has_subgraph(node):
+    """Its bytes are all that the node reads and writes. None if its work, or a size, is unknown."""
+    if _is_opaque(node):
         return None
     try:
         flops = _flops(node)
@@ -126,6 +126,7 @@ _FOR_EACH_ELEMENT = {
     "BatchNormalization": 2, "Softmax": 5, "LogSoftmax": 5,
     "GroupNormalization": 7, "InstanceNormalization": 7, "LayerNormalization": 7,
 }  # fmt: skip
+_UNCOUNTED = {"Attention", "DeformConv", "DFT", "QLinearConv", "QLinearMatMul", "STFT"}
 _LOOK_UPS = {"Gather", "GatherElements", "GatherND", "Slice"}
 _MOVES = _LOOK_UPS | {
     "Cast", "CastLike", "Concat", "Constant", "ConstantOfShape", "DepthToSpace", "Dropout", "Expand", "Flatten",
@@ -134,8 +135,10 @@ _MOVES = _LOOK_UPS | {
 }  # fmt: skip
 
 
-def _has_subgraph(node: ir.Node) -> bool:
-    return any(item.type == ir.AttributeType.GRAPH for item in node.attributes.values())
+def _is_opaque(node: ir.Node) -> bool:
+    """Whether it may do any amount of work, for all that is known here."""
+    has_subgraph = any(item.type == ir.AttributeType.GRAPH for item in node.attributes.values())
+    return has_subgraph or node.domain != "" or node.op_type in _UNCOUNTED
 
 
 def _shape(value: ir.Value) -> tuple[int, ...]:

@@ -2,10 +2,13 @@
 
 import re
 import sys
+import time
 from pathlib import Path
 
 from accelc.measure.machine import usable_processors
 
+_SPINNING_SECONDS = 0.25
+"""How long the threads of an engine may stay awake after its last call."""
 _WATCH_SECONDS = 0.25
 _BUSY_PROCESSORS = 0.5
 _BUSY_SHARE = 0.12
@@ -47,6 +50,7 @@ def busy_processors() -> float:
     """
     import psutil  # workers import this module, and may lack it
 
+    time.sleep(_SPINNING_SECONDS)
     percents = psutil.cpu_percent(_WATCH_SECONDS, percpu=True)
     ours = [percents[number] for number in usable_processors() if number < len(percents)]
     busy = float(sum(ours) / 100)

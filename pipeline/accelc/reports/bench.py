@@ -71,6 +71,8 @@ def _conclusions(comparison: Comparison) -> Iterator[str]:
     yield from dict.fromkeys(f"{row.model} on {row.target}, {figures.engine(row)}: {row.reason}" for row in broken)
     if any(row and row.busy for move in comparison.pairs for row in (move.old, move.new)):
         yield "Some of these rows were timed on a busy machine."
+    if not comparison.finished:
+        yield "The new run was not finished, so it may lack rows that have moved."
     counts = Counter(move.verdict for move in comparison.moves)
     regressions = sum(move.is_regression for move in comparison.moves)
     verdict = f"{regressions} regression{'s' * (regressions > 1)}" if regressions else "No regression"

@@ -64,7 +64,7 @@ def job(row: Row) -> str:
 
 
 def title(row: Row) -> str:
-    return f"{job(row)}, batch {row.batch:,}" + (" (scaled)" if row.scaled else "")
+    return job(row) + f", batch {row.batch:,}" * bool(row.batch) + " (scaled)" * bool(row.scaled)
 
 
 def left_on_cpu(row: Row) -> str:
@@ -75,7 +75,7 @@ def check(row: Row) -> str:
     if row.status != "ok":
         return row.status
     if row.error is None:
-        return "source" if row.role == "framework" else "ok"
+        return "source" if (row.role, row.target) == ("framework", "cpu") else "ok"
     return f"ok, {row.error:.0e}" if row.error else "ok, exact"
 
 

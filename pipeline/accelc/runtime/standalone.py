@@ -22,6 +22,8 @@ from .tensors import Array, TensorSpec, format_shape
 from .training import loading as training
 from .training.trainer import Trainer
 
+ALIASES = {"directml": "dml", "hip": "rocm", "cl": "opencl"}
+
 
 def load(folder: Path, target: str | None = None, precision: str | None = None) -> Session:
     name, index = _split(target)
@@ -37,7 +39,7 @@ def _split(target: str | None) -> tuple[str | None, int | None]:
     name, colon, index = (target or "").lower().partition(":")
     if colon and not index.isdecimal():
         raise InputError(f"The device index in {target!r} is not a whole number.")
-    return name or None, int(index) if colon else None
+    return ALIASES.get(name, name) or None, int(index) if colon else None
 
 
 def main(folder: Path) -> int:
