@@ -71,7 +71,9 @@ def test_a_variant_from_another_device_is_not_profiled(dense_artifact):
 def shown(layers, peak=Peak(100.0, 20.0), launches_only=False):  # noqa: B008
     console = Console(width=150, record=True)
     console.print(
-        profile_report(Profile("v", "A device", "ort", "cpu", "fp32", 5, 4.0, 10**8, peak, launches_only, layers))
+        profile_report(
+            Profile("v", "A device", "ort", "cpu", "fp32", 5, 4.0, 10**8, peak, peak is None, launches_only, layers)
+        )
     )
     return [" ".join(line.split()) for line in console.export_text().splitlines()]
 

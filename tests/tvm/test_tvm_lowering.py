@@ -114,6 +114,7 @@ def test_operators_without_a_template_go_through_relax(workshop, body, constants
     [
         ("y = Det(x)", "Det"),
         ("y = custom.Relu(x)", "custom.Relu"),
+        ("i = Cast<to=7>(x) y = Div(i, i)", "Div: an integer divisor"),
         ("y = NonZero(x)", "NonZero"),
         ("y = Cast<to=10>(x)", "Cast"),
         ("i = Constant<value_ints=[0, 7]>() y = Gather(x, i)", "Gather"),

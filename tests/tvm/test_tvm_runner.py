@@ -46,6 +46,28 @@ print(*runner.run({"x": np.float32([-1, 0, 1, 2])})["y"].round(2), *({"torch", "
     assert run_without_tools(run, workshop.folder) == ["0.0", "0.0", "0.84", "0.91"]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
+def test_a_busy_daemon_thread_holds_up_neither_a_forked_child_nor_the_exit(workshop, dense):
+    script = """
+import os, threading, time
+import numpy as np
+from accelc.runtime.runner import Plan, runner_class
+files = {"library": "kernels.zip", "weights": "packed-weights.bin"}
+runner = runner_class("tvm")(folder, Plan("tvm", "llvm", "", settings={"threads": 2}, files=files))
+feeds = {"x": np.ones((90, 64), np.float32)}
+expected = runner.run(feeds)["y"]
+def serve():
+    while True:
+        runner.run(feeds)
+threading.Thread(target=serve, daemon=True).start()
+time.sleep(0.05)
+if os.fork() == 0:
+    print((runner.run(feeds)["y"] == expected).all(), threading.active_count(), flush=True)
+    os._exit(0)
+os.wait()"""
+    assert run_without_tools(script, workshop.folder) == ["True", "2"]
+
+
 @pytest.mark.parametrize("threads", [1, 2, 5])
 def test_calls_from_many_threads_each_get_their_own_results(workshop, dense, threads):
     files, expected = dense

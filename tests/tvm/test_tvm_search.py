@@ -7,8 +7,9 @@ from itertools import islice
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
-from accelc.engines.base import KernelRecord
+from accelc.engines.base import KernelRecord, Tweak
 from accelc.engines.tvm.cpu import Cpu
 from accelc.engines.tvm.kernels.product import Product
 from accelc.engines.tvm.lowering import lower
@@ -29,7 +30,8 @@ def search(workshop, graph, known=(), seconds=300, most=None):
 
 
 def chosen(workshop, graph, records):
-    (schedule,) = best_schedules(lower(graph), Cpu.here(workshop.space.default.settings["threads"]), records).values()
+    schedules = best_schedules(lower(graph), Cpu.here(workshop.space.default.settings["threads"]), records)
+    (schedule,) = (schedule for kernel, schedule in schedules.items() if kernel.effort)
     return schedule
 
 
@@ -88,6 +90,21 @@ def test_an_epilogue_that_magnifies_rounding_errors_disqualifies_no_schedule(wor
     records = search(workshop, workshop.graph(body, {"x": workshop.floats(1, 16, 40, 40)}, constants), most=2)
     assert [record.problem for record in records] == ["", ""]
     assert "winograd" in records[0].schedule
+
+
+def test_a_limit_on_winograd_holds_over_defaults_and_records_and_lessens_the_error(workshop):
+    feeds, constants = {"x": workshop.floats(1, 64, 48, 48)}, {"w": workshop.floats(64, 64, 3, 3)}
+    graph = workshop.graph("y = Conv<pads=[1, 1, 1, 1]>(x, w)", feeds, constants)
+    usual = chosen(workshop, graph, [])
+    records = [KernelRecord(next(s.kernel.name for s in lower(graph).steps if s.weights is not None), usual, 1e-3)]
+    (expected,) = ReferenceEvaluator(str(graph)).run(None, feeds)
+    errors = []
+    for settings in ({}, {"largest_winograd": 2}):
+        candidate = Tweak(settings).applied_to(workshop.space.default)
+        files = workshop.space.compiler.build(graph, candidate, records, workshop.folder)
+        errors.append(np.abs(workshop.load(files).run(feeds)["y"] - expected).max())
+    assert usual["winograd"] > 2
+    assert errors[1] < errors[0] / 2
 
 
 def test_metaschedule_tunes_what_has_no_template(workshop):

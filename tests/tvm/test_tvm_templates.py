@@ -5,18 +5,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from accelc.engines.tvm.cpu import AVX2, BASELINE, Cpu
+from accelc.engines.tvm import codegen
+from accelc.engines.tvm.cpu import AVX2, AVX512, NEON, Cpu
 from accelc.engines.tvm.linking import link
 from accelc.engines.tvm.lowering import lower
-from accelc.runtime.devices import cpu_features
 
 HERE = Cpu.here(threads=3)
-NARROWER = AVX2 if AVX2.needs.issubset(cpu_features()) else BASELINE
-# A tiny cache makes small tensors split as large ones do.
+# LLVM splits vectors that are too wide, so every family's tiles run on this processor. A tiny cache makes small tensors
+# split as large ones do.
 CPUS = [
-    replace(HERE, cache=4096),
-    replace(HERE, instructions=NARROWER, cache=2048),
-    replace(HERE, instructions=BASELINE),
+    replace(HERE, instructions=replace(family, llvm_cpu=HERE.instructions.llvm_cpu), cache=cache, threads=threads)
+    for family, cache, threads in ((AVX512, 4096, 3), (AVX2, 2048, 1), (NEON, HERE.cache, 32))
 ]
 
 
@@ -90,6 +89,12 @@ def test_pooling_matches_numpy(workshop, seed, pick):
     window = f"kernel_shape=[3, {pick(2, 3)}], strides=[2, {pick(1, 2)}], pads={[pick(0, 1)] * 4}"
     feeds = {"x": workshop.floats(pick(1, 2), pick(1, 5, 35), pick(6, 10), pick(8, 22))}
     check_schedules(workshop, seed, f"y = {start} {window}, ceil_mode={int(seed in (1, 3))}>(x)", feeds)
+
+
+def test_max_pooling_keeps_nan_wherever_it_lies_in_the_window(workshop):
+    feeds = {"x": np.where(np.eye(4), np.nan, 1).astype(np.float32).reshape(1, 4, 2, 2)}
+    runner = workshop.load(workshop.build(workshop.graph("y = MaxPool<kernel_shape=[2, 2]>(x)", feeds)))
+    assert np.isnan(runner.run(feeds)["y"]).all()
 
 
 def test_a_window_that_hangs_over_the_padding_averages_only_what_it_covers(workshop):
@@ -224,3 +229,16 @@ def test_functions_keep_their_relative_error_small_and_keep_nan(workshop, call):
         (expected,) = ReferenceEvaluator(str(graph)).run(None, feeds)
     absolute = 1e-6 if call.startswith(("Gelu", "Hard", "Elu", "Softplus", "Mish")) else 0
     np.testing.assert_allclose(workshop.load(workshop.build(graph)).run(feeds)["y"], expected, 1e-5, absolute)
+
+
+@pytest.mark.parametrize(
+    ("family", "triple", "machine"), [(AVX512, "x86_64-linux-gnu", 62), (NEON, "aarch64-linux-gnu", 183)]
+)
+def test_kernels_and_the_pool_compile_for_other_processors(workshop, monkeypatch, family, triple, machine):
+    body = "c = Conv<pads=[1, 1, 1, 1]>(x, w) g = Gelu(c) flags = Less(g, c) y = Softmax<axis=1>(g)"
+    graph = workshop.graph(body, {"x": workshop.floats(1, 17, 12, 12)}, {"w": workshop.floats(19, 17, 3, 3)}, "y flags")
+    cpu = Cpu(family, threads=7, cache=4096)
+    monkeypatch.setattr(codegen, "_triple", lambda: triple)
+    futures = codegen.compile_kernels([(step.kernel, step.kernel.default(cpu)) for step in lower(graph).steps], cpu)
+    objects = [codegen.pool_code.__wrapped__(), *(code for done in futures for code in done.result().objects.values())]
+    assert {int.from_bytes(code[18:20], "little") for code in objects} == {machine}  # in ELF's header

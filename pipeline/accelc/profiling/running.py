@@ -16,7 +16,7 @@ from accelc.measure.flops import graph_work, sized
 from accelc.measure.peak import Peak, measure_peak
 from accelc.measure.resources import busy_processors
 from accelc.profiling.layers import Layer, layers_of
-from accelc.runtime.errors import AccelcError, AccelcWarning, UnavailableError
+from accelc.runtime.errors import AccelcError, AccelcWarning, EngineError, InputError, UnavailableError
 from accelc.runtime.manifest import Manifest, Variant, read_manifest, verify_files
 from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.check import TIMING_LR, batch_of
@@ -44,7 +44,8 @@ class Profile:
     """Of a whole call without the profiler, NumPy in and out."""
     flops: int | None
     peak: Peak | None
-    """None for a software adapter."""
+    """None for a software adapter, or if it cannot be measured."""
+    software: bool
     launches_only: bool
     """Whether the layers' times are the host's, which does not wait for the device."""
     layers: list[Layer]
@@ -57,15 +58,14 @@ def profile_artifact(path: Path) -> list[Profile]:
     with artifact_folder(path) as folder:
         manifest = read_manifest(folder)
         for variant in manifest.variants:
-            device = variant.target, variant.tuned_on and variant.tuned_on.index
             try:
                 if variant.tuned_on is None:
                     raise UnavailableError("It was prepared without its device.")
+                device = variant.target, variant.tuned_on.index
                 backend = _backend(variant, surveyed(*device))
-            except AccelcError as error:
-                problems.append(f"{variant.name} cannot be profiled here. {error.message}")
-            else:
                 profiles.append(_profile(folder.absolute(), manifest, variant, backend, peak_of(*device)))
+            except (UnavailableError, EngineError) as error:
+                problems.append(f"{variant.name} cannot be profiled here. {error.message}")
     if not profiles:
         raise UnavailableError("\n".join(problems), "`accelc tune ARTIFACT` tunes it for this machine.")
     for problem in problems:
@@ -75,7 +75,10 @@ def profile_artifact(path: Path) -> list[Profile]:
 
 def _survey(target: str, index: int) -> Survey:
     progress.step("Looking for devices")
-    return survey(parse_target(target)[0], index or None)
+    try:
+        return survey(parse_target(target)[0], index)
+    except InputError as error:  # neither the target nor the index is the user's choice
+        raise UnavailableError(error.message) from error
 
 
 def _backend(variant: Variant, found: Survey) -> Backend:
@@ -94,7 +97,11 @@ def _peak(backend: Backend) -> Peak | None:
     if backend.device.software:
         return None
     progress.step(f"Measuring the peak of {backend.device.label}")
-    return measure_peak(backend, DEFAULT_TIMEOUT)
+    try:
+        return measure_peak(backend, DEFAULT_TIMEOUT)
+    except AccelcError as error:
+        warnings.warn(f"The peak of {backend.device.label} cannot be measured. {error.message}", AccelcWarning, 2)
+        return None
 
 
 def _profile(folder: Path, manifest: Manifest, variant: Variant, backend: Backend, peak: Peak | None) -> Profile:
@@ -113,7 +120,7 @@ def _profile(folder: Path, manifest: Manifest, variant: Variant, backend: Backen
     work = graph_work(export.graph, shapes)
     return Profile(
         variant.name, backend.device.label, plan.engine, plan.provider, variant.precision,
-        timings.runs, 1e3 * timings.seconds, work.flops if work else None, peak,
+        timings.runs, 1e3 * timings.seconds, work.flops if work else None, peak, backend.device.software,
         launches_only=plan.engine == "ort" and variant.target != "cpu",
         layers=layers_of(sized(graph, shapes), timings.kernels, plan.engine),
     )  # fmt: skip

@@ -51,9 +51,9 @@ def _summary(profile: Profile) -> Iterator[str]:
     rate = f", {number(gflops)} GFLOPS" if gflops else ""
     rate += f", {_of_peak(profile, gflops)} of the peak" if gflops and peak else ""
     yield f"A whole call takes {number(profile.ms)} ms{rate} (the median of {profile.runs})."
-    if peak is None:
+    if profile.software:
         yield "This is a software adapter: its times say nothing about a GPU."
-    else:
+    if peak:
         memory = f", and {number(peak.gigabytes_per_second)} GB/s from memory" if peak.gigabytes_per_second else ""
         yield f"Measured peak: {number(peak.gflops)} GFLOPS in fp32{memory}."
         if any((_giga(layer.flops, layer.ms) or 0) > peak.gflops for layer in profile.layers):

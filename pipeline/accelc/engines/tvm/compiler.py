@@ -1,5 +1,6 @@
 """The TVM engine as the tuner sees it."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -44,7 +45,8 @@ class TvmCompiler:
         from .search import best_schedules
 
         network, cpu = lower(graph), _cpu_for(candidate)
-        return link(network, best_schedules(network, cpu, known), cpu, folder)
+        schedules = best_schedules(network, cpu, known, float(candidate.settings.get("largest_winograd", math.inf)))
+        return link(network, schedules, cpu, folder)
 
 
 def _cpu_for(candidate: Candidate) -> Cpu:

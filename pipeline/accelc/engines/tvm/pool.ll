@@ -1,12 +1,13 @@
 ; The thread pool that runs a program's phases. It is LLVM IR because TIR has no atomic operations on the CPU.
 ;
 ; The leader deals each phase's tasks out evenly, so that a thread tends to get the rows that are in its cache. A thread
-; that runs out takes from the others: the work gets done even if a helper is asleep, or has lost its core.
+; that runs out takes from the others: the work gets done even if a helper is asleep.
 
 %Phase = type { ptr, i64, ptr }                   ; function, tasks, its tensors' addresses
 %Program = type { i64, ptr, i64, [0 x %Phase] }   ; phases, the threads' workspaces, bytes in each
 %Line = type { i64, [7 x i64] }                   ; a word with a cache line to itself
-%Pool = type { %Line, %Line, [0 x %Line] }        ; running program, unfinished tasks, each thread's share
+%Head = type { ptr, ptr, i64, [5 x i64] }         ; running program, the system's yield, whether the pool is closed
+%Pool = type { %Head, %Line, [0 x %Line] }        ; then unfinished tasks, and each thread's share
 %Any = type { i64, i64 }                          ; an argument from Python: type, value
 
 ; A share is one word, phase:16 end:24 next:24, so that a single addition claims a task and says what it is.
@@ -39,7 +40,6 @@ move_on:
   %more = icmp ult i64 %further, %threads
   br i1 %more, label %look, label %idle
 idle:
-  PAUSE
   ret i1 false
 run:
   %program = load atomic ptr, ptr %pool monotonic, align 8
@@ -58,6 +58,29 @@ run:
   %unfinished = getelementptr %Pool, ptr %pool, i64 0, i32 1
   %before = atomicrmw sub ptr %unfinished, i64 1 release
   ret i1 true
+}
+
+; Counts the looks in a row that found no task. Now and then it offers the core to others, since on a crowded machine
+; the thread that everyone waits for may be waiting for it.
+define internal i64 @work_or_rest(ptr %pool, i64 %threads, i64 %me, i64 %idle) {
+entry:
+  %worked = call i1 @work(ptr %pool, i64 %threads, i64 %me)
+  br i1 %worked, label %busy, label %rest
+busy:
+  ret i64 0
+rest:
+  PAUSE
+  %longer = add i64 %idle, 1
+  %beat = and i64 %longer, 1023
+  %due = icmp eq i64 %beat, 0
+  br i1 %due, label %offer, label %rested
+offer:
+  %yield_address = getelementptr %Pool, ptr %pool, i64 0, i32 0, i32 1
+  %yield = load ptr, ptr %yield_address
+  %ignored = call i32 %yield()
+  br label %rested
+rested:
+  ret i64 %longer
 }
 
 define internal i64 @argument(ptr %arguments, i64 %position) {
@@ -103,7 +126,8 @@ deal:                                             ; the last thread first, so th
   %dealt = icmp eq i64 %owner, 0
   br i1 %dealt, label %wait, label %deal
 wait:
-  %worked = call i1 @work(ptr %pool, i64 %threads, i64 0)
+  %idle = phi i64 [ 0, %deal ], [ %still_idle, %wait ]
+  %still_idle = call i64 @work_or_rest(ptr %pool, i64 %threads, i64 0, i64 %idle)
   %open_tasks = load atomic i64, ptr %unfinished acquire, align 8
   %finished = icmp eq i64 %open_tasks, 0
   br i1 %finished, label %next_phase, label %wait
@@ -112,7 +136,8 @@ done:
   ret i32 0
 }
 
-; assist(pool, threads, me, patience) takes tasks until it has looked `patience` times and found no program running.
+; assist(pool, threads, me, patience) takes tasks until it has looked `patience` times and found no program running,
+; or the pool is closed.
 define dllexport i32 @__tvm_ffi_assist(ptr %self, ptr %arguments, i32 %count, ptr %result) {
 entry:
   %pool_address = call i64 @argument(ptr %arguments, i64 0)
@@ -123,14 +148,20 @@ entry:
   br label %spin
 spin:
   %looks = phi i64 [ 0, %entry ], [ %in_vain, %spin ]
-  %worked = call i1 @work(ptr %pool, i64 %threads, i64 %me)
+  %idle = phi i64 [ 0, %entry ], [ %still_idle, %spin ]
+  %still_idle = call i64 @work_or_rest(ptr %pool, i64 %threads, i64 %me, i64 %idle)
   %program = load atomic ptr, ptr %pool monotonic, align 8
   %running = icmp ne ptr %program, null
+  %worked = icmp eq i64 %still_idle, 0
   %busy = or i1 %worked, %running
   %one_more = add i64 %looks, 1
   %in_vain = select i1 %busy, i64 0, i64 %one_more
   %patient = icmp ult i64 %in_vain, %patience
-  br i1 %patient, label %spin, label %done
+  %closed_address = getelementptr %Pool, ptr %pool, i64 0, i32 0, i32 2
+  %closed = load atomic i64, ptr %closed_address monotonic, align 8
+  %open = icmp eq i64 %closed, 0
+  %staying = and i1 %patient, %open
+  br i1 %staying, label %spin, label %done
 done:
   ret i32 0
 }

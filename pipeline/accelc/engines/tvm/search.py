@@ -1,5 +1,6 @@
 """Finds a fast schedule for each kernel: a climb from its default, with most time for the kernels that take most."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -86,8 +87,20 @@ class _Task:
                 yield schedule
 
 
-def best_schedules(network: Network, cpu: Cpu, known: Sequence[KernelRecord]) -> dict[Kernel, Schedule]:
-    return _chosen(_tasks(network, cpu, known))
+def best_schedules(
+    network: Network, cpu: Cpu, known: Sequence[KernelRecord], largest_winograd: float = math.inf
+) -> dict[Kernel, Schedule]:
+    """Winograd's rounding errors grow with the side of its squares. At 2 they are about those of direct convolution."""
+
+    def is_allowed(schedule: Schedule) -> bool:
+        return bool(schedule.get("winograd", 1) <= largest_winograd)
+
+    schedules: dict[Kernel, Schedule] = {}
+    for task in _tasks(network, cpu, known):
+        task.records = [record for record in task.records if is_allowed(record.schedule)]
+        best = task.best if is_allowed(task.best) else next(filter(is_allowed, task.untried()))
+        schedules |= dict.fromkeys((step.kernel for step in task.steps), best)
+    return schedules
 
 
 def search(
@@ -133,13 +146,10 @@ def _tasks(network: Network, cpu: Cpu, known: Sequence[KernelRecord]) -> list[_T
     return [_Task(steps[name], records[name], cpu) for name in steps]
 
 
-def _chosen(tasks: Sequence[_Task]) -> dict[Kernel, Schedule]:
-    return {step.kernel: best for task in tasks for best in [task.best] for step in task.steps}
-
-
 def _build_seconds(tasks: Sequence[_Task], cpu: Cpu) -> float:
     weights = sum(step.weights.size for task in tasks for step in task.steps if step.weights is not None)
-    uncompiled = sum(not is_compiled(kernel, schedule, cpu) for kernel, schedule in _chosen(tasks).items())
+    chosen = {step.kernel: best for task in tasks for best in [task.best] for step in task.steps}
+    uncompiled = sum(not is_compiled(kernel, schedule, cpu) for kernel, schedule in chosen.items())
     return 1 + _PACK_SECONDS * weights + _COMPILE_SECONDS * uncompiled
 
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import threading
 import time
 import weakref
 import zipfile
@@ -50,7 +49,6 @@ class TvmRunner(Runner):
         self._memory_of, self._offset_of = np.array(places, np.int64).T.copy()
         self._starts = np.zeros(FIRST_BOUND + len(self._inputs) + len(self._outputs), np.int64)
         self._starts[:FIRST_BOUND] = [memory.ctypes.data for memory in self._memories]
-        self._turn = threading.Lock()
 
     @classmethod
     def devices(cls, provider: str) -> list[Device]:
@@ -64,7 +62,7 @@ class TvmRunner(Runner):
     def profile(self, feeds: Arrays, runs: int) -> list[tuple[list[str], list[float]]]:
         """For each kernel in turn, the results of the nodes that it computes, and its seconds in each run."""
         tensors = [port.accept(feeds) for port in self._inputs] + [port.new() for port in self._outputs]
-        with self._turn:
+        with self._pool.turn:
             self._bind(tensors)
             addresses = iter(self._program.tensors.tolist())
             calls = [replace(call, tensors=list(islice(addresses, len(call.tensors)))) for call in self._calls]
@@ -90,12 +88,12 @@ class TvmRunner(Runner):
         return np.array(buffer)
 
     def close(self) -> None:
-        with self._turn:
+        with self._pool.turn:
             self._pool.close()
 
     def _run(self, feeds: Arrays, outputs: dict[str, Array]) -> dict[str, Array]:
         tensors = [*(port.accept(feeds) for port in self._inputs), *outputs.values()]
-        with self._turn:
+        with self._pool.turn:
             self._bind(tensors)
             self._pool.run(self._program)
             for stray, guard in self._guards:

@@ -1,5 +1,8 @@
 """Loads the TVM engine's object code without a linker, and runs it on a pool of threads."""
 
+import atexit
+import ctypes
+import os
 import queue
 import sys
 import threading
@@ -18,6 +21,9 @@ from ..tensors import Array
 ALIGNMENT = 64
 _PATIENCE = 50_000
 """How often a helper looks for the next call before it sleeps: for a few milliseconds."""
+_YIELD, _CLOSED = 1, 2
+"""Words of the pool's state."""
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
 def import_without_torch(name: str) -> Any:
@@ -85,18 +91,25 @@ class Program:
 
 
 class Pool:
-    """The calling thread and its helpers. Runs one program at a time."""
+    """The calling thread and its helpers, which start with the first program. Hold `turn` to run one."""
 
     def __init__(self, code: bytes, threads: int) -> None:
         module = _load([code])
-        self._lead = module["lead"]
+        self._lead, self._assist = module["lead"], module["assist"]
         self._threads = threads
-        self._state = allocate((2 + threads) * ALIGNMENT)
-        self._state.fill(0)
+        self._state = allocate((2 + threads) * ALIGNMENT).view(np.int64)
         self._address = self._state.ctypes.data
-        helpers = [_Helper(module["assist"], self._state, threads, number) for number in range(1, threads)]
-        self._alarms = [helper.alarm for helper in helpers]
-        self.close = weakref.finalize(self, _stop, helpers)
+        self._helpers: list[_Helper] = []
+        self.close = weakref.finalize(self, _stop, self._state, self._helpers)
+        self.reset()
+        _pools.add(self)
+
+    def reset(self) -> None:
+        """For a process that has none of the pool's threads: a new one, or the child of a fork."""
+        self.turn = threading.RLock()
+        self._helpers.clear()
+        self._state.fill(0)
+        self._state[_YIELD] = _yield_address()
 
     def workspaces(self, size: int) -> Array:
         """`size` bytes for each thread."""
@@ -104,10 +117,21 @@ class Pool:
         return allocate(self._threads * size).reshape(self._threads, size)
 
     def run(self, program: Program) -> None:
-        for alarm in self._alarms:
-            if alarm.empty():
-                alarm.put(True)
+        if not self._helpers and self.close.alive:
+            self._helpers += [_Helper(self._assist, self._state, self._threads, n) for n in range(1, self._threads)]
+        for helper in self._helpers:
+            if helper.alarm.empty():
+                helper.alarm.put(True)
         self._lead(self._address, self._threads, program.address)
+
+
+def _yield_address() -> int | None:
+    """Of the system's function by which a thread offers its core to others."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value
 
 
 class _Helper(threading.Thread):
@@ -123,9 +147,26 @@ class _Helper(threading.Thread):
             self._assist()
 
 
-def _stop(helpers: Sequence[_Helper]) -> None:
+def _stop(state: Array, helpers: Sequence[_Helper]) -> None:
+    state[_CLOSED] = 1  # at exit, a daemon thread may still be running one program after another
     for helper in helpers:
         helper.alarm.put(False)
     for helper in helpers:
         if helper is not threading.current_thread():  # the garbage collector may call this on any thread
             helper.join()
+
+
+def _reset_pools() -> None:
+    for pool in _pools:
+        pool.reset()
+
+
+@atexit.register
+def _keep_turns() -> None:
+    """A daemon thread that came back from native code while Python shuts down would abort the process."""
+    for pool in list(_pools):
+        pool.turn.acquire()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_reset_pools)

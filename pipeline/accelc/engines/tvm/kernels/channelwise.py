@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from tvm import tirx
-
 from accelc.engines.tvm.cpu import Cpu
 
 from .base import Kernel, Routine, Schedule, ceil_div, tasks_for
 from .code import Code, Expr, Pointer, clamp, divide, integer, least, splat, within
 from .epilogue import Epilogue
+from .functions import larger
 from .window import Window
 
 Kind = Literal["convolve", "max", "mean", "mean with padding"]
@@ -80,7 +79,7 @@ class Channelwise(Kernel):
             if x + pixels <= width and 0 <= x * window.step[1] - window.before[1] <= window.image[2] - span
         ]  # fmt: skip
         for x in starts:
-            if x not in inner:
+            if not inner or not inner[0] <= x <= inner[-1]:
                 yield x, min(pixels, width - x)
             elif x == inner[0]:
                 for block in code.loop(len(inner)):
@@ -117,7 +116,7 @@ class Channelwise(Kernel):
 
     def _combine(self, total: Expr, value: Expr, factor: Expr) -> Expr:
         if self.kind == "max":
-            return tirx.max(total, value)
+            return larger(total, value)
         return value * factor + total if self.kind == "convolve" else total + value
 
     def _counted(self, axis: int, start: Expr) -> Expr:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from io import StringIO
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import tvm
@@ -32,6 +33,8 @@ def import_node(planner: Planner, node: ir.Node, opset: int) -> None:
     if node.domain or has_graphs or node.op_type in _UNGUARDED:
         raise _unsupported(node)
     inputs = [None if value is None else planner.dense(planner.view(value)) for value in node.inputs]
+    if node.op_type in ("Div", "Mod") and _may_trap(inputs[1]):
+        raise _unsupported(node, ValueError("an integer divisor that may be zero would crash the process"))
     if sizes := _indexed_sizes(node, inputs):
         inputs[1] = safe_indices(planner, node, sizes)
     variables = [view for view in inputs if view and not _is_parameter(view)]
@@ -61,6 +64,13 @@ def _is_named(value: ir.Value) -> bool:
 
 def _is_parameter(view: View) -> bool:
     return view.is_constant and view.size <= _LARGEST_PARAMETER
+
+
+def _may_trap(divisor: View | None) -> bool:
+    """The lowest integer over -1 traps too."""
+    if divisor is None or divisor.dtype.kind == "f":
+        return False
+    return not divisor.is_constant or bool(np.isin(divisor.array(), (0, -1)).any())
 
 
 def _indexed_sizes(node: ir.Node, inputs: Sequence[View | None]) -> Sequence[int]:
