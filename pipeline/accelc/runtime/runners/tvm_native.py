@@ -125,13 +125,13 @@ class Pool:
         self._lead(self._address, self._threads, program.address)
 
 
-def _yield_address() -> int | None:
+def _yield_address() -> int:
     """Of the system's function by which a thread offers its core to others."""
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread
     else:
         function = ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, ctypes.c_void_p).value
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 class _Helper(threading.Thread):
