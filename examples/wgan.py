@@ -71,10 +71,12 @@ def main() -> None:
     critic = accelc.compile("wgan", clip=0.01, out=out / "critic", **options).load_trainer(target, arguments.batch)
     generator = accelc.compile("wgan-generator", out=out / "generator", **options).load_trainer(target, arguments.batch)
     with critic, generator:
-        train(critic, generator, images, arguments.rounds)
-        save_file(generator.weights(), out / "wgan.safetensors")
-        save_samples(generator, out / "samples.png")
-    print(f"The weights and a sheet of samples are in {out}.")
+        try:
+            train(critic, generator, images, arguments.rounds)
+        finally:
+            save_file(generator.weights(), out / "wgan.safetensors")
+            save_samples(generator, out / "samples.png")
+            print(f"The weights and a sheet of samples are in {out}.")
 
 
 if __name__ == "__main__":

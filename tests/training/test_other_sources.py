@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from accelc.runtime.errors import CheckError
+from accelc.runtime.errors import AccelcWarning, CheckError
 from accelc.runtime.training.recipe import WEIGHT
 from accelc.sources.base import SourceOptions
 from accelc.sources.locating import locate
@@ -76,8 +76,13 @@ def test_a_convolutional_keras_model_with_dropout_passes_its_check_and_is_left_a
 def save_onnx(path):
     random = np.random.default_rng(0)
     weights = {"w": random.standard_normal((5, 3), np.float32), "b": random.standard_normal(3, np.float32)}
+    weights["mask"] = np.tri(5, 3, dtype=np.float32)
     graph = helper.make_graph(
-        [helper.make_node("Gemm", ["x", "w", "b"], ["h"]), helper.make_node("Tanh", ["h"], ["y"])],
+        [
+            helper.make_node("Mul", ["w", "mask"], ["masked"]),
+            helper.make_node("Gemm", ["x", "masked", "b"], ["h"]),
+            helper.make_node("Tanh", ["h"], ["y"]),
+        ],
         "net",
         [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["rows", 5])],
         [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["rows", 3])],
@@ -88,14 +93,15 @@ def save_onnx(path):
 
 
 def test_an_onnx_file_descends_as_worked_out_by_hand(stepper_of, tmp_path):
-    (w, b), random = save_onnx(tmp_path / "net.onnx").values(), np.random.default_rng(1)
-    stepper = stepper_of(tmp_path / "net.onnx", loss="mse", optimizer="sgd")
+    (w, b, mask), random = save_onnx(tmp_path / "net.onnx").values(), np.random.default_rng(1)
+    with pytest.warns(AccelcWarning, match="These will be trained: w. If one is a constant"):
+        stepper = stepper_of(tmp_path / "net.onnx", loss="mse", optimizer="sgd")
     for number, rows in enumerate([32, 7, 32], 1):
         x, labels = (random.standard_normal((rows, size), np.float32) for size in (5, 3))
-        y = np.tanh(x @ w + b)
+        y = np.tanh(x @ (w * mask) + b)
         assert stepper.step({"x": x, "labels": labels}, number, 0.5) == pytest.approx(np.mean((y - labels) ** 2), 1e-5)
         slope = 2 * (y - labels) * (1 - y * y) / y.size
-        w, b = w - 0.5 * x.T @ slope, b - 0.5 * slope.sum(0)
+        w, b = w - 0.5 * x.T @ slope * mask, b - 0.5 * slope.sum(0)
     np.testing.assert_allclose(stepper.read(WEIGHT, ["w"])["w"], w, atol=1e-5)
 
 

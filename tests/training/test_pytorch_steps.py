@@ -9,6 +9,7 @@ from torch import nn, optim
 from torch.nn import functional as F  # noqa: N812
 
 from accelc.runtime.errors import AccelcWarning, CheckError, InputError
+from accelc.runtime.training.batches import out_of_range
 from accelc.runtime.training.recipe import WEIGHT, Recipe
 from accelc.training.rules import GRADIENTS
 from accelc_models import wgan
@@ -135,6 +136,16 @@ def test_noise_and_detached_values_match_pytorch_and_the_live_model_is_left_as_i
     assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
 
 
+def test_labels_that_the_models_own_loss_reads_must_be_its_classes(stepper_of):
+    class Classifier(nn.Linear):
+        def forward(self, x, answers):
+            return F.cross_entropy(super().forward(x), answers.flatten(), ignore_index=7)
+
+    training = stepper_of(Classifier(5, 3), (torch.randn(4, 5), torch.tensor([[0], [1], [2], [1]]))).training
+    assert out_of_range("answers", np.array([[0], [7], [2]]), training) is None
+    assert "has 3 in row 1" in out_of_range("answers", np.array([[0], [3]]), training)
+
+
 def test_a_model_that_mixes_rows_takes_only_full_batches(stepper_of):
     model = Net(lambda x, layer: layer(x - x.flip(0)), layer=nn.Linear(5, 3))
     with pytest.warns(AccelcWarning, match="only on full batches of 8"):
@@ -161,6 +172,11 @@ def test_an_optimiser_that_is_a_hundredth_off_fails_the_check(stepper_of, monkey
         (lambda: nn.Linear(5, 3), {"freeze": ("wieght",)}, "matches none of the model's weights"),
         (lambda: nn.Linear(5, 3), {"freeze": ("*",)}, "nothing to train"),
         (lambda: nn.Linear(5, 3), {"loss": "model"}, "needs an output that is one number"),
+        (
+            lambda: Net(lambda x, layer: layer(x + torch.randn_like(x)), layer=nn.Linear(5, 3)),
+            {},
+            "even when it is not",
+        ),
         (lambda: nn.Linear(5, 1), {}, "has one class"),
         (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(5, 3)), {}, "changes '.*_u' as it trains"),
     ],

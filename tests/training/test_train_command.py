@@ -21,7 +21,6 @@ from accelc.runtime.tensors import TensorSpec
 from accelc.runtime.training.checkpoints import read_notes
 from accelc.sources.limits import memory_bytes
 from accelc.training.data import open_data
-from toolkit import ACCELC, wait_until
 
 pytestmark = [pytest.mark.xdist_group("training"), pytest.mark.usefixtures("digits_artifact")]
 
@@ -114,6 +113,9 @@ def test_image_folders_are_numbered_by_name_and_held_out_ones_alike():
     assert report["classes"] == ["dark", "light"]
     assert report["epochs"][-1]["held_out"]["accuracy"] > 0.8
     assert "has the class 'grey'" in train("images", "--validate", "other", status=2).stderr
+    Path("images/light/9.png").write_text("no image")
+    assert "9.png" in train("images", out="new.npz", status=2).stderr
+    assert not Path("new.npz.checkpoint").exists()
     assert "has 11 classes, and the model has 10" in train("many", status=2).stderr
 
 
@@ -153,6 +155,7 @@ def test_a_loss_that_is_not_finite_stops_it_and_spares_the_earlier_weights(batch
     before, rows["x"][20] = content("out.safetensors"), np.nan
     np.savez("data.npz", **rows)
     assert "The loss of step 2 is nan" in train("data.npz", "--no-shuffle", status=1).stderr
+    assert "'x' is not finite in row 20" in train("data.npz", status=1).stderr
     assert content("out.safetensors") == before
 
 
@@ -165,7 +168,7 @@ def test_weights_that_the_last_step_spoils_are_not_written(batches):
 
 def test_resuming_after_an_interrupt_or_a_kill_gives_the_same_bytes(batches, monkeypatch):
     np.savez("data.npz", **batches(0, 100))
-    options = ["--epochs", "12", "--seed", "5"]
+    options = ["--epochs", "5", "--seed", "5"]
     whole = json.loads(train("data.npz", *options, "--lr", 0.01, "--json", out="whole.safetensors").stdout)
     with monkeypatch.context() as patch:
         steps = iter(range(99))
@@ -175,10 +178,13 @@ def test_resuming_after_an_interrupt_or_a_kill_gives_the_same_bytes(batches, mon
         assert "--resume goes on" in train("data.npz", *options, "--lr", 0.01, status=130).stderr
     checkpoint = Path("out.safetensors.checkpoint")
     assert read_notes(checkpoint)["loss_sum"] > 0  # within an epoch
-    command = [*ACCELC, "train", "digits", "--data", "data.npz", "-o", "out.safetensors", "--resume", *options]
-    with subprocess.Popen([*command, "--checkpoint-every", "0"]) as process:
-        wait_until(lambda: len(read_notes(checkpoint)["epochs"]) > 1)
-        process.kill()
+    dying = (
+        "import os, accelc.cli; step = accelc.Trainer.step;"
+        "accelc.Trainer.step = lambda *given: os._exit(9) if given[0].steps == 24 else step(*given); accelc.cli.main()"
+    )
+    command = ["train", "digits", "--data", "data.npz", "-o", "out.safetensors", "--resume", *options]
+    assert subprocess.run([sys.executable, "-c", dying, *command, "--checkpoint-every", "0"]).returncode == 9
+    assert len(read_notes(checkpoint)["epochs"]) == 3
     resumed = json.loads(train("data.npz", *options, "--resume", "--json").stdout)
     assert content("out.safetensors") == content("whole.safetensors")
     assert [epoch["loss"] for epoch in resumed["epochs"]] == [epoch["loss"] for epoch in whole["epochs"]]
@@ -195,4 +201,6 @@ def test_a_checkpoint_is_neither_misused_nor_lost(batches):
     train("0.npz", "--resume", "--epochs", 9, "--lr", 1e30, status=1)
     unfinished = content("out.safetensors.checkpoint")
     assert "is kept as" in train("0.npz").stderr
-    assert content("out.safetensors.checkpoint.previous") == unfinished
+    train("0.npz", "--epochs", 9, "--lr", 1e30, status=1)
+    train("0.npz")
+    assert content("out.safetensors.checkpoint.1") == unfinished

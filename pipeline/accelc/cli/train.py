@@ -1,9 +1,11 @@
 """`accelc train`."""
 
+import math
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -47,6 +49,8 @@ def train(
     checkpoint = out.parent / f"{out.name}.checkpoint"
     with reporting(verbose, as_json, resumable=False), ExitStack() as stack:
         every = parse_duration(checkpoint_every, "--checkpoint-every")
+        if lr is not None and not 0 <= lr < math.inf:
+            raise accelc.InputError(f"--lr cannot be {lr}.")
         if any(out.exists() and path.exists() and out.samefile(path) for path in filter(None, [data, validate])):
             raise accelc.InputError(f"The weights would overwrite the data in {out}.", "Choose another file with -o.")
         trainer = stack.enter_context(accelc.load_trainer(folder, target, batch))
@@ -59,7 +63,13 @@ def train(
         write = weights_writer(out, training)
         rows = open_data(data, trainer.inputs, training, model)
         held_out = open_data(validate, trainer.inputs, training, model, rows.classes) if validate else None
-        course = Course(model.fingerprint, rows.fingerprint(), training.batch, seed if shuffle else None)
+        course = Course(
+            model.fingerprint,
+            replace(training.recipe, lr=0.0),
+            rows.fingerprint(),
+            training.batch,
+            seed if shuffle else None,
+        )
         fit = Fit(trainer, rows, held_out, course, checkpoint, every)
         (fit.resume if resume else fit.start)(lr)
         screen = console(stderr=as_json)
@@ -72,11 +82,11 @@ def train(
                 for epoch in fit.run(epochs, must_stop):
                     hide_progress()
                     screen.print(_describe(epoch, epochs))
-        except (KeyboardInterrupt, accelc.AccelcError):
+                fit.finish(write)
+        except (KeyboardInterrupt, OSError, accelc.AccelcError):
             hide_progress()
-            console(stderr=True).print(f"No weights were written. --resume goes on from {checkpoint}.")
+            console(stderr=True).print(f"The run is not finished. --resume goes on from {checkpoint}.")
             raise
-        write(trainer.weights())
     if as_json:
         facts = {"target": trainer.target, "engine": trainer.engine, "device": trainer.device, "steps": trainer.steps}
         files = {"weights": str(out), "checkpoint": str(checkpoint)}

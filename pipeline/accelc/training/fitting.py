@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,9 @@ import numpy as np
 from accelc import progress
 from accelc.runtime.errors import AccelcWarning, CheckError, InputError
 from accelc.runtime.records import from_json, to_json
+from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.checkpoints import read_notes
+from accelc.runtime.training.recipe import Recipe
 from accelc.runtime.training.stepping import rows_in
 from accelc.runtime.training.trainer import DIVERGED, Trainer
 from accelc.training.data import Data
@@ -21,6 +24,7 @@ from accelc.training.metrics import held_out_metrics
 _SECONDS_BETWEEN_REPORTS = 2.0
 _DIFFERENCES = {
     "model": "another model",
+    "recipe": "another recipe",
     "data": "other data",
     "batch": "another batch size",
     "seed": "another --seed or --shuffle",
@@ -39,9 +43,11 @@ class Epoch:
 
 @dataclass(frozen=True)
 class Course:
-    """What settles the rows of each step."""
+    """What a resumed run must have in common with its start."""
 
     model: str
+    recipe: Recipe
+    """Without its learning rate, which may change."""
     data: str
     batch: int
     seed: int | None
@@ -59,6 +65,7 @@ class Record:
     loss_sum: float = 0.0
     seconds: float = 0.0
     is_finished: bool = False
+    """Whether its weights have been written."""
 
 
 class Fit:
@@ -77,10 +84,11 @@ class Fit:
 
     def start(self, lr: float | None) -> None:
         self.record.lr = lr
-        if self._checkpoint.exists() and not _is_finished(self._checkpoint):
-            kept = self._checkpoint.replace(self._checkpoint.with_name(f"{self._checkpoint.name}.previous"))
-            message = f"Starting anew, without --resume. The checkpoint of an unfinished run is kept as {kept}."
-            warnings.warn(message, AccelcWarning, 2)
+        if self._checkpoint.exists() and _holds_work(self._checkpoint):
+            places = (Path(f"{self._checkpoint}.{number}") for number in count(1))
+            kept = self._checkpoint.replace(next(place for place in places if not place.exists()))
+            message = f"Starting anew, without --resume. The checkpoint of an unfinished run is kept as {kept}"
+            warnings.warn(f"{message}: to go on with that, rename it back.", AccelcWarning, 2)
         self._save()
 
     def resume(self, lr: float | None) -> None:
@@ -106,12 +114,16 @@ class Fit:
                 self.record.is_finished = False
                 self._train(epochs, must_stop)
                 epoch = self._end_epoch()
-                self.record.is_finished = epoch.number == epochs
                 self._save()
                 yield epoch
         except (InputError, KeyboardInterrupt):  # any other may have left bad weights, or no device
             self._save()
             raise
+
+    def finish(self, write: Callable[[Arrays], None]) -> None:
+        write(self._trainer.weights())
+        self.record.is_finished = True
+        self._save()
 
     def _train(self, epochs: int, must_stop: Callable[[], bool]) -> None:
         trainer, record, size = self._trainer, self.record, self._trainer.training.batch
@@ -124,7 +136,12 @@ class Fit:
         for number, batch in enumerate(self._data.batches(parts), first + 1):
             if must_stop():
                 raise KeyboardInterrupt
-            record.loss_sum += trainer.step(batch, record.lr) * rows_in(batch)
+            try:
+                record.loss_sum += trainer.step(batch, record.lr) * rows_in(batch)
+            except CheckError as error:
+                raise CheckError(
+                    error.message, self._bad_row(batch, order[(number - 1) * size :]) or error.hint
+                ) from None
             before, clock = clock, time.monotonic()
             record.seconds += clock - before
             if clock - self._saved_at > self._every:
@@ -136,6 +153,12 @@ class Fit:
                     f"Epoch {done + 1} of {epochs}, step {number} of {self._steps}: loss {record.loss_sum / rows:.4g}, "
                     f"{rows / record.seconds:,.0f} rows/s, {left:,.0f} s left"
                 )
+
+    def _bad_row(self, batch: Arrays, rows: Array) -> str | None:
+        for name, array in batch.items():
+            if (bad := np.nonzero(~np.isfinite(array))[0]).size:
+                return f"In {self._data.path}, {name!r} is not finite in row {rows[bad[0]]}."
+        return None
 
     def _end_epoch(self) -> Epoch:
         record, metrics = self.record, {}
@@ -173,8 +196,9 @@ def _record_in(checkpoint: Path) -> Record:
         raise InputError(f"{checkpoint} was not written by `accelc train`: {error}.") from error
 
 
-def _is_finished(checkpoint: Path) -> bool:
+def _holds_work(checkpoint: Path) -> bool:
     try:
-        return _record_in(checkpoint).is_finished
+        record = _record_in(checkpoint)
     except InputError:
-        return False
+        return True
+    return not record.is_finished and bool(record.epochs or record.seconds)

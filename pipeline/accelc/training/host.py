@@ -20,6 +20,7 @@ from accelc.runtime.samples import write_arrays
 from accelc.runtime.tensors import Arrays, Sample, Signature
 from accelc.runtime.training.batches import has_rows
 from accelc.runtime.training.check import check_evaluation, check_training
+from accelc.runtime.training.recipe import SEED
 from accelc.runtime.training.record import EVALUATION, Training
 from accelc.runtime.training.stepping import Stepper, only, rows_in
 from accelc.sources.base import Export, SourceOptions
@@ -32,6 +33,7 @@ from accelc.sources.onnx_file import OnnxFile
 from accelc.training.exports import PATCHES, StepExport
 from accelc.training.frameworks.base import Lesson, Reference
 from accelc.training.frameworks.onnx_file import OnnxTraining
+from accelc.training.labels import own_labels
 from accelc.training.network import Network
 from accelc.training.on_cpu import on_cpu
 from accelc.training.options import TrainingOptions
@@ -99,6 +101,11 @@ class TrainingHost(Host):
         evaluating = replace(network, model=inference.graph.load(), momenta={})
         forward = build_forward(evaluating, step.recipe, step.batch, step.criterion)
         training = _described(network, step, forward)
+        if SEED in training.evaluation_inputs:
+            raise InputError(
+                "The model draws random numbers even when it is not training, so nothing can be checked against it.",
+                "Draw them only `if self.training`, or make them an input.",
+            )
         used = {*training.step_inputs, *training.evaluation_inputs}
         specs = tuple(spec for spec in (*layout.specs, step.criterion.labels) if spec and spec.name in used)
         if not has_rows(specs, step.batch):
@@ -194,6 +201,7 @@ def _described(network: Network, step: Step, forward: ir.Model) -> Training:
         aliases=network.aliases,
         counters={name: step.updates.get(mean, 0) for name, mean in network.counters.items()},
         index_limits=index_limits(network.model),
+        own_labels=own_labels(network.model),
         keras_datasets=network.keras_datasets,
     )
 

@@ -7,7 +7,7 @@ import numpy.typing as npt
 
 from ..errors import InputError
 from ..tensors import Array, TensorSpec, format_shape
-from .recipe import IGNORED_LABEL, LABELS
+from .recipe import LABELS
 from .record import Training
 
 
@@ -44,14 +44,14 @@ def has_rows(specs: Sequence[TensorSpec], batch: int) -> bool:
 
 def out_of_range(name: str, array: Array, training: Training, first_row: int = 0) -> str | None:
     """Describes the first value that is no class, no row of its table, or no probability."""
-    classes = training.criterion.classes
-    if name == LABELS and classes:
-        wrong = ((array < 0) | (array >= classes)) & (array != IGNORED_LABEL)
-        allowed = f"the model has {classes} classes, 0 to {classes - 1}"
+    if classes := training.classes_of(name):
+        wrong = (array < 0) | (array >= classes.count)
+        wrong = wrong if classes.ignored is None else wrong & (array != classes.ignored)
+        allowed = f"the model has {classes.count} classes, 0 to {classes.count - 1}"
     elif name == LABELS and training.recipe.loss == "bce":
         wrong, allowed = (array < 0) | (array > 1), "bce takes labels from 0 to 1"
     elif limit := training.index_limits.get(name):
-        wrong, allowed = (array < -limit) | (array >= limit), f"the table that it indexes has {limit} rows"
+        wrong, allowed = (array < 0) | (array >= limit), f"the table that it indexes has {limit} rows"
     else:
         return None
     if not wrong.any():

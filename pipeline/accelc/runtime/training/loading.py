@@ -32,7 +32,7 @@ def load_trainer(
     device_index: int | None = None,
     hosts: Hosts = in_this_process,
 ) -> Trainer:
-    """Where the artifact has several batch sizes, `batch` picks one, by default the largest."""
+    """Where the artifact has several batch sizes, `batch` picks one, by default the largest that the target has."""
     with file_errors():
         manifest = read_manifest(Path(path))
         if not manifest.trains:
@@ -43,7 +43,8 @@ def load_trainer(
         if batch is not None and batch not in sizes.values():
             held = ", ".join(map(str, sorted(set(sizes.values()))))
             raise InputError(f"{path} has no variant for batches of {batch}; it has {held}.")
-        wanted = [variant for variant in variants if sizes[variant.name] == (batch or max(sizes.values()))]
+        largest = {(item.target, item.device): item for item in sorted(variants, key=lambda item: sizes[item.name])}
+        wanted = [item for item in variants if (sizes[item.name] == batch if batch else item in largest.values())]
         (opened,) = open_best(opener, wanted, any_target=target is None)
         variant = opened.variant
         evaluator = _EvaluationOpener(opener.folder, manifest, hosts, device_index)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ..tensors import TensorSpec
-from .recipe import Recipe
+from .recipe import IGNORED_LABEL, LABELS, Recipe
 
 EVALUATION = "evaluation"
 """Among a step's other graphs, the one that runs the model as for inference."""
@@ -19,6 +19,12 @@ class Criterion:
     class_axis: int | None = None
     probabilities: bool = False
     """Whether the model ends in the softmax or sigmoid that the loss would otherwise apply."""
+
+
+@dataclass(frozen=True)
+class Classes:
+    count: int
+    ignored: int | None
 
 
 @dataclass(frozen=True)
@@ -38,8 +44,15 @@ class Training:
     """What one step adds to each count of batches that the source model keeps."""
     index_limits: dict[str, int] = field(default_factory=dict)
     """For an input that picks rows of a table, how many that has."""
+    own_labels: dict[str, Classes] = field(default_factory=dict)
+    """The inputs that a loss inside the model reads as classes."""
     keras_datasets: dict[str, str] = field(default_factory=dict)
     """By where it lies in a `.weights.h5` file of the source model, each weight's name."""
+
+    def classes_of(self, name: str) -> Classes | None:
+        if name == LABELS and self.criterion.classes:
+            return Classes(self.criterion.classes, IGNORED_LABEL)
+        return self.own_labels.get(name)
 
     @property
     def smallest_evaluation(self) -> int:

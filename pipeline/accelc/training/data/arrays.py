@@ -50,7 +50,7 @@ class ArrayData(Data):
             raise InputError(f"{path} has no rows.")
         for column in self._columns:
             if column.spec.name == LABELS or column.spec.dtype.kind != "f":
-                column.require_valid(training)
+                self.checksum = column.scan(training, self.checksum)
 
     def read(self, rows: Array) -> dict[str, Array]:
         return {column.spec.name: column.read(rows) for column in self._columns}
@@ -71,17 +71,21 @@ class _Column:
             batch[own] = self._parts[owner]()[rows[own] - self._starts[owner]].reshape(-1, *self._row)
         return batch
 
-    def require_valid(self, training: Training) -> None:
+    def scan(self, training: Training, checksum: int) -> int:
+        """Refuses any value that is not valid, and adds the others to the checksum."""
         name, at_once = self.spec.name, max(1, _SCANNED_AT_ONCE // max(1, int(np.prod(self._row))))
         for part, first, end in zip(self._parts, self._starts, self._starts[1:], strict=False):
             for start in range(0, end - first, at_once):
                 given = np.array(part()[start : start + at_once])
                 with np.errstate(all="ignore"):
-                    lost = given != given.astype(self.spec.dtype) if self.spec.dtype.kind != "f" else np.False_
-                if lost.any():
-                    raise InputError(f"{self._path}: {name!r} must be {self.spec.dtype}, and has {given[lost][0]}.")
+                    converted = given.astype(self.spec.dtype, order="C")
+                if (lost := ~np.isfinite(converted) if converted.dtype.kind == "f" else converted != given).any():
+                    found = f"has {given[lost][0]} in row {first + start + np.nonzero(lost)[0][0]}"
+                    raise InputError(f"{self._path}: {name!r} must be {self.spec.dtype} and finite, and {found}.")
                 if problem := out_of_range(name, given, training, first + start):
                     raise InputError(f"{self._path}: {problem}.")
+                checksum = zlib.crc32(converted.data, checksum)
+        return checksum
 
     def _length(self, array: Array) -> int:
         """Axes of size one may be left out or added, as in labels of shape [rows] or [rows, 1]."""

@@ -18,6 +18,8 @@ class Data(ABC):
     rows: int
     classes: tuple[str, ...] = ()
     """The labels' names, where the data gives them."""
+    checksum: int = 0
+    """Of what was read in full when the data was opened, the labels among it."""
 
     @abstractmethod
     def read(self, rows: Array) -> dict[str, Array]:
@@ -35,7 +37,7 @@ class Data(ABC):
                 yield waiting.result()
 
     def fingerprint(self) -> str:
-        """Tells other data from this, wherever it lies."""
+        """Tells other data from this, wherever it lies, by its labels and a sample of its rows."""
         sampled = self.read(np.linspace(0, self.rows - 1, _ROWS_IN_A_FINGERPRINT, dtype=np.int64))
         content = b"".join(array.tobytes() for array in sampled.values())
-        return f"{self.rows}-{hashlib.sha256(content).hexdigest()[:16]}"
+        return f"{self.rows}-{self.checksum}-{hashlib.sha256(content).hexdigest()[:16]}"

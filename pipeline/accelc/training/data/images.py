@@ -1,11 +1,13 @@
 """A folder with a folder of images for each class. Classes are numbered by their names' order, as in torchvision."""
 
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import Array, TensorSpec
@@ -35,7 +37,7 @@ class ImageData(Data):
         self.path, self.classes, self._preprocessing = path, tuple(classes or found), preprocessing
         if unknown := [name for name in found if name not in self.classes]:
             raise InputError(f"{path} has the class {unknown[0]!r}, which the training images do not.")
-        most = 2 if training.recipe.loss == "bce" else training.criterion.classes
+        most = 2 if training.recipe.loss == "bce" else known.count if (known := training.classes_of(LABELS)) else None
         if most and len(self.classes) > most:
             raise InputError(f"The labels are out of range: {path} has {len(found)} classes, and the model has {most}.")
         labels = by_name.pop(LABELS)
@@ -44,7 +46,13 @@ class ImageData(Data):
         self.rows = len(self._files)
         numbers = np.repeat([*map(self.classes.index, found)], [*map(len, found.values())])
         self._labels = numbers.astype(labels.dtype).reshape(-1, *map(int, labels.shape[1:]))
+        self.checksum = zlib.crc32(self._labels.data)
         self.read(np.array([0]))  # refuses a model that takes no images
+        for row, file in enumerate(self._files):
+            try:
+                Image.open(file).close()  # which reads only its header
+            except (OSError, ValueError, Image.DecompressionBombError):
+                self.read(np.array([row]))  # says what is wrong with it
 
     def read(self, rows: Array) -> dict[str, Array]:
         images = read_images([self._files[row] for row in rows], self._input, self._preprocessing)

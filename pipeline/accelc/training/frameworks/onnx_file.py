@@ -1,5 +1,6 @@
 """An ONNX file, which has no framework to train it. Its own operators vouch for the loss and for its slope."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,8 @@ import onnx_ir as ir
 
 from accelc.graph.editing import attribute, nodes_of, operand
 from accelc.graph.store import save_graph
-from accelc.runtime.errors import CheckError
+from accelc.runtime.errors import AccelcWarning, CheckError
+from accelc.runtime.runner import Plan, runner_class
 from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.check import TIMING_LR, Observations, Steps, follow, probe_gradients
 from accelc.runtime.training.recipe import LOSS, ROWS, SEED, WEIGHT, seed_of
@@ -26,6 +28,7 @@ _CHANGES_OF_LOSS = (3e-2, 3e-3, 3e-4)
 """As shares of it. Over a long distance the slope changes, and over a short one rounding hides it."""
 _SLOPE_TOLERANCE = 0.03
 _LOSS_TOLERANCE = 1e-4
+_LAYERS = ("Conv", "ConvTranspose", "Einsum", "Gather", "Gemm", "MatMul", "PRelu", "Transpose")
 
 
 class OnnxTraining:
@@ -43,9 +46,15 @@ class OnnxTraining:
         norms = [node for node in nodes_of(model, "BatchNormalization") if operand(node, 3).name in weights]
         statistics = {operand(node, index).name for node in norms for index in (3, 4)}
         momenta = {str(operand(node, 3).name): 1 - attribute(node, "momentum", 0.9) for node in norms}
-        return Network(model, weights, tuple(name for name in weights if name not in statistics), momenta)
+        parameters = tuple(name for name, array in weights.items() if name not in statistics and not _is_mask(array))
+        return Network(model, weights, parameters, momenta)
 
     def reference(self, network: Network, lesson: Lesson) -> "OnnxReference":
+        initializers = network.model.graph.initializers
+        if doubtful := [name for name in lesson.training.trained if _may_be_a_constant(initializers[name])]:
+            message = "An ONNX file does not say which tensors are weights."
+            message += f" These will be trained: {', '.join(doubtful)}."
+            warnings.warn(f"{message} If one is a constant, --freeze it.", AccelcWarning, 2)
         return OnnxReference(network, lesson, self._folder)
 
 
@@ -64,7 +73,9 @@ class OnnxReference:
             return follow(_OtherFilling(self._training, device), weights, steps)
 
     def stepping(self, weights: Arrays, batch: Arrays) -> Callable[[], object]:
-        stepper = Stepper(self._training, on_cpu(self._step).__enter__())
+        """With ONNX Runtime's default settings, for a fair baseline."""
+        runner = runner_class("ort")(self._folder, Plan("ort", "cpu", self._step.name))
+        stepper = Stepper(self._training, Resident(runner))
         stepper.start(weights)
         return partial(stepper.step, batch, 1, TIMING_LR)
 
@@ -75,9 +86,8 @@ class OnnxReference:
         loss = stepper.step(batch, 1, TIMING_LR)
         model = build_forward(self._network, training.recipe, training.batch, training.criterion)
         with on_cpu(save_graph(model, self._folder)) as forward:
-            loss_at = partial(
-                _loss_at, forward, model, filled(batch, training.batch) | {SEED: seed_of(1)}, weights, gradients
-            )
+            feeds = filled(batch, training.batch) | {SEED: seed_of(1)}
+            loss_at = partial(_loss_at, forward, model, feeds, weights, gradients)
             if abs((own := loss_at(0.0)) - loss) > _LOSS_TOLERANCE * max(abs(own), 1.0):
                 raise CheckError(
                     f"The training step's loss is {loss:.6g}, and the file's own operators give {own:.6g}."
@@ -91,6 +101,20 @@ class OnnxReference:
                 f"Along the step's gradient, the file's own loss changes {nearest:.3g} times as fast as it should."
             )
         self._is_vouched_for = True
+
+
+def _is_mask(array: Array) -> bool:
+    """Infinite somewhere, or a table of zero and one other value."""
+    if not np.isfinite(array).all():
+        return True
+    others = array[array != 0]
+    return array.ndim > 1 and 0 < others.size < array.size and bool((others == others[0]).all())
+
+
+def _may_be_a_constant(value: ir.Value) -> bool:
+    """Such as an input's mean or a table of positions, as against a bias, a gain, a kernel or an embedding."""
+    is_layers = any(node.op_type in _LAYERS or node.op_type.endswith("Normalization") for node in value.consumers())
+    return not is_layers and len(value.shape or ()) > 1
 
 
 class _OtherFilling(Stepper):

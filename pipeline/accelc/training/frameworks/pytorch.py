@@ -10,6 +10,7 @@ import torch
 from torch.jit._trace import TopLevelTracedModule
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.runtime.tensors import Arrays
@@ -35,8 +36,8 @@ class TorchTraining:
         if isinstance(self._module, torch.fx.GraphModule | TopLevelTracedModule):
             message = "This model's mode was settled when it was saved, so any batch norm and dropout stay in that."
             warnings.warn(message, AccelcWarning, 2)
-        elif not self._module.training:  # or else parts that its author has put in eval mode stay so
-            self._module.train()
+        else:
+            _start_training(self._module)
         state = self._module.state_dict()
         self._weights = {name: tensor.numpy(force=True).copy() for name, tensor in state.items()}
         self._parameters = tuple(name for name, item in self._module.named_parameters() if item.requires_grad)
@@ -52,6 +53,8 @@ class TorchTraining:
             for part in norms.values():
                 part.eval()  # it is exported as for inference, and `momenta` has it train
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
+                with model_errors("The model itself fails in training mode"), (padding := _NotingPadding()):
+                    self.source.outputs({name: torch.tensor(array) for name, array in example.items()})
                 conversion = export_module(module, self._marked_outputs, layout, example)
         finally:
             for part in norms.values():
@@ -64,9 +67,7 @@ class TorchTraining:
             counters={names[id(part.num_batches_tracked)]: names[id(part.running_mean)] for part in norms.values()},
             aliases=aliases,
             padding_rows={
-                names[id(part.weight)]: part.padding_idx
-                for part in module.modules()
-                if isinstance(part, torch.nn.Embedding) and part.padding_idx is not None and id(part.weight) in names
+                name: padding.rows[item.data_ptr()] for name, item in state.items() if item.data_ptr() in padding.rows
             },
         )
 
@@ -92,6 +93,19 @@ class _MarkingDetached(TorchFunctionMode):
         return result
 
 
+class _NotingPadding(TorchDispatchMode):
+    """The exporter also forgets which row of an embedding gets no gradient."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.rows: dict[int, int] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.embedding.default and len(args) > 2 and args[2] >= 0:
+            self.rows[args[0].data_ptr()] = args[2]
+        return func(*args, **(kwargs or {}))
+
+
 def trace(source: TorchModel, feeds: Arrays, training: bool) -> Traced:
     """`feeds` may lack inputs that no output depends on, and may hold more than inputs."""
     module = TorchTraining(source).source if training else source
@@ -113,6 +127,15 @@ def trace(source: TorchModel, feeds: Arrays, training: bool) -> Traced:
             traced = torch.jit.trace(flat, (*given.values(), *state.values()), check_trace=False)  # type: ignore[no-untyped-call]
         torch.jit.save(traced, program)
     return Traced(program.getvalue(), tuple(given), arrays, tuple(names))
+
+
+def _start_training(module: torch.nn.Module) -> None:
+    """As a training loop does. The user may have meant a batch norm to stay in eval mode, and so is told."""
+    resting = {name: part for name, part in module.named_modules() if module.training and not part.training}
+    module.train()
+    if woken := [name for name, part in resting.items() if _is_learning_norm(part)]:
+        message = f"Batch norm {woken[0]!r} was in eval mode, and will train. To keep it so, override `train`."
+        warnings.warn(message, AccelcWarning, 2)
 
 
 def _copy_of(module: torch.nn.Module) -> torch.nn.Module:

@@ -1,6 +1,7 @@
 """A traced model on a GPU, in a vendor's build of PyTorch. It needs only that and NumPy, and may be as old as 2.4."""
 
 import io
+import math
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -48,9 +49,8 @@ class OnDevice:
             state = {name: torch.tensor(array).to(self._device) for name, array in traced.state.items()}
             forward = partial(_forward, _moved(traced.program, self._device), traced, state)
             if training:
-                self._call = _stepping(
-                    TorchReference(state, forward, Lesson(training), self._device), samples[0], training
-                )
+                reference = TorchReference(state, forward, Lesson(training), self._device)
+                self._call = _stepping(reference, samples[0], training)
             else:
                 self._call = _inferring(forward, self._device, samples)
         return {found[1]: 1 for warning in caught if (found := _FALLBACK.search(str(warning.message)))}
@@ -101,9 +101,8 @@ def _forward(
 def _stepping(reference: TorchReference, sample: Sample, training: Training) -> Callable[[], object]:
     step = reference.stepping({}, batch_of(sample.inputs))
     loss, expected = step(), sample.outputs[THE_LOSS].item()
-    bound = (
-        float("inf") if SEED in training.step_inputs else _TOLERANCE * max(abs(expected), 1)
-    )  # its dropout is its own
+    draws_its_own_noise = SEED in training.step_inputs
+    bound = math.inf if draws_its_own_noise else _TOLERANCE * max(abs(expected), 1)
     if not abs(loss - expected) < bound:
         raise CheckError(f"Wrong result: the loss is {loss:.6g} here, and {expected:.6g} on the CPU.")
     return step

@@ -48,11 +48,13 @@ def _celu(call: Call) -> Tensor:
 
 @definition_of("Clip")
 def _clip(call: Call) -> Tensor:
-    """At a bound itself, frameworks give a clamp a slope of one, and ReLU6 none."""
-    x, y = call[0], call.unchanged()
-    if [bound and bound.value is not None and bound.value.item() for bound in call.inputs[1:]] == [0, 6]:
-        return with_gradient(y, [x], lambda g: [g * above(y, 0) * above(6, y)])
-    return with_gradient(y, [x], lambda g: [g * (1 - above(elementwise("Abs", x - y), 0))])
+    """At a bound itself there is no slope, as in PyTorch."""
+    x, low, high = call[0], call.optional(1), call.optional(2)
+
+    def backward(g: Tensor) -> Shares:
+        return [g * (above(x, low) if low else 1) * (above(high, x) if high else 1)]
+
+    return with_gradient(call.unchanged(), [x], backward)
 
 
 @definition_of("Gelu")
