@@ -52,4 +52,5 @@ def dense_artifact(_compiled_dense, tmp_path):
 
 
 def pytest_xdist_auto_num_workers(config):
-    return min(4, os.cpu_count() or 1)
+    """A user's own device is tested by one process at a time."""
+    return 0 if config.getoption("--target", None) else min(4, os.cpu_count() or 1)
