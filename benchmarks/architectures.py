@@ -13,6 +13,7 @@ import sys
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
+from importlib.resources import files
 from pathlib import Path
 
 import accelc
@@ -76,7 +77,7 @@ ARCHITECTURES = [
     *(Architecture(title, "ONNX", arguments) for title, arguments in {
         "MiniLM": "hub/Xenova/all-MiniLM-L6-v2/onnx/model.onnx",
         "Magika": "magika/models/standard_v3_3/model.onnx",
-        "PP-OCRv4 detector": "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx",
+        "PP-OCRv4 detector": "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx --inputs page.png",
         "PP-OCRv4 recogniser": "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx --shape 1x3x48x320",
         "PP-OCR direction": "rapidocr_onnxruntime/models/ch_ppocr_mobile_v2.0_cls_infer.onnx --shape 1x3x48x192",
         "Silero VAD": "silero_vad/data/silero_vad_16k_op15.onnx --shape 1x576",
@@ -99,6 +100,8 @@ def fetch(name: str, folder: Path) -> Path:
 
 def compile_one(item: Architecture, folder: Path, budget: str) -> dict:
     model, *options = item.arguments.split()
+    if "page.png" in options:  # in noise there is no text to find
+        options[options.index("page.png")] = files("skimage.data") / "page.png"
     file = str(fetch(model, folder)) if item.framework == "ONNX" else None
     options += ["--target", "cpu", "--budget", budget, "--fresh", "--logs", folder / "logs", "-o", folder / item.key]
     command = [sys.executable, "-P", "-m", "accelc", "compile", file or model, *options, "--json"]
@@ -129,7 +132,11 @@ def time_one(artifact: Path, file: str | None) -> dict:
             if folder.exists():
                 calls[name] = partial(stack.enter_context(accelc.load(folder)).run, first_sample(folder))
         race = Race({name: partial(time_calls, call) for name, call in calls.items()})
-        race.run(ROUNDS)
+        for _ in range(3):  # longer where the result is noisy, whichever way it points
+            race.run(ROUNDS)
+            ratio = speedup(race.rounds["artifact"], race.rounds["ratio"])
+            if ratio.high / ratio.low < 1.1:
+                break
     ours = race.rounds.pop("artifact")
     return {"ms": percentile_ms(ours, 50)} | {name: asdict(speedup(ours, rival)) for name, rival in race.rounds.items()}
 

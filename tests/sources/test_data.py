@@ -116,6 +116,14 @@ def test_any_number_of_samples_goes_through_a_fixed_batch(dense_artifact, count)
         assert_dense(run_all(session, {"x": rows(count)}), rows(count))
 
 
+def test_run_takes_an_input_without_axes():
+    model = Case.parse("(float[1, 2] x, float gain) => (y) { y = Mul(x, gain) }").save("gain.onnx")
+    np.savez("in.npz", x=[[1, 2]], gain=3)
+    cli("run", accelc.compile(model, target="cpu", engine="ort", budget=0).path, "--inputs", "in.npz", "-o", "out.npz")
+    with np.load("out.npz") as outputs:
+        assert outputs["y"].tolist() == [[3, 6]]
+
+
 def test_run_prints_the_top_classes_of_each_image():
     text = "(float[1, 3, 4, 4] x) => (y) { y = ReduceMean<keepdims = 0>(x, axes) }"
     model = Case.parse(text, axes=ints(2, 3)).save("colours.onnx")

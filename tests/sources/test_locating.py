@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from accelc import InputError, UnavailableError
+from accelc import AccelcWarning, InputError, UnavailableError
+from accelc.runtime.errors import EngineError
+from accelc.runtime.faults import engine_errors
 from accelc.sources import limits, locating
 from accelc.sources.base import SourceOptions
 from accelc.sources.opening import open_source
@@ -59,6 +61,23 @@ def test_a_near_miss_gets_a_suggestion(model, words):
     with zipfile.ZipFile("bundle.zip", "w") as archive:
         archive.write("dense.onnx")
     assert words in refusal(model)
+
+
+def test_a_built_in_that_hides_a_file_says_so():
+    save_dense("mlp")
+    with pytest.warns(AccelcWarning, match=r"write \./mlp"):
+        assert locating.locate("mlp", SourceOptions()).spec == "mlp"
+    assert locating.locate("./mlp", SourceOptions()).path == Path("mlp")
+
+
+def test_a_scripts_weights_are_never_made_random():
+    Path("model.py").touch()
+    assert "model.py has weights of its own" in refusal("model.py:net", random_weights=True)
+
+
+def test_a_drivers_message_in_cp932_keeps_its_error_code():
+    with pytest.raises(EngineError, match=r"failed: Exception 887A0005 .*\ufffd"), engine_errors("It failed"):
+        "Exception 887A0005 デバイスが削除されました".encode("cp932").decode()
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -160,6 +160,12 @@ def test_a_reference_that_proves_nothing_gets_a_warning(opened):
         opened(case.save("model.onnx"))
 
 
+def test_a_model_whose_values_cannot_fit_is_refused_before_it_runs(opened):
+    case = Case.parse("(float[1000000, 1] x) => (y) { t = Transpose(x) all = Add(x, t) y = ReduceSum(all) }")
+    with pytest.raises(InputError, match=r"Running the model on x \[1000000, 1\] needs 8,000\.0 GB"):
+        opened(case.save("model.onnx"))
+
+
 def test_a_damaged_cache_is_made_again(opened):
     (weight,) = opened(save_dense("dense.onnx")).exports[0].graph.weights.values()
     content = weight.path.read_bytes()

@@ -1,10 +1,12 @@
 import os
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 from torch import nn
 
 import accelc
@@ -28,10 +30,6 @@ def net(seed=1):
 
 def module_of(forward):
     return type("Model", (nn.Module,), {"forward": staticmethod(forward)})()
-
-
-def names(specs):
-    return [spec.name for spec in specs]
 
 
 def assert_computes(source, model):
@@ -118,6 +116,19 @@ def test_the_first_node_that_diverges_is_named_with_its_module(opened):
         opened(model, X)
 
 
+def test_an_untrained_detector_is_traced_with_its_suppression(opened):
+    from torchvision.models.detection import anchor_utils, ssd
+
+    torch.manual_seed(0)
+    backbone = nn.Conv2d(3, 4, 8, 8)
+    backbone.out_channels = [4]
+    model = ssd.SSD(backbone, anchor_utils.DefaultBoxGenerator([[2]]), (16, 16), num_classes=2)
+    with pytest.warns(AccelcWarning, match="generated inputs may mislead"):
+        (export,) = opened(model, {"images": [torch.rand(3, 16, 16)]}).exports
+    assert "NonMaxSuppression" in export.graph.operators
+    assert len(export.samples[0].outputs["output_0_boxes"])
+
+
 def test_an_export_is_reused_until_the_code_or_the_weights_change(opened, script, monkeypatch):
     exports, export = [], torch.onnx.export
     monkeypatch.setattr(torch.onnx, "export", lambda *given, **how: exports.append(1) or export(*given, **how))
@@ -167,6 +178,28 @@ def test_an_exported_program_brings_its_inputs_and_their_ranges(opened):
 def test_torchscript(opened, make):
     (torch.jit.script(net()) if make == "script" else torch.jit.trace(net(), X)).save("model.pt")
     assert_computes(opened("model.pt", shapes=("[2, 4]",), dynamic=("0",)), net())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_choice_that_tracing_freezes_is_pointed_at(opened):
+    model = nn.Sequential(torch.jit.script(nn.Tanh()), module_of(lambda x: x if x.max() < 2 else -x))
+    with pytest.warns(AccelcWarning, match=r"test_pytorch.py, line \d+ makes a choice in Python"):
+        opened(model, X)
+
+
+def test_an_exported_program_with_pickled_objects_needs_trust(opened):
+    torch.export.save(torch.export.export(nn.Tanh(), (X,)), "model.pt2")
+    with zipfile.ZipFile("model.pt2", "a") as archive:
+        archive.writestr("model/data/constants/opaque_obj_0", "")
+    with pytest.raises(InputError, match=r"opaque_obj_0.*\n.*--trust"):
+        opened("model.pt2")
+
+
+def test_an_image_fits_a_model_without_an_example_within_its_dynamic_range(opened):
+    Image.new("RGB", (9, 9), "red").save("red.png")
+    with pytest.warns(AccelcWarning, match="how it wants images"):
+        source = opened(nn.Conv2d(3, 1, 1), shapes=("1x3x6x6",), dynamic=("2=4..8",), inputs=Path("red.png"))
+    assert source.exports[0].samples[0].inputs["input"][0, :, :, 0].tolist() == [[1] * 6, [0] * 6, [0] * 6]
 
 
 def checkpoint(model):

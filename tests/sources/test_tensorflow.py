@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -9,6 +11,8 @@ from accelc import CheckError, InputError
 from accelc.graph.fold import fold
 
 pytestmark = [pytest.mark.xdist_group("sources-tensorflow"), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+
+KERAS2 = Path(__file__).with_name("data") / "keras2.h5"
 
 
 @pytest.fixture
@@ -77,7 +81,7 @@ def test_inputs_and_outputs_have_their_layers_names(opened, keras):
 
 def test_a_keras_2_file_computes_what_keras_2_did(opened, keras):
     np.save("image.npy", np.linspace(-1, 1, 192, dtype=np.float32).reshape(1, 8, 8, 3))
-    source = opened(Path(__file__).with_name("data") / "keras2.h5", inputs=Path("image.npy"))
+    source = opened(KERAS2, inputs=Path("image.npy"))
     printed_by_make_keras2 = [[1.4504056, -0.04643062, 0.7726196]]
     np.testing.assert_allclose(source.exports[0].samples[0].outputs["scores"], printed_by_make_keras2, atol=1e-5)
 
@@ -85,10 +89,31 @@ def test_a_keras_2_file_computes_what_keras_2_did(opened, keras):
 def test_a_keras_2_file_cannot_name_a_function_that_touches_the_system(opened, keras):
     import h5py
 
-    with h5py.File(shutil.copy(Path(__file__).with_name("data") / "keras2.h5", "edited.h5"), "r+") as file:
+    with h5py.File(shutil.copy(KERAS2, "edited.h5"), "r+") as file:
         file.attrs["model_config"] = file.attrs["model_config"].replace('"nn.relu6"', '"io.read_file"')
     with pytest.raises(InputError, match=r"calls tf\.io\.read_file"):
         opened("edited.h5")
+
+
+def test_a_keras_2_file_cannot_take_its_weights_from_another(opened, keras):
+    import h5py
+
+    Path("private").write_bytes(bytes(12))
+    with h5py.File(shutil.copy(KERAS2, "edited.h5"), "r+") as file:
+        group = file["model_weights/scores/scores"]
+        del group["bias:0"]
+        group.create_dataset("bias:0", (3,), np.float32, external=[("private", 0, 12)])
+    with pytest.raises(InputError, match="points to another file"):
+        opened("edited.h5")
+
+
+def test_tensorflow_stays_in_its_own_process(sequential):
+    sequential.save("model.keras")
+    code = (
+        "import sys, accelc; artifact = accelc.compile('model.keras', target='cpu', engine='ort', budget=0);"
+        "print(artifact.variants[0].measurements.framework.engine, 'tensorflow' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["Keras", "False"]
 
 
 def test_a_weights_only_file_is_explained_and_then_taken(opened, sequential):

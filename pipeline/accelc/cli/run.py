@@ -27,13 +27,16 @@ def run(
     from accelc.runtime.samples import write_arrays
     from accelc.sources.data import image_files, read_inputs
 
-    with reporting(verbose, as_json):
+    with reporting(verbose, as_json, resumable=False):
         if out is not None and out.exists() and inputs.exists() and out.samefile(inputs):
             raise accelc.InputError(
                 f"The outputs would overwrite the inputs in {inputs}.", "Choose another file with -o."
             )
         manifest = manifest_of(folder)
         feeds = read_inputs(inputs, manifest.inputs, manifest.model.preprocessing)
+        for spec in manifest.inputs:
+            if not spec.shape and feeds[spec.name].size == 1:  # read as a list of one sample
+                feeds[spec.name] = feeds[spec.name].reshape(())
         with accelc.load(folder, target, precision) as session:
             outputs = run_all(session, feeds)
         if out is not None:

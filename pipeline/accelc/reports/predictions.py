@@ -48,7 +48,9 @@ def _top_classes(scores: Array, classes: Sequence[str]) -> list[dict[str, Any]]:
     scores = scores.astype(np.float64)
     if not np.isfinite(scores).all():
         return []
-    if scores.min() < 0 or abs(scores.sum() - 1) > 1e-3:  # logits, and not yet probabilities
+    if scores.size == 1:  # one logit, for or against
+        scores = (1 + np.tanh(scores / 2)) / 2
+    elif scores.min() < 0 or abs(scores.sum() - 1) > 1e-3:  # logits, and not yet probabilities
         scores = np.exp(scores - scores.max())
         scores /= scores.sum()
     best = np.argsort(-scores)[:_TOP]

@@ -1,5 +1,6 @@
 """Checks an export against its framework, and says where one that fails first goes wrong."""
 
+import math
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from accelc.sources.sampling import Sizes, not_dynamic
 from accelc.workers.runner import RemoteRunner
 from accelc.workers.worker import DeadlineError
 
+_BEYOND_ROUNDING = 100  # times the tolerance
 _ONLY_MOVE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
@@ -30,6 +32,7 @@ _ONLY_MOVE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsquee
 class Problem:
     text: str
     sample: Sample
+    error: float = math.inf
 
 
 def first_problem(export: Export, options: SourceOptions) -> Problem | None:
@@ -47,25 +50,20 @@ def first_problem(export: Export, options: SourceOptions) -> Problem | None:
     if verdict.problem is None:
         return None
     alone = (compare([result], [wanted], options.tolerance) for result, wanted in zip(results, references, strict=True))
-    return Problem(verdict.problem, export.samples[int(np.argmax([each.error for each in alone]))])
+    return Problem(verdict.problem, export.samples[int(np.argmax([each.error for each in alone]))], verdict.error)
 
 
 def explain_failure(
     problem: Problem, unchecked: Unchecked, framework: str, trace: Callable[[Arrays], list[ModuleCall]],
     options: SourceOptions,
 ) -> AccelcError:  # fmt: skip
-    export, layout = unchecked.export, unchecked.layout
-    sizes = _dynamic_sizes(layout, problem.sample)
-    # If it is right at other sizes, an axis is to blame.
-    for other in dict.fromkeys(tuple(_dynamic_sizes(layout, sample).items()) for sample in export.samples):
-        alike = tuple(sample for sample in export.samples if _dynamic_sizes(layout, sample) == dict(other))
-        if dict(other) != sizes and first_problem(replace(export, samples=alike), options) is None:
-            name = next(name for name, size in other if size != sizes[name])
-            return not_dynamic(layout, name, f"at size {sizes[name]}, {problem.text}")
+    export = unchecked.export
+    if problem.error > _BEYOND_ROUNDING * options.tolerance and (error := _blame_an_axis(problem, unchecked, options)):
+        return error
     try:
         where = _first_divergence(export.graph, problem.sample.inputs, trace(problem.sample.inputs), options)
-    except (EngineError, InputError) as error:
-        where = f"The search for the first node that diverges failed: {error.message}"
+    except (EngineError, InputError) as failure:
+        where = f"The search for the first node that diverges failed: {failure.message}"
     return CheckError(
         f"The export does not match {framework}: {problem.text.rstrip('.')}.\n{where}",
         "Look there for randomness, state kept between calls, or a choice made in Python on a tensor's value. "
@@ -73,11 +71,23 @@ def explain_failure(
     )
 
 
+def _blame_an_axis(problem: Problem, unchecked: Unchecked, options: SourceOptions) -> InputError | None:
+    """If the export is right at other sizes of an axis that the user made dynamic."""
+    export, layout = unchecked.export, unchecked.layout
+    sizes = _dynamic_sizes(layout, problem.sample)
+    for other in dict.fromkeys(tuple(_dynamic_sizes(layout, sample).items()) for sample in export.samples):
+        alike = tuple(sample for sample in export.samples if _dynamic_sizes(layout, sample) == dict(other))
+        if dict(other) != sizes and first_problem(replace(export, samples=alike), options) is None:
+            name = next(name for name, size in other if size != sizes[name])
+            return not_dynamic(layout, name, f"at size {sizes[name]}, {problem.text}")
+    return None
+
+
 def _dynamic_sizes(layout: Layout, sample: Sample) -> Sizes:
     return {
         str(axis.name): size
         for item in layout.inputs if item.name in sample.inputs
-        for axis, size in zip(item.axes, sample.inputs[item.name].shape, strict=True) if axis.varies
+        for axis, size in zip(item.axes, sample.inputs[item.name].shape, strict=True) if axis.kind == "dynamic"
     }  # fmt: skip
 
 

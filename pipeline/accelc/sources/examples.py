@@ -10,7 +10,7 @@ import numpy as np
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import Array
 from accelc.sources.base import SourceOptions
-from accelc.sources.data import read_arrays
+from accelc.sources.data import image_files, read_arrays
 from accelc.sources.layouts import given_shapes
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -114,7 +114,7 @@ def example_from_options(function: Callable[..., Any], options: SourceOptions) -
     parameters = [item for item in parameters_of(function) or () if item.kind not in _VARIADIC]
     names = [item.name for item in parameters] or ["input"]
     arrays: dict[str, Array] = {}
-    if options.inputs is not None:
+    if options.inputs is not None and not image_files(options.inputs):  # an image has no shape of its own
         arrays = {name: rows[:1] for name, rows in read_arrays(options.inputs, names).items()}
     for name, sizes in given_shapes(names, options.shapes).items():
         arrays.setdefault(name, _blank(name, sizes))

@@ -43,7 +43,10 @@ class Host:
         self._preprocessing = self._model.preprocessing()
         self._cache = ExportCache(self._fingerprint, self._model.version)
         self._data: dict[str, Array] | None = None
-        self._layouts = [self._with_data(layout) for layout in plan_layouts(self._model.inputs, options)]
+        planned = plan_layouts(self._model.inputs, options)
+        if [len(item.axes) for item in planned[0].inputs] == [4]:
+            self._preprocessing["shape"] = list(planned[0].inputs[0].sizes)
+        self._layouts = [self._with_data(layout) for layout in planned]
         self._dropped: dict[object, dict[str, Array]] = {}
         self._held: list[Arrays] = []
 

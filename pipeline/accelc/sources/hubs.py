@@ -25,11 +25,13 @@ _NETWORK = {
 def build_hub_model(hub: str, name: str, options: SourceOptions) -> tuple[object, object]:
     pretrained = not (options.random_weights or options.weights)
     if hub == "hf":
-        from accelc.sources.pytorch.hugging_face import build_transformer
+        from accelc.sources.pytorch.hugging_face import build_transformer, example_for
 
-        build = partial(build_transformer, name, pretrained, options.trust)
-    else:
-        build = partial(_timm if hub == "timm" else _torchvision, name, pretrained)
+        model = with_local_files_first(
+            f"hf:{name}", partial(build_transformer, name, pretrained, options.trust), options
+        )
+        return model, example_for(model, name)
+    build = partial(_timm if hub == "timm" else _torchvision, name, pretrained)
     return with_local_files_first(f"{hub}:{name}", build, options)
 
 
@@ -106,7 +108,10 @@ def _torchvision(name: str, pretrained: bool) -> tuple[object, object]:
     # Under the attribute and keys that timm uses, where the adapter looks for them.
     model.pretrained_cfg = {"label_names": weights.meta.get("categories")}
     if ".detection." in family:
-        return model, {"images": [np.random.default_rng(0).random((3, side, side), np.float32)]}
+        # They take a list of images, and normalise them themselves.
+        model.register_forward_pre_hook(lambda _, given: (list(given[0]),))
+        model.pretrained_cfg |= {"crop_mode": "squash", "mean": [0.0], "std": [1.0]}
+        return model, np.random.default_rng(0).random((1, 3, side, side), np.float32)
     if ".video." in family:
         return model, _noise((3, 16, side, side))
     if hasattr(transforms, "crop_size"):

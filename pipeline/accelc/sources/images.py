@@ -2,6 +2,7 @@
 
 The preprocessing is a mapping with these keys: `crop_fraction` (the share of the resized image that is kept, at its
 centre), `keep_aspect`, `interpolation`, and `scale`, `mean` and `std`, for `(pixel * scale - mean) / std`.
+`shape` gives the sizes of the input's dynamic axes.
 """
 
 import warnings
@@ -24,16 +25,16 @@ _USUAL_SIDE = 224
 
 
 def read_images(files: Sequence[Path], spec: TensorSpec, preprocessing: Mapping[str, Any]) -> Array:
-    shape = spec.shape
+    usual = preprocessing.get("shape") or [_USUAL_SIDE] * len(spec.shape)
+    shape = [size if isinstance(size, int) else int(other) for size, other in zip(spec.shape, usual, strict=True)]
     channels_last = len(shape) == 4 and shape[1] not in _MODES and shape[3] in _MODES
     if len(shape) != 4 or not (channels_last or shape[1] in _MODES):
         raise InputError(f"{files[0]} is an image, and the model's input is not one: {spec}.", "Give an .npz file.")
-    channels, *sides = (shape[3], *shape[1:3]) if channels_last else shape[1:]
-    height, width = (side if isinstance(side, int) else _USUAL_SIDE for side in sides)
-    require_memory(f"Reading {len(files)} images", 3 * len(files) * int(channels) * height * width * 4)
-    pixels = np.stack([_pixels(file, _MODES[int(channels)], height, width, preprocessing) for file in files])
+    channels, height, width = (shape[3], *shape[1:3]) if channels_last else shape[1:]
+    require_memory(f"Reading {len(files)} images", 3 * len(files) * channels * height * width * 4)
+    pixels = np.stack([_pixels(file, _MODES[channels], height, width, preprocessing) for file in files])
     if spec.dtype.kind == "f":
-        if not preprocessing:
+        if "scale" not in preprocessing:
             warnings.warn(
                 "The model does not say how it wants images, so they are only resized and scaled to 0..1. If it needs "
                 "more, prepare them yourself and give an .npz file.", AccelcWarning, 2,

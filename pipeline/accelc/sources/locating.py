@@ -2,10 +2,11 @@
 
 import difflib
 import re
+import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
-from accelc.runtime.errors import InputError, UnavailableError
+from accelc.runtime.errors import AccelcWarning, InputError, UnavailableError
 from accelc.sources.base import SourceOptions
 from accelc.sources.builtins import BUILTINS, find_builtin
 from accelc.sources.limits import require_room_for_file
@@ -28,6 +29,10 @@ def locate(model: str | Path, options: SourceOptions) -> Origin:
     path = Path(text).expanduser() if Path(text).parts[:1] == ("~",) else Path(text)
     builtin = find_builtin(text) if isinstance(model, str) else None
     if builtin:
+        if _exists(path):
+            warnings.warn(
+                f"{text} means the built-in model. For the one in this folder, write ./{text}.", AccelcWarning, 2
+            )
         require_extra(builtin.extra, builtin.name)
         return BuiltinOrigin(builtin)
     if text and _exists(path) and path.suffix.lower() != ".py":
@@ -35,6 +40,7 @@ def locate(model: str | Path, options: SourceOptions) -> Origin:
     if script := re.fullmatch(r"(.+\.py)(?::+([^:/\\]*))?", str(path), re.IGNORECASE | re.DOTALL):
         if not _exists(Path(script[1])):
             raise _missing(Path(script[1]))
+        _refuse_random_weights(script[1], options)
         return ScriptOrigin(Path(script[1]).absolute(), (script[2] or "").strip().removesuffix("()"))
     folder, _, signature = str(path).rpartition(":")
     if folder and _exists(Path(folder, "saved_model.pb")):
@@ -88,6 +94,10 @@ def _file(path: Path, options: SourceOptions, signature: str | None = None) -> O
     require_room_for_file(path)
     if kind in (Kind.KERAS, Kind.HDF5, Kind.SAVED_MODEL):
         require_extra("tensorflow", str(path))
+    _refuse_random_weights(path, options)
+    return FileOrigin(path, kind, signature)
+
+
+def _refuse_random_weights(path: str | Path, options: SourceOptions) -> None:
     if options.random_weights:
         raise InputError(f"--random-weights is for built-in and hub models, and {path} has weights of its own.")
-    return FileOrigin(path, kind, signature)

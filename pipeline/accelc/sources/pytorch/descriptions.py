@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+PROCESSOR_FILE = "preprocessor_config.json"
+
 _RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 
@@ -64,9 +66,9 @@ def processor_settings(name: str) -> dict[str, Any]:
     """From a folder or the local cache, never from the network."""
     from huggingface_hub import try_to_load_from_cache
 
-    file: object = Path(name) / "preprocessor_config.json"
+    file: object = Path(name) / PROCESSOR_FILE
     if name and not Path(name).is_dir() and name.count("/") <= 1:
-        file = try_to_load_from_cache(name, "preprocessor_config.json")
+        file = try_to_load_from_cache(name, PROCESSOR_FILE)
     if not name or not isinstance(file, str | Path) or not Path(file).is_file():
         return {}
     settings: dict[str, Any] = json.loads(Path(file).read_bytes())

@@ -55,7 +55,7 @@ def export_module(module: torch.nn.Module, outputs: Outputs, layout: Layout, exa
     tensors = tuple(torch.from_numpy(array.copy()) for array in example.values())
     export = _export_by_tracing if any(map(_needs_tracing, module.modules())) else _export
     try:
-        with _quiet():
+        with _quiet() as guesses:
             model, doubtful = export(flat, tensors, layout)
     except InputError:
         raise
@@ -63,7 +63,19 @@ def export_module(module: torch.nn.Module, outputs: Outputs, layout: Layout, exa
         raise _export_error(error) from error
     parameters = _restore_parameter_names(model, module)
     name_ends(model, list(example), flat.output_names())
-    return Conversion(model, parameters, doubtful)
+    return Conversion(model, parameters, doubtful, _frozen_choices(guesses))
+
+
+def _frozen_choices(guesses: list[warnings.WarningMessage]) -> tuple[str, ...]:
+    """The tracing exporter takes whichever branch the example took. PyTorch's own libraries allow for that."""
+    places = [
+        f"{item.filename}, line {item.lineno}" for item in guesses
+        if "Python boolean" in str(item.message) and not {"torch", "torchvision"} & set(Path(item.filename).parts)
+    ]  # fmt: skip
+    return tuple(
+        f"{place} makes a choice in Python on a tensor, and the export holds only the branch that the example took."
+        for place in dict.fromkeys(places)
+    )
 
 
 def _export(flat: _Flat, tensors: tuple[torch.Tensor, ...], layout: Layout) -> tuple[ir.Model, dict[str, list[int]]]:
@@ -152,15 +164,16 @@ def _restore_parameter_names(model: ir.Model, module: torch.nn.Module) -> frozen
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporters print warnings about their own insides, and on failure the whole graph so far."""
+def _quiet() -> Iterator[list[warnings.WarningMessage]]:
+    """The exporters print warnings about their insides, and on failure the whole graph. This keeps the tracer's."""
     loggers = [logging.getLogger(name) for name in ("torch", "torch.onnx", "torch.export", "onnxscript")]
     levels = [item.level for item in loggers]
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()) as printed:
+        with warnings.catch_warnings(action="ignore", record=True) as kept, redirect_stderr(io.StringIO()) as printed:
+            warnings.simplefilter("always", torch.jit.TracerWarning)  # type: ignore[attr-defined]
             for item in loggers:
                 item.setLevel(logging.CRITICAL)
-            yield
+            yield kept
     finally:
         for item, level in zip(loggers, levels, strict=True):
             item.setLevel(level)

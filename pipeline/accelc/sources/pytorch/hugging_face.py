@@ -12,7 +12,7 @@ import transformers
 
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import Array
-from accelc.sources.pytorch.descriptions import processor_settings
+from accelc.sources.pytorch.descriptions import PROCESSOR_FILE, processor_settings
 
 _TOKENS = 128
 _DECODER_TOKENS = 16
@@ -21,7 +21,7 @@ _DETECTOR_IMAGE = (480, 640)
 _AUDIO_SECONDS = 2
 
 
-def build_transformer(name: str, pretrained: bool, trust: bool) -> tuple[object, object]:
+def build_transformer(name: str, pretrained: bool, trust: bool) -> Any:
     settings, _ = transformers.PretrainedConfig.get_config_dict(name)
     if not trust and "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING:
         raise InputError(
@@ -33,13 +33,18 @@ def build_transformer(name: str, pretrained: bool, trust: bool) -> tuple[object,
     kind = _model_class(config, trust)
     remote = {"trust_remote_code": trust} if kind.__name__.startswith("Auto") else {}
     if pretrained:
-        model = kind.from_pretrained(name, config=config, dtype=torch.float32, weights_only=not trust, **remote)
-    else:
-        model = (kind.from_config(config, **remote) if remote else kind(config)).float()
-    if model.main_input_name != "input_ids" and not Path(name).is_dir():
-        with suppress(huggingface_hub.errors.EntryNotFoundError):  # not every model has one
-            huggingface_hub.hf_hub_download(name, "preprocessor_config.json")
-    return model, _example(model, processor_settings(name))
+        return kind.from_pretrained(name, config=config, dtype=torch.float32, weights_only=not trust, **remote)
+    return (kind.from_config(config, **remote) if remote else kind(config)).float()
+
+
+def example_for(model: Any, name: str) -> dict[str, Array] | None:
+    """Also fetches the settings of the model's preprocessor, unless the cache has them or knows that there are none."""
+    is_text_or_local = model.main_input_name == "input_ids" or Path(name).is_dir()
+    if not is_text_or_local and huggingface_hub.try_to_load_from_cache(name, PROCESSOR_FILE) is None:
+        # Without them the model still compiles, and images get a warning.
+        with suppress(huggingface_hub.errors.EntryNotFoundError, huggingface_hub.errors.HfHubHTTPError):
+            huggingface_hub.hf_hub_download(name, PROCESSOR_FILE)
+    return _example(model, processor_settings(name))
 
 
 def _model_class(config: Any, trust: bool) -> Any:

@@ -56,7 +56,7 @@ def load_keras2(file: Any, trust: bool) -> Any:
         if variables := [*layer.trainable_weights, *layer.non_trainable_weights]:
             group = file["model_weights"][saved[layer.name]]
             for variable, name in zip(variables, _listed(group, "weight_names"), strict=True):
-                variable.assign(np.asarray(group[name]))
+                variable.assign(_array(group[name], file))
     for layer in model._flatten_layers():
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
@@ -93,7 +93,7 @@ def _layer(entry: dict[str, Any], trust: bool) -> Any:
         layer = _sequential(config, trust) if kind == "Sequential" else _functional(config, trust)
     elif kind == "Lambda":
         layer = keras.layers.Lambda(_lambda(config, trust), arguments=config.get("arguments"), name=config["name"])
-    elif kind in vars(keras.layers):
+    elif kind in vars(keras.layers) and kind != "TFSMLayer":  # which would load a program from any path
         layer = getattr(keras.layers, kind)(**_settings(getattr(keras.layers, kind), config, trust))
     else:
         raise ValueError(f"Keras 3 has no layer {kind!r}")
@@ -198,6 +198,12 @@ def _resolved(value: Any, tensor: Callable[[list[Any]], Any]) -> Any:
 
 def _single(items: Any) -> Any:
     return items[0] if isinstance(items, list) and len(items) == 1 else items
+
+
+def _array(dataset: Any, file: Any) -> Any:
+    if dataset.external or dataset.is_virtual or dataset.file != file:
+        raise InputError(f"{file.filename} points to another file for its weights, which accelc refuses.")
+    return np.asarray(dataset)
 
 
 def _listed(group: Any, key: str) -> list[Any]:
