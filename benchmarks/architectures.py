@@ -142,7 +142,10 @@ def time_one(artifact: Path, file: str | None) -> dict:
 
 
 def tables(results: dict[Architecture, dict], folder: Path) -> str:
-    lines = ["| Architecture | Source | Weights | Winner | ms | vs default | Error |", "|---|---|---|---|--:|--:|--:|"]
+    lines = [
+        "| Architecture | Source | Weights | Budget | Winner | ms | vs default | Error |",
+        "|---|---|---|--:|---|--:|--:|--:|",
+    ]
     twins = ["", "| Keras model | vs its PyTorch twin, both compiled |", "|---|--:|"]
     failures = ["", "| Failed | Source | What accelc says |", "|---|---|---|"]
     for item, result in results.items():
@@ -155,14 +158,17 @@ def tables(results: dict[Architecture, dict], folder: Path) -> str:
             variant = manifest.variants[-1]
             is_seeded = manifest.model.random_weights or ".py:" in item.arguments
             cells = [
-                item.title, source, "seeded" if is_seeded else "pretrained",
+                item.title, source, "seeded" if is_seeded else "pretrained", result["budget"],
                 f"{variant.engine} ({variant.measurements.winner.label or 'default'})", f"{result['ms']:.3g}",
                 RATIO.format_map(result["ratio"]), f"{variant.error:.0e}",
             ]  # fmt: skip
             lines.append(f"| {' | '.join(cells)} |")
         if "twin" in result:
             twins.append(f"| {item.title} | {RATIO.format_map(result['twin'])} |")
-    return "\n".join([*lines, *twins, *failures, ""])
+    left = [item.title for item, result in results.items() if not result.keys() & {"failure", "ratio"}]
+    sections = [section for section in (lines, twins, failures) if not section[-1].startswith("|---")]
+    sections += [["", f"In the script, and not measured: {', '.join(left)}."]] if left else []
+    return "".join(f"{line}\n" for section in sections for line in section)
 
 
 def main() -> None:
