@@ -51,7 +51,8 @@ def time_help() -> None:
 
 
 def time_compile(model: str) -> None:
-    for which, options in (("first, from empty logs", ["--fresh"]), ("repeated", [])):
+    runs = (("from empty logs", ["--fresh", "--logs", "other"]), ("from the shipped logs", []), ("repeated", []))
+    for which, options in runs:
         seconds, peak, output = watch("compile", model, "--target", "cpu", "--json", *options)
         variant = json.loads(output)["variants"][-1]
         search = variant["measurements"]["search_seconds"]
