@@ -174,3 +174,8 @@ def test_no_ratio_is_called_the_defaults_when_the_default_did_not_run(export):
     for budget in (3600, 0):
         variant = tune(export, {"fault": "wrong"}, {"fault": "none"}, budget=budget)
         assert (variant.settings, variant.measurements.winner.over_default) == ({"fault": "none"}, None)
+
+
+def test_an_engine_whose_default_is_wrong_gets_its_remedy(export):
+    rival = Space(Candidate("cpu", "ort", "other", settings={"fault": "wrong"}), remedy=Tweak({"fault": "none"}))
+    assert tune(export, {"fault": "wrong"}, rival=rival, budget=0).settings == {"fault": "none"}

@@ -80,3 +80,5 @@ class Space:
     tweaks: tuple[Tweak, ...] = ()
     """The most promising first. Each that helps is kept while the later ones are tried."""
     compiler: Compiler | None = None
+    remedy: Tweak | None = None
+    """Slower and more exact: tried, whatever the budget, only if the default is wrong."""

@@ -70,10 +70,10 @@ class Search:
         self.attempt(self.baseline, self.baseline.space.default, always=True)
         for lane in self._lanes:
             if lane is not self.baseline and not lane.space.compiler:
-                self.attempt(lane, lane.space.default, always=lane.key.precision != "fp32" or not self.ranking())
+                self._attempt_default(lane, always=lane.key.precision != "fp32" or not self.ranking())
         for lane in self._lanes:
             if lane.space.compiler:
-                self.attempt(lane, lane.space.default, always=not self.ranking("fp32"))
+                self._attempt_default(lane, always=not self.ranking("fp32"))
         for lane, candidate in self._tweaks():
             mends = self.anchor is None and any(record.status == "ok" for record in self._records(lane, candidate))
             self.attempt(lane, candidate, always=mends)
@@ -83,6 +83,11 @@ class Search:
         eligible = [result for result in self.results if result.speedup and result.lane in self._lanes]
         wanted = [result for result in eligible if precision in (None, result.candidate.precision)]
         return sorted(wanted, key=lambda result: -result.speedup)
+
+    def _attempt_default(self, lane: Lane, always: bool) -> None:
+        self.attempt(lane, lane.space.default, always)
+        if lane.space.remedy and (record := self.results[-1].record) and record.status == "wrong":
+            self.attempt(lane, lane.space.remedy.applied_to(lane.space.default), always=True)
 
     def _tweaks(self) -> Iterator[tuple[Lane, Candidate]]:
         """Engines take turns, the fastest first. Each tweak applies to the best of its lane at that moment."""
@@ -185,7 +190,7 @@ class Search:
                 self._log(blank)  # so that the time counts even if the run is killed
                 self._announce(f"{lane.key.engine} has measured {measured} kernel schedules")
 
-        if lane.space.compiler and until > time.monotonic():
+        if lane.space.compiler and blank.candidate == lane.space.default and until > time.monotonic():
             self._trials.builder.search_kernels(lane, lane.space.compiler, until, not_after, share, on_record)
 
     def _time(self, trial: Trial, blank: TrialRecord) -> TrialRecord:
