@@ -19,6 +19,8 @@ def pytest_generate_tests(metafunc):
         routes = [(name, route) for name in names for route in parse_target(name)[0].routes if route.engine != "tvm"]
         metafunc.parametrize("rig", routes, ids=[f"{name}-{route.provider}" for name, route in routes], indirect=True)
     elif "target" in metafunc.fixturenames:
+        if not metafunc.config.getoption("--target"):
+            names = [name for name in names if name != "dml"]  # slow under Wine, where test_directml.py does the same
         metafunc.parametrize("target", names, indirect=True)
 
 

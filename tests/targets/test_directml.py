@@ -35,6 +35,8 @@ def test_without_directml_a_variant_is_prepared_and_an_adopted_python_finishes_i
     (tuned,) = accelc.tune("out", budget=0).manifest.variants
     assert (tuned.status, tuned.provider, tuned.cpu_nodes) == ("tuned", "dml", ())
     assert tuned.device.endswith("(software adapter)")
+    with accelc.load("out", target="dml") as session:
+        CONVOLUTIONAL.assert_right(session.run(CONVOLUTIONAL.feeds()), CONVOLUTIONAL.feeds())
 
 
 def test_a_model_that_the_driver_refuses_gets_the_cause_and_keeps_its_other_variants(directml):
