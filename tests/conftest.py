@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 from hypothesis import settings
-from toolkit import save_dense
 
 import accelc
 from accelc.measure import timing
+from toolkit import save_dense
 
 pytest_plugins = ["target_options"]
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import onnx
 import onnxruntime
 import pytest
-from toolkit import assert_dense, edit_manifest, rows, save_dense, snapshot
 
 import accelc
 from accelc.artifact import commit
 from accelc.files import File
 from accelc.runtime.manifest import read_manifest
+from toolkit import assert_dense, edit_manifest, rows, save_dense, snapshot
 
 
 def compile_dense(out, seed=0, batch=2, **options):

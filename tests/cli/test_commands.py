@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from toolkit import ACCELC, assert_dense, cli, has_ended, rows, save_dense, snapshot, wait_until
 from typer.testing import CliRunner
 
 import accelc
 from accelc.cli import app
+from toolkit import ACCELC, assert_dense, cli, has_ended, rows, save_dense, snapshot, wait_until
 
 
 def invoke(*arguments):

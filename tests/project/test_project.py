@@ -12,13 +12,13 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from toolkit import ROOT
 from typer.main import get_command
 
 from accelc.cli import app
 from accelc.engines.base import KernelRecord
 from accelc.tuning import journal
 from accelc.tuning.logs import SHIPPED, TrialRecord
+from toolkit import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from toolkit import assert_dense, edit_manifest, rows, save_dense
 
 import accelc
 from accelc.runtime.batching import run_all
+from toolkit import assert_dense, edit_manifest, rows, save_dense
 
 
 @pytest.fixture

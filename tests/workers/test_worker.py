@@ -9,13 +9,13 @@ import warnings
 import numpy as np
 import psutil
 import pytest
-from toolkit import has_ended, wait_until
 
 from accelc import AccelcWarning, EngineError, UnavailableError
 from accelc.files import File
 from accelc.workers.interpreter import Interpreter
 from accelc.workers.server import scratch_folder
 from accelc.workers.worker import DeadlineError, OutOfTimeError, Worker, WorkerDiedError
+from toolkit import has_ended, wait_until
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs signals")
 
