@@ -18,6 +18,7 @@ import mlperf_loadgen as loadgen
 
 import accelc
 from accelc.artifact.unpacking import artifact_folder
+from accelc.measure.timing import time_calls
 from accelc.runtime.manifest import read_manifest
 from accelc.runtime.samples import read_samples
 
@@ -46,8 +47,9 @@ def by_loadgen(artifact: Path, target: str, folder: Path, seconds: float) -> dic
                 session.run(samples[query.index].inputs)
                 loadgen.QuerySamplesComplete([loadgen.QuerySampleResponse(query.id, 0, 0)])
 
-        for _ in range(10):
-            session.run(samples[0].inputs)
+        # LoadGen makes its queries ahead, and must not run out of them.
+        warming = time_calls(lambda: session.run(samples[0].inputs), 10)
+        settings.single_stream_expected_latency_ns = round(1e9 * min(warming) / 2)
         system = loadgen.ConstructSUT(answer, lambda: None)
         library = loadgen.ConstructQSL(len(samples), len(samples), lambda _: None, lambda _: None)
         loadgen.StartTestWithLogSettings(system, library, settings, logs)
