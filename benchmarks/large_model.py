@@ -54,7 +54,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         size, peak, started = write_model(Path(folder), given.layers), np.zeros(2), time.perf_counter()
         arguments = [sys.executable, "-m", "accelc", "compile", "large.onnx", "--target", "cpu", *options]
-        with psutil.Popen(arguments, cwd=folder, env=os.environ | {"ACCELC_HOME": folder}) as command:
+        environment = os.environ | {"ACCELC_HOME": folder}
+        with psutil.Popen(arguments, cwd=folder, env=environment) as command, suppress(KeyboardInterrupt):
             while command.poll() is None:
                 with suppress(psutil.NoSuchProcess):
                     peak = np.maximum(peak, held_bytes(command))

@@ -44,7 +44,8 @@ class _Flat(torch.nn.Module):
             names[:] = named
             return tuple(named.values())
 
-        self.call, self.output_names = call, lambda: names
+        self.call = call
+        self.output_names: Callable[[], list[str]] = lambda: names
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return self.call(*tensors)
