@@ -101,7 +101,7 @@ SPEED = (
 )
 COST = (
     _figure("GFLOPS", lambda row: number(row.gflops)),
-    _figure("Of peak", lambda row: percent(row.share_of_peak)),
+    _figure("Of peak", lambda row: "" if row.busy else percent(row.share_of_peak)),
     _figure("Of published", lambda row: percent(row.share_of_published)),
     _figure("Load ms", lambda row: number(row.load_ms)),
     _figure("First ms", lambda row: number(row.first_call_ms)),
@@ -125,8 +125,8 @@ def limit(row: Row) -> str:
     share = row.gflops / row.peak_gflops
     allowed = row.flops / row.bytes * (row.peak_gigabytes_per_second or math.inf) / row.peak_gflops
     if row.busy:
-        why = "On a busy machine, that says little."
-    elif share > 1.05:
+        return "The machine was busy, so its share of the peak is unknown."
+    if share > 1.05:
         why = "It passes the peak by multiplying less than the textbook, in a narrower type, or with better kernels."
     elif share >= _NEAR_THE_PEAK:
         why = "Arithmetic is the limit."
