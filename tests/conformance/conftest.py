@@ -24,7 +24,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", names, indirect=True)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def look_for(request, tmp_path_factory):
     """Surveys a target once. One that was asked for by name must be there."""
     is_asked_for = bool(request.config.getoption("--target"))
