@@ -88,7 +88,8 @@ def test_a_targets_graph_is_standard_and_right_with_nothing_expected_on_the_cpu(
         proto = ir.to_proto(graph.load())
         onnx.checker.check_model(proto, full_check=True)
         chosen.assert_right(on_cpu(proto, feeds_of(chosen)), feeds_of(chosen))
-        assert expected_cpu_nodes(target, graph) == {}, label
+        has_no_kernel = (name, label) == ("rocm", "GridSample")  # at any opset
+        assert expected_cpu_nodes(target, graph) == ({label: 1} if has_no_kernel else {}), label
 
 
 @pytest.mark.parametrize(
