@@ -65,6 +65,28 @@ class Workshop:
         self.compare(graph, self.build(graph), feeds)
         return [type(step.kernel).__name__ for step in lower(graph).steps]
 
+    def wander(self, graph, feeds, cpu, moves, start=None):
+        """Compares it a few moves from each kernel's default schedule, or from the one that `start` picks."""
+        from accelc.engines.tvm.linking import link
+        from accelc.engines.tvm.lowering import lower
+
+        network, schedules = lower(graph, cpu.instructions.dot), {}
+        for kernel in dict.fromkeys(step.kernel for step in network.steps):
+            schedule = (start and start(kernel, cpu)) or kernel.default(cpu)
+            for _ in range(moves):
+                method = schedule.get("winograd")
+                options = [other for other in kernel.alternatives(schedule, cpu) if other.get("winograd") == method]
+                schedule = options[self.random.integers(len(options))] if options else schedule
+            schedules[kernel] = schedule
+        self.compare(graph, link(network, schedules, cpu, self.folder), feeds)
+        return network, schedules
+
+
+@pytest.fixture
+def pick(workshop, seed):
+    workshop.random = np.random.default_rng(seed)
+    return lambda *options: options[workshop.random.integers(len(options))]
+
 
 @pytest.fixture
 def workshop(tmp_path):

@@ -7,7 +7,6 @@ import pytest
 
 from accelc.engines.tvm import codegen
 from accelc.engines.tvm.cpu import AVX2, AVX512, NEON, Cpu
-from accelc.engines.tvm.linking import link
 from accelc.engines.tvm.lowering import lower
 
 HERE = Cpu.here(threads=3)
@@ -20,28 +19,13 @@ CPUS = [
 
 
 def check_schedules(workshop, seed, body, feeds, constants=None, start=None):
-    """Wanders a few steps from each kernel's default schedule, or from the one that `start` picks."""
-    graph, cpu = workshop.graph(body, feeds, constants), CPUS[seed % len(CPUS)]
-    network, schedules = lower(graph), {}
-    for kernel in dict.fromkeys(step.kernel for step in network.steps):
-        schedule = (start and start(kernel, cpu)) or kernel.default(cpu)
-        for _ in range(seed % 4):
-            options = [o for o in kernel.alternatives(schedule, cpu) if o.get("winograd") == schedule.get("winograd")]
-            schedule = options[workshop.random.integers(len(options))] if options else schedule
-        schedules[kernel] = schedule
-    workshop.compare(graph, link(network, schedules, cpu, workshop.folder), feeds)
-    return schedules
+    graph = workshop.graph(body, feeds, constants)
+    return workshop.wander(graph, feeds, CPUS[seed % len(CPUS)], seed % 4, start)[1]
 
 
 def trained(seed, feeds, constants):
     """For every other seed the weights are inputs, as they are in a training step."""
     return (feeds | constants, {}) if seed % 2 else (feeds, constants)
-
-
-@pytest.fixture
-def pick(workshop, seed):
-    workshop.random = np.random.default_rng(seed)
-    return lambda *options: options[workshop.random.integers(len(options))]
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from accelc.engines.base import Candidate
+from accelc.engines.tvm.cpu import instruction_set
 from accelc.graph.store import Graph
 from accelc.precision.accuracy import Bound
 from accelc.runtime.devices import Device
@@ -24,6 +25,8 @@ class Reduction:
 def gains_from(precision: str, candidate: Candidate, device: Device | None) -> bool:
     """Whether the candidate's engine has kernels in that precision, for a device that may not be here."""
     if precision == "int8":
+        if candidate.engine == "tvm":
+            return device is not None and instruction_set(device.features).dot is not None
         return candidate.provider in ("cpu", "openvino", "dml")
     if candidate.target == "cpu":
         return candidate.engine == "ort" and device is not None and "asimdhp" in device.features

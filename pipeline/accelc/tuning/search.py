@@ -71,9 +71,9 @@ class Search:
         for lane in self._lanes:
             if lane is not self.baseline and not lane.space.compiler:
                 self._attempt_default(lane, always=lane.key.precision != "fp32" or not self.ranking())
-        for lane in self._lanes:
+        for lane in reversed(self._lanes):  # a narrower precision was asked for, so it must not find the time gone
             if lane.space.compiler:
-                self._attempt_default(lane, always=not self.ranking("fp32"))
+                self._attempt_default(lane, always=not self.ranking(lane.key.precision))
         for lane, candidate in self._tweaks():
             mends = self.anchor is None and any(record.status == "ok" for record in self._records(lane, candidate))
             self.attempt(lane, candidate, always=mends)
@@ -165,9 +165,10 @@ class Search:
         )
         has_tweaks = any(other.space.tweaks for other in self._lanes)
         for_tweaks = _SHARE_KEPT_FOR_TWEAKS * min(left, _USUAL_BUDGET) if has_tweaks else 0.0
+        search_seconds = (left - for_tweaks) / max(1, self._compilers_to_come()) - self._usual_seconds
         self._announce(f"trying {lane.name(candidate)}")
         try:
-            record = self._trial(lane, blank, started + left - self._usual_seconds - for_tweaks, not_after)
+            record = self._trial(lane, blank, started + search_seconds, not_after)
         except AccelcError as error:
             is_hang = is_capped and isinstance(error, OutOfTimeError)
             hang = DeadlineError(f"No answer within {patience:.3g} s.", "If it is only slow, raise --budget.")
@@ -175,6 +176,11 @@ class Search:
         if is_baseline:  # it runs every time, outside the budget
             self._usual_seconds, self._clock = time.monotonic() - started, time.monotonic()
         return self._log(record)
+
+    def _compilers_to_come(self) -> int:
+        """They share the time that is left equally."""
+        done = [result.lane for result in self.results]
+        return sum(lane.space.compiler is not None and lane not in done for lane in self._lanes)
 
     def _trial(self, lane: Lane, blank: TrialRecord, search_until: float, not_after: float) -> TrialRecord:
         self._search_kernels(lane, blank, search_until, not_after, WHOLE)

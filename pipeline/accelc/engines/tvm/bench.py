@@ -13,7 +13,7 @@ from .codegen import Compiled, directory_code, pool_code
 from .cpu import Cpu
 from .kernels.base import Schedule, round_up
 from .network import Step
-from .views import Block
+from .views import View
 
 _COLD_BYTES = 96 * 2**20
 _TURN_SECONDS = 1e-3
@@ -57,7 +57,7 @@ class Entrant:
 class Bench:
     def __init__(self, step: Step, rig: Rig) -> None:
         self._step, self._rig = step, rig
-        self._memory = [_filled(view.block, view.dtype == np.float32) for view in step.tensors]
+        self._memory = [_filled(view) for view in step.tensors]
         self._addresses = [
             memory.ctypes.data + view.offset * view.dtype.itemsize
             for memory, view in zip(self._memory, step.tensors, strict=True)
@@ -102,10 +102,13 @@ class Bench:
         return time.perf_counter() - start
 
 
-def _filled(block: Block, is_float: bool) -> Array:
-    if block.content is not None:
-        return _aligned(block.content)
-    return _aligned(np.resize(_NOISE, block.size // 4) if is_float else np.zeros(block.size, np.uint8))
+def _filled(view: View) -> Array:
+    """Other types may be indices, of which only zero is safe."""
+    if view.block.content is not None:
+        return _aligned(view.block.content)
+    if view.dtype in (np.float32, np.uint8):
+        return _aligned(np.resize(_NOISE.view(np.uint8), view.block.size))
+    return _aligned(np.zeros(view.block.size, np.uint8))
 
 
 def _aligned(array: Array) -> Array:

@@ -96,9 +96,8 @@ def _compile(routine: Routine, symbol: str, cpu: Cpu) -> Compiled:
 
 
 def _generate(functions: Mapping[str, Any], cpu: Cpu) -> bytes:
-    target = tvm.target.Target(
-        {"kind": "llvm", "mtriple": _triple(), "mcpu": cpu.instructions.llvm_cpu, "opt-level": 2}
-    )
+    processor = {"mtriple": _triple(), "mcpu": cpu.instructions.llvm_cpu, "mattr": cpu.instructions.llvm_extensions}
+    target = tvm.target.Target({"kind": "llvm", "opt-level": 2} | processor)
     named = {name: body.with_attr({"global_symbol": name, "target": target}) for name, body in functions.items()}
     module = tirx.transform.LowerIntrin()(tvm.IRModule(named))
     return _object_code(tvm.get_global_func("target.build.llvm")(module, target))

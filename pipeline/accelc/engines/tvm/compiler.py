@@ -5,12 +5,16 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from accelc.engines.base import WHOLE, Candidate, KernelRecord, Share
 from accelc.runtime.devices import Device, package_version
 from accelc.runtime.runners.tvm_native import import_without_torch
 
 from .cpu import Cpu, instruction_set
+
+if TYPE_CHECKING:
+    from .network import Network
 
 TEMPLATES_VERSION = 2
 """Raise this when a change to a kernel makes its recorded schedules invalid or their times misleading, or
@@ -32,22 +36,23 @@ class TvmCompiler:
         share: Share = WHOLE,
     ) -> Iterator[KernelRecord]:
         deadline = time.monotonic() + seconds
-        import_without_torch("tvm")
-        from .lowering import lower
+        network, cpu = _lowered(graph, candidate)
         from .search import search
 
-        yield from search(lower(graph), _cpu_for(candidate), known, deadline, share)
+        yield from search(network, cpu, known, deadline, share)
 
     def build(self, graph: Path, candidate: Candidate, known: Sequence[KernelRecord], folder: Path) -> dict[str, Path]:
-        import_without_torch("tvm")
+        network, cpu = _lowered(graph, candidate)
         from .linking import link
-        from .lowering import lower
         from .search import best_schedules
 
-        network, cpu = lower(graph), _cpu_for(candidate)
         schedules = best_schedules(network, cpu, known, float(candidate.settings.get("largest_winograd", math.inf)))
         return link(network, schedules, cpu, folder)
 
 
-def _cpu_for(candidate: Candidate) -> Cpu:
-    return Cpu.here(int(candidate.settings["threads"]))
+def _lowered(graph: Path, candidate: Candidate) -> tuple["Network", Cpu]:
+    import_without_torch("tvm")
+    from .lowering import lower
+
+    cpu = Cpu.here(int(candidate.settings["threads"]))
+    return lower(graph, cpu.instructions.dot, may_skip_rounding=candidate.precision == "int8"), cpu

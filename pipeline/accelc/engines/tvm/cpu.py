@@ -1,13 +1,17 @@
 """What kernels need to know of the processor."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from accelc.runtime.devices import cpu_features
 
 LINE = 16
 """Floats in a cache line."""
+
+Dot = Literal["vnni", "pairs"]
+"""How bytes are multiplied and summed in fours: by one instruction, or by three, which first add pairs."""
 
 _USUAL_CACHE_BYTES = 512 * 1024
 
@@ -20,16 +24,22 @@ class InstructionSet:
     """Floats in a vector register."""
     registers: int
     needs: frozenset[str] = frozenset()
+    dot: Dot | None = None
+    llvm_extensions: tuple[str, ...] = ()
 
 
-AVX512 = InstructionSet("avx512", "x86-64-v4", 16, 32, frozenset({"avx512f", "avx512bw", "avx512dq", "avx512vl"}))
-AVX2 = InstructionSet("avx2", "x86-64-v3", 8, 16, frozenset({"avx2", "fma3", "f16c"}))
+AVX512 = InstructionSet(
+    "avx512", "x86-64-v4", 16, 32, frozenset({"avx512f", "avx512bw", "avx512dq", "avx512vl"}), "pairs"
+)
+VNNI = replace(AVX512, needs=AVX512.needs | {"avx512vnni"}, dot="vnni", llvm_extensions=("+avx512vnni",))
+"""It keeps AVX-512's name, since their float kernels are the same, and so are those kernels' logs."""
+AVX2 = InstructionSet("avx2", "x86-64-v3", 8, 16, frozenset({"avx2", "fma3", "f16c"}), "pairs")
 NEON = InstructionSet("neon", "generic", 4, 32, frozenset({"asimd"}))
 BASELINE = InstructionSet("baseline", "generic", 4, 16)
 
 
 def instruction_set(features: Collection[str]) -> InstructionSet:
-    return next(family for family in (AVX512, AVX2, NEON, BASELINE) if family.needs.issubset(features))
+    return next(family for family in (VNNI, AVX512, AVX2, NEON, BASELINE) if family.needs.issubset(features))
 
 
 @dataclass(frozen=True)

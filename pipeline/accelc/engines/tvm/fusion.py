@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from accelc.graph.editing import attribute, optional_operand
+
 from .kernels.base import Access
 from .kernels.epilogue import CONSTANT, LOAD, Epilogue, Operation
 from .kernels.functions import FUNCTIONS
-from .planner import Planner, attribute, is_float, optional_input, shape_of
+from .planner import Planner, is_float, shape_of
+from .quantised import grid_of
 from .views import Dims, View
 
 _LONGEST = 24
@@ -20,6 +23,7 @@ _ATTRIBUTES: dict[str, dict[str, float | str]] = {
     "LeakyRelu": {"alpha": 0.01},
 }
 _LOGICAL = ("And", "Not", "Or")
+_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 ELEMENTWISE = (*FUNCTIONS, "BatchNormalization")
 
 
@@ -96,7 +100,9 @@ class Chain:
             node = min(waiting, key=self._planner.positions.__getitem__)
             waiting.remove(node)
             if longer := self._with(node, nodes):
-                waiting.update(user for taken in longer[len(nodes) :] for user in taken.outputs[0].consumers())
+                # Bytes are made to be stored, so the kernels that read them turn them back into floats.
+                followed = (taken for taken in longer[len(nodes) :] if taken.op_type != "QuantizeLinear")
+                waiting.update(user for taken in followed for user in taken.outputs[0].consumers())
                 waiting.difference_update(longer)
                 nodes = longer
         return nodes
@@ -119,6 +125,8 @@ class Chain:
             return False
         if node.outputs[0].shape != ir.Shape(self._shape):
             return False
+        if node.op_type in _CONVERSIONS:
+            return grid_of(node) is not None and (is_float(inputs[0]) or is_float(node.outputs[0]))
         if node.op_type == "Pow":
             return is_float(inputs[0]) and planner.scalar(inputs[1]) in (1, 2, 3, 4)
         if node.op_type == "Cast":
@@ -145,8 +153,14 @@ class Chain:
             gain = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
             factor, term = (self._operand(View.of(array.astype(np.float32))) for array in (gain, shift - mean * gain))
             return self._append("Add", (self._append("Mul", (number(node.inputs[0]), factor)), term))
+        if function in _CONVERSIONS and (grid := grid_of(node)):
+            scale, zero = grid
+            numbers_of_grid = [1 / scale if function == "QuantizeLinear" else scale, *([zero] if zero else [])]
+            # In memory, so that layers which differ only in their grids share their code.
+            loaded = (self._operand(View.of(np.array(each, np.float32))) for each in numbers_of_grid)
+            return self._append(function, (number(node.inputs[0]), *loaded))
         if function == "Clip":
-            low, high = (planner.scalar(optional_input(node, position)) for position in (1, 2))
+            low, high = (planner.scalar(optional_operand(node, position)) for position in (1, 2))
             bounds = (-math.inf if low is None else low, math.inf if high is None else high)
             return self._append(function, (number(node.inputs[0]),), bounds)
         if function == "Pow":

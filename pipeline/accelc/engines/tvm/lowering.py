@@ -10,9 +10,12 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from accelc.runtime.errors import EngineError
 
+from .cpu import Dot
 from .network import Network
 from .planner import NoTemplateError, Planner, known_shape, shape_of
+from .quantised import take_integer_products
 from .rules import RULES
+from .rules.integers import lower_integer_product
 from .rules.movement import VIEWS
 from .rules.relax import import_node
 from .views import View
@@ -22,21 +25,28 @@ _SMALL = 4096
 _TYPES = frozenset({"bool", "float32", "float64", "int8", "int16", "int32", "int64", "uint8"})
 
 
-def lower(graph: Path) -> Network:
+def lower(graph: Path, dot: Dot | None = None, may_skip_rounding: bool = False) -> Network:
+    """With a `dot`, quantised products are done in integers.
+
+    `may_skip_rounding` is for graphs that stand for a float model, and are judged by how near to that they come.
+    """
     model = ir.load(graph)
     opset = model.opset_imports[""]
     if opset < _OLDEST_OPSET:
         raise EngineError(f"TVM needs a graph of opset {_OLDEST_OPSET} or later, not {opset}.")
     if any(value.shape is None or not value.shape.is_static() for node in model.graph for value in node.outputs):
         ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    in_integers = take_integer_products(model, dot, may_skip_rounding)
     nodes = _small_first(model.graph)
     planner = Planner(nodes)
     for value in model.graph.inputs:
         if value.const_value is None:
             planner.views[value] = planner.network.inputs[str(value.name)] = View.new(shape_of(value), _type_of(value))
     for node in nodes:
-        if node not in planner.fused:
-            planner.nodes = [node]
+        planner.nodes = [node]
+        if node in in_integers:
+            lower_integer_product(planner, node, in_integers[node])
+        elif node not in planner.fused:
             _lower_node(planner, node, opset)
     for value in model.graph.outputs:
         planner.nodes = [value.producer() or ir.node("Identity", [], outputs=[ir.Value(name=value.name)])]

@@ -5,6 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from accelc.graph.editing import attribute
 from accelc.runtime.errors import EngineError
 from accelc.runtime.tensors import Array
 
@@ -43,14 +44,6 @@ def known_shape(value: ir.Value) -> Dims | None:
 
 def is_float(value: ir.Value | None) -> bool:
     return value is not None and value.dtype == ir.DataType.FLOAT
-
-
-def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    return node.attributes[name].value if name in node.attributes else default
-
-
-def optional_input(node: ir.Node, position: int) -> ir.Value | None:
-    return node.inputs[position] if position < len(node.inputs) else None
 
 
 class Planner:

@@ -42,8 +42,9 @@ class Kernel(ABC):
     @property
     def name(self) -> str:
         """Kernels that differ only in their epilogue have one name, and thus share their schedules."""
-        parts = (f"{part.name}={getattr(self, part.name)}" for part in fields(self) if part.name != "epilogue")
-        return f"{type(self).__name__}({' '.join(part.replace(' ', '') for part in parts)})"
+        texts = {part.name: str(getattr(self, part.name)) for part in fields(self) if part.name != "epilogue"}
+        parts = (f"{name}={text.replace(' ', '')}" for name, text in texts.items() if text)
+        return f"{type(self).__name__}({' '.join(parts)})"
 
     @property
     def effort(self) -> float:

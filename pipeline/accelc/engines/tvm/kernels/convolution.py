@@ -9,8 +9,9 @@ from accelc.engines.tvm.cpu import LINE, Cpu
 from accelc.engines.tvm.views import Dims, coalesce, dense_strides
 from accelc.runtime.tensors import Array
 
+from .arithmetic import FLOATS, Arithmetic
 from .base import Kernel, Phase, Routine, Schedule, round_up, tasks_for
-from .code import Code, divide, splat, within
+from .code import Code, divide, within
 from .epilogue import Epilogue
 from .product import Product
 from .tiles import Axes, Factor
@@ -36,6 +37,7 @@ class Convolution(Kernel):
     epilogue: Epilogue
     weights: Dims | None = None
     """Their strides, if they are its last tensor and not constant."""
+    arithmetic: Arithmetic = FLOATS
 
     @property
     def effort(self) -> float:
@@ -71,7 +73,7 @@ class Convolution(Kernel):
     def _methods(self, cpu: Cpu) -> list[Product | Winograd]:
         """Those that apply, the likeliest to be fastest first."""
         window, channels = self.window, self.window.image[3]
-        fits = (window.size, window.step, window.dilation) == ((3, 3), (1, 1), (1, 1))
+        fits = (window.size, window.step, window.dilation) == ((3, 3), (1, 1), (1, 1)) and self.arithmetic == FLOATS
         if not fits or self.groups > 1 or window.strides[3] != 1 or channels < cpu.lanes:
             return [self._direct()]
         cycles = partial(estimated_cycles, window, self.filters, self.weights is None, cpu)
@@ -89,7 +91,7 @@ class Convolution(Kernel):
         batch, right = Axes((self.groups,), (channels * channel,)), None
         if (strides := self.weights) is not None:
             right = Factor(Axes(batch.shape, strides[:1]), Axes.of((*window.size, channels), strides[1:4]), strides[4])
-        return Product(batch, rows, depth, self.filters, self.epilogue, right)
+        return Product(batch, rows, depth, self.filters, self.epilogue, right, self.arithmetic)
 
     def _needs_copy(self) -> bool:
         return any(self.window.before + self.window.after) or self.window.strides[3] != 1
@@ -113,11 +115,11 @@ class Convolution(Kernel):
             target = code.at(code.scratch + row * length)
             for start, count in ((0, left), (length - right, right)):
                 for column, lanes in code.vectors(count, cpu.lanes):
-                    code.store(target + (start + column), splat(0.0, lanes))
+                    code.store(target + (start + column), self.arithmetic.padding(lanes))
             for outside in (y < 0, y >= window.image[1]):
                 for _ in code.when(outside):
                     for column, lanes in code.vectors(length, cpu.lanes):
-                        code.store(target + column, splat(0.0, lanes))
+                        code.store(target + column, self.arithmetic.padding(lanes))
             for _ in code.when(within(y, window.image[1])):
                 source = code.tensor(self.epilogue.arity) + (image * window.strides[0] + y * window.strides[1])
                 for pixel in code.loop(pixels[0] if pixels else 1):

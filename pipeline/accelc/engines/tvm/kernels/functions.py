@@ -126,6 +126,17 @@ def _gelu(code: Code, x: Expr, approximate: str) -> Expr:
     return x * tirx.Select(x < 0.0, tail, 1.0 - tail)
 
 
+def _quantise(code: Code, x: Expr, reciprocal: Expr, zero: Expr | None = None) -> Expr:
+    rounded = code.let(x * reciprocal + _ROUNDER)
+    bits = _bits(clip(rounded if zero is None else rounded + zero, _ROUNDER, _ROUNDER + 255))
+    return bits.astype(typed("uint8", lanes_of(x)))
+
+
+def _dequantise(code: Code, steps: Expr, scale: Expr, zero: Expr | None = None) -> Expr:
+    x = steps.astype(scale.ty)
+    return (x if zero is None else x - zero) * scale
+
+
 def _where(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
     return tirx.Select(condition, chosen, otherwise)
 
@@ -144,6 +155,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "And": _pure(tirx.And),
     "Cast": _pure(_as_float),
     "Clip": _pure(clip),
+    "DequantizeLinear": _dequantise,
     "Div": _pure(operator.truediv),
     "Elu": _elu,
     "Equal": _pure(tirx.EQ),
@@ -168,6 +180,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Or": _pure(tirx.Or),
     "Pow": lambda code, x, exponent: math.prod([x] * (exponent - 1), start=x),
     "PRelu": _pure(_leaky),
+    "QuantizeLinear": _quantise,
     "Reciprocal": lambda code, x: 1.0 / x,
     "Relu": lambda code, x: clip(x, 0.0, math.inf),
     "Sigmoid": _sigmoid,

@@ -8,6 +8,7 @@ from accelc.engines.tvm.cpu import LINE, Cpu
 from accelc.engines.tvm.views import dense_strides
 from accelc.runtime.tensors import Array
 
+from .arithmetic import FLOATS, Arithmetic
 from .base import Kernel, Phase, Routine, Schedule, ceil_div, tasks_for
 from .code import Code, Expr, Pointer, choose, divide, least, splat, unravel
 from .epilogue import Epilogue
@@ -31,6 +32,7 @@ class Product(Kernel):
     columns: int
     epilogue: Epilogue
     right: Factor | None = None
+    arithmetic: Arithmetic = FLOATS
 
     @property
     def effort(self) -> float:
@@ -80,7 +82,7 @@ class Product(Kernel):
         return Routine(phases, 4 * (free.offset + packed))
 
     def _multiplying(self, code: Code, left: Pointer, right: Pointer, schedule: Schedule, cpu: Cpu) -> Phase:
-        tile, depth = Tile.of(schedule, cpu), schedule["depth"]
+        tile, depth = Tile.of(schedule, cpu, self.arithmetic), schedule["depth"]
         tiles, panels = self._counts(tile)
         row_parts, column_parts = schedule["row_parts"], schedule["column_parts"]
         blocks, block_size, tile_size = self.depth.size // depth, depth * tile.width, tile.rows * tile.width
@@ -122,7 +124,8 @@ class Product(Kernel):
             for below in code.loop(tile.rows):
                 finish = self.epilogue.row(code, row + below).finish
                 for column, lanes in code.vectors(width, tile.lanes, self.epilogue.together):
-                    finish((sums + (below * tile.width + column)).load(lanes), panel * tile.width + column)
+                    total = (sums + (below * tile.width + column)).load(lanes)
+                    finish(self.arithmetic.result(total), panel * tile.width + column)
 
     def _packing(self, right: Factor, start: int, tile: Tile, cpu: Cpu) -> Phase:
         """Walks the depth in the order of the factor's memory, a few lines of the cache at a time."""
@@ -160,7 +163,7 @@ class Product(Kernel):
     def _tiles(self, cpu: Cpu) -> list[Schedule]:
         # Rows that are unevenly spaced need an address register each, and those 4 KB apart share one set of the cache.
         tall = len(self.rows.shape) == 1 and self.rows.strides[0] % 512 != 0
-        return best_tiles(self.rows.size, self.columns, cpu, 14 if tall else 8)
+        return best_tiles(self.rows.size, self.columns, cpu, 14 if tall else 8, self.arithmetic.spare_registers)
 
     def _depths(self) -> list[int]:
         """In rising order."""

@@ -11,6 +11,7 @@ from accelc.engines.tvm.cpu import LINE, Cpu
 from accelc.engines.tvm.views import Dims, coalesce
 from accelc.runtime.tensors import Array
 
+from .arithmetic import FLOATS, Arithmetic
 from .base import Schedule, ceil_div, divisors, round_up
 from .code import Code, Expr, Pointer, choose, offset_of, splat
 
@@ -78,10 +79,11 @@ class Tile:
     lanes: int
     prefetch: bool = False
     """Whether to fetch the panel into the first-level cache, a few steps ahead."""
+    arithmetic: Arithmetic = FLOATS
 
     @classmethod
-    def of(cls, schedule: Schedule, cpu: Cpu) -> "Tile":
-        return cls(schedule["rows"], schedule["vectors"], cpu.lanes, schedule.get("prefetch", False))
+    def of(cls, schedule: Schedule, cpu: Cpu, arithmetic: Arithmetic = FLOATS) -> "Tile":
+        return cls(schedule["rows"], schedule["vectors"], cpu.lanes, schedule.get("prefetch", False), arithmetic)
 
     @property
     def width(self) -> int:
@@ -118,7 +120,7 @@ class Tile:
             places = [(target + number * self.lanes, total) for number, total in enumerate(chain(*sums))]
             for _ in code.when(adds > 0):
                 for place, total in places:
-                    code.assign(total, total.load() + place.load(self.lanes))
+                    code.assign(total, self.arithmetic.add(total.load(), place.load(self.lanes)))
             for place, total in places:
                 code.store(place, total.load())
 
@@ -129,7 +131,7 @@ class Tile:
         for element, totals in zip(column, sums, strict=True):
             left = code.let(element.load(self.lanes, 0))
             for factor, total in zip(right, totals, strict=True):
-                code.assign(total, left * factor + total.load())
+                code.assign(total, self.arithmetic.accumulate(total.load(), left, factor))
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,7 @@ def pack_panels(matrices: Array, width: int) -> Array:
     return matrices.reshape(*outer, -1, width).swapaxes(-2, -3)
 
 
-def best_tiles(rows: int, columns: int, cpu: Cpu, tallest: int = 14) -> list[Schedule]:
+def best_tiles(rows: int, columns: int, cpu: Cpu, tallest: int = 14, spare_registers: int = 0) -> list[Schedule]:
     """The tallest sensible tile of each width, ranked by a count of multiplications, loads and waste at the edges."""
 
     def cost(height: int, vectors: int) -> float:
@@ -168,7 +170,7 @@ def best_tiles(rows: int, columns: int, cpu: Cpu, tallest: int = 14) -> list[Sch
 
     ranked = []
     for vectors in range(1, min(8, ceil_div(columns, cpu.lanes)) + 1):
-        fitting = min(rows, tallest, (cpu.instructions.registers - 1) // vectors - 1)
+        fitting = min(rows, tallest, (cpu.instructions.registers - 1 - spare_registers) // vectors - 1)
         ranked += sorted((cost(height, vectors), height, vectors) for height in range(1, fitting + 1))[:2]
     return [{"rows": height, "vectors": vectors} for _, height, vectors in sorted(ranked)]
 

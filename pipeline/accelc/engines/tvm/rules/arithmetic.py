@@ -8,8 +8,9 @@ from accelc.engines.tvm.cpu import LINE
 from accelc.engines.tvm.fusion import ELEMENTWISE, Chain
 from accelc.engines.tvm.kernels.product import Product
 from accelc.engines.tvm.kernels.tiles import Axes, Factor
-from accelc.engines.tvm.planner import Planner, Rule, attribute, is_float, optional_input, require, shape_of
+from accelc.engines.tvm.planner import Planner, Rule, is_float, require, shape_of
 from accelc.engines.tvm.views import View
+from accelc.graph.editing import attribute, optional_operand
 
 _FEW = 64
 
@@ -61,12 +62,12 @@ def _order_wanted(result: ir.Value) -> Sequence[int] | None:
 def _gemm(planner: Planner, node: ir.Node) -> None:
     require(_has_matrices(node))
     left, right = (
-        planner.view(value).permuted((1, 0) if attribute(node, flag, 0) else (0, 1))
+        planner.view(value).permuted((1, 0)) if attribute(node, flag, 0) else planner.view(value)
         for value, flag in zip(node.inputs, ("transA", "transB"), strict=False)
     )
     chain = Chain(planner, node.outputs[0])
     chain.then("Mul", attribute(node, "alpha", 1.0))
-    if (bias := optional_input(node, 2)) is not None:
+    if (bias := optional_operand(node, 2)) is not None:
         beta = attribute(node, "beta", 1.0)
         chain.then("Add", planner.view(bias) if beta == 1 else View.of(planner.constant(bias) * beta))
     _product(planner, left, right, chain)

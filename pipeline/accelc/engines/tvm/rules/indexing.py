@@ -11,8 +11,9 @@ from accelc.engines.tvm.kernels.base import Access
 from accelc.engines.tvm.kernels.elementwise import Guard, Take
 from accelc.engines.tvm.kernels.epilogue import Epilogue
 from accelc.engines.tvm.network import IndexCheck
-from accelc.engines.tvm.planner import Planner, Rule, attribute, is_float, optional_input, require, shape_of
+from accelc.engines.tvm.planner import Planner, Rule, is_float, require, shape_of
 from accelc.engines.tvm.views import View
+from accelc.graph.editing import attribute, optional_operand
 from accelc.runtime.errors import EngineError
 from accelc.runtime.tensors import Array
 
@@ -92,7 +93,7 @@ def _resample(planner: Planner, node: ir.Node, tables: dict[int, _Table]) -> Non
 
 def _pad(planner: Planner, node: ir.Node) -> None:
     source, mode = planner.view(node.inputs[0]), attribute(node, "mode", "constant")
-    rank, pads, axes = len(source.shape), planner.constant(node.inputs[1]), optional_input(node, 3)
+    rank, pads, axes = len(source.shape), planner.constant(node.inputs[1]), optional_operand(node, 3)
     listed = range(rank) if axes is None else (planner.constant(axes) % rank).tolist()
     sides = {axis: side for axis, side in zip(listed, pads.reshape(2, -1).T.tolist(), strict=True) if any(side)}
     require(pads.min() >= 0)
@@ -100,7 +101,7 @@ def _pad(planner: Planner, node: ir.Node) -> None:
         indices = {axis: np.pad(np.arange(source.shape[axis]), side, mode) for axis, side in sides.items()}
         _resample(planner, node, {axis: (table[:, None], None) for axis, table in indices.items()})
         return
-    filler = planner.view(value) if (value := optional_input(node, 2)) else View.of(np.zeros((), source.dtype))
+    filler = planner.view(value) if (value := optional_operand(node, 2)) else View.of(np.zeros((), source.dtype))
     inside = planner.place(node.outputs[0], source.order)
     for axis, (before, after) in sides.items():
         first, inside, last = inside.split(axis, [before, source.shape[axis], after])
@@ -115,7 +116,7 @@ def _resize(planner: Planner, node: ir.Node) -> None:
     require(is_float(node.inputs[0]) and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch")
     require(not attribute(node, "antialias", 0) and not attribute(node, "exclude_outside", 0))
     scales = np.divide(shape, source.shape).astype(np.float32)
-    if (given := optional_input(node, 2)) is not None and planner.constant(given).size:
+    if (given := optional_operand(node, 2)) is not None and planner.constant(given).size:
         scales[list(attribute(node, "axes", range(len(shape))))] = planner.constant(given)
     sizes = enumerate(zip(source.shape, shape, scales, strict=True))
     tables = {axis: _taps(node, _places(node, old, new, scale), old) for axis, (old, new, scale) in sizes if scale != 1}

@@ -3,8 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from accelc.engines.tvm.planner import Planner, Rule, attribute, optional_input, require, shape_of
+from accelc.engines.tvm.planner import Planner, Rule, require, shape_of
 from accelc.engines.tvm.views import View
+from accelc.graph.editing import attribute, optional_operand
 
 
 def _constant(planner: Planner, node: ir.Node) -> None:
@@ -35,8 +36,8 @@ def _expand(planner: Planner, node: ir.Node) -> None:
 def _slice(planner: Planner, node: ir.Node) -> None:
     view = planner.view(node.inputs[0])
     starts, ends = (planner.constant(value).tolist() for value in node.inputs[1:3])
-    axes = planner.constant(node.inputs[3]).tolist() if optional_input(node, 3) else range(len(starts))
-    steps = planner.constant(node.inputs[4]).tolist() if optional_input(node, 4) else [1] * len(starts)
+    axes = planner.constant(node.inputs[3]).tolist() if optional_operand(node, 3) else range(len(starts))
+    steps = planner.constant(node.inputs[4]).tolist() if optional_operand(node, 4) else [1] * len(starts)
     require(min(steps) > 0)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         view = view.sliced(axis, range(view.shape[axis])[start:end:step])

@@ -11,8 +11,9 @@ from accelc.engines.tvm.kernels.base import Access
 from accelc.engines.tvm.kernels.epilogue import Epilogue
 from accelc.engines.tvm.kernels.reductions import Normalize, Reduce, Reduction, Softmax
 from accelc.engines.tvm.kernels.tiles import Axes
-from accelc.engines.tvm.planner import Planner, Rule, attribute, is_float, optional_input, require
+from accelc.engines.tvm.planner import Planner, Rule, is_float, require
 from accelc.engines.tvm.views import View
+from accelc.graph.editing import attribute, optional_operand
 
 _KINDS: dict[str, Reduction] = {
     "GlobalAveragePool": "sum",
@@ -41,7 +42,7 @@ def _layer_norm(planner: Planner, node: ir.Node) -> None:
     require(not any(value.uses() or value.is_graph_output() for value in node.outputs[1:]))
     chain = Chain(planner, node.outputs[0])
     chain.then("Mul", planner.view(node.inputs[1]))
-    if (bias := optional_input(node, 2)) is not None:
+    if (bias := optional_operand(node, 2)) is not None:
         chain.then("Add", planner.view(bias))
     epilogue, tensors = chain.finish()
     planner.add(Normalize(source.strides, epilogue, attribute(node, "epsilon", 1e-5)), [*tensors, source])
@@ -110,7 +111,7 @@ def _reduction(
 def _axes(planner: Planner, node: ir.Node, rank: int) -> Sequence[int]:
     if node.op_type.startswith("Global"):
         return range(2, rank)
-    given = optional_input(node, 1)
+    given = optional_operand(node, 1)
     axes = attribute(node, "axes", ()) if given is None else planner.constant(given).tolist()
     return axes or (() if attribute(node, "noop_with_empty_axes", 0) else range(rank))
 

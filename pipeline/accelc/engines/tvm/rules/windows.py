@@ -12,8 +12,9 @@ from accelc.engines.tvm.fusion import Chain
 from accelc.engines.tvm.kernels.channelwise import Channelwise, Kind
 from accelc.engines.tvm.kernels.convolution import Convolution
 from accelc.engines.tvm.kernels.window import Pair, Window
-from accelc.engines.tvm.planner import Planner, Rule, attribute, is_float, optional_input, require, shape_of
+from accelc.engines.tvm.planner import Planner, Rule, is_float, require, shape_of
 from accelc.engines.tvm.views import Dims, View
+from accelc.graph.editing import attribute, optional_operand
 
 _FEW_CHANNELS = 16
 """A convolution gathers fewer than these from any layout, while it pads them."""
@@ -24,10 +25,10 @@ def _convolution(planner: Planner, node: ir.Node) -> None:
     filters, channels, *size = weights.shape
     is_depthwise = channels == 1 and 1 < groups == filters
     source = _images(planner, node, any_layout=channels * groups < _FEW_CHANNELS and not is_depthwise)
-    window, chain = _window(node, source, size), _biased(planner, node)
+    window, chain = window_of(node, source, size), _biased(planner, node)
     weights = weights.reshaped((groups, filters // groups, channels, *window.size)).permuted((0, 3, 4, 2, 1))
     chain.fuse()
-    _convolve(planner, window, source, weights, chain, [*map(_as_images, chain.tensors(_channels_last(node)))])
+    _convolve(planner, window, source, weights, chain, [*map(as_images, chain.tensors(channels_last(node)))])
 
 
 def _convolve(planner: Planner, window: Window, source: View, weights: View, chain: Chain, images: list[View]) -> None:
@@ -37,7 +38,7 @@ def _convolve(planner: Planner, window: Window, source: View, weights: View, cha
         taps = planner.dense(weights.permuted((1, 2, 3, 4, 0)))
         planner.add(Channelwise("convolve", window, chain.epilogue(images)), [*images, source, taps])
         return
-    tensors = [view.reshaped((*view.shape[:3], groups, filters)).permuted((3, 0, 1, 2, 4)) for view in images]
+    tensors = [by_group(view, groups) for view in images]
     epilogue = chain.epilogue(tensors)
     if weights.is_constant:
         planner.add(Convolution(window, groups, filters, epilogue), [*tensors, source], weights.array())
@@ -50,10 +51,10 @@ def _transposed_convolution(planner: Planner, node: ir.Node) -> None:
     require(attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID") and not attribute(node, "output_shape"))
     weights, groups, source = planner.view(node.inputs[1]), attribute(node, "group", 1), _images(planner, node)
     channels, filters, *size = weights.shape
-    whole, chain = _window(node, source, size), _biased(planner, node)
+    whole, chain = window_of(node, source, size), _biased(planner, node)
     weights = weights.reshaped((groups, channels // groups, filters, *whole.size)).permuted((0, 3, 4, 1, 2))
     chain.fuse()
-    images = [*map(_as_images, chain.tensors(_channels_last(node)))]
+    images = [*map(as_images, chain.tensors(channels_last(node)))]
     for down, across in product(*(_combs(whole, axis) for axis in (0, 1))):
         parts = [view.sliced(1, down.results).sliced(2, across.results) for view in images]
         if not all((down.taps, down.sources, across.taps, across.sources)):
@@ -106,30 +107,35 @@ def _average_pool(planner: Planner, node: ir.Node) -> None:
 
 def _pool(planner: Planner, node: ir.Node, kind: Kind) -> None:
     source = _images(planner, node)
-    epilogue, tensors = Chain(planner, node.outputs[0]).finish(_channels_last(node), _as_images)
-    window = _window(node, source, attribute(node, "kernel_shape"))
+    epilogue, tensors = Chain(planner, node.outputs[0]).finish(channels_last(node), as_images)
+    window = window_of(node, source, attribute(node, "kernel_shape"))
     planner.add(Channelwise(kind, window, epilogue), [*tensors, source])
 
 
-def _channels_last(node: ir.Node) -> Dims:
+def channels_last(node: ir.Node) -> Dims:
     return (0, *range(2, len(shape_of(node.outputs[0]))), 1)
 
 
-def _as_images(view: View) -> View:
+def as_images(view: View) -> View:
     """With the axes (image, y, x, channel). A sequence is an image of one row."""
     return view.reshaped((*view.shape[:2], *_pair(view.shape[2:], 1))).permuted((0, 2, 3, 1))
+
+
+def by_group(images: View, groups: int) -> View:
+    """With the axes (group, image, y, x, filter)."""
+    return images.reshaped((*images.shape[:3], groups, images.shape[3] // groups)).permuted((3, 0, 1, 2, 4))
 
 
 def _images(planner: Planner, node: ir.Node, any_layout: bool = False) -> View:
     source = planner.view(node.inputs[0])
     require(is_float(node.inputs[0]) and len(source.shape) in (3, 4))
-    images = _as_images(source)
+    images = as_images(source)
     return images if any_layout or images.shape[3] == 1 or images.strides[3] == 1 else planner.copy(images)
 
 
 def _biased(planner: Planner, node: ir.Node) -> Chain:
     chain = Chain(planner, node.outputs[0])
-    if (bias := optional_input(node, 2)) is not None:
+    if (bias := optional_operand(node, 2)) is not None:
         view = planner.view(bias)
         chain.then("Add", view.reshaped(view.shape + (1,) * (len(shape_of(node.outputs[0])) - 2)))
     return chain
@@ -140,7 +146,7 @@ def _pair(values: Sequence[int], missing: int) -> Pair:
     return down, across
 
 
-def _window(node: ir.Node, images: View, sides: Sequence[int]) -> Window:
+def window_of(node: ir.Node, images: View, sides: Sequence[int]) -> Window:
     size, places = _pair(sides, 1), _pair(shape_of(node.outputs[0])[2:], 1)
     step, dilation = _pair(attribute(node, "strides", ()), 1), _pair(attribute(node, "dilations", ()), 1)
     pads, mode = attribute(node, "pads", ()), attribute(node, "auto_pad", "NOTSET")
