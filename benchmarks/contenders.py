@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 import accelc
 from accelc.measure.timing import time_calls
@@ -57,3 +58,7 @@ def openvino(folder: Path):
 def artifact(folder: Path, precision: str):
     session = accelc.load(folder, target="cpu", precision=precision)
     return lambda feeds: list(session.run(feeds).values())
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss

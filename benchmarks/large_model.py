@@ -1,4 +1,4 @@
-"""Compiles an ONNX model of over 2 GB, and reports the most memory that all of accelc's processes held at once."""
+"""Compiles a model of over 2 GB, and reports the most memory that all of accelc's processes held at once."""
 
 import argparse
 import os
@@ -36,6 +36,20 @@ def write_model(folder: Path, layers: int) -> int:
     return (folder / "large.data").stat().st_size
 
 
+def write_pytorch_model(folder: Path, layers: int) -> int:
+    (folder / "large.py").write_text(f"""
+import torch
+
+def build():
+    torch.manual_seed(0)
+    layers = [part for _ in range({layers}) for part in (torch.nn.Linear({WIDTH}, {WIDTH}), torch.nn.Tanh())]
+    for layer in layers[::2]:
+        torch.nn.init.normal_(layer.weight, std={WIDTH**-0.5})
+    return torch.nn.Sequential(*layers), torch.randn(1, {WIDTH})
+""")
+    return 4 * layers * WIDTH * (WIDTH + 1)
+
+
 def held_bytes(command: psutil.Popen) -> np.ndarray:
     """Resident bytes: those allocated, and those with mapped files too, which the system can drop at any time."""
     total = np.zeros(2)
@@ -49,11 +63,13 @@ def held_bytes(command: psutil.Popen) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `accelc compile`.")
     parser.add_argument("--layers", type=int, default=33, help="Of 67 MB each.")
+    parser.add_argument("--pytorch", action="store_true", help="From PyTorch code, and not from an ONNX file.")
     parser.add_argument("--most-gb", type=float, default=8, help="Gives up beyond this.")
     given, options = parser.parse_known_args()
+    write, model = (write_pytorch_model, "large.py:build") if given.pytorch else (write_model, "large.onnx")
     with tempfile.TemporaryDirectory() as folder:
-        size, peak, started = write_model(Path(folder), given.layers), np.zeros(2), time.perf_counter()
-        arguments = [sys.executable, "-m", "accelc", "compile", "large.onnx", "--target", "cpu", *options]
+        size, peak, started = write(Path(folder), given.layers), np.zeros(2), time.perf_counter()
+        arguments = [sys.executable, "-m", "accelc", "compile", model, "--target", "cpu", *options]
         environment = os.environ | {"ACCELC_HOME": folder}
         with psutil.Popen(arguments, cwd=folder, env=environment) as command, suppress(KeyboardInterrupt):
             while command.poll() is None:

@@ -68,6 +68,7 @@ def main() -> None:
     parser.add_argument("--budget", default="60s")
     parser.add_argument("--engine")
     parser.add_argument("--fresh", action="store_true", help="start from empty logs, and not the shipped ones")
+    parser.add_argument("--logs", type=Path, help="keeps the tuning logs here")
     parser.add_argument("--int8", action="store_true", help="for ImageNet classifiers and distilbert")
     parser.add_argument("--rounds", type=int, default=11)
     given = parser.parse_args()
@@ -80,8 +81,8 @@ def main() -> None:
             if calibration:
                 np.savez(calibration, **real(_CALIBRATION_ROWS, for_calibration=True))
             artifact = accelc.compile(
-                model, target="cpu", out=Path(scratch, "artifact"), logs=Path(scratch, "logs"), fresh=given.fresh,
-                budget=given.budget, engine=given.engine, batch=given.batch, precision=precision,
+                model, target="cpu", out=Path(scratch, "artifact"), logs=given.logs or Path(scratch, "logs"),
+                fresh=given.fresh, budget=given.budget, engine=given.engine, batch=given.batch, precision=precision,
                 calibration=calibration,
             )  # fmt: skip
             (variant,) = (variant for variant in artifact.variants if variant.precision == precision)
