@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -158,6 +159,13 @@ def test_a_selection_keeps_out_the_nan_on_its_other_side(opened, tf):
     assert source.exports[0].graph.operators["Where"] == 1
 
 
+def test_integers_are_divided_exactly_and_rounded_down(opened, tf):
+    numbers = np.array([[-7, 7, -6, 2**40 + 1, -(2**40) - 1]])
+    np.save("numbers.npy", numbers)
+    source = opened(tf.function(lambda x: (x // 3, x % 3, x // -3, x % -3)), numbers, inputs=Path("numbers.npy"))
+    assert source.exports[0].samples[0].outputs.popitem()[1].tolist() == (numbers % -3).tolist()
+
+
 def test_a_subclassed_model_takes_its_inputs_by_name(opened, keras):
     class Model(keras.Model):
         def __init__(self):
@@ -258,6 +266,11 @@ def feature_layers(keras, x):
     return [pooled, *(keras.layers.CategoryEncoding(4, mode)(buckets) for mode in ("count", "multi_hot", "one_hot"))]
 
 
+def sound_layers(keras, x):
+    mel = keras.layers.MelSpectrogram
+    return [mel(64, 16, num_mel_bins=8)(x), mel(64, 24, 40, "hamming", num_mel_bins=8, mag_exp=1, power_to_db=False)(x)]
+
+
 @pytest.mark.parametrize(
     ("layers", "shape", "wanted", "unwanted"),
     [
@@ -266,6 +279,7 @@ def feature_layers(keras, x):
         (image_layers, (8, 7, 4), {"Resize", "ConvTranspose"}, set()),
         (activations, (8,), {"Gelu", "Where"}, {"Erf", "Not"}),
         (feature_layers, (9,), {"Gather"}, {"Unique"}),
+        (sound_layers, (400,), {"Conv"}, set()),
     ],
 )
 def test_standard_layers_match_keras_as_the_operators_that_engines_know(opened, keras, layers, shape, wanted, unwanted):
@@ -273,3 +287,29 @@ def test_standard_layers_match_keras_as_the_operators_that_engines_know(opened, 
     operators = opened(randomised(keras.Model(x, layers(keras, x)))).exports[0].graph.operators.keys()
     assert wanted <= operators
     assert not unwanted & operators
+
+
+def test_integer_lookups_match_keras_on_known_unknown_and_masked_keys(opened, keras):
+    known, x = [40, -7, 2**40, 3, 12, 9], keras.Input((4,), dtype="int64")
+    lookup = partial(keras.layers.IntegerLookup, vocabulary=known)
+    layers = [
+        *(lookup(output_mode=mode, mask_token=0) for mode in ("int", "one_hot", "multi_hot", "count")),
+        lookup(output_mode="tf_idf", idf_weights=np.linspace(1, 2, 6)),
+        lookup(output_mode="count", max_tokens=12, pad_to_max_tokens=True),
+        lookup(num_oov_indices=3, mask_token=0),
+        lookup(invert=True),
+    ]
+    keys = np.random.default_rng(0).choice([*known, 0, 1, 5, -8, 41, 2**41], (24, 4))
+    np.save("keys.npy", keys)
+    model = keras.Model(x, [layer(x) for layer in layers])
+    (export,) = opened(model, inputs=Path("keys.npy"), batch=(24,)).exports
+    np.testing.assert_array_equal(*export.samples[0].inputs.values(), keys)  # on which it was checked
+
+
+def test_a_vocabulary_that_was_adapted_again_is_another_model(opened, keras):
+    lookup, fingerprints = keras.layers.IntegerLookup(), set()
+    model = keras.Sequential([keras.Input((1,), dtype="int64"), lookup])
+    for keys in ([500, 600], [500, 700]):
+        lookup.adapt(np.array(keys))
+        fingerprints.add(opened(model).info.fingerprint)
+    assert len(fingerprints) == 2

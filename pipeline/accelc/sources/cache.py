@@ -15,7 +15,7 @@ from accelc.graph.store import Graph, open_graph
 from accelc.runtime.records import from_json, to_json
 from accelc.sources.layouts import Layout
 
-_REVISION = 1  # raise it when a change to the exporters or passes changes the canonical graph
+_REVISION = 2  # raise it when a change to the exporters or passes changes the canonical graph
 _DAY = 24 * 3600
 _LONGEST_UNUSED_SECONDS = 30 * _DAY
 _MOST_BYTES = 10 << 30

@@ -1,5 +1,6 @@
 """Rewriters that tf2onnx runs before its own conversions, for operators that those would get wrong."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from tensorflow.python.eager.context import eager_mode
 
 from accelc.runtime.tensors import Array
 
+_WIDE_INTEGERS = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 _RESIZE_SETTINGS = {
     "ResizeArea": ("align_corners",),
     "ResizeBicubic": ("align_corners", "half_pixel_centers"),
@@ -22,6 +24,19 @@ def keep_selections(graph: Any, nodes: list[Any]) -> list[Any]:
         if node.type in ("Select", "SelectV2") and graph.get_dtype(node.output[0]) != onnx.TensorProto.BOOL:
             node.set_attr("handles_nan", True)
     return nodes
+
+
+def divide_integers_exactly(graph: Any, nodes: list[Any]) -> list[Any]:
+    """tf2onnx rounds their quotients towards zero, where TensorFlow rounds down."""
+    for node in nodes:
+        if node.type not in ("FloorDiv", "FloorMod") or graph.get_dtype(node.output[0]) not in _WIDE_INTEGERS:
+            continue
+        make = partial(graph.make_node, op_name_scope=node.name, dtypes=node.output_dtypes, shapes=node.output_shapes)
+        result = make("Mod", node.input)
+        if node.type == "FloorDiv":
+            result = make("Div", [make("Sub", [node.input[0], result.output[0]]).output[0], node.input[1]])
+        graph.replace_all_inputs(node.output[0], result.output[0])
+    return list(graph.get_nodes())
 
 
 def resize_by_products(graph: Any, nodes: list[Any]) -> list[Any]:
@@ -53,4 +68,4 @@ def _filter_matrix(node: Any, axis: int, side: int) -> Array:
         return np.array(getattr(tf.raw_ops, node.type)(**given))[0, :, 0]
 
 
-CORRECTIONS = [keep_selections, resize_by_products]
+CORRECTIONS = [keep_selections, divide_integers_exactly, resize_by_products]

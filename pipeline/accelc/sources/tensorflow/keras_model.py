@@ -93,6 +93,9 @@ def variables_of(model: Any) -> dict[str, Any]:
 
 def _settings(layer: Any) -> object:
     own = {key: value for key, value in vars(layer).items() if not key.startswith("_") and key != "history"}
+    if isinstance(layer, keras.layers.IntegerLookup):  # what `adapt` learns is in neither its weights nor its config
+        own["vocabulary"] = [str(key) for key in layer.get_vocabulary()]
+        own["idf_weights"] = to_numpy(layer.idf_weights_const) if layer.output_mode == "tf_idf" else None
     with suppress(NotImplementedError, TypeError, ValueError):  # a layer need not be able to describe itself
         own["config"] = _without_incidentals(layer.get_config())
     return own

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from accelc.sources.tensorflow import features
 from accelc.sources.tensorflow.operators import onnx_operator
 
 _ACTIVATIONS = {keras.activations.tanh: "Tanh", keras.activations.sigmoid: "Sigmoid", keras.activations.relu: "Relu"}
@@ -71,15 +72,6 @@ def _upsampling(layer: Any, plain: Callable[..., Any], inputs: Any) -> Any:
     return tf.transpose(resized, (0, 2, 3, 1))
 
 
-def _category_encoding(layer: Any, plain: Callable[..., Any], inputs: Any, count_weights: Any = None) -> Any:
-    """TensorFlow counts with operators whose sizes depend on the data."""
-    if layer.output_mode == "one_hot" or count_weights is not None or not inputs.shape.rank:
-        return plain(inputs, count_weights)
-    matches = tf.equal(tf.cast(inputs, tf.int64)[..., None], tf.range(layer.num_tokens, dtype=tf.int64))
-    reduce = tf.reduce_sum if layer.output_mode == "count" else tf.reduce_max
-    return reduce(tf.cast(matches, layer.dtype), axis=-2)
-
-
 def _recurrence(
     layer: Any, plain: Callable[..., Any], sequences: Any, initial_state: Any, mask: Any, training: bool = False
 ) -> Any:
@@ -118,8 +110,10 @@ def _recurrent_weights(cell: Any, op_type: str) -> list[Any]:
 
 _WRAPPERS: dict[type, tuple[str, Callable[..., Any]]] = {
     keras.layers.BatchNormalization: ("call", _batch_norm),
-    keras.layers.CategoryEncoding: ("_encode", _category_encoding),
+    keras.layers.CategoryEncoding: ("_encode", features.category_encoding),
+    keras.layers.IntegerLookup: ("call", features.integer_lookup),
     keras.layers.LayerNormalization: ("call", _layer_norm),
+    keras.layers.MelSpectrogram: ("_spectrogram", features.spectrogram),
     keras.layers.UpSampling2D: ("call", _upsampling),
     **dict.fromkeys(_RECURRENT_OPERATORS, ("inner_loop", _recurrence)),
 }
