@@ -15,6 +15,7 @@ from accelc.artifact.packing import editing
 from accelc.artifact.stored import Artifact
 from accelc.artifact.variants import NewVariant
 from accelc.artifact.writing import write_artifact
+from accelc.measure.arena import is_loaded_alone
 from accelc.precision.request import PrecisionRequest
 from accelc.runtime.errors import AccelcError, InputError
 from accelc.runtime.faults import file_errors
@@ -191,6 +192,10 @@ def _tune_into(
     options = replace(options, budget=options.budget / len(exports))
     variants: list[NewVariant] = []
     failures: list[AccelcError] = []
+    if source and source.worker and any(is_loaded_alone(export.graph.files) for export in exports):
+        progress.step(f"The model is too large to hold twice, so {model.framework} itself is not timed")
+        source.close()
+        source = None
     with tempfile.TemporaryDirectory(prefix="accelc-") as workspace:
         for export in exports:
             if request:

@@ -18,8 +18,16 @@ from accelc.workers.runner import RemoteRunner
 
 # An engine holds weights as read and as packed, and needs room for activations.
 _MEMORY_FOR_EACH_BYTE_ON_DISK = 3
-# A larger model is loaded once at a time, so that compiling it takes at most three times its size.
 _LARGEST_BYTES_IN_COMPANY = 2e9
+
+
+def is_loaded_alone(files: Files) -> bool:
+    """A large model is held once at a time, so that compiling it takes at most three times its size."""
+    return _bytes_of(files) > _LARGEST_BYTES_IN_COMPANY
+
+
+def _bytes_of(files: Files) -> int:
+    return sum(file.path.stat().st_size for file in files.values())
 
 
 class WrongResultError(CheckError):
@@ -125,9 +133,8 @@ class Arena:
         return verdict.error
 
     def _load(self, entry: Entry, not_after: float = math.inf) -> RemoteRunner:
-        on_disk = sum(file.path.stat().st_size for file in entry.files.values())
-        needed = _MEMORY_FOR_EACH_BYTE_ON_DISK * on_disk + self._working_bytes
-        room = 0 if on_disk > _LARGEST_BYTES_IN_COMPANY else entry.device.memory or physical_memory()
+        needed = _MEMORY_FOR_EACH_BYTE_ON_DISK * _bytes_of(entry.files) + self._working_bytes
+        room = 0 if is_loaded_alone(entry.files) else entry.device.memory or physical_memory()
         while self._loaded and needed * (len(self._loaded) + 1) > room:
             self.dismiss(next(iter(self._loaded)))
         return self._start(entry.plan, entry.files, entry.interpreter, self._timeout, not_after)

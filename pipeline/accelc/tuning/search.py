@@ -184,7 +184,7 @@ class Search:
 
     def _trial(self, lane: Lane, blank: TrialRecord, search_until: float, not_after: float) -> TrialRecord:
         self._search_kernels(lane, blank, search_until, not_after, WHOLE)
-        return self._time(self._trials.start(lane, blank.candidate, not_after), blank)
+        return self._time(self._trials.start(lane, blank.candidate, not_after), blank, not_after)
 
     def _search_kernels(self, lane: Lane, blank: TrialRecord, until: float, not_after: float, share: Share) -> None:
         measured = 0
@@ -199,7 +199,7 @@ class Search:
         if lane.space.compiler and blank.candidate == lane.space.default and until > time.monotonic():
             self._trials.builder.search_kernels(lane, lane.space.compiler, until, not_after, share, on_record)
 
-    def _time(self, trial: Trial, blank: TrialRecord) -> TrialRecord:
+    def _time(self, trial: Trial, blank: TrialRecord, not_after: float) -> TrialRecord:
         arena = self._trials.arena
         try:
             anchor = self.anchor or trial
@@ -213,7 +213,8 @@ class Search:
                     self._lose_anchor(anchor, race.failures[anchor])
                     anchor = trial
                 ratio = speedup(race.rounds[trial], race.rounds[anchor]).value
-                if anchor is trial or ratio < share * to_beat:
+                # Competitors that take turns to be loaded get new workers, which know nothing of the deadline.
+                if anchor is trial or ratio < share * to_beat or time.monotonic() > not_after:
                     break
             self._trials.keep_caches(trial)
             self.anchor = anchor

@@ -82,20 +82,13 @@ class Tuner:
         search = Search(self._model, lanes, trials, self._logs, self._options)
         search.run()
         machine = survey.backends[0].interpreter.machine
-        if machine == this_machine() and search.seconds > _LONG_SEARCH_SECONDS and busy_processors():
+        is_here = machine == this_machine()
+        if is_here and search.seconds > _LONG_SEARCH_SECONDS and busy_processors():
             message = "Other programs are using the processor, so the search may have dropped the fastest candidate."
             warnings.warn(f"{message} To search again on a quiet machine, pass --fresh.", AccelcWarning, stacklevel=2)
-        final = Final(
-            trials, search.anchor, lanes[0].space.default, self._framework if machine == this_machine() else None
-        )
+        final = Final(trials, search.anchor, lanes[0].space.default, self._framework if is_here else None)
         winners = final.run(search.ranking())
-        raced = [result.candidate for result in final.raced] + ([search.anchor.candidate] if search.anchor else [])
-        eliminated = [_outcome(result) for result in search.results if result.candidate not in raced]
-        eliminated += [
-            Outcome(obstacle.route.engine, obstacle.route.provider, "unavailable", reason=obstacle.reason)
-            for obstacle in survey.obstacles
-            if self._options.admits(obstacle.route.engine, obstacle.route.provider)
-        ]
+        eliminated = self._eliminated(survey, search, final)
         if not winners:
             raise _nothing_works(survey, [*final.others, *eliminated], self._diagnosis(search.results))
         tried = {result.candidate.precision for result in search.results}
@@ -120,6 +113,15 @@ class Tuner:
                 )
             )
         return variants
+
+    def _eliminated(self, survey: Survey, search: Search, final: Final) -> list[Outcome]:
+        """All that did not reach the final race."""
+        raced = [result.candidate for result in final.raced] + ([search.anchor.candidate] if search.anchor else [])
+        return [_outcome(result) for result in search.results if result.candidate not in raced] + [
+            Outcome(obstacle.route.engine, obstacle.route.provider, "unavailable", reason=obstacle.reason)
+            for obstacle in survey.obstacles
+            if self._options.admits(obstacle.route.engine, obstacle.route.provider)
+        ]
 
     def _diagnosis(self, results: list[Result]) -> str | None:
         wrong = [result for result in results if result.record and result.record.status == "wrong"]

@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import shutil
 import sys
 import tempfile
 import traceback
@@ -23,10 +24,18 @@ def scratch_folder() -> Path:
 
 
 def write_chunk(name: str, offset: int, data: bytes) -> None:
+    with _place_for(name).open("ab" if offset else "wb") as stream:
+        stream.write(data)
+
+
+def copy_file(name: str, source: Path) -> None:
+    shutil.copyfile(source, _place_for(name))
+
+
+def _place_for(name: str) -> Path:
     path = scratch_folder() / name
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab" if offset else "wb") as stream:
-        stream.write(data)
+    return path
 
 
 def read_chunks(name: str, size: int) -> Iterator[bytes]:

@@ -72,10 +72,17 @@ class Worker(Connection):
     def put(self, files: Files) -> None:
         for name, file in files.items():
             if self._held.get(name) != file.sha256:
-                with file.path.open("rb") as stream:
-                    for offset in range(0, max(1, file.path.stat().st_size), CHUNK_BYTES):
-                        self.call(server.write_chunk, name, offset, stream.read(CHUNK_BYTES))
+                self._send(name, file.path)
                 self._held[name] = file.sha256
+
+    def _send(self, name: str, path: Path) -> None:
+        """The pipe is several times slower than a copy, but another interpreter may not see this one's files."""
+        with path.open("rb") as stream:
+            if not self._interpreter.command:
+                self.call(server.copy_file, name, path.absolute())
+                return
+            for offset in range(0, max(1, path.stat().st_size), CHUNK_BYTES):
+                self.call(server.write_chunk, name, offset, stream.read(CHUNK_BYTES))
 
     def get(self, name: str, destination: Path) -> File:
         with atomic_write(destination) as partial, partial.open("wb") as stream:
