@@ -135,3 +135,7 @@ def test_run_prints_the_top_classes_of_each_image():
         Image.new("RGB", (9, 7), colour).save(f"photos/{name}")
     printed = " ".join(cli("run", folder, "--inputs", "photos").stdout.split())
     assert 0 < printed.index("2.jpg: 100.0% [blue]") < printed.index("10.jpg: 100.0% red")
+    edit_manifest(folder, lambda manifest: manifest["model"].update(multi_label=True))
+    assert "2.jpg: 100.0% [blue] 50.0% red 50.0% green" in " ".join(
+        cli("run", folder, "--inputs", "photos").stdout.split()
+    )

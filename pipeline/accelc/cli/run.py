@@ -42,7 +42,8 @@ def run(
         if out is not None:
             with atomic_write(out) as partial:
                 write_arrays(partial, outputs)
-    description = describe_outputs(session, outputs, manifest.model.classes, image_files(inputs), out)
+    model = manifest.model
+    description = describe_outputs(session, outputs, model.classes, image_files(inputs), out, model.multi_label)
     if as_json:
         print_json(description)
     else:

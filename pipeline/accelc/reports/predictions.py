@@ -14,7 +14,12 @@ _SAMPLES_SHOWN = 20
 
 
 def describe_outputs(
-    session: Session, outputs: Arrays, classes: Sequence[str], images: Sequence[Path], file: Path | None
+    session: Session,
+    outputs: Arrays,
+    classes: Sequence[str],
+    images: Sequence[Path],
+    file: Path | None,
+    multi_label: bool = False,
 ) -> dict[str, Any]:
     """`images` are the files that the samples came from, if they did."""
     scores = next((array for array in outputs.values() if classes and array.shape[1:] == (len(classes),)), ())
@@ -27,7 +32,7 @@ def describe_outputs(
         "file": file and str(file),
         "outputs": [{"name": name, "shape": array.shape, "dtype": array.dtype.name} for name, array in outputs.items()],
         "images": [str(image) for image in images],
-        "top_classes": [_top_classes(row, classes) for row in scores],
+        "top_classes": [_top_classes(row, classes, multi_label) for row in scores],
     }
 
 
@@ -44,11 +49,11 @@ def outputs_report(description: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _top_classes(scores: Array, classes: Sequence[str]) -> list[dict[str, Any]]:
+def _top_classes(scores: Array, classes: Sequence[str], multi_label: bool) -> list[dict[str, Any]]:
     scores = scores.astype(np.float64)
     if not np.isfinite(scores).all():
         return []
-    if scores.size == 1:  # one logit, for or against
+    if multi_label or scores.size == 1:  # each logit is for or against
         scores = (1 + np.tanh(scores / 2)) / 2
     elif scores.min() < 0 or abs(scores.sum() - 1) > 1e-3:  # logits, and not yet probabilities
         scores = np.exp(scores - scores.max())

@@ -35,6 +35,8 @@ class ModelInfo:
     classes: tuple[str, ...] = ()
     preprocessing: dict[str, Any] = field(default_factory=dict)
     """How an image becomes an input, where that is known."""
+    multi_label: bool = False
+    """Whether several classes can hold at once, so that each has a probability of its own."""
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,9 @@ class FrameworkModel(ABC):
     def classes(self) -> tuple[str, ...]:
         return ()
 
+    def is_multi_label(self) -> bool:
+        return False
+
     def preprocessing(self) -> dict[str, Any]:
         return {}
 

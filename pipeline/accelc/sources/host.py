@@ -61,6 +61,7 @@ class Host:
             generated_inputs=self._options.inputs is None,
             classes=self._model.classes(),
             preprocessing=self._preprocessing,
+            multi_label=self._model.is_multi_label(),
         )
 
     def count(self) -> int:

@@ -78,6 +78,9 @@ class TorchModel(FrameworkModel):
     def classes(self) -> tuple[str, ...]:
         return descriptions.classes(self.module)
 
+    def is_multi_label(self) -> bool:
+        return (descriptions.configuration(self.module) or {}).get("problem_type") == "multi_label_classification"
+
     def preprocessing(self) -> dict[str, Any]:
         return descriptions.preprocessing(self.module)
 
