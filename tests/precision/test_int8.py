@@ -12,6 +12,7 @@ from accelc.precision.integer import Integer
 from accelc.precision.products import join_biases
 from accelc.precision.reducing import reduce
 from accelc.runtime.compare import compare
+from accelc.runtime.devices import cpu_features
 from accelc.runtime.tensors import Sample
 from toolkit import cli, edit_manifest
 
@@ -20,7 +21,9 @@ RESIDUAL = """g (float[1, 4, 10, 10] x) => (float[1, 6] y) {
     b = Relu(a)
     c = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(b)
     d = Conv<pads = [1, 1, 1, 1], group = 16>(c, depthwise)
-    e = Relu(d)
+    least = Constant<value = float {0}>()
+    most = Constant<value = float {1}>()
+    e = Clip(d, least, most)
     f = Conv<group = 2>(e, grouped, bias)
     g = Add(f, c)
     h = Relu(g)
@@ -97,6 +100,19 @@ def test_every_product_becomes_an_integer_kernel_and_stays_near(request, probe, 
     options.optimized_model_filepath, options.log_severity_level = "fused.onnx", 3
     onnxruntime.InferenceSession(ir.to_proto(integer.narrowed(integer.layers)).SerializeToString(), options)
     assert not {"Conv", "FusedConv", "Gemm", "MatMul"} & {node.op_type for node in onnx.load("fused.onnx").graph.node}
+
+
+def test_data_somewhat_louder_than_the_calibration_is_not_cut_off(export_of, probe, tmp_path):
+    text = """g (float[1, 4, 8, 8] x) => (float[1, 64] y) {
+        a = Abs(x)
+        b = Conv(a, mean)
+        y = Flatten(b)
+    }"""
+    usual = np.random.default_rng(0).uniform(0.9, 1, (4, 1, 4, 8, 8)).astype(np.float32)
+    export = export_of(text, {"mean": np.full((1, 4, 1, 1), 0.25)}, 1.3 * usual)
+    integer = Integer(export.graph, [{"x": batch} for batch in usual], probe, tmp_path)
+    integer.largest_weight = 63
+    assert 1e-4 < error_of(integer.run(integer.layers, [sample.inputs for sample in export.samples]), export) < 0.02
 
 
 def test_small_scores_beside_large_coordinates_send_their_layer_back_to_float(export_of, tmp_path):
@@ -199,3 +215,15 @@ def test_a_bound_that_int8_cannot_meet_leaves_fp32(residual):
             "model.onnx", target="cpu", engine="ort", precision="int8", calibration="real.npy", tolerance=1e-4, budget=0
         )
     assert [variant.precision for variant in artifact.variants] == ["fp32"]
+
+
+@pytest.mark.skipif("avx2" not in cpu_features(), reason="integer kernels need AVX2")
+def test_tvm_builds_int8_beside_fp32_and_profiles_it(residual):
+    options = {"engine": "tvm", "precision": "int8", "calibration": "real.npy", "budget": 0}
+    artifact = accelc.compile("model.onnx", target="cpu", out="net", **options)
+    assert [(variant.engine, variant.precision) for variant in artifact.variants] == [("tvm", "fp32"), ("tvm", "int8")]
+    sample = residual.samples[0]
+    with accelc.load("net", precision="int8") as session:
+        assert (session.engine, session.precision) == ("tvm", "int8")
+        assert 1e-4 < compare([session.run(sample.inputs)], [sample.outputs], 0.25).error < 0.25
+    assert "QuantizeLinear" in cli("inspect", "net", "--profile", "--json").stdout

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.editing import constant, insert_before, is_used_once, optional_operand, set_constant
+from accelc.graph.editing import constant, insert_before, is_used_once, made_by, optional_operand, set_constant
 from accelc.graph.store import Graph, save_graph
 from accelc.graph.tidy import sweep
 from accelc.precision.equalising import equalise
@@ -23,6 +23,8 @@ _LEVELS = 255
 _VALUES_KEPT = 200_000
 _CLIPS = np.geomspace(1, 0.1, 16)
 _POWER = 3  # above two, since the largest values matter more than their share of the squared error
+_HEADROOM = 1.5
+"""New data exceeds the ranges of any calibration set, and being cut off costs it more than a coarser step does."""
 _MOVERS = {"MaxPool"}
 _JOINERS = {"Add"}
 
@@ -122,7 +124,7 @@ def _calibrate(
 
     probe.watch(model, values, batches, see)
     grids = {
-        str(value.name): _best_grid(np.concatenate(kept[value]), min(ends[value]), max(ends[value]))
+        str(value.name): _grid_for(value, *_best_range(np.concatenate(kept[value]), min(ends[value]), max(ends[value])))
         for value in values
         if np.isfinite(ends[value]).all()
     }
@@ -132,12 +134,28 @@ def _calibrate(
     return grids, means
 
 
-def _best_grid(values: Array, low: float, high: float) -> Grid:
+def _best_range(values: Array, low: float, high: float) -> tuple[float, float]:
     """Clipping the rare extremes buys a finer step for the rest."""
     peak = max(high, -low) or 1.0
-    grids = [Grid.spanning(max(low, -clip * peak), min(high, clip * peak)) for clip in _CLIPS.tolist()]
+    ranges = [(max(low, -clip * peak), min(high, clip * peak)) for clip in _CLIPS.tolist()]
     values = values[values != 0]
-    return min(grids, key=lambda grid: float((np.abs((grid.snap(values) - values) / peak) ** _POWER).sum()))
+
+    def loss(ends: tuple[float, float]) -> float:
+        return float((np.abs((Grid.spanning(*ends).snap(values) - values) / peak) ** _POWER).sum())
+
+    return min(ranges, key=loss)
+
+
+def _grid_for(value: ir.Value, low: float, high: float) -> Grid:
+    """Inputs, such as pixels, tend to fill their whole range. A Clip is free only if the grid lies within its own."""
+    if value.is_graph_input():
+        return Grid.spanning(low, high)
+    low, high = low * _HEADROOM, high * _HEADROOM
+    if clip := made_by(value, "Clip"):
+        least, most = (constant(optional_operand(clip, position)) for position in (1, 2))
+        low = low if least is None else min(0.0, max(low, least.item()))
+        high = high if most is None else max(0.0, min(high, most.item()))
+    return Grid.spanning(low, high)
 
 
 def _quantise_weights(product: Product, input_scale: float, means: Array, largest: int) -> None:

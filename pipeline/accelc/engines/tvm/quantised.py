@@ -41,7 +41,7 @@ class IntegerProduct:
 def grid_of(node: ir.Node) -> tuple[float, int] | None:
     """The scale and zero point of a QuantizeLinear or DequantizeLinear, if it has one of each, for unsigned bytes."""
     scale, zero = (constant(optional_operand(node, position)) for position in (1, 2))
-    if scale is None or zero is None or (scale.dtype, scale.size, zero.dtype) != (np.float32, 1, np.uint8):
+    if scale is None or zero is None or scale.size != 1 or scale.dtype != np.float32 or zero.dtype != np.uint8:
         return None
     return scale.item(), zero.item()
 
