@@ -45,7 +45,7 @@ def lanes_of(survey: Survey, export: Export) -> list[Lane]:
     return lanes + [
         Lane(
             lane.backend,
-            replace(lane.space, default=in_precision(lane.space.default, name)),
+            replace(lane.space, default=in_precision(lane.space.default, name), remedy=None),
             replace(lane.key, precision=name, structure=reduction.graph.structure),
         )
         for name, reduction in export.reductions.items()

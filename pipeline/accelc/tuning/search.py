@@ -59,6 +59,7 @@ class Search:
         self._model = model
         self.baseline = lanes[0]
         self._lanes = [lane for lane in lanes if options.admits(lane.key.engine, lane.key.provider)]
+        self._compilers = [lane for lane in self._lanes if lane.space.compiler]
         self._trials = trials
         self._logs = logs
         self._options = options
@@ -71,9 +72,9 @@ class Search:
         for lane in self._lanes:
             if lane is not self.baseline and not lane.space.compiler:
                 self._attempt_default(lane, always=lane.key.precision != "fp32" or not self.ranking())
-        for lane in reversed(self._lanes):  # a narrower precision was asked for, so it must not find the time gone
-            if lane.space.compiler:
-                self._attempt_default(lane, always=not self.ranking(lane.key.precision))
+        for lane in self._compilers:
+            # A narrower precision is always tried, and its lead means little unless fp32 had the same engine.
+            self._attempt_default(lane, always=len(self._compilers) > 1 or not self.ranking("fp32"))
         for lane, candidate in self._tweaks():
             mends = self.anchor is None and any(record.status == "ok" for record in self._records(lane, candidate))
             self.attempt(lane, candidate, always=mends)
@@ -143,12 +144,12 @@ class Search:
         ]
         if not records:
             return None
-        last = records[-1]
+        last, budget = records[-1], self._budget_of(lane)
         outdated = {
-            "ok": affordable and lane.space.compiler is not None and options.budget > last.budget,
+            "ok": affordable and lane.space.compiler is not None and budget > last.budget,
             # Rounding to a narrower precision depends on the weights and the data, of which the key knows nothing.
             "wrong": candidate.precision != "fp32" or (last.error is not None and last.error <= options.tolerance),
-            "timeout": options.trial_timeout > last.trial_timeout or (affordable and options.budget > last.budget),
+            "timeout": options.trial_timeout > last.trial_timeout or (affordable and budget > last.budget),
         }
         return None if outdated.get(last.status) else last
 
@@ -161,11 +162,11 @@ class Search:
         not_after = started + patience if is_capped else not_after
         now = datetime.now(UTC).isoformat(timespec="seconds")
         blank = TrialRecord(
-            self._model, candidate, "unfinished", 0.0, lane.key, now, self._options.budget, self._options.trial_timeout
+            self._model, candidate, "unfinished", 0.0, lane.key, now, self._budget_of(lane), self._options.trial_timeout
         )
         has_tweaks = any(other.space.tweaks for other in self._lanes)
         for_tweaks = _SHARE_KEPT_FOR_TWEAKS * min(left, _USUAL_BUDGET) if has_tweaks else 0.0
-        search_seconds = (left - for_tweaks) / max(1, self._compilers_to_come()) - self._usual_seconds
+        search_seconds = (left - for_tweaks) / self._compilers_to_come() - self._usual_seconds
         self._announce(f"trying {lane.name(candidate)}")
         try:
             record = self._trial(lane, blank, started + search_seconds, not_after)
@@ -180,7 +181,10 @@ class Search:
     def _compilers_to_come(self) -> int:
         """They share the time that is left equally."""
         done = [result.lane for result in self.results]
-        return sum(lane.space.compiler is not None and lane not in done for lane in self._lanes)
+        return max(1, sum(lane not in done for lane in self._compilers))
+
+    def _budget_of(self, lane: Lane) -> float:
+        return self._options.budget / (len(self._compilers) if lane.space.compiler else 1)
 
     def _trial(self, lane: Lane, blank: TrialRecord, search_until: float, not_after: float) -> TrialRecord:
         self._search_kernels(lane, blank, search_until, not_after, WHOLE)

@@ -47,6 +47,7 @@ class SharedSearch(Search):
     def _trial(self, lane: Lane, blank: TrialRecord, search_until: float, not_after: float) -> TrialRecord:
         if lane.space.compiler is None:
             return super()._trial(lane, blank, search_until, not_after)
-        seconds = (search_until - time.monotonic() - _KEPT_FOR_THE_LAST_MACHINE) / self._share[1]
+        kept = _KEPT_FOR_THE_LAST_MACHINE / self._compilers_to_come()
+        seconds = (search_until - time.monotonic() - kept) / self._share[1]
         self._search_kernels(lane, blank, time.monotonic() + seconds, not_after, self._share)
         return blank
