@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 from accelc.engines.tvm.cpu import AVX2, AVX512, VNNI, Cpu
 from accelc.engines.tvm.kernels.arithmetic import FLOATS
 from accelc.engines.tvm.lowering import lower
+from accelc.graph.editing import OPTIONAL_ROUNDING
 from accelc.runtime.devices import cpu_features
 
 HERE = Cpu.here(threads=3)
@@ -83,6 +85,12 @@ def test_bytes_saturate_and_round_halves_to_even(workshop):
     workshop.compare(graph, workshop.build(graph), feeds)
 
 
+def test_a_models_own_rounding_divides_as_onnx_does(workshop):
+    feeds = {"x": np.arange(256, dtype=np.float32) / 255}
+    graph = workshop.graph(rounded("x"), feeds, grid("x", 2 / 255, 0), outputs="x_bytes")
+    workshop.compare(graph, workshop.build(graph), feeds)
+
+
 def test_weights_that_would_overflow_without_vnni_are_multiplied_as_floats(workshop):
     constants = grid("x", 1, 0) | weights(workshop, "w", (8, 16), 1) | {"w_steps": np.full((8, 16), 65, np.int8)}
     feeds = {"x": np.full((4, 8), 255, np.float32)}
@@ -108,13 +116,15 @@ def test_only_what_integer_kernels_read_is_rounded_and_a_block_is_one_kernel_a_l
     graph = workshop.graph(
         block(rounded, "b_rounded", "d_rounded"), feeds, constants | grid("b", 1, 0) | grid("d", 1, 9)
     )
-    candidate = replace(workshop.space.default, precision="int8")
-    files = workshop.space.compiler.build(graph, candidate, (), workshop.folder)
-    np.testing.assert_allclose(workshop.load(files).run(feeds)["y"], expected, atol=1e-5)
-    steps = [[node.op_type for node in step.nodes] for step in lower(graph, "vnni", may_skip_rounding=True).steps]
+    workshop.compare(graph, workshop.build(graph), feeds)  # as the model's own, every rounding stays
+    model = onnx.load(graph)
+    for node in model.graph.node:
+        node.metadata_props.add(key=OPTIONAL_ROUNDING, value="1")
+    onnx.save(model, graph)
+    np.testing.assert_allclose(workshop.load(workshop.build(graph)).run(feeds)["y"], expected, atol=1e-5)
+    steps = [[node.op_type for node in step.nodes] for step in lower(graph, "vnni").steps]
     layers = [["Conv", "Relu"], ["Conv", "QuantizeLinear"], ["Conv", "DequantizeLinear", "Add"]]
     assert [nodes for nodes in steps if len(nodes) > 1] == layers
-    workshop.compare(graph, workshop.build(graph), feeds)  # as a model's own quantisation, every rounding stays
 
 
 def test_the_reshapes_around_a_gemm_hold_up_no_fusion(workshop):

@@ -10,6 +10,8 @@ from accelc.runtime.tensors import Array
 
 MODULE = "module"
 """The key in a node's metadata for the module or layer of the source model that it came from."""
+OPTIONAL_ROUNDING = "optional_rounding"
+"""The key that marks a QuantizeLinear which is no part of the source model, so that an engine may do without it."""
 
 
 def nodes_of(model: ir.Model, *op_types: str) -> Iterator[ir.Node]:

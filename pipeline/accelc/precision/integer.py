@@ -11,7 +11,16 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.editing import constant, insert_before, is_used_once, made_by, optional_operand, set_constant
+from accelc.graph.editing import (
+    OPTIONAL_ROUNDING,
+    constant,
+    insert_before,
+    is_used_once,
+    made_by,
+    operand,
+    optional_operand,
+    set_constant,
+)
 from accelc.graph.store import Graph, save_graph
 from accelc.graph.tidy import sweep
 from accelc.precision.equalising import equalise
@@ -147,15 +156,20 @@ def _best_range(values: Array, low: float, high: float) -> tuple[float, float]:
 
 
 def _grid_for(value: ir.Value, low: float, high: float) -> Grid:
-    """Inputs, such as pixels, tend to fill their whole range. A Clip is free only if the grid lies within its own."""
-    if value.is_graph_input():
-        return Grid.spanning(low, high)
-    low, high = low * _HEADROOM, high * _HEADROOM
-    if clip := made_by(value, "Clip"):
+    if not _fills_its_range(value):
+        low, high = low * _HEADROOM, high * _HEADROOM
+    if clip := made_by(value, "Clip"):  # which is free only if the grid lies within its bounds
         least, most = (constant(optional_operand(clip, position)) for position in (1, 2))
         low = low if least is None else min(0.0, max(low, least.item()))
         high = high if most is None else max(0.0, min(high, most.item()))
     return Grid.spanning(low, high)
+
+
+def _fills_its_range(value: ir.Value) -> bool:
+    """As inputs such as pixels tend to, and the results of bounded functions."""
+    while mover := made_by(value, "Cast", "Reshape", "Transpose"):
+        value = operand(mover, 0)
+    return value.is_graph_input() or made_by(value, "Sigmoid", "Softmax", "Tanh") is not None
 
 
 def _quantise_weights(product: Product, input_scale: float, means: Array, largest: int) -> None:
@@ -208,7 +222,9 @@ def _snap(value: ir.Value, grid: Grid, narrow: Collection[ir.Node]) -> None:
     order = {node: position for position, node in enumerate(value.graph or ())}
     first = min((user for user, _ in uses), key=order.__getitem__)
     parameters: list[Array] = [np.array(grid.scale, np.float32), np.array(grid.zero, np.uint8)]
-    snapped = _insert(first, "DequantizeLinear", _insert(first, "QuantizeLinear", value, parameters), parameters)
+    steps = _insert(first, "QuantizeLinear", value, parameters)
+    (steps.producer() or first).metadata_props[OPTIONAL_ROUNDING] = "1"
+    snapped = _insert(first, "DequantizeLinear", steps, parameters)
     for user, index in uses:
         user.replace_input_with(index, snapped)
 

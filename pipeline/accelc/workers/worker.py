@@ -77,10 +77,10 @@ class Worker(Connection):
 
     def _send(self, name: str, path: Path) -> None:
         """The pipe is several times slower than a copy, but another interpreter may not see this one's files."""
+        if not self._interpreter.command:
+            self.call(server.copy_file, name, path.resolve(strict=True))
+            return
         with path.open("rb") as stream:
-            if not self._interpreter.command:
-                self.call(server.copy_file, name, path.absolute())
-                return
             for offset in range(0, max(1, path.stat().st_size), CHUNK_BYTES):
                 self.call(server.write_chunk, name, offset, stream.read(CHUNK_BYTES))
 

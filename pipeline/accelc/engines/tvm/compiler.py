@@ -55,4 +55,4 @@ def _lowered(graph: Path, candidate: Candidate) -> tuple["Network", Cpu]:
     from .lowering import lower
 
     cpu = Cpu.here(int(candidate.settings["threads"]))
-    return lower(graph, cpu.instructions.dot, may_skip_rounding=candidate.precision == "int8"), cpu
+    return lower(graph, cpu.instructions.dot), cpu

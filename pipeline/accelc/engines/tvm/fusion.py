@@ -12,7 +12,7 @@ from .kernels.base import Access
 from .kernels.epilogue import CONSTANT, LOAD, Epilogue, Operation
 from .kernels.functions import FUNCTIONS
 from .planner import Planner, is_float, shape_of
-from .quantised import grid_of
+from .quantised import grid_of, is_optional
 from .views import Dims, View
 
 _LONGEST = 24
@@ -154,11 +154,7 @@ class Chain:
             factor, term = (self._operand(View.of(array.astype(np.float32))) for array in (gain, shift - mean * gain))
             return self._append("Add", (self._append("Mul", (number(node.inputs[0]), factor)), term))
         if function in _CONVERSIONS and (grid := grid_of(node)):
-            scale, zero = grid
-            numbers_of_grid = [1 / scale if function == "QuantizeLinear" else scale, *([zero] if zero else [])]
-            # In memory, so that layers which differ only in their grids share their code.
-            loaded = (self._operand(View.of(np.array(each, np.float32))) for each in numbers_of_grid)
-            return self._append(function, (number(node.inputs[0]), *loaded))
+            return self._convert(node, number(node.inputs[0]), *grid)
         if function == "Clip":
             low, high = (planner.scalar(optional_operand(node, position)) for position in (1, 2))
             bounds = (-math.inf if low is None else low, math.inf if high is None else high)
@@ -167,6 +163,17 @@ class Chain:
             return self._append(function, (number(node.inputs[0]),), (int(planner.constant(node.inputs[1]).item()),))
         attributes = tuple(attribute(node, name, default) for name, default in _ATTRIBUTES.get(function, {}).items())
         return self._append(function, tuple(map(number, node.inputs)), attributes)
+
+    def _convert(self, node: ir.Node, source: int, scale: float, zero: int) -> int:
+        def loaded(number: float) -> int:  # so that layers which differ only in their grids share their code
+            return self._operand(View.of(np.array(number, np.float32)))
+
+        zeros = (loaded(zero),) if zero else ()
+        if node.op_type == "DequantizeLinear":
+            return self._append(node.op_type, (source, loaded(scale), *zeros))
+        # Multiplying is many times faster, but now and then rounds a half the other way.
+        function, factor = ("Mul", 1 / scale) if is_optional(node) else ("Div", scale)
+        return self._append(node.op_type, (self._append(function, (source, loaded(factor))), *zeros))
 
     def _operand(self, operand: View | float) -> int:
         if not isinstance(operand, View):

@@ -14,6 +14,7 @@ from .cpu import Dot
 from .network import Network
 from .planner import NoTemplateError, Planner, known_shape, shape_of
 from .quantised import take_integer_products
+from .row_axes import restore_row_axes
 from .rules import RULES
 from .rules.integers import lower_integer_product
 from .rules.movement import VIEWS
@@ -25,18 +26,17 @@ _SMALL = 4096
 _TYPES = frozenset({"bool", "float32", "float64", "int8", "int16", "int32", "int64", "uint8"})
 
 
-def lower(graph: Path, dot: Dot | None = None, may_skip_rounding: bool = False) -> Network:
-    """With a `dot`, quantised products are done in integers.
-
-    `may_skip_rounding` is for graphs that stand for a float model, and are judged by how near to that they come.
-    """
+def lower(graph: Path, dot: Dot | None = None) -> Network:
+    """With a `dot`, quantised products are done in integers."""
     model = ir.load(graph)
     opset = model.opset_imports[""]
     if opset < _OLDEST_OPSET:
         raise EngineError(f"TVM needs a graph of opset {_OLDEST_OPSET} or later, not {opset}.")
     if any(value.shape is None or not value.shape.is_static() for node in model.graph for value in node.outputs):
         ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    in_integers = take_integer_products(model, dot, may_skip_rounding)
+    in_integers = take_integer_products(model, dot)
+    if in_integers:
+        restore_row_axes(model)
     nodes = _small_first(model.graph)
     planner = Planner(nodes)
     for value in model.graph.inputs:

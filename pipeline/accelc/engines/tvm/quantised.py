@@ -2,14 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from math import prod
 
 import numpy as np
 import onnx_ir as ir
 
 from accelc.graph.editing import (
+    OPTIONAL_ROUNDING,
     attribute,
-    bypass,
     constant,
     made_by,
     nodes_of,
@@ -23,8 +22,6 @@ from accelc.runtime.tensors import Array
 
 from .cpu import Dot
 from .kernels.arithmetic import TERMS, Bytes, in_words, is_exact
-
-_ROW_BY_ROW = frozenset({"Add", "DequantizeLinear", "Gemm", "MatMul", "Mul", "QuantizeLinear"})
 
 
 @dataclass(frozen=True)
@@ -43,32 +40,28 @@ def grid_of(node: ir.Node) -> tuple[float, int] | None:
     scale, zero = (constant(optional_operand(node, position)) for position in (1, 2))
     if scale is None or zero is None or scale.size != 1 or scale.dtype != np.float32 or zero.dtype != np.uint8:
         return None
-    return scale.item(), zero.item()
+    return (scale.item(), zero.item()) if scale.item() > 0 else None
 
 
-def take_integer_products(model: ir.Model, dot: Dot | None, may_skip_rounding: bool) -> dict[ir.Node, IntegerProduct]:
-    """Rewires the graph, which is no longer valid ONNX then. Other products get their weights as floats."""
-    if not any(nodes_of(model, "DequantizeLinear")):
-        return {}
+def is_optional(node: ir.Node) -> bool:
+    return OPTIONAL_ROUNDING in node.metadata_props
+
+
+def take_integer_products(model: ir.Model, dot: Dot | None) -> dict[ir.Node, IntegerProduct]:
+    """Rewires the graph, which is no longer valid ONNX then."""
     products = {}
     for node in nodes_of(model, "Conv", "Gemm", "MatMul"):
         if dot and node.graph is model.graph and (product := _as_integer_product(node, dot)):
             products[node] = product
             _read_bytes(node)
+        else:
+            _read_float_weights(node)
     for node in list(nodes_of(model, "DequantizeLinear")):
-        if node.outputs[0].is_graph_output():
-            continue
-        if node.outputs[0].uses() and (values := _dequantised(node.outputs[0])) is not None:
-            for user, position in tuple(node.outputs[0].uses()):
-                set_constant(user, position, values)
-        elif may_skip_rounding:
-            _skip_rounding(node, products)
-        if users := [user for user in model.graph if node.outputs[0] in user.inputs]:
-            users[0].prepend(node)  # so that the kernel which takes in that user can take this in too
+        _skip_rounding(node, products)
+        if first_user := next((user for user in model.graph if node.outputs[0] in user.inputs), None):
+            first_user.prepend(node)  # so that the kernel which takes in that user can take this in too
     for node in reversed(list(nodes_of(model, "QuantizeLinear", "DequantizeLinear"))):
         remove_if_unused(node)
-    for node in nodes_of(model, "Reshape"):
-        _keep_row_axes(node)
     return products
 
 
@@ -131,7 +124,7 @@ def _dequantised(value: ir.Value) -> Array | None:
     if maker is None or (parts := _constant_operands(maker)) is None:
         return constant(value)
     steps, scales, zeros = parts
-    return np.asarray((steps.astype(np.int64) - zeros).astype(np.float32) * scales)
+    return np.asarray((steps.astype(np.float32) - zeros.astype(np.float32)) * scales)
 
 
 def _read_bytes(node: ir.Node) -> None:
@@ -141,50 +134,22 @@ def _read_bytes(node: ir.Node) -> None:
     node.resize_inputs(1)
 
 
+def _read_float_weights(node: ir.Node) -> None:
+    """So that they can be packed ahead."""
+    for position, value in enumerate(node.inputs):
+        if value and made_by(value, "DequantizeLinear") and (floats := _dequantised(value)) is not None:
+            set_constant(node, position, floats)
+
+
 def _skip_rounding(dequantiser: ir.Node, products: Collection[ir.Node]) -> None:
     """Results are floats before they are rounded, so readers of floats can have them as they were.
 
     Only an addition, such as a residual's, keeps to bytes that are stored anyway: it would wait for memory otherwise.
     """
-    if (quantiser := made_by(dequantiser.inputs[0], "QuantizeLinear")) is None:
+    quantiser = made_by(dequantiser.inputs[0], "QuantizeLinear")
+    if quantiser is None or not is_optional(quantiser):
         return
     is_stored = any(user in products for user in quantiser.outputs[0].consumers())
     for user, position in tuple(dequantiser.outputs[0].uses()):
         if not (is_stored and user.op_type == "Add"):
             user.replace_input_with(position, quantiser.inputs[0])
-
-
-def _keep_row_axes(flattening: ir.Node) -> None:
-    """A Gemm takes only a matrix, so Reshapes surround it, and nothing fuses across those. Kernels take any rows."""
-    flat = static_shape(flattening.outputs[0]) or ()
-    values, ends = [flattening.outputs[0]], []
-    for value in values:
-        if len(flat) != 2 or value.is_graph_output() or (static_shape(value) or ())[:-1] != flat[:1]:
-            return
-        for user, position in value.uses():
-            if user.op_type == "Reshape":
-                ends.append(user)
-            elif position == 0 and _works_row_by_row(user):
-                values.append(user.outputs[0])
-            else:
-                return
-    shapes = (static_shape(value) or () for value in (*(end.outputs[0] for end in ends), operand(flattening, 0)))
-    rows = next((shape[:-1] for shape in shapes if len(shape) > 2 and prod(shape[:-1]) == flat[0]), flat[:1])
-    for value in values:
-        value.shape = ir.Shape((*rows, (static_shape(value) or ())[-1]))
-    for reshape in (flattening, *ends):
-        if reshape.outputs[0].shape == operand(reshape, 0).shape:
-            bypass(reshape, operand(reshape, 0))
-
-
-def _works_row_by_row(node: ir.Node) -> bool:
-    if node.domain or node.op_type not in _ROW_BY_ROW or attribute(node, "transA"):
-        return False
-    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
-        return grid_of(node) is not None
-    others = [constant(value) for value in node.inputs[1:]]
-    is_product = node.op_type in ("Gemm", "MatMul")
-    return all(
-        array is not None and (array.ndim == 2 if is_product and not number else array.ndim <= 1)
-        for number, array in enumerate(others)
-    )

@@ -38,6 +38,8 @@ def integer_lookup(layer: Any, plain: Callable[..., Any], inputs: Any) -> Any:
 
 def spectrogram(layer: Any, plain: Callable[..., Any], inputs: Any) -> Any:
     """The transform is linear, so it is a convolution with what Keras makes of each unit impulse."""
+    if inputs.shape.rank not in (1, 2):
+        return plain(inputs)
     length = layer.fft_length
     with tf.init_scope():
         impulses = np.eye(length, dtype=inputs.dtype.as_numpy_dtype)

@@ -126,8 +126,9 @@ def _gelu(code: Code, x: Expr, approximate: str) -> Expr:
     return x * tirx.Select(x < 0.0, tail, 1.0 - tail)
 
 
-def _quantise(code: Code, x: Expr, reciprocal: Expr, zero: Expr | None = None) -> Expr:
-    rounded = code.let(x * reciprocal + _ROUNDER)
+def _quantise(code: Code, x: Expr, zero: Expr | None = None) -> Expr:
+    """Takes what is already divided by its scale."""
+    rounded = code.let(x + _ROUNDER)
     bits = _bits(clip(rounded if zero is None else rounded + zero, _ROUNDER, _ROUNDER + 255))
     return bits.astype(typed("uint8", lanes_of(x)))
 
