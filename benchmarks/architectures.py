@@ -47,6 +47,7 @@ ARCHITECTURES = [
         "Dense network": "mlp",
         "MobileNetV2": "mobilenet",
         "ResNet-18": "resnet18",
+        "ResNet-50": "resnet",
         "EfficientNet-B0": "timm:efficientnet_b0 --random-weights",
         "ConvNeXt Atto": "timm:convnext_atto --random-weights",
         "RegNetY-200MF": "timm:regnety_002 --random-weights",
@@ -175,7 +176,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=["compile", "time", "table"])
     parser.add_argument("names", nargs="*", metavar="NAME", help="Only these, such as keras-resnet-50.")
-    parser.add_argument("--budget", default="10s")
+    parser.add_argument("--budget", default="30s")
     parser.add_argument("--folder", type=Path, default=Path("artifacts/architectures"))
     parser.add_argument("--again", action="store_true", help="Repeat what is done already.")
     given = parser.parse_args()

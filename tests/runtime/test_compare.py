@@ -83,3 +83,12 @@ def test_an_engine_that_reuses_its_output_buffer_fails():
 def test_references_that_prove_nothing_are_named(outputs, words):
     (weakness,) = weaknesses([Sample({}, {"y": output, "fine": normal(3, seed=i)}) for i, output in enumerate(outputs)])
     assert words in weakness
+
+
+def test_an_output_that_is_silent_at_one_size_is_judged_on_its_scale_at_the_others():
+    page, blank = {"map": np.eye(8, dtype=np.float32)}, {"map": np.full((6, 6), 3e-8, np.float32)}
+    rounded = {"map": blank["map"] * 4}
+    assert compare([page, rounded], [page, blank], 1e-4).problem is None
+    assert compare([page, {"map": blank["map"] + 1e-5}], [page, blank], 1e-4).problem
+    assert compare([rounded], [blank], 1e-4).problem
+    assert "next to zero" in weaknesses([Sample({}, blank), Sample({}, rounded)])[0]

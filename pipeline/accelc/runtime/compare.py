@@ -11,6 +11,7 @@ from .tensors import Array, Arrays, Sample, format_shape
 
 DEFAULT_TOLERANCE = 1e-4
 _FEWEST_VALUES_FOR_A_SCALE = 4
+_NEXT_TO_NOTHING = 1e-5
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 
@@ -37,10 +38,13 @@ def compare(actual: Sequence[Arrays], expected: Sequence[Arrays], tolerance: flo
             if (given[name].shape, given[name].dtype) != (wanted.shape, wanted.dtype):
                 return Verdict(math.inf, f"output {name!r} is {_kind(given[name])}, and should be {_kind(wanted)}")
             groups[name, wanted.shape].append((given[name], wanted))
-    verdicts = [
-        _compare_output(name, np.stack([pair[0] for pair in pairs]), np.stack([pair[1] for pair in pairs]), tolerance)
-        for (name, _), pairs in groups.items()
-    ]
+    peaks: dict[str, float] = defaultdict(float)  # over all sizes, since only one of them may have real samples
+    for (name, _), pairs in groups.items():
+        peaks[name] = max(peaks[name], *(_peak(wanted) for _, wanted in pairs))
+    verdicts = []
+    for (name, _), pairs in groups.items():
+        results, references = map(np.stack, zip(*pairs, strict=True))
+        verdicts.append(_compare_output(name, results, references, tolerance, peaks[name]))
     return max(verdicts, key=lambda verdict: (verdict.problem is not None, verdict.error), default=Verdict(0.0))
 
 
@@ -57,7 +61,13 @@ def weaknesses(samples: Sequence[Sample]) -> list[str]:
             found.append(f"output {name!r} is the same for every input")
         elif len(arrays) == 1 and arrays[0].size > 1 and (arrays[0] == arrays[0].flat[0]).all():
             found.append(f"output {name!r} is constant")
+        elif arrays[0].dtype.kind == "f" and max(map(_peak, arrays)) < _NEXT_TO_NOTHING:
+            found.append(f"output {name!r} is next to zero for every input, where engines round differently")
     return found
+
+
+def _peak(array: Array) -> float:
+    return float(np.abs(array).max(where=np.isfinite(array), initial=0)) if array.dtype.kind == "f" else 0.0
 
 
 def _kind(array: Array) -> str:
@@ -70,12 +80,12 @@ def _hardly_differ(first: Array, second: Array) -> bool:
     return bool(np.abs(first - second).max() <= DEFAULT_TOLERANCE * np.abs(first).max())
 
 
-def _compare_output(name: str, actual: Array, expected: Array, tolerance: float) -> Verdict:
+def _compare_output(name: str, actual: Array, expected: Array, tolerance: float, peak: float) -> Verdict:
     """The first axis of both arrays runs over samples."""
     if expected.size == 0:
         return Verdict(0.0)
     if expected.dtype.kind == "f":
-        errors = relative_errors(actual, expected, tolerance)
+        errors = relative_errors(actual, expected, tolerance, peak)
     else:
         errors = np.where(actual == expected, 0.0, math.inf)
     worst = np.unravel_index(np.argmax(errors), errors.shape)
@@ -87,24 +97,24 @@ def _compare_output(name: str, actual: Array, expected: Array, tolerance: float)
     return Verdict(error, problem + (f" (error {error:.2g}, bound {tolerance:.2g})" if math.isfinite(error) else ""))
 
 
-def relative_errors(actual: Array, expected: Array, tolerance: float) -> Array:
-    """Each element's error, on the scale of its channel."""
+def relative_errors(actual: Array, expected: Array, tolerance: float, peak: float = 0.0) -> Array:
+    """Each element's error, on the scale of its channel. `peak` is the output's largest value in other samples."""
     wide = np.promote_types(expected.dtype, np.float32)
     actual, expected = actual.astype(wide, copy=False), expected.astype(wide, copy=False)
     finite = np.isfinite(expected)
     with np.errstate(all="ignore"):
-        errors = np.abs(actual - expected) / _scales(np.where(finite, np.abs(expected), 0), tolerance)
+        errors = np.abs(actual - expected) / _scales(np.where(finite, np.abs(expected), 0), tolerance, peak)
     errors[np.isnan(errors)] = math.inf
     errors[(actual == expected) | (np.isnan(actual) & np.isnan(expected))] = 0
     return np.asarray(errors)
 
 
-def _scales(magnitudes: Array, tolerance: float) -> Array:
+def _scales(magnitudes: Array, tolerance: float, peak: float) -> Array:
     """The size of each element's channel, so that small scores beside large coordinates are still seen.
 
     Nothing says which axis holds the channels, so every axis is tried, and the smallest scale stands.
     """
-    largest = float(magnitudes.max())
+    largest = max(peak, float(magnitudes.max()))
     scales = np.full([1] * magnitudes.ndim, largest or 1.0, magnitudes.dtype)
     # Cancellation, and engines' approximate sigmoids, leave an error that does not shrink with the result.
     floor = _ROUNDING * max(largest, 1.0) / tolerance

@@ -55,8 +55,8 @@ def import_node(planner: Planner, node: ir.Node, opset: int) -> None:
 
 def _unsupported(node: ir.Node, cause: Exception | None = None) -> EngineError:
     name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-    reason = f": {(str(cause).strip() or repr(cause)).splitlines()[0]}" if cause else "."
-    return EngineError(f"TVM cannot compile the operator {name}{reason}", "Use another engine for this model.")
+    reason = f": {(str(cause).strip() or repr(cause)).splitlines()[0].rstrip('.')}" if cause else ""
+    return EngineError(f"TVM cannot compile the operator {name}{reason}.", "Use another engine for this model.")
 
 
 def _is_named(value: ir.Value) -> bool:
