@@ -46,11 +46,13 @@ def test_transformer_fusions_fuse_and_keep_the_result(opened, tmp_path):
 
 
 def test_an_image_classifier_brings_its_size_classes_and_preprocessing(opened):
-    model = saved("ViTForImageClassification", image_size=32, id2label={0: "cat", 1: "dog"})
+    labels = {"id2label": {0: "cat", 1: "dog"}, "problem_type": "multi_label_classification"}
+    model = saved("ViTForImageClassification", image_size=32, **labels)
     Path("model/preprocessor_config.json").write_text('{"image_mean": [0.1], "image_std": [0.2], "size": 32}')
     source = opened(model)
     assert shapes(source) == {"pixel_values": (1, 3, 32, 32)}
     assert (source.info.classes, source.info.preprocessing["std"]) == (("cat", "dog"), [0.2])
+    assert source.info.multi_label
 
 
 def test_a_detector_keeps_its_head(opened):

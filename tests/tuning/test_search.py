@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import accelc
 import faulty_engines
 from accelc import AccelcWarning, CheckError
 from accelc.engines.base import Candidate, Space, Tweak
@@ -161,6 +162,12 @@ def test_competitors_that_do_not_fit_together_take_turns_in_memory(export):
         small.admit(entry)
         assert len(first.time(2)) == 2
         assert small.runner(first) is not before
+
+
+def test_a_model_too_large_to_hold_twice_is_tuned_without_its_framework(monkeypatch):
+    monkeypatch.setattr(arena, "_LARGEST_BYTES_IN_COMPANY", 1000)
+    (variant,) = accelc.compile(save_dense("dense.onnx"), target="cpu", engine="ort", budget=0).variants
+    assert (variant.status, variant.measurements.framework) == ("tuned", None)
 
 
 def test_a_hang_costs_its_share_of_the_budget_and_not_the_rest(export, monkeypatch):
