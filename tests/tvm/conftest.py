@@ -70,7 +70,7 @@ class Workshop:
         from accelc.engines.tvm.linking import link
         from accelc.engines.tvm.lowering import lower
 
-        network, schedules = lower(graph, cpu.instructions.dot), {}
+        network, schedules = lower(graph, cpu), {}
         for kernel in dict.fromkeys(step.kernel for step in network.steps):
             schedule = (start and start(kernel, cpu)) or kernel.default(cpu)
             for _ in range(moves):

@@ -96,7 +96,7 @@ def test_weights_that_would_overflow_without_vnni_are_multiplied_as_floats(works
     feeds = {"x": np.full((4, 8), 255, np.float32)}
     graph = workshop.graph(f"{rounded('x')} {stored('w', 1)} y = MatMul(x_rounded, w)", feeds, constants)
     network, _ = workshop.wander(graph, feeds, CPUS[-1], 0)
-    assert (in_integers(network), in_integers(lower(graph, "vnni"))) == ([], ["MatMul"])
+    assert (in_integers(network), in_integers(lower(graph, replace(HERE, instructions=VNNI)))) == ([], ["MatMul"])
 
 
 def test_only_what_integer_kernels_read_is_rounded_and_a_block_is_one_kernel_a_layer(workshop):
@@ -122,7 +122,7 @@ def test_only_what_integer_kernels_read_is_rounded_and_a_block_is_one_kernel_a_l
         node.metadata_props.add(key=OPTIONAL_ROUNDING, value="1")
     onnx.save(model, graph)
     np.testing.assert_allclose(workshop.load(workshop.build(graph)).run(feeds)["y"], expected, atol=1e-5)
-    steps = [[node.op_type for node in step.nodes] for step in lower(graph, "vnni").steps]
+    steps = [[node.op_type for node in step.nodes] for step in lower(graph, replace(HERE, instructions=VNNI)).steps]
     layers = [["Conv", "Relu"], ["Conv", "QuantizeLinear"], ["Conv", "DequantizeLinear", "Add"]]
     assert [nodes for nodes in steps if len(nodes) > 1] == layers
 

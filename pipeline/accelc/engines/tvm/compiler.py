@@ -55,4 +55,4 @@ def _lowered(graph: Path, candidate: Candidate) -> tuple["Network", Cpu]:
     from .lowering import lower
 
     cpu = Cpu.here(int(candidate.settings["threads"]))
-    return lower(graph, cpu.instructions.dot), cpu
+    return lower(graph, cpu), cpu

@@ -72,12 +72,22 @@ def _lay_out(
     moments = [[*in_arena(step), scratch[step]] for step in network.steps]
     offsets = plan_arena([*moments, [check.stray.block for check in network.checks]])
     stored: dict[Block, int] = {}
+    packed: dict[object, int] = {}
 
     def store(array: Array) -> int:
         start = file.tell()
         file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         file.write(bytes(-file.tell() % ALIGNMENT))
         return start
+
+    def pack(step: Step) -> int:
+        """The slices of a batch share their layer's weights."""
+        if step.weights is None:
+            return 0
+        key = step.kernel, step.weights.ctypes.data, step.weights.strides
+        if key not in packed:
+            packed[key] = store(step.kernel.pack(step.weights, schedules[step.kernel], cpu))
+        return packed[key]
 
     def place(view: View) -> tuple[int, int]:
         skipped = view.offset * view.dtype.itemsize
@@ -95,8 +105,7 @@ def _lay_out(
     symbols = [symbol for kernel in compiled.values() for symbol in kernel.phases]
     calls, layers = [], []
     for step in network.steps:
-        packed = 0 if step.weights is None else store(step.kernel.pack(step.weights, schedules[step.kernel], cpu))
-        places = [(ARENA, offsets[scratch[step]]), (WEIGHTS, packed), *map(place, step.tensors)]
+        places = [(ARENA, offsets[scratch[step]]), (WEIGHTS, pack(step)), *map(place, step.tensors)]
         calls += [(symbols.index(symbol), tasks, places) for symbol, tasks in compiled[step.kernel].phases.items()]
         layers.append({"results": [node.outputs[0].name for node in step.nodes], "end": len(calls)})
     if len(calls) > _MOST_PHASES:

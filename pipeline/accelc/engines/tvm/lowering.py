@@ -10,7 +10,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from accelc.runtime.errors import EngineError
 
-from .cpu import Dot
+from .cpu import Cpu
 from .network import Network
 from .planner import NoTemplateError, Planner, known_shape, shape_of
 from .quantised import take_integer_products
@@ -19,24 +19,29 @@ from .rules import RULES
 from .rules.integers import lower_integer_product
 from .rules.movement import VIEWS
 from .rules.relax import import_node
+from .slicing import slice_batches
 from .views import View
 
 _OLDEST_OPSET = 13
 _SMALL = 4096
+_CACHES_IN_A_SLICE = 4
+"""A core's share of the last level of the cache is a few times the size of its second."""
 _TYPES = frozenset({"bool", "float32", "float64", "int8", "int16", "int32", "int64", "uint8"})
 
 
-def lower(graph: Path, dot: Dot | None = None) -> Network:
-    """With a `dot`, quantised products are done in integers."""
+def lower(graph: Path, cpu: Cpu | None = None) -> Network:
+    """With a `cpu`, quantised products are done in its integers, and large batches in slices that suit its cache."""
     model = ir.load(graph)
     opset = model.opset_imports[""]
     if opset < _OLDEST_OPSET:
         raise EngineError(f"TVM needs a graph of opset {_OLDEST_OPSET} or later, not {opset}.")
     if any(value.shape is None or not value.shape.is_static() for node in model.graph for value in node.outputs):
         ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    in_integers = take_integer_products(model, dot)
+    in_integers = take_integer_products(model, cpu.instructions.dot if cpu else None)
     if in_integers:
         restore_row_axes(model)
+    elif cpu:
+        slice_batches(model.graph, _CACHES_IN_A_SLICE * cpu.cache * cpu.threads)
     nodes = _small_first(model.graph)
     planner = Planner(nodes)
     for value in model.graph.inputs:

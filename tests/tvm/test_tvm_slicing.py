@@ -1,0 +1,26 @@
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from accelc.engines.tvm.cpu import Cpu
+
+BODY = """
+    a = Conv<pads=[1, 1, 1, 1]>(x, first) b = Relu(a)
+    c = Conv<pads=[1, 1, 1, 1], group=16>(b, each) d = Add(c, b)
+    e = Concat<axis=1>(d, x) f = MaxPool<kernel_shape=[4, 4], strides=[4, 4]>(e)
+    g = Add(f, by_image) y = Conv(g, last)"""
+
+
+@pytest.mark.parametrize(("cache", "slices"), [(10**6, 1), (1300, 3), (100, 6)])
+def test_a_batch_goes_through_large_layers_in_slices_that_share_their_weights(workshop, cache, slices):
+    shapes = {"first": (16, 3, 3, 3), "each": (16, 1, 3, 3), "last": (64, 19, 1, 1), "by_image": (6, 1, 1, 1)}
+    constants = {name: workshop.floats(*shape) for name, shape in shapes.items()}
+    feeds = {"x": workshop.floats(6, 3, 16, 16)}
+    graph = workshop.graph(BODY, feeds, constants, outputs="y b")
+    network, _ = workshop.wander(graph, feeds, replace(Cpu.here(threads=2), cache=cache), 0)
+    layers = Counter(step.nodes[0].outputs[0].name for step in network.steps if step.operator != "Concat")
+    assert [layers[name] for name in "acf"] == [slices] * 3
+    assert sum(step.weights is not None for step in network.steps) == slices + 1
+    weights = (workshop.folder / "packed-weights.bin").read_bytes()
+    assert weights.count(constants["first"][0, 0, 0, 0].tobytes()) == 1
