@@ -24,3 +24,11 @@ def test_a_batch_goes_through_large_layers_in_slices_that_share_their_weights(wo
     assert sum(step.weights is not None for step in network.steps) == slices + 1
     weights = (workshop.folder / "packed-weights.bin").read_bytes()
     assert weights.count(constants["first"][0, 0, 0, 0].tobytes()) == 1
+
+
+@pytest.mark.parametrize(("batch", "slices"), [(10007, 1), (1000, 50)])
+def test_a_huge_batch_is_not_cut_into_a_huge_number_of_slices(workshop, batch, slices):
+    feeds, constants = {"x": workshop.floats(batch, 1, 4, 4)}, {"w": workshop.floats(1, 1, 1, 1)}
+    graph = workshop.graph("a = Conv(x, w) y = Conv(a, w)", feeds, constants)
+    network, _ = workshop.wander(graph, feeds, replace(Cpu.here(threads=2), cache=1), 0)
+    assert sum(step.operator == "Conv" for step in network.steps) == 2 * slices

@@ -147,7 +147,8 @@ def _tasks(network: Network, cpu: Cpu, known: Sequence[KernelRecord]) -> list[_T
 
 
 def _build_seconds(tasks: Sequence[_Task], cpu: Cpu) -> float:
-    weights = sum(step.weights.size for task in tasks for step in task.steps if step.weights is not None)
+    arrays = (step.weights for task in tasks for step in task.steps if step.weights is not None)
+    weights = sum({array.ctypes.data: array.size for array in arrays}.values())  # slices of a batch share theirs
     chosen = {step.kernel: best for task in tasks for best in [task.best] for step in task.steps}
     uncompiled = sum(not is_compiled(kernel, schedule, cpu) for kernel, schedule in chosen.items())
     return 1 + _PACK_SECONDS * weights + _COMPILE_SECONDS * uncompiled

@@ -9,8 +9,10 @@ from accelc.graph.editing import attribute, constant, operand, static_shape
 
 from .fusion import ELEMENTWISE
 from .kernels.base import divisors
+from .quantised import grid_of
 
 _WINDOWS = ("AveragePool", "Conv", "MaxPool")
+_MOST_SLICES = 64
 
 
 def slice_batches(graph: ir.Graph, room: float) -> None:
@@ -18,8 +20,10 @@ def slice_batches(graph: ir.Graph, room: float) -> None:
     for run in list(_runs(graph, room)):
         batch = _shape(run[0].outputs[0])[0]
         largest = max(map(_floats, run))
-        images = max(size for size in divisors(batch) if size == 1 or largest * size <= room * batch)
-        _repeat(graph, run, batch // images)
+        counts = [count for count in divisors(batch) if count <= _MOST_SLICES]
+        count = next((count for count in counts if largest <= room * count), counts[-1])
+        if count > 1 and sum(node.op_type in _WINDOWS for node in run) > 1:  # a lone layer hands nothing on
+            _repeat(graph, run, count)
 
 
 def _runs(graph: ir.Graph, room: float) -> Iterator[list[ir.Node]]:
@@ -41,6 +45,8 @@ def _runs(graph: ir.Graph, room: float) -> Iterator[list[ir.Node]]:
 def _is_image_by_image(node: ir.Node) -> bool:
     shape = _shape(node.outputs[0])
     if node.domain or len(node.outputs) > 1 or len(shape) < 3 or shape[0] == 1:
+        return False
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear") and grid_of(node) is None:
         return False
     if node.op_type in (*_WINDOWS, "BatchNormalization"):
         return constant(node.inputs[0]) is None and all(not v or constant(v) is not None for v in node.inputs[1:])

@@ -53,7 +53,8 @@ def _split(planner: Planner, node: ir.Node) -> None:
 def _concat(planner: Planner, node: ir.Node) -> None:
     sources = [planner.view(value) for value in node.inputs]
     largest = max(sources, key=lambda source: source.size)
-    order = largest.order if largest.shape[attribute(node, "axis")] > 1 else None
+    axis = attribute(node, "axis")
+    order = largest.order if largest.shape[axis] > 1 or axis == 0 else None  # an axis of size 1 counts as outermost
     planner.views[node.outputs[0]], parts = planner.concatenation(node, largest.dtype, order)
     for source, part in zip(sources, parts, strict=True):
         if source.size and source != part:
