@@ -30,5 +30,5 @@ def test_a_batch_goes_through_large_layers_in_slices_that_share_their_weights(wo
 def test_a_huge_batch_is_not_cut_into_a_huge_number_of_slices(workshop, batch, slices):
     feeds, constants = {"x": workshop.floats(batch, 1, 4, 4)}, {"w": workshop.floats(1, 1, 1, 1)}
     graph = workshop.graph("a = Conv(x, w) y = Conv(a, w)", feeds, constants)
-    network, _ = workshop.wander(graph, feeds, replace(Cpu.here(threads=2), cache=1), 0)
+    network, _ = workshop.wander(graph, feeds, replace(Cpu.here(threads=2), cache=64), 0)
     assert sum(step.operator == "Conv" for step in network.steps) == 2 * slices
