@@ -26,7 +26,7 @@ def test_a_batch_goes_through_large_layers_in_slices_that_share_their_weights(wo
     assert weights.count(constants["first"][0, 0, 0, 0].tobytes()) == 1
 
 
-@pytest.mark.parametrize(("batch", "slices"), [(10007, 1), (1000, 50)])
+@pytest.mark.parametrize(("batch", "slices"), [(10007, 1), (4000, 50)])
 def test_a_huge_batch_is_not_cut_into_a_huge_number_of_slices(workshop, batch, slices):
     feeds, constants = {"x": workshop.floats(batch, 1, 4, 4)}, {"w": workshop.floats(1, 1, 1, 1)}
     graph = workshop.graph("a = Conv(x, w) y = Conv(a, w)", feeds, constants)
