@@ -51,6 +51,11 @@ def static_shape(value: ir.Value) -> tuple[int, ...] | None:
     return value.shape.numpy() if value.shape is not None and value.shape.is_static() else None
 
 
+def sizes_of(value: ir.Value) -> tuple[int, ...]:
+    """Empty, as for a scalar, unless all of them are fixed."""
+    return static_shape(value) or ()
+
+
 def rank(value: ir.Value) -> int | None:
     return None if value.shape is None else len(value.shape)
 

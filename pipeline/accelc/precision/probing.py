@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from accelc.files import copy_files
-from accelc.graph.editing import static_shape
+from accelc.graph.editing import sizes_of
 from accelc.graph.store import save_graph
 from accelc.runtime.runner import Plan, runner_class
 from accelc.runtime.tensors import Array, Arrays
@@ -53,7 +53,7 @@ def _in_groups(values: Iterable[ir.Value]) -> Iterator[list[ir.Value]]:
     size = 0
     for value in values:
         group.append(value)
-        size += 4 * math.prod(static_shape(value) or ())
+        size += 4 * math.prod(sizes_of(value))
         if size > _MOST_BYTES_WATCHED:
             yield group
             group, size = [], 0

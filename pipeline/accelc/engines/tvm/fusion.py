@@ -12,7 +12,7 @@ from .kernels.base import Access
 from .kernels.epilogue import CONSTANT, LOAD, Epilogue, Operation
 from .kernels.functions import FUNCTIONS
 from .planner import Planner, is_float, shape_of
-from .quantised import grid_of, is_optional
+from .quantised import CONVERSIONS, grid_of, is_optional
 from .views import Dims, View
 
 _LONGEST = 24
@@ -23,7 +23,6 @@ _ATTRIBUTES: dict[str, dict[str, float | str]] = {
     "LeakyRelu": {"alpha": 0.01},
 }
 _LOGICAL = ("And", "Not", "Or")
-_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 ELEMENTWISE = (*FUNCTIONS, "BatchNormalization")
 
 
@@ -125,7 +124,7 @@ class Chain:
             return False
         if node.outputs[0].shape != ir.Shape(self._shape):
             return False
-        if node.op_type in _CONVERSIONS:
+        if node.op_type in CONVERSIONS:
             return grid_of(node) is not None and (is_float(inputs[0]) or is_float(node.outputs[0]))
         if node.op_type == "Pow":
             return is_float(inputs[0]) and planner.scalar(inputs[1]) in (1, 2, 3, 4)
@@ -153,7 +152,7 @@ class Chain:
             gain = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
             factor, term = (self._operand(View.of(array.astype(np.float32))) for array in (gain, shift - mean * gain))
             return self._append("Add", (self._append("Mul", (number(node.inputs[0]), factor)), term))
-        if function in _CONVERSIONS and (grid := grid_of(node)):
+        if function in CONVERSIONS and (grid := grid_of(node)):
             return self._convert(node, number(node.inputs[0]), *grid)
         if function == "Clip":
             low, high = (planner.scalar(optional_operand(node, position)) for position in (1, 2))

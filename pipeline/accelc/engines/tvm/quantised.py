@@ -16,12 +16,14 @@ from accelc.graph.editing import (
     optional_operand,
     remove_if_unused,
     set_constant,
-    static_shape,
+    sizes_of,
 )
 from accelc.runtime.tensors import Array
 
 from .cpu import Dot
 from .kernels.arithmetic import TERMS, Bytes, in_words, is_exact
+
+CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def take_integer_products(model: ir.Model, dot: Dot | None) -> dict[ir.Node, Int
         _skip_rounding(node, products)
         if first_user := next((user for user in model.graph if node.outputs[0] in user.inputs), None):
             first_user.prepend(node)  # so that the kernel which takes in that user can take this in too
-    for node in reversed(list(nodes_of(model, "QuantizeLinear", "DequantizeLinear"))):
+    for node in reversed(list(nodes_of(model, *CONVERSIONS))):
         remove_if_unused(node)
     return products
 
@@ -70,7 +72,7 @@ def _as_integer_product(node: ir.Node, dot: Dot) -> IntegerProduct | None:
     grid = source and grid_of(source)
     weights, bias = _weights_of(node), optional_operand(node, 2)
     biases = np.float32(0) if bias is None else _dequantised(bias)
-    if not grid or weights is None or biases is None or len(static_shape(operand(node, 0)) or ()) < 2:
+    if not grid or weights is None or biases is None or len(sizes_of(operand(node, 0))) < 2:
         return None
     (steps, scales), (input_scale, zero) = weights, grid
     if biases.shape not in ((), scales.shape):

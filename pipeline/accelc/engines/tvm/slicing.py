@@ -5,11 +5,11 @@ from math import prod
 
 import onnx_ir as ir
 
-from accelc.graph.editing import attribute, constant, operand, static_shape
+from accelc.graph.editing import attribute, constant, operand, sizes_of
 
 from .fusion import ELEMENTWISE
 from .kernels.base import divisors
-from .quantised import grid_of
+from .quantised import CONVERSIONS, grid_of
 
 _WINDOWS = ("AveragePool", "Conv", "MaxPool")
 _MOST_SLICES = 64
@@ -18,7 +18,7 @@ _MOST_SLICES = 64
 def slice_batches(graph: ir.Graph, room: float) -> None:
     """`room` is the most floats that a layer should read or write at a time."""
     for run in list(_runs(graph, room)):
-        batch = _shape(run[0].outputs[0])[0]
+        batch = sizes_of(run[0].outputs[0])[0]
         largest = max(map(_floats, run))
         counts = [count for count in divisors(batch) if count <= _MOST_SLICES]
         count = next((count for count in counts if largest <= room * count), counts[-1])
@@ -31,7 +31,7 @@ def _runs(graph: ir.Graph, room: float) -> Iterator[list[ir.Node]]:
     for node in graph:
         follows = any(value and value.producer() in run for value in node.inputs)
         if _is_image_by_image(node) and (_gains(node, room) if node.op_type in _WINDOWS else follows):
-            if run and _shape(run[0].outputs[0])[0] != _shape(node.outputs[0])[0]:
+            if run and sizes_of(run[0].outputs[0])[0] != sizes_of(node.outputs[0])[0]:
                 yield run
                 run = []
             run.append(node)
@@ -43,10 +43,10 @@ def _runs(graph: ir.Graph, room: float) -> Iterator[list[ir.Node]]:
 
 
 def _is_image_by_image(node: ir.Node) -> bool:
-    shape = _shape(node.outputs[0])
+    shape = sizes_of(node.outputs[0])
     if node.domain or len(node.outputs) > 1 or len(shape) < 3 or shape[0] == 1:
         return False
-    if node.op_type in ("QuantizeLinear", "DequantizeLinear") and grid_of(node) is None:
+    if node.op_type in CONVERSIONS and grid_of(node) is None:
         return False
     if node.op_type in (*_WINDOWS, "BatchNormalization"):
         return constant(node.inputs[0]) is None and all(not v or constant(v) is not None for v in node.inputs[1:])
@@ -56,7 +56,7 @@ def _is_image_by_image(node: ir.Node) -> bool:
     def fits(value: ir.Value) -> bool:
         if (array := constant(value)) is not None:
             return array.ndim < len(shape) or len(array) == 1
-        return len(_shape(value)) == len(shape) and _shape(value)[0] == shape[0]
+        return len(sizes_of(value)) == len(shape) and sizes_of(value)[0] == shape[0]
 
     return all(map(fits, filter(None, node.inputs)))
 
@@ -64,7 +64,7 @@ def _is_image_by_image(node: ir.Node) -> bool:
 def _gains(window: ir.Node, room: float) -> bool:
     """Each slice reads all of the weights again."""
     weights = sum(array.size for array in map(constant, window.inputs[1:]) if array is not None)
-    return _floats(window) > max(room, weights * _shape(window.outputs[0])[0])
+    return _floats(window) > max(room, weights * sizes_of(window.outputs[0])[0])
 
 
 def _repeat(graph: ir.Graph, run: Sequence[ir.Node], count: int) -> None:
@@ -87,13 +87,9 @@ def _repeat(graph: ir.Graph, run: Sequence[ir.Node], count: int) -> None:
 
 
 def _part(value: ir.Value, count: int) -> ir.Value:
-    batch, *image = _shape(value)
+    batch, *image = sizes_of(value)
     return ir.Value(name=value.name, type=value.type, shape=ir.Shape((batch // count, *image)))
 
 
 def _floats(node: ir.Node) -> int:
-    return max(prod(_shape(value)) for value in (operand(node, 0), node.outputs[0]))
-
-
-def _shape(value: ir.Value) -> tuple[int, ...]:
-    return static_shape(value) or ()
+    return max(prod(sizes_of(value)) for value in (operand(node, 0), node.outputs[0]))

@@ -12,7 +12,7 @@ from tvm import tirx
 from accelc.engines.tvm.cpu import Dot
 from accelc.runtime.tensors import Array
 
-from .code import Expr, lanes_of, splat, typed
+from .code import Expr, bits_of, lanes_of, splat, typed
 
 TERMS = 4
 """Bytes in a word."""
@@ -62,16 +62,16 @@ class Bytes:
         sums = typed("int32", lanes)
         left, right = (tirx.reinterpret(typed("int8", TERMS * lanes), words) for words in (left, right))
         if self.dot == "vnni":
-            return _as_words(_x86(sums, f"avx512.vpdpbusd.{32 * lanes}", _as_sums(total), left, right))
+            return _as_words(_x86(sums, f"avx512.vpdpbusd.{32 * lanes}", bits_of(total), left, right))
         in_twos, in_fours = _PAIRWISE[lanes]
         pairs = _x86(typed("int16", 2 * lanes), in_twos, left, right)
-        return _as_words(_as_sums(total) + _x86(sums, in_fours, pairs, splat(tirx.IntImm("int16", 1), 2 * lanes)))
+        return _as_words(bits_of(total) + _x86(sums, in_fours, pairs, splat(tirx.IntImm("int16", 1), 2 * lanes)))
 
     def add(self, total: Expr, other: Expr) -> Expr:
-        return _as_words(_as_sums(total) + _as_sums(other))
+        return _as_words(bits_of(total) + bits_of(other))
 
     def result(self, total: Expr) -> Expr:
-        return _as_sums(total).astype(total.ty)
+        return bits_of(total).astype(total.ty)
 
 
 Arithmetic = Floats | Bytes
@@ -99,10 +99,6 @@ def is_exact(dot: Dot, words: Array) -> bool:
 
 def _x86(kind: str, name: str, *operands: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(kind, f"llvm.x86.{name}", *operands)
-
-
-def _as_sums(words: Expr) -> Expr:
-    return tirx.reinterpret(typed("int32", lanes_of(words)), words)
 
 
 def _as_words(sums: Expr) -> Expr:

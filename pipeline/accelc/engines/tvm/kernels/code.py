@@ -223,6 +223,10 @@ def typed(name: str, lanes: int) -> str:
     return f"{name}x{lanes}" if lanes > 1 else name
 
 
+def bits_of(floats: Expr) -> Expr:
+    return tirx.reinterpret(typed("int32", lanes_of(floats)), floats)
+
+
 def divide(value: Expr, size: int) -> tuple[Expr, Expr]:
     """`divmod` of what is not negative."""
     if isinstance(value, int) or size == 1:

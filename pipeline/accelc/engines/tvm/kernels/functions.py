@@ -7,7 +7,7 @@ from functools import reduce
 
 from tvm import tirx
 
-from .code import Code, Expr, is_mask, lanes_of, splat, typed
+from .code import Code, Expr, bits_of, is_mask, lanes_of, splat, typed
 
 SLOW = frozenset({"Elu", "Erf", "Exp", "Gelu", "Log", "Mish", "Sigmoid", "Softplus", "Tanh"})
 """Long chains of instructions, each of which waits for the one before."""
@@ -24,10 +24,6 @@ _BITS_OF_ROOT_HALF = 0x3F3504F3
 
 def _like(x: Expr, number: float) -> Expr:
     return splat(number, lanes_of(x))
-
-
-def _bits(x: Expr) -> Expr:
-    return tirx.reinterpret(typed("int32", lanes_of(x)), x)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -59,14 +55,14 @@ def exp(code: Code, x: Expr) -> Expr:
     rounded = code.let(x * math.log2(math.e) + _ROUNDER)
     n = code.let(rounded - _ROUNDER)
     r = code.let(n * -_LN2_LOW + (n * -_LN2_HIGH + x))
-    power = tirx.reinterpret(x.ty, (_bits(rounded) + 127) << 23)
+    power = tirx.reinterpret(x.ty, (bits_of(rounded) + 127) << 23)
     return _polynomial(r, [1 / math.factorial(k) for k in range(7)]) * power
 
 
 def _log(code: Code, x: Expr) -> Expr:
     """x is 2^n · m with m between √½ and √2, and ln m = 2 artanh((m - 1) / (m + 1))."""
     is_subnormal = x < 2.0**-126
-    bits = code.let(_bits(tirx.Select(is_subnormal, x * 2.0**24, x)))
+    bits = code.let(bits_of(tirx.Select(is_subnormal, x * 2.0**24, x)))
     n = code.let((bits - _BITS_OF_ROOT_HALF) >> 23)
     m = code.let(tirx.reinterpret(x.ty, bits - (n << 23)))
     exponent = n.astype(x.ty) - tirx.Select(is_subnormal, _like(x, 24), _like(x, 0))
@@ -129,7 +125,7 @@ def _gelu(code: Code, x: Expr, approximate: str) -> Expr:
 def _quantise(code: Code, x: Expr, zero: Expr | None = None) -> Expr:
     """Takes what is already divided by its scale."""
     rounded = code.let(x + _ROUNDER)
-    bits = _bits(clip(rounded if zero is None else rounded + zero, _ROUNDER, _ROUNDER + 255))
+    bits = bits_of(clip(rounded if zero is None else rounded + zero, _ROUNDER, _ROUNDER + 255))
     return bits.astype(typed("uint8", lanes_of(x)))
 
 
