@@ -19,8 +19,9 @@ from pathlib import Path
 import accelc
 from accelc.artifact.exports import read_export
 from accelc.measure.statistics import percentile_ms, speedup
-from accelc.measure.timing import Race, time_calls
+from accelc.measure.timing import Race
 from accelc.runtime.manifest import read_manifest
+from accelc.support.timing import time_calls
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "architectures.md"

@@ -19,7 +19,7 @@ import psutil
 import torch
 
 import accelc
-from accelc.measure.timing import time_calls
+from accelc.support.timing import time_calls
 
 ACCELC = Path(sys.executable).with_name("accelc")
 

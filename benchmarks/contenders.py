@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 
 import accelc
-from accelc.measure.timing import time_calls
+from accelc.support.timing import time_calls
 
 
 class Contender:
@@ -24,8 +24,8 @@ def pytorch(model: str, compiled: bool):
     import torch
     import torch._inductor.config
 
-    from accelc.sources.base import SourceOptions
-    from accelc.sources.locating import locate
+    from accelc.sources.options import SourceOptions
+    from accelc.sources.origins import locate
 
     loaded = locate(model, SourceOptions()).load(None, SourceOptions())
     loaded.module.eval()

@@ -17,13 +17,14 @@ from pathlib import Path
 import psutil
 
 from accelc.engines.base import Tweak
-from accelc.files import File
 from accelc.fleet.credentials import write_credentials
 from accelc.fleet.member import Member
 from accelc.fleet.site import Fleet, open_fleet
-from accelc.measure.machine import usable_processors
-from accelc.sources.base import Export, SourceOptions
-from accelc.sources.opening import open_source
+from accelc.sources.export import Export
+from accelc.sources.options import SourceOptions
+from accelc.sources.source import open_source
+from accelc.support.files import File
+from accelc.support.machine import usable_processors
 from accelc.targets.cpu import CPU
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import TuningOptions

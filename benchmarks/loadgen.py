@@ -17,10 +17,10 @@ from pathlib import Path
 import mlperf_loadgen as loadgen
 
 import accelc
-from accelc.artifact.unpacking import artifact_folder
-from accelc.measure.timing import time_calls
+from accelc.artifact.archives import artifact_folder
+from accelc.runtime.files import read_samples
 from accelc.runtime.manifest import read_manifest
-from accelc.runtime.samples import read_samples
+from accelc.support.timing import time_calls
 
 BOUND = 0.10
 PERCENTILES = {"median_ms": "50.00", "p90_ms": "90.00"}

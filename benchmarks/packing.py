@@ -21,8 +21,9 @@ import numpy as np
 import torch
 
 from accelc.measure.statistics import percentile_ms, speedup
-from accelc.measure.timing import Race, Timer
+from accelc.measure.timing import Race
 from accelc.runtime.compare import DEFAULT_TOLERANCE, compare
+from accelc.support.timing import Timer
 from accelc_models.resnet import resnet50
 
 LONGEST_LOAD_SECONDS = 2.0

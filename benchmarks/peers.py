@@ -18,8 +18,8 @@ import real_data
 from accelc.measure.statistics import percentile_ms, speedup
 from accelc.measure.timing import Race
 from accelc.precision.accuracy import agreement
-from accelc.runtime.batching import run_all
-from accelc.runtime.samples import read_samples
+from accelc.runtime.files import read_samples
+from accelc.runtime.session import run_all
 from accelc.runtime.tensors import Sample
 from accelc.workers.worker import Worker
 from contenders import Contender

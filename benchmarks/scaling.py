@@ -10,7 +10,7 @@ import accelc
 import contenders
 from accelc.measure.statistics import percentile_ms, speedup
 from accelc.measure.timing import Race
-from accelc.runtime.samples import read_samples
+from accelc.runtime.files import read_samples
 from accelc.workers.worker import Worker
 from contenders import Contender
 

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 import accelc
-from accelc.measure.timing import time_calls
+from accelc.support.timing import time_calls
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ def artifact(folder: Path, target: str):
 
 
 def framework(workload: Workload):
-    from accelc.sources.base import SourceOptions
-    from accelc.sources.locating import locate
+    from accelc.sources.options import SourceOptions
+    from accelc.sources.origins import locate
 
     loaded = locate(workload.model, SourceOptions()).load(None, SourceOptions())
     return _keras(loaded.model, workload) if loaded.framework == "Keras" else _pytorch(loaded.module, workload)

@@ -13,12 +13,13 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from accelc.engines.tvm.space import cpu_space
+from accelc.engines.tvm.engine import cpu_space
 from accelc.measure.statistics import percentile_ms, speedup
-from accelc.measure.timing import Race, time_calls
+from accelc.measure.timing import Race
 from accelc.runtime.compare import DEFAULT_TOLERANCE, compare
 from accelc.runtime.devices import cpu_device
 from accelc.runtime.runner import Plan, runner_class
+from accelc.support.timing import time_calls
 
 SAME = "pads=[1, 1, 1, 1]"
 LAYERS = {
@@ -44,7 +45,7 @@ def save_layer(path, operator, x, weights):
 def compile_layer(path, seconds):
     space = cpu_space(cpu_device())
     records = list(space.compiler.search(path, space.default, [], seconds))
-    files = space.compiler.build(path, space.default, records, path.parent)
+    files = space.compiler.build(path, space.default, records, path.parent).files
     names = {role: file.name for role, file in files.items()}
     return Plan("tvm", "llvm", path.name, settings=space.default.settings, files=names)
 

@@ -1,4 +1,4 @@
-"""Regenerates pipeline/accelc/graph/lowering/tables/ from the real wheels.
+"""Regenerates pipeline/accelc/engines/ort/tables/ from the real wheels.
 
     eval "$(.ci/devices)" && python scripts/kernel_tables.py
 
@@ -26,7 +26,7 @@ from accelc.runtime.runners.providers import WebGpu
 from accelc.runtime.runners.providers.messages import native_output
 from accelc.runtime.runners.providers.placement import parse_placement
 
-TABLES = Path(__file__).parents[1] / "pipeline/accelc/graph/lowering/tables"
+TABLES = Path(__file__).parents[1] / "pipeline/accelc/engines/ort/tables"
 OPSETS = range(17, 25)
 TYPES = ("float", "float16", "double", "int8", "uint8", "int32", "int64", "bool")
 

@@ -7,8 +7,8 @@ from subprocess import DEVNULL, PIPE, Popen
 import pytest
 
 from accelc.runtime.errors import AccelcError
+from accelc.targets.environments import register
 from accelc.targets.registry import parse_target
-from accelc.workers.environments import register
 
 DEVICES = "ACCELC_TEST_DEVICES"
 """Where `.ci/devices` has put them. While it is set, a missing one fails instead of skipping."""

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError, EngineError, InputError, UnavailableError
 
 if TYPE_CHECKING:
-    from accelc.artifact.stored import Artifact
-    from accelc.compiling import compile, tune
-    from accelc.loading import load, load_trainer
+    from accelc.api.compile import compile, tune
+    from accelc.api.load import Artifact, load, load_trainer
     from accelc.runtime.session import Session
     from accelc.runtime.training.trainer import Trainer
 
@@ -38,13 +37,13 @@ __all__ = [
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 _IMPORTED_ON_FIRST_USE = {
-    "Artifact": "accelc.artifact.stored",
+    "Artifact": "accelc.api.load",
     "Session": "accelc.runtime.session",
     "Trainer": "accelc.runtime.training.trainer",
-    "compile": "accelc.compiling",
-    "load": "accelc.loading",
-    "load_trainer": "accelc.loading",
-    "tune": "accelc.compiling",
+    "compile": "accelc.api.compile",
+    "load": "accelc.api.load",
+    "load_trainer": "accelc.api.load",
+    "tune": "accelc.api.compile",
 }
 
 if not TYPE_CHECKING:

@@ -10,8 +10,8 @@ import pytest
 
 import accelc
 from accelc.artifact import commit
-from accelc.files import File
 from accelc.runtime.manifest import read_manifest
+from accelc.support.files import File
 from toolkit import assert_dense, edit_manifest, rows, save_dense, snapshot
 
 

@@ -13,22 +13,26 @@ import pytest
 from typer.testing import CliRunner
 
 from accelc import AccelcWarning
-from accelc.bench import racing, running, stands, suites
+from accelc.bench import bench as running
+from accelc.bench import machines as stands
+from accelc.bench import rows as racing
+from accelc.bench import suites
+from accelc.bench import torch_on_gpu as on_gpu
 from accelc.bench.cases import Matrix
 from accelc.bench.published import published_gflops
+from accelc.bench.result_file import ResultFile
 from accelc.bench.results import Row, read_results
-from accelc.bench.saving import ResultFile
 from accelc.cli import app
-from accelc.measure import peak, resources
-from accelc.measure.machine import this_machine
+from accelc.measure import peak
 from accelc.runtime.devices import cpu_device
-from accelc.sites import Site
-from accelc.sources.base import SourceOptions
 from accelc.sources.builtins import find_builtin
+from accelc.sources.options import SourceOptions
+from accelc.support import timing
+from accelc.support.machine import this_machine
 from accelc.targets.base import Backend, Survey
 from accelc.targets.cpu import CPU
-from accelc.training import on_gpu
 from accelc.training.options import TrainingOptions
+from accelc.tuning.sites import Site
 from accelc.workers.interpreter import Interpreter
 from target_options import installed
 from toolkit import ROOT, edit_manifest, rows, save_dense
@@ -37,7 +41,7 @@ from toolkit import ROOT, edit_manifest, rows, save_dense
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     monkeypatch.setattr(stands, "measure_peak", lambda *_: peak.Peak(100, 10))
-    monkeypatch.setattr(racing, "busy_processors", lambda: 0)
+    monkeypatch.setattr(racing, "is_busy", lambda: 0)
 
 
 @pytest.fixture
@@ -165,8 +169,7 @@ def test_an_interrupted_run_resumes_and_a_changed_model_is_measured_anew(monkeyp
 
 @pytest.mark.usefixtures("only_ort")
 def test_a_busy_machine_earns_a_warning(dense_artifact, monkeypatch):
-    monkeypatch.setattr(racing, "busy_processors", resources.busy_processors)
-    monkeypatch.setattr(resources, "_SPINNING_SECONDS", 0)
+    monkeypatch.setattr(racing, "is_busy", timing.is_busy)
     for percent, busy in ((2, False), (70, True)):
         monkeypatch.setattr(psutil, "cpu_percent", lambda *_, load=percent, **__: [load] * os.cpu_count())
         done = invoke(dense_artifact, "--json", "-o", f"{percent}.json")

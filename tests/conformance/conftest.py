@@ -3,9 +3,9 @@ from functools import cache
 
 import pytest
 
+from accelc.targets.environments import interpreters_for, register
 from accelc.targets.registry import parse_target
 from accelc.targets.survey import survey
-from accelc.workers.environments import interpreters_for, register
 from conformance.rig import Rig
 from target_options import DEVICES, missing
 

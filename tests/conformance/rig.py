@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from accelc.files import File
 from accelc.graph.rewrites import rewrite
 from accelc.graph.store import Graph, save_graph
 from accelc.runtime.errors import AccelcError
 from accelc.runtime.runner import Plan
+from accelc.support.files import File
 from accelc.targets.base import Backend
 from accelc.workers.runner import RemoteRunner
 from conformance import in_worker

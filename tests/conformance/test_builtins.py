@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 from accelc.runtime.compare import check
-from accelc.sources.base import SourceOptions
-from accelc.sources.opening import open_source
+from accelc.sources.options import SourceOptions
+from accelc.sources.source import open_source
 
 pytestmark = pytest.mark.skipif("not config.getoption('--target')", reason="Only with --target.")
 

@@ -8,8 +8,8 @@ from accelc.precision.accuracy import bound_for
 from accelc.precision.reducing import reduce
 from accelc.precision.reduction import gains_from
 from accelc.runtime.compare import check
-from accelc.sources.base import SourceOptions
-from accelc.sources.opening import open_source
+from accelc.sources.options import SourceOptions
+from accelc.sources.source import open_source
 
 pytestmark = pytest.mark.skipif("not config.getoption('--target')", reason="Only with --target.")
 

@@ -16,12 +16,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import accelc
-from accelc.fleet import connecting
+from accelc.fleet import client as connecting
 from accelc.fleet.credentials import full_address, write_credentials
 from accelc.fleet.site import open_fleet
-from accelc.measure.machine import usable_processors
+from accelc.support.machine import usable_processors
 from accelc.targets.cpu import CPU
-from accelc.workers.environments import interpreters_for
+from accelc.targets.environments import interpreters_for
 from target_options import DEVICES, installed
 from toolkit import ACCELC, assert_dense, cli, has_ended, rows, save_dense, wait_until
 
@@ -110,7 +110,7 @@ def test_credentials_are_private_and_never_overwritten():
 
 
 def test_a_single_machine_imports_none_of_it():
-    program = "import sys, accelc.cli, accelc.compiling, accelc.bench.running; print(*sys.modules)"
+    program = "import sys, accelc.cli, accelc.api.compile, accelc.bench.bench; print(*sys.modules)"
     assert not {"distributed", "dask"} & set(
         subprocess.check_output([sys.executable, "-c", program], text=True).split()
     )
@@ -157,7 +157,7 @@ def test_trials_spread_and_the_final_race_runs_on_one_machine(cluster):
 @two_cores
 def test_weights_travel_once_and_a_machine_serves_one_run_at_a_time(cluster):
     Path("weights").write_bytes(os.urandom(5 << 20))
-    files = {"weights": accelc.files.File.at(Path("weights"))}
+    files = {"weights": accelc.support.files.File.at(Path("weights"))}
     with open_fleet(cluster.address, cluster.keys) as ours, open_fleet(cluster.address, cluster.keys) as theirs:
         member, rival = ours.members[0], theirs.members[0]
         assert member.claim()

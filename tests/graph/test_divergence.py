@@ -2,7 +2,7 @@ import onnx_ir as ir
 import pytest
 
 from accelc.graph.divergence import first_divergence
-from accelc.graph.editing import MODULE, become, nodes_of
+from accelc.graph.edits import MODULE, become, nodes_of
 from accelc.graph.store import save_graph
 from conformance.models import CONVOLUTIONAL, on_cpu
 

@@ -9,8 +9,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 from accelc.graph.canonical import IR_VERSION, OPSET, make_canonical
 from accelc.graph.fold import fold
-from accelc.graph.lower_opset import lower_opset
-from accelc.graph.raise_opset import raise_opset
+from accelc.graph.opsets import lower_opset, raise_opset
 from accelc.runtime.errors import EngineError
 from conformance.models import on_cpu
 

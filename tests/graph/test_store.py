@@ -1,9 +1,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from accelc.files import copy_files
 from accelc.graph.canonical import make_canonical
 from accelc.graph.store import open_graph, save_graph
+from accelc.support.files import copy_files
 from conformance.models import CONVOLUTIONAL, Case, on_cpu
 
 

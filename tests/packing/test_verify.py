@@ -11,8 +11,8 @@ import onnx
 import pytest
 
 import accelc
-from accelc.artifact import verifying
-from accelc.loading import WorkerHost
+from accelc.api.load import WorkerHost
+from accelc.artifact import verify as verifying
 from accelc.workers.interpreter import Interpreter
 from toolkit import ROOT, edit_manifest
 

@@ -5,7 +5,7 @@ import pytest
 from accelc.graph.store import save_graph
 from accelc.precision.probing import Probe
 from accelc.runtime.tensors import Sample, Signature, TensorSpec
-from accelc.sources.base import Export
+from accelc.sources.export import Export
 
 
 @pytest.fixture

@@ -16,8 +16,7 @@ from typer.main import get_command
 
 from accelc.cli import app
 from accelc.engines.base import KernelRecord
-from accelc.tuning import journal
-from accelc.tuning.logs import SHIPPED, TrialRecord
+from accelc.tuning.logs import SHIPPED, TrialRecord, read_records
 from toolkit import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -42,10 +41,10 @@ def test_the_wheel_runs_outside_the_checkout_with_its_models_and_logs(tmp_path):
 
 @pytest.mark.filterwarnings("error")
 def test_the_shipped_logs_are_readable_and_cover_the_built_ins():
-    trials = [record for path in SHIPPED.glob("cpu/*.jsonl") for record in journal.read(path, TrialRecord)]
+    trials = [record for path in SHIPPED.glob("cpu/*.jsonl") for record in read_records(path, TrialRecord)]
     tuned = {record.model for record in trials if record.status == "ok"}
     assert tuned >= {"resnet", "resnet18", "mobilenet", "distilbert", "mlp"}
-    assert [record for path in SHIPPED.glob("kernels/*.jsonl") for record in journal.read(path, KernelRecord)]
+    assert [record for path in SHIPPED.glob("kernels/*.jsonl") for record in read_records(path, KernelRecord)]
 
 
 def test_constraints_hold_only_versions_and_cover_every_dependency():

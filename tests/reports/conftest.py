@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 from accelc.bench.results import Results, Row, results_document
 from accelc.cli import app
-from accelc.measure.machine import Machine
 from accelc.runtime.manifest import Ratio
+from accelc.support.machine import Machine
 
 DESKTOP = Machine("d35c70b", "Ryzen 7", 8, "Windows 11", "3.11.9")
 

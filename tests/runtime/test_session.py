@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import accelc
-from accelc.runtime.batching import run_all
+from accelc.runtime.session import run_all
 from toolkit import assert_dense, edit_manifest, rows, save_dense
 
 

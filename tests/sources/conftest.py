@@ -7,10 +7,11 @@ from unittest.mock import patch
 
 import pytest
 
-from accelc.files import copy_files
 from accelc.runtime.runner import runner_class
-from accelc.sources import checking, opening
-from accelc.sources.base import SourceOptions
+from accelc.sources import check as checking
+from accelc.sources import source as opening
+from accelc.sources.options import SourceOptions
+from accelc.support.files import copy_files
 
 
 class ThisProcess:

@@ -1,11 +1,10 @@
 import pytest
 
 from accelc.runtime.compare import weaknesses
-from accelc.sources.base import SourceOptions
-from accelc.sources.generating import varied_inputs
 from accelc.sources.layouts import Layout
-from accelc.sources.locating import locate
-from accelc.sources.sampling import run_sample
+from accelc.sources.options import SourceOptions
+from accelc.sources.origins import locate
+from accelc.sources.samples import run_sample, varied_inputs
 
 PYTORCH, TENSORFLOW = map(pytest.mark.xdist_group, ("sources-pytorch", "sources-tensorflow"))
 

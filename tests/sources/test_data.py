@@ -9,9 +9,9 @@ from PIL import Image
 
 import accelc
 from accelc import AccelcWarning, InputError
-from accelc.runtime.batching import run_all
+from accelc.data.samples import read_inputs
+from accelc.runtime.session import run_all
 from accelc.runtime.tensors import TensorSpec
-from accelc.sources.data import read_inputs
 from conformance.models import Case, ints
 from toolkit import assert_dense, cli, edit_manifest, rows, save_dense
 

@@ -10,10 +10,11 @@ import skimage.data
 from PIL import Image
 
 from accelc import InputError, UnavailableError
+from accelc.data.samples import read_inputs
 from accelc.graph.rewrites import rewrite
-from accelc.sources.base import Export, SourceOptions
-from accelc.sources.checking import first_problem
-from accelc.sources.data import read_inputs
+from accelc.sources.check import first_problem
+from accelc.sources.export import Export
+from accelc.sources.options import SourceOptions
 
 pytestmark = pytest.mark.xdist_group("sources-pytorch")
 

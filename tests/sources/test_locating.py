@@ -8,11 +8,11 @@ import pytest
 import safetensors.numpy
 
 from accelc import AccelcWarning, InputError, UnavailableError
-from accelc.runtime.errors import EngineError
-from accelc.runtime.faults import engine_errors
-from accelc.sources import limits, locating
-from accelc.sources.base import SourceOptions
-from accelc.sources.opening import open_source
+from accelc.runtime.errors import EngineError, engine_errors
+from accelc.sources import origins as locating
+from accelc.sources.options import SourceOptions
+from accelc.sources.source import open_source
+from accelc.support import memory as limits
 from toolkit import save_dense
 
 

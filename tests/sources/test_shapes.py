@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 
 from accelc import InputError
 from accelc.runtime.tensors import AxisRange
-from accelc.sources.base import SourceOptions
 from accelc.sources.layouts import inputs_like, plan_layouts
-from accelc.sources.locating import locate
-from accelc.sources.shapes import GivenAxis, GivenShape, parse_batch, parse_dynamic, parse_shape
+from accelc.sources.options import GivenAxis, GivenShape, SourceOptions, parse_batch, parse_dynamic, parse_shape
+from accelc.sources.origins import locate
 
 SIZE = st.integers(1, 10**6)
 SIZES = st.lists(SIZE, min_size=1, max_size=5)

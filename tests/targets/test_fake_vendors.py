@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import accelc
-from accelc.doctor import examine
 from accelc.runtime.errors import AccelcWarning, EngineError, UnavailableError
 from accelc.targets.base import Backend
+from accelc.targets.doctor import examine
+from accelc.targets.environments import interpreter_at, register
 from accelc.targets.registry import parse_target
-from accelc.workers.environments import interpreter_at, register
 from accelc.workers.runner import find_devices
 from conformance import in_worker
 from conformance.models import CONVOLUTIONAL, RECURRENT

@@ -3,7 +3,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from accelc.graph.lower_opset import lower_opset
+from accelc.graph.opsets import lower_opset
 from accelc.runtime.errors import EngineError
 from conformance.models import Case, ints, on_cpu
 

@@ -7,8 +7,8 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from accelc.graph.lowering.spellings import RULES, spell_out
 from accelc.graph.rewrites import rewrite
+from accelc.graph.spellings import RULES, spell_out
 from accelc.graph.store import save_graph
 from accelc.graph.tidy import tidy
 from accelc.runtime.errors import EngineError, InputError, UnavailableError

@@ -11,12 +11,12 @@ import pytest
 import accelc
 import fake_vendors
 from accelc.engines.base import Candidate
-from accelc.files import files_in
 from accelc.runtime.errors import AccelcWarning
 from accelc.runtime.runner import Plan
+from accelc.support.files import files_in
 from accelc.targets.base import Backend
+from accelc.targets.environments import interpreter_at, register
 from accelc.targets.registry import parse_target
-from accelc.workers.environments import interpreter_at, register
 from accelc.workers.runner import RemoteRunner, find_devices
 from conformance import in_worker
 from conformance.models import ATTENTION, CONVOLUTIONAL, Case, ints

@@ -13,9 +13,9 @@ import fake_vendors
 from accelc.cli.setup import offer_environments
 from accelc.runtime.errors import InputError, UnavailableError
 from accelc.targets import hardware
-from accelc.workers import environments_setup
-from accelc.workers.environments import environments_folder, python_for, register
-from accelc.workers.environments_wheels import wheels_for
+from accelc.targets import setup as environments_setup
+from accelc.targets.environments import environments_folder, python_for, register
+from accelc.targets.wheels import wheels_for
 from toolkit import cli
 
 pytestmark = [

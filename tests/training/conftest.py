@@ -8,8 +8,8 @@ from torch import nn
 
 import accelc
 from accelc.runtime.training.checkpoints import read_weights
-from accelc.runtime.training.stepping import Stepper
-from accelc.sources.base import SourceOptions
+from accelc.runtime.training.step import Stepper
+from accelc.sources.options import SourceOptions
 from accelc.training.on_cpu import on_cpu
 from accelc.training.options import TrainingOptions
 from accelc.training.source import open_training

@@ -4,7 +4,7 @@ import onnxruntime
 import pytest
 import torch
 
-from accelc.graph.lowering.kernels import kernel_table
+from accelc.engines.ort.kernels import kernel_table
 from accelc.graph.rewrites import rewrite_named
 from accelc.runtime.errors import InputError
 from accelc.runtime.training import recipe

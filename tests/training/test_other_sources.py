@@ -7,8 +7,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from accelc.runtime.errors import AccelcWarning, CheckError
 from accelc.runtime.training.recipe import WEIGHT
-from accelc.sources.base import SourceOptions
-from accelc.sources.locating import locate
+from accelc.sources.options import SourceOptions
+from accelc.sources.origins import locate
 from accelc.training.host import TrainingHost
 from accelc.training.options import TrainingOptions
 from accelc.training.rules import GRADIENTS

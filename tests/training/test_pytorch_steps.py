@@ -9,8 +9,8 @@ from torch import nn, optim
 from torch.nn import functional as F  # noqa: N812
 
 from accelc.runtime.errors import AccelcWarning, CheckError, InputError
-from accelc.runtime.training.batches import out_of_range
 from accelc.runtime.training.recipe import WEIGHT, Recipe
+from accelc.runtime.training.step import out_of_range
 from accelc.training.rules import GRADIENTS
 from accelc_models import wgan
 

@@ -8,14 +8,14 @@ import pytest
 import torch
 from torch import nn
 
+from accelc.bench.torch_on_gpu import torch_on_gpu
 from accelc.runtime.errors import CheckError, UnavailableError
-from accelc.sources.base import SourceOptions
-from accelc.sources.loading import LiveOrigin
+from accelc.sources.options import SourceOptions
+from accelc.sources.origins import LiveOrigin
 from accelc.targets.base import Survey
 from accelc.targets.registry import parse_target
 from accelc.training.frameworks import torch_devices
 from accelc.training.frameworks.pytorch import trace
-from accelc.training.on_gpu import torch_on_gpu
 from accelc.training.options import TrainingOptions
 from accelc.training.source import open_training
 

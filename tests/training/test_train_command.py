@@ -19,7 +19,7 @@ from accelc.cli import app
 from accelc.runtime.manifest import read_manifest
 from accelc.runtime.tensors import TensorSpec
 from accelc.runtime.training.checkpoints import read_notes
-from accelc.sources.limits import memory_bytes
+from accelc.support.memory import memory_bytes
 from accelc.training.data import open_data
 
 pytestmark = [pytest.mark.xdist_group("training"), pytest.mark.usefixtures("digits_artifact")]

@@ -12,11 +12,11 @@ import pytest
 import torch
 
 import accelc
-from accelc.loading import WorkerHost
+from accelc.api.load import WorkerHost
+from accelc.runtime.functions import Traffic
 from accelc.runtime.runner import runner_class
-from accelc.runtime.runners.ort_binding import Binding
+from accelc.runtime.runners.ort_buffers import Binding
 from accelc.runtime.training import loading
-from accelc.runtime.training.resident import Traffic
 from accelc.targets.registry import parse_target
 from accelc.targets.survey import survey
 from accelc.tuning.search import Search

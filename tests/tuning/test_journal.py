@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from accelc import AccelcWarning, InputError
 from accelc.engines.base import KernelRecord
-from accelc.tuning import journal
+from accelc.tuning.logs import append_record, read_records
 from accelc.tuning.options import parse_duration
 
 RECORDS = [KernelRecord(f"kernel é\n{number}", {"tile": [number]}, 0.5) for number in range(3)]
@@ -18,15 +18,15 @@ RECORDS = [KernelRecord(f"kernel é\n{number}", {"tile": [number]}, 0.5) for num
 def log(tmp_path):
     path = tmp_path / "logs" / "log.jsonl"
     for record in RECORDS:
-        journal.append(path, record)
+        append_record(path, record)
     return path
 
 
 def test_a_torn_last_line_costs_only_itself(log):
     log.write_bytes(log.read_bytes()[:-9])
-    journal.append(log, RECORDS[0])
+    append_record(log, RECORDS[0])
     with pytest.warns(AccelcWarning, match="line 3"):
-        assert journal.read(log, KernelRecord) == [*RECORDS[:2], RECORDS[0]]
+        assert read_records(log, KernelRecord) == [*RECORDS[:2], RECORDS[0]]
 
 
 @pytest.mark.parametrize(
@@ -40,8 +40,8 @@ def test_a_torn_last_line_costs_only_itself(log):
 )
 def test_a_log_saved_by_an_editor_loses_nothing(log, resave):
     log.write_bytes(resave(log.read_bytes()))
-    journal.append(log, RECORDS[0])
-    assert journal.read(log, KernelRecord) == [*RECORDS, RECORDS[0]]
+    append_record(log, RECORDS[0])
+    assert read_records(log, KernelRecord) == [*RECORDS, RECORDS[0]]
 
 
 @pytest.mark.parametrize(
@@ -50,19 +50,19 @@ def test_a_log_saved_by_an_editor_loses_nothing(log, resave):
 def test_lines_that_cannot_be_read_are_named_and_kept(log, line):
     log.write_bytes(line + b"\n" + log.read_bytes())
     with pytest.warns(AccelcWarning, match="line 1"):
-        assert journal.read(log, KernelRecord) == RECORDS
+        assert read_records(log, KernelRecord) == RECORDS
     assert log.read_bytes().startswith(line)
 
 
 def test_two_writers_at_once_lose_nothing(tmp_path):
     program = (
         "import sys; from pathlib import Path; from accelc.engines.base import KernelRecord;"
-        "from accelc.tuning.journal import append\n"
-        "for n in range(40): append(Path('log'), KernelRecord(f'{sys.argv[1]}{n}', 'x' * 20000, 1.0))"
+        "from accelc.tuning.logs import append_record\n"
+        "for n in range(40): append_record(Path('log'), KernelRecord(f'{sys.argv[1]}{n}', 'x' * 20000, 1.0))"
     )
     writers = [subprocess.Popen([sys.executable, "-c", program, name]) for name in "ab"]
     assert [writer.wait() for writer in writers] == [0, 0]
-    assert len({record.kernel for record in journal.read(tmp_path / "log", KernelRecord)}) == 80
+    assert len({record.kernel for record in read_records(tmp_path / "log", KernelRecord)}) == 80
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from accelc import AccelcWarning, CheckError
 from accelc.engines.base import Candidate, Space, Tweak
 from accelc.measure import arena
 from accelc.runtime.devices import cpu_device
-from accelc.sources.base import SourceOptions
-from accelc.sources.opening import open_source
+from accelc.sources.options import SourceOptions
+from accelc.sources.source import open_source
 from accelc.targets.base import Backend, Route, Survey, Target
 from accelc.tuning import search
 from accelc.tuning.logs import Logs

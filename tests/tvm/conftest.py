@@ -7,7 +7,7 @@ import onnx.parser
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from accelc.engines.tvm.space import cpu_space
+from accelc.engines.tvm.engine import cpu_space
 from accelc.runtime.runner import Plan
 from accelc.runtime.runners.tvm import TvmRunner
 from accelc.runtime.runners.tvm_native import import_without_torch
@@ -44,7 +44,7 @@ class Workshop:
         return Plan("tvm", "llvm", "graph.onnx", settings={"threads": threads}, files=names)
 
     def build(self, graph, records=()):
-        return self.space.compiler.build(graph, self.space.default, records, self.folder)
+        return self.space.compiler.build(graph, self.space.default, records, self.folder).files
 
     def load(self, files, threads=2):
         return TvmRunner(self.folder, self.plan(files, threads))

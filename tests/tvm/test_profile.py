@@ -8,11 +8,11 @@ import onnx.parser
 import pytest
 from rich.console import Console
 
+from accelc.bench.layers import Layer, layers_of
+from accelc.bench.profile import Profile
 from accelc.graph.store import open_graph
 from accelc.measure.flops import sized
 from accelc.measure.peak import Peak
-from accelc.profiling.layers import Layer, layers_of
-from accelc.profiling.running import Profile
 from accelc.reports.profile import profile_report
 from accelc.runtime.runner import Plan
 from accelc.workers import profilers

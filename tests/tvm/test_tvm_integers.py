@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from accelc.engines.tvm.cpu import AVX2, AVX512, VNNI, Cpu
 from accelc.engines.tvm.kernels.arithmetic import FLOATS
 from accelc.engines.tvm.lowering import lower
-from accelc.graph.editing import OPTIONAL_ROUNDING
+from accelc.graph.edits import OPTIONAL_ROUNDING
 from accelc.runtime.devices import cpu_features
 
 HERE = Cpu.here(threads=3)

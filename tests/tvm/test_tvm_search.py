@@ -101,7 +101,7 @@ def test_a_limit_on_winograd_holds_over_defaults_and_records_and_lessens_the_err
     errors = []
     for settings in ({}, {"largest_winograd": 2}):
         candidate = Tweak(settings).applied_to(workshop.space.default)
-        files = workshop.space.compiler.build(graph, candidate, records, workshop.folder)
+        files = workshop.space.compiler.build(graph, candidate, records, workshop.folder).files
         errors.append(np.abs(workshop.load(files).run(feeds)["y"] - expected).max())
     assert usual["winograd"] > 2
     assert errors[1] < errors[0] / 2

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from accelc import AccelcWarning, EngineError, UnavailableError
-from accelc.files import File
+from accelc.support.files import File
 from accelc.workers.interpreter import Interpreter
 from accelc.workers.server import scratch_folder
 from accelc.workers.worker import DeadlineError, OutOfTimeError, Worker, WorkerDiedError

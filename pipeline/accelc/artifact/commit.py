@@ -13,11 +13,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from accelc.files import File, Files, atomic_write, short_hash
-from accelc.folders import cache_folder
 from accelc.runtime.errors import InputError
+from accelc.runtime.files import atomic_write
 from accelc.runtime.manifest import MANIFEST, Manifest, read_manifest
 from accelc.runtime.records import to_json
+from accelc.support.cache import cache_folder
+from accelc.support.files import File, Files, short_hash
 
 
 def earlier_manifest(folder: Path, logs: Path | None = None) -> Manifest | None:

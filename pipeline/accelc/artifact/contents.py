@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from accelc.artifact.exports import merged_signature, most_general
-from accelc.artifact.variants import VARIANTS
-from accelc.artifact.writing import PORTABLE_GRAPH
-from accelc.files import File
+from accelc.artifact.write import PORTABLE_GRAPH
 from accelc.graph.store import open_graph
 from accelc.runtime.errors import InputError
 from accelc.runtime.manifest import Manifest, Variant
 from accelc.runtime.records import to_json
+from accelc.support.files import File
+from accelc.tuning.variants import VARIANTS
 
 Content = Path | bytes
 

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from accelc.files import File, files_in, short_hash
 from accelc.graph.store import Graph, open_graph
 from accelc.precision.accuracy import Bound
 from accelc.precision.reduction import Reduction
+from accelc.runtime.files import read_samples, write_samples
 from accelc.runtime.manifest import Manifest, StoredExport, verify_files
-from accelc.runtime.samples import read_samples, write_samples
 from accelc.runtime.tensors import Sample, Signature, TensorSpec
-from accelc.runtime.training.record import StoredTraining
-from accelc.sources.base import Export
+from accelc.runtime.training.recipe import StoredTraining
+from accelc.sources.export import Export
+from accelc.support.files import File, files_in, short_hash
 from accelc.training.exports import StepExport
 
 

@@ -15,7 +15,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
 
 from accelc.artifact.contents import Content
-from accelc.artifact.writing import TEMPLATES, requirements_of
+from accelc.artifact.write import TEMPLATES, requirements_of
 from accelc.runtime.errors import InputError
 from accelc.runtime.manifest import MANIFEST, Manifest
 from accelc.targets.registry import parse_target

@@ -6,17 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from accelc.artifact.unpacking import artifact_folder, is_artifact
+from accelc.artifact.archives import artifact_folder, is_artifact
 from accelc.bench.results import MODES
-from accelc.files import short_hash
 from accelc.precision.request import PrecisionRequest
-from accelc.runtime.errors import AccelcWarning, InputError
+from accelc.runtime.errors import AccelcWarning, InputError, did_you_mean
+from accelc.runtime.files import read_samples
 from accelc.runtime.manifest import Manifest, read_manifest, verify_files
-from accelc.runtime.samples import read_samples
 from accelc.runtime.tensors import Arrays, Signature
-from accelc.sources.base import SourceOptions
 from accelc.sources.builtins import find_builtin
-from accelc.spelling import did_you_mean
+from accelc.sources.options import SourceOptions
+from accelc.support.files import short_hash
 from accelc.training.options import TrainingOptions
 
 
@@ -90,7 +89,7 @@ class Matrix:
         if is_artifact(Path(model)):
             with artifact_folder(model) as folder:
                 return list(self._of_artifact(model, folder, read_manifest(folder)))
-        from accelc.sources.locating import locate
+        from accelc.sources.origins import locate
 
         name = locate(model, self.options).name
         self.check_precisions()

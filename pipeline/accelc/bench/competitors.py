@@ -7,17 +7,17 @@ from functools import partial
 from typing import NoReturn
 
 from accelc.bench.cases import Stored
+from accelc.bench.machines import own_cpu
 from accelc.bench.results import Role
-from accelc.bench.stands import own_cpu
 from accelc.bench.subjects import Subject
 from accelc.engines.base import Candidate
-from accelc.files import files_in
 from accelc.measure.arena import Arena, Entrant, Entry
-from accelc.measure.resources import forget_peak_memory, peak_memory
-from accelc.measure.timing import Timer
 from accelc.runtime.devices import Device, cpu_device
 from accelc.runtime.errors import AccelcError, UnavailableError
 from accelc.runtime.manifest import Variant, verify_files
+from accelc.support.files import files_in
+from accelc.support.memory import forget_peak_memory, peak_memory
+from accelc.support.timing import Timer
 from accelc.targets.base import Survey
 from accelc.tuning.lanes import Lane, lanes_of
 from accelc.tuning.logs import Logs
@@ -70,7 +70,7 @@ def framework_on_cpu(subject: Subject) -> Competitor:
 
 def framework_on_gpu(subject: Subject, survey: Survey, stack: ExitStack) -> list[Competitor]:
     """PyTorch's own way to the device, where it has one."""
-    from accelc.training import on_gpu
+    from accelc.bench import torch_on_gpu as on_gpu
 
     provider, origin = on_gpu.PROVIDERS.get(survey.target.name), subject.origin
     if not (provider and origin and survey.backends and subject.model.framework == "PyTorch"):

@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 from accelc import __version__
 from accelc.bench.crossover import crossovers
-from accelc.measure.machine import Machine
 from accelc.runtime.errors import InputError
 from accelc.runtime.manifest import Outcome, Ratio
 from accelc.runtime.records import from_json, to_json
 from accelc.runtime.tensors import Shape
+from accelc.support.machine import Machine
 
 FORMAT_VERSION = 1
 

@@ -11,12 +11,12 @@ from accelc.artifact.exports import read_export
 from accelc.bench.cases import Case, Stored, batch_size
 from accelc.measure.flops import Work, graph_work
 from accelc.precision.request import PrecisionRequest
-from accelc.runtime.errors import AccelcError, AccelcWarning, EngineError, UnavailableError
-from accelc.runtime.faults import engine_errors
+from accelc.runtime.errors import AccelcError, AccelcWarning, EngineError, UnavailableError, engine_errors
 from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.tensors import Array, Arrays, Sample, Shape
-from accelc.sources.base import Export, Source, SourceOptions
-from accelc.sources.limits import require_room_for_inputs
+from accelc.sources.export import Export, Source
+from accelc.sources.options import SourceOptions
+from accelc.support.memory import require_room_for_inputs
 from accelc.targets.base import Survey
 from accelc.training.exports import StepExport
 from accelc.training.options import TrainingOptions
@@ -129,7 +129,7 @@ def _source_of(model: ModelInfo, export: Export, stack: ExitStack) -> Source | A
 
 
 def _open(name: str, options: SourceOptions, training: TrainingOptions | None, stack: ExitStack) -> Source:
-    from accelc.sources.opening import open_source
+    from accelc.sources.source import open_source
     from accelc.training.source import open_training
 
     source = open_training(name, None, options, training) if training else open_source(name, None, options)

@@ -6,8 +6,7 @@ from importlib.util import find_spec
 
 from accelc.bench.cases import Case, Matrix
 from accelc.bench.results import Quotation
-from accelc.runtime.errors import InputError
-from accelc.spelling import did_you_mean
+from accelc.runtime.errors import InputError, did_you_mean
 from accelc.training.options import TrainingOptions
 
 _GFLOPS_OF_A_CORE = 60

@@ -49,20 +49,19 @@ def bench(
 ) -> None:
     """Time models or artifacts on each target, beside their framework."""
     with reporting(verbose, as_json), ExitStack() as stack:
+        from accelc.bench.bench import Bench
         from accelc.bench.cases import Matrix, choices
+        from accelc.bench.result_file import default_path, result_file
         from accelc.bench.results import MODES, Results, results_document
-        from accelc.bench.running import Bench
-        from accelc.bench.saving import default_path, result_file
         from accelc.bench.suites import suite_for
-        from accelc.files import short_hash
-        from accelc.measure.machine import this_machine
         from accelc.precision.reduction import PRECISIONS
         from accelc.reports.bench import closing_report, race_report
-        from accelc.sites import open_site
-        from accelc.sources.base import SourceOptions
-        from accelc.sources.shapes import parse_batch
+        from accelc.sources.options import SourceOptions, parse_batch
+        from accelc.support.files import short_hash
+        from accelc.support.machine import this_machine
         from accelc.training.options import TrainingOptions
         from accelc.tuning.options import tuning_options
+        from accelc.tuning.sites import open_site
 
         tuning = tuning_options(engine, provider, 0, trial_timeout, logs, fresh, tolerance)
         source = SourceOptions(

@@ -109,7 +109,7 @@ def tune(
     """Tune an artifact on this machine, without its source model."""
     with reporting(verbose, as_json):
         if fleet is None:
-            from accelc.artifact.unpacking import manifest_of
+            from accelc.artifact.archives import manifest_of
 
             offer_environments(targets or [variant.target for variant in manifest_of(folder).variants], yes)
         artifact = accelc.tune(

@@ -4,18 +4,18 @@ from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
-from accelc import progress
 from accelc.cli.options import Json, Verbose
 from accelc.cli.output import console, print_json, reporting
+from accelc.support import progress
 
 if TYPE_CHECKING:
-    from accelc.doctor import Checkup, Diagnosis, Finding
+    from accelc.targets.doctor import Checkup, Diagnosis, Finding
 
 
 def doctor(as_json: Json = False, verbose: Verbose = False) -> None:
     """Compute on each device, and say what would mend the targets that are missing."""
     with reporting(verbose, as_json):
-        from accelc.doctor import examine
+        from accelc.targets.doctor import examine
 
         progress.step("Computing on each device")
         checkup = examine()

@@ -68,7 +68,7 @@ def status(
 ) -> None:
     """List a fleet's machines and their devices."""
     with reporting(verbose, as_json, resumable=False):
-        from accelc.fleet.connecting import connect, find_members
+        from accelc.fleet.client import connect, find_members
         from accelc.reports.fleet import describe_member, member_lines
 
         with connect(address, credentials) as client:

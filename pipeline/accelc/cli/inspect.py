@@ -16,14 +16,14 @@ def inspect(
     verbose: options.Verbose = False,
 ) -> None:
     """Show what an artifact holds, and how each variant did."""
-    from accelc.artifact.unpacking import manifest_of
+    from accelc.artifact.archives import manifest_of
     from accelc.reports.terminal import artifact_report
     from accelc.runtime.records import to_json
 
     with reporting(verbose, as_json):
         manifest = manifest_of(folder)
         if profile:
-            from accelc.profiling.running import profile_artifact
+            from accelc.bench.profile import profile_artifact
             from accelc.reports.profile import profile_report
 
             profiles = profile_artifact(folder)

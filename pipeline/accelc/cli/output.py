@@ -15,8 +15,8 @@ from rich.console import Console, RenderableType
 from rich.status import Status
 from rich.text import Text
 
-from accelc import progress
 from accelc.runtime.errors import AccelcError, AccelcWarning, InputError
+from accelc.support import progress
 
 _INTERRUPTED = 130
 _UNWRAPPED_WIDTH = 160
@@ -69,7 +69,7 @@ def reporting(verbose: bool, as_json: bool, resumable: bool = True) -> Iterator[
 
 
 def _readable(error: AccelcError | OSError | MemoryError) -> AccelcError:
-    from accelc.runtime.faults import file_error
+    from accelc.runtime.errors import file_error
 
     if isinstance(error, MemoryError):
         return InputError(f"Out of memory. {error}", "A smaller batch may fit.")

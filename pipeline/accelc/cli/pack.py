@@ -22,8 +22,8 @@ def pack(
     verbose: options.Verbose = False,
 ) -> None:
     """Make a zip or a wheel of an artifact, which runs without accelc."""
-    from accelc.artifact import packing
-    from accelc.reports.shipping import describe_pack, pack_report
+    from accelc.artifact import pack as packing
+    from accelc.reports.packs import describe_pack, pack_report
 
     with reporting(verbose, as_json, resumable=False):
         packed = packing.pack(artifact, out, kind.lower(), targets or (), name, version)

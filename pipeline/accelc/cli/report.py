@@ -22,8 +22,8 @@ def report(
 ) -> None:
     """Merge result files into a page with charts, a forum post or a spreadsheet."""
     from accelc.bench.results import read_results
-    from accelc.files import atomic_write
-    from accelc.reports.merging import Report
+    from accelc.reports.report import Report
+    from accelc.runtime.files import atomic_write
 
     with reporting(verbose, as_json, resumable=False):
         if (writer := _WRITERS.get(out.suffix.lower())) is None:
@@ -48,7 +48,7 @@ def compare(
     verbose: options.Verbose = False,
 ) -> None:
     """List what changed between two result files, and exit 1 on a regression."""
-    from accelc.bench import comparing
+    from accelc.bench import comparison as comparing
     from accelc.bench.results import read_results
     from accelc.reports.bench import comparison_report
 

@@ -20,12 +20,11 @@ def run(
     verbose: options.Verbose = False,
 ) -> None:
     """Run an artifact on inputs from a file."""
-    from accelc.artifact.unpacking import manifest_of
-    from accelc.files import atomic_write
+    from accelc.artifact.archives import manifest_of
+    from accelc.data.samples import image_files, read_inputs
     from accelc.reports.predictions import describe_outputs, outputs_report
-    from accelc.runtime.batching import run_all
-    from accelc.runtime.samples import write_arrays
-    from accelc.sources.data import image_files, read_inputs
+    from accelc.runtime.files import atomic_write, write_arrays
+    from accelc.runtime.session import run_all
 
     with reporting(verbose, as_json, resumable=False):
         if out is not None and out.exists() and inputs.exists() and out.samefile(inputs):

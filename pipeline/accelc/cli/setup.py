@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from accelc import progress
 from accelc.cli.doctor import checkup_json, print_checkup
 from accelc.cli.options import Json, Verbose, Yes
 from accelc.cli.output import console, hide_progress, print_json, reporting
 from accelc.runtime.errors import AccelcWarning, InputError, UnavailableError
+from accelc.support import progress
 
 if TYPE_CHECKING:
     from accelc.targets.base import Target
-    from accelc.workers.environments_setup import Environment
-    from accelc.workers.environments_wheels import Wheel
+    from accelc.targets.setup import Environment
+    from accelc.targets.wheels import Wheel
 
 
 def setup(
@@ -35,10 +35,10 @@ def setup(
 ) -> None:
     """Give a vendor's build of ONNX Runtime, or of PyTorch, an environment of its own."""
     with reporting(verbose, as_json):
-        from accelc.doctor import examine
+        from accelc.targets.doctor import examine
         from accelc.targets.registry import parse_target
-        from accelc.workers.environments_setup import adopt
-        from accelc.workers.environments_wheels import BUILDS, TORCH_ENVIRONMENTS, wheels_for
+        from accelc.targets.setup import adopt
+        from accelc.targets.wheels import BUILDS, TORCH_ENVIRONMENTS, wheels_for
 
         targets = () if name.lower() in TORCH_ENVIRONMENTS else (parse_target(name)[0],)
         name, providers = (targets[0].name, _providers(targets[0])) if targets else (name.lower(), ["torch"])
@@ -67,7 +67,7 @@ def setup(
 def offer_environments(names: Sequence[str] | None, yes: bool) -> None:
     """Offers one for each of these targets, or of all, whose hardware is here without its build of ONNX Runtime."""
     from accelc.targets.registry import TARGETS, parse_target
-    from accelc.workers.environments_wheels import rocm_version
+    from accelc.targets.wheels import rocm_version
 
     targets = {target.name: target for target, _ in map(parse_target, names or ())}
     for target in targets.values() or TARGETS:
@@ -78,8 +78,8 @@ def offer_environments(names: Sequence[str] | None, yes: bool) -> None:
 
 def _lacks_environment(target: "Target") -> bool:
     from accelc.runtime.runners.ort_builds import installed_builds
-    from accelc.workers.environments import python_for
-    from accelc.workers.environments_wheels import BUILDS
+    from accelc.targets.environments import python_for
+    from accelc.targets.wheels import BUILDS
 
     if target.name not in BUILDS or target.absence() or installed_builds().keys() & BUILDS[target.name]:
         return False
@@ -87,7 +87,7 @@ def _lacks_environment(target: "Target") -> bool:
 
 
 def _offer(target: "Target", yes: bool) -> None:
-    from accelc.workers.environments_wheels import wheels_for
+    from accelc.targets.wheels import wheels_for
 
     try:
         wheels = wheels_for(target.name)
@@ -110,7 +110,7 @@ def _install(name: str, providers: list[str], wheels: list["Wheel"], yes: bool) 
 
 
 def _announce(name: str, wheels: list["Wheel"]) -> None:
-    from accelc.workers.environments_wheels import amd_index_hint, rocm_version
+    from accelc.targets.wheels import amd_index_hint, rocm_version
 
     hide_progress()
     lines = [f"{name} needs {wheel.requirement}, from {wheel.publisher}." for wheel in wheels]
@@ -130,7 +130,7 @@ def _agrees(question: str) -> bool:
 
 
 def _create(name: str, providers: list[str], wheels: list["Wheel"]) -> list["Environment"]:
-    from accelc.workers.environments_setup import create
+    from accelc.targets.setup import create
 
     return [create(name, providers, wheel) for wheel in wheels]
 

@@ -16,7 +16,7 @@ from accelc.cli import options
 from accelc.cli.output import console, hide_progress, print_json, reporting
 
 if TYPE_CHECKING:
-    from accelc.training.fitting import Epoch
+    from accelc.training.epochs import Epoch
 
 
 def train(
@@ -38,11 +38,11 @@ def train(
     verbose: options.Verbose = False,
 ) -> None:
     """Train an artifact that was compiled with --train, and write its weights."""
-    from accelc.artifact.unpacking import manifest_of
+    from accelc.artifact.archives import manifest_of
     from accelc.runtime.records import to_json
-    from accelc.runtime.training.batches import has_rows
+    from accelc.runtime.training.step import has_rows
     from accelc.training.data import open_data
-    from accelc.training.fitting import Course, Fit
+    from accelc.training.epochs import Course, Fit
     from accelc.training.weights_files import weights_writer
     from accelc.tuning.options import parse_duration
 

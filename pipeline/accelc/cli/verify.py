@@ -17,8 +17,8 @@ def verify(
     verbose: options.Verbose = False,
 ) -> None:
     """Check an artifact's checksums, then replay its samples on each variant that runs here."""
-    from accelc.artifact import verifying
-    from accelc.reports.shipping import verification_report
+    from accelc.artifact import verify as verifying
+    from accelc.reports.packs import verification_report
 
     with reporting(verbose, as_json, resumable=False):
         verification = verifying.verify(artifact)

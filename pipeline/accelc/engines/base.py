@@ -49,6 +49,20 @@ class KernelRecord:
     seconds: float | None
     """None if the schedule failed, in which case `problem` says how."""
     problem: str = ""
+    busy: bool = False
+    """Whether other programs disturbed it. A search on a quiet machine measures it again."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What a compiler made of a graph."""
+
+    files: dict[str, Path]
+    """By their role in `Plan.files`."""
+    kernels: tuple[str, ...]
+    """As their records name them. Only these records can change what is compiled."""
+    notices: tuple[str, ...] = ()
+    """What the user should know, such as an operator that has only a slow kernel."""
 
 
 class Compiler(Protocol):
@@ -68,8 +82,8 @@ class Compiler(Protocol):
         With a share of (i, n) it searches every n-th kernel from the i-th, and leaves no time for `build`.
         """
 
-    def build(self, graph: Path, candidate: Candidate, known: Sequence[KernelRecord], folder: Path) -> dict[str, Path]:
-        """Compiles with the best known schedules into `folder`, and gives the files by their role in `Plan.files`."""
+    def build(self, graph: Path, candidate: Candidate, known: Sequence[KernelRecord], folder: Path) -> Compiled:
+        """Compiles with the best known schedules into `folder`."""
 
 
 @dataclass(frozen=True)

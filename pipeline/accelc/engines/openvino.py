@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from accelc.engines.base import Candidate, Space, Tweak
-from accelc.engines.ort import thread_tweaks
+from accelc.engines.ort.engine import thread_tweaks
 from accelc.runtime.devices import Device
 
 

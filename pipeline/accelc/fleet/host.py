@@ -16,11 +16,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from accelc.files import File
-from accelc.folders import cache_folder
-from accelc.measure.machine import Machine, this_machine, usable_processors
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import EngineError
+from accelc.support.cache import cache_folder
+from accelc.support.files import File
+from accelc.support.machine import Machine, this_machine, usable_processors
 from accelc.targets.registry import TARGETS, parse_target
 from accelc.targets.survey import survey
 from accelc.workers.connection import CHUNK_BYTES

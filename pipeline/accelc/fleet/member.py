@@ -12,13 +12,14 @@ from typing import Any
 
 from distributed import Client
 
-from accelc.files import File, Files, atomic_write
 from accelc.fleet import host
 from accelc.fleet.host import Advertisement, LeaseLostError, Offer
-from accelc.measure.machine import Machine
-from accelc.sites import Site
+from accelc.runtime.files import atomic_write
+from accelc.support.files import File, Files
+from accelc.support.machine import Machine
 from accelc.targets.base import Backend, Obstacle, Survey, Target
 from accelc.targets.registry import TARGETS
+from accelc.tuning.sites import Site
 from accelc.workers.connection import CHUNK_BYTES, Connection
 from accelc.workers.interpreter import Interpreter
 from accelc.workers.protocol import Request

@@ -10,10 +10,9 @@ from distributed import Scheduler, Worker
 from distributed.comm import get_local_address_for
 
 from accelc.fleet import host
-from accelc.fleet.connecting import CONNECT_SECONDS, quieten_dask, unreachable
+from accelc.fleet.client import CONNECT_SECONDS, quieten_dask, unreachable
 from accelc.fleet.credentials import full_address, security_for
-from accelc.runtime.errors import AccelcWarning, InputError, UnavailableError
-from accelc.runtime.faults import message_of
+from accelc.runtime.errors import AccelcWarning, InputError, UnavailableError, message_of
 
 # Dask cannot start without a web server, so it gets a port that only this machine can reach, and is then stopped.
 _NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}

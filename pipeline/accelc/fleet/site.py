@@ -10,16 +10,16 @@ from pathlib import Path
 
 from distributed import Client
 
-from accelc import progress
-from accelc.artifact.variants import NewVariant
-from accelc.fleet.connecting import ask_scheduler, connect, find_members
+from accelc.fleet.client import ask_scheduler, connect, find_members
 from accelc.fleet.member import Member, MemberLostError
-from accelc.measure.machine import Machine
 from accelc.runtime.errors import AccelcError, AccelcWarning, UnavailableError
-from accelc.sites import Result, Site
+from accelc.support import progress
+from accelc.support.machine import Machine
 from accelc.targets.base import Survey, Target
 from accelc.tuning.shared_search import Claims, SharedSearch
+from accelc.tuning.sites import Result, Site
 from accelc.tuning.tuner import Tuner
+from accelc.tuning.variants import NewVariant
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from accelc.graph.editing import attribute, constant, nodes_of, operand, optional_operand, static_shape
+from accelc.graph.edits import attribute, constant, nodes_of, operand, optional_operand, static_shape
 
 _KEEP_VALUES = {
     "Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile",
@@ -56,3 +56,17 @@ def _table_sizes(start: ir.Value) -> list[int]:
                 pending += [value for value in node.outputs if value not in seen]
                 seen.update(node.outputs)
     return sizes
+
+
+def shape_arithmetic(model: ir.Model) -> set[ir.Node]:
+    """The nodes that compute with the sizes of dynamic axes. ONNX Runtime keeps them on the CPU on purpose."""
+    sizes: set[ir.Value] = set()
+    found = set()
+    for node in nodes_of(model):
+        varying = [value for value in node.inputs if value is not None and constant(value) is None]
+        if node.op_type in ("Shape", "Size"):
+            sizes.update(node.outputs)
+        elif varying and sizes.issuperset(varying) and node.op_type not in ("ConstantOfShape", "Expand", "Range"):
+            sizes.update(node.outputs)
+            found.add(node)
+    return found

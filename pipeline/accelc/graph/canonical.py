@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from accelc.graph.editing import MODULE
+from accelc.graph.edits import MODULE
 from accelc.graph.tidy import tidy
 
 OPSET = 20

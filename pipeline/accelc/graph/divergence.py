@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from accelc.graph.editing import MODULE
+from accelc.graph.edits import MODULE
 from accelc.graph.store import Graph, save_graph
 from accelc.runtime.compare import compare
 from accelc.runtime.tensors import Arrays

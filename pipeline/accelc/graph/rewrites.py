@@ -7,17 +7,17 @@ from pathlib import Path
 import onnx_ir as ir
 
 from accelc.graph.store import Graph, save_graph
-from accelc.runtime.faults import engine_errors
+from accelc.runtime.errors import engine_errors
 
 # Each is a function that changes a model in place. Names are stored in tuning logs, so they never change meaning.
 REWRITES = {
     "fold": "accelc.graph.fold:fold",
-    "transformer-fusions": "accelc.graph.transformer_fusions:fuse_transformer",
-    "for-dml": "accelc.graph.lowering.targets:for_dml",
-    "for-rocm": "accelc.graph.lowering.targets:for_rocm",
-    "for-cuda": "accelc.graph.lowering.targets:for_cuda",
-    "for-webgpu": "accelc.graph.lowering.targets:for_webgpu",
-    "for-tinygrad": "accelc.graph.lowering.targets:for_tinygrad",
+    "transformer-fusions": "accelc.engines.ort.rewrites:fuse_transformer",
+    "for-dml": "accelc.engines.ort.rewrites:for_dml",
+    "for-rocm": "accelc.engines.ort.rewrites:for_rocm",
+    "for-cuda": "accelc.engines.ort.rewrites:for_cuda",
+    "for-webgpu": "accelc.engines.ort.rewrites:for_webgpu",
+    "for-tinygrad": "accelc.engines.ort.rewrites:for_tinygrad",
 }
 
 

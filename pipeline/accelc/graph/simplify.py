@@ -9,7 +9,7 @@ from collections.abc import Callable, Set
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.editing import (
+from accelc.graph.edits import (
     attribute,
     become,
     bypass,

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from accelc.files import File, atomic_write, short_hash
+from accelc.runtime.files import atomic_write
+from accelc.support.files import File, short_hash
 
 WEIGHTS = "weights"
 _LARGEST_INLINE_BYTES = 16 * 1024

@@ -7,7 +7,7 @@ from functools import partial
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from accelc.graph.editing import static_shape
+from accelc.graph.edits import static_shape
 from accelc.graph.simplify import simplify
 
 _MOST_ROUNDS = 8

@@ -5,14 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from accelc.files import Files
-from accelc.measure.machine import physical_memory
-from accelc.measure.timing import Timer, warm_up
+from accelc.measure.timing import warm_up
 from accelc.runtime.compare import Verdict
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import CheckError
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Sample
+from accelc.support.files import Files
+from accelc.support.memory import physical_memory
+from accelc.support.timing import Timer
 from accelc.workers.interpreter import Interpreter
 from accelc.workers.runner import RemoteRunner
 

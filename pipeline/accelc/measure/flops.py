@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from accelc.graph.editing import attribute, operand, static_shape
+from accelc.graph.edits import attribute, operand, static_shape
 from accelc.graph.store import Graph
 from accelc.graph.tidy import infer_shapes, tidy
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from accelc.files import File
-from accelc.measure.timing import time_calls
 from accelc.runtime.errors import CheckError
 from accelc.runtime.runner import Plan, runner_class
+from accelc.support.files import File
+from accelc.support.timing import time_calls
 from accelc.workers.server import scratch_folder
 
 if TYPE_CHECKING:

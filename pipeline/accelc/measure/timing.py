@@ -1,18 +1,16 @@
 """Times competitors against each other on a machine whose speed drifts."""
 
-import gc
 import statistics
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from accelc.runtime.errors import AccelcError
+from accelc.support.timing import Timer
 
 Key = TypeVar("Key", bound=Hashable)
 
-Timer = Callable[[int], list[float]]
-"""Makes a number of calls, and gives the seconds that each took."""
 
 Rounds = list[list[float]]
 """For each round, the seconds of each call in it."""
@@ -23,22 +21,6 @@ _TURN_SECONDS = 0.12
 _MOST_CALLS_A_TURN = 2000
 _LONGEST_WARM_UP_SECONDS = 2.0
 _SLOW_CALL_SECONDS = 0.5
-
-
-def time_calls(call: Callable[[], object], calls: int) -> list[float]:
-    """`call` must end with its result on the host."""
-    seconds = []
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        for _ in range(calls):
-            started = time.perf_counter()
-            call()
-            seconds.append(time.perf_counter() - started)
-    finally:
-        if collecting:
-            gc.enable()
-    return seconds
 
 
 def warm_up(timer: Timer) -> float:

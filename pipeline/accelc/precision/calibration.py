@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from accelc.data.samples import read_inputs
 from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.runtime.tensors import Array, Arrays
-from accelc.sources.base import Export
-from accelc.sources.data import read_inputs
+from accelc.sources.export import Export
 
 _FEWEST_ROWS, _ENOUGH_ROWS, _MOST_ROWS = 12, 100, 256
 _MOST_FOR_RANKING, _MOST_FOR_RANGES = 6, 64

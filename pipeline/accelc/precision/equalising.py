@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.editing import constant, insert_before, operand, optional_operand, set_constant
+from accelc.graph.edits import constant, insert_before, operand, optional_operand, set_constant
 from accelc.precision.probing import Probe
 from accelc.precision.products import Product, as_product, products_of
 from accelc.runtime.tensors import Array, Arrays

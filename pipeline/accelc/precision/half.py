@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.editing import attribute, constant, insert_before, nodes_of, set_attribute, static_shape
-from accelc.graph.lowering.kernels import shape_arithmetic
-from accelc.graph.lowering.schemas import parameters_of, schema_of
+from accelc.graph.analysis import shape_arithmetic
+from accelc.graph.edits import attribute, constant, insert_before, nodes_of, set_attribute, static_shape
+from accelc.graph.schemas import parameters_of, schema_of
 from accelc.graph.store import Graph
 from accelc.graph.tidy import sweep
 from accelc.precision.probing import Probe

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.editing import (
+from accelc.graph.edits import (
     OPTIONAL_ROUNDING,
     constant,
     insert_before,

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from accelc.files import copy_files
-from accelc.graph.editing import sizes_of
+from accelc.graph.edits import sizes_of
 from accelc.graph.store import save_graph
 from accelc.runtime.runner import Plan, runner_class
 from accelc.runtime.tensors import Array, Arrays
+from accelc.support.files import copy_files
 
 _MOST_BYTES_WATCHED = 1 << 30
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.editing import attribute, become, constant, insert_before, is_used_once, operand, set_constant
+from accelc.graph.edits import attribute, become, constant, insert_before, is_used_once, operand, set_constant
 from accelc.graph.tidy import infer_shapes
 from accelc.runtime.tensors import Array
 

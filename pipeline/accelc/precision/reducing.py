@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from accelc import progress
 from accelc.graph.rewrites import rewrite
 from accelc.graph.store import save_graph
 from accelc.precision.accuracy import Bound, agreement, noise
@@ -17,7 +16,8 @@ from accelc.runtime.compare import compare
 from accelc.runtime.errors import CheckError, EngineError
 from accelc.runtime.manifest import Narrowing
 from accelc.runtime.tensors import Arrays, Sample
-from accelc.sources.base import Export
+from accelc.sources.export import Export
+from accelc.support import progress
 from accelc.workers.server import scratch_folder
 from accelc.workers.worker import Worker
 

@@ -9,10 +9,9 @@ from typing import Any
 
 from accelc.precision.accuracy import bound_for
 from accelc.precision.reduction import PRECISIONS, gains_from
-from accelc.runtime.errors import AccelcWarning, CheckError, EngineError, InputError
+from accelc.runtime.errors import AccelcWarning, CheckError, EngineError, InputError, did_you_mean
 from accelc.runtime.manifest import Variant
-from accelc.sources.base import Export
-from accelc.spelling import did_you_mean
+from accelc.sources.export import Export
 from accelc.targets.base import Survey
 
 _ALIASES = {"float32": "fp32", "f32": "fp32", "float16": "fp16", "f16": "fp16", "half": "fp16", "i8": "int8"}

@@ -7,11 +7,11 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from accelc.bench.comparing import Comparison, Move
+from accelc.bench.comparison import Comparison, Move
 from accelc.bench.results import Results, Row
 from accelc.reports import figures
 from accelc.reports.figures import one_line
-from accelc.reports.merging import Report, Section, Table
+from accelc.reports.report import Report, Section, Table
 from accelc.reports.terminal import table
 
 

@@ -18,7 +18,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLoca
 
 from accelc.reports import figures
 from accelc.reports.figures import one_line
-from accelc.reports.merging import Entry, Report, Section
+from accelc.reports.report import Entry, Report, Section
 
 _WIDTH = 10.5
 _INK, _FAINT, _FRAMEWORK = "#1f2933", "#e4e7eb", "#9aa5b1"

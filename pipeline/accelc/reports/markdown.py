@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from accelc.reports.figures import LEGEND, one_line
-from accelc.reports.merging import Report, Table
+from accelc.reports.report import Report, Table
 
 # Markup of CommonMark and its dialects, and what forums turn into links, mentions, emoji and formulas.
 _SPECIAL = re.compile(r"[\\`*_\[\]|~#$^{}@]|:(?=\S)|(?<=www)\.|^[-+=]|(?:(?<=^\d)|(?<=^\d\d))[.)](?=\s)", re.IGNORECASE)

@@ -6,7 +6,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from accelc.reports import charts
 from accelc.reports.figures import LEGEND, one_line
-from accelc.reports.merging import Report
+from accelc.reports.report import Report
 
 
 def page(report: Report) -> str:

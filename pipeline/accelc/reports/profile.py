@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from accelc.profiling.layers import Layer
-from accelc.profiling.running import Profile
+from accelc.bench.layers import Layer
+from accelc.bench.profile import Profile
 from accelc.reports.figures import number, one_line, percent
 from accelc.reports.terminal import table
 from accelc.tuning.lanes import engine_name

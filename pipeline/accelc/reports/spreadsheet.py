@@ -9,7 +9,7 @@ from typing import Any
 
 from accelc.bench.results import Row
 from accelc.reports.figures import one_line
-from accelc.reports.merging import Entry, Report
+from accelc.reports.report import Entry, Report
 from accelc.runtime.tensors import format_shape
 
 _FIRST = ("model", "mode", "batch", "target", "device", "engine", "provider", "precision", "label", "status", "reason")

@@ -11,7 +11,7 @@ from rich.text import Text
 from accelc.runtime.loading import proven_gain
 from accelc.runtime.manifest import Manifest, Measurements, Narrowing, Outcome, Ratio, Variant
 from accelc.runtime.tensors import Shape, format_shape
-from accelc.runtime.training.record import Training
+from accelc.runtime.training.recipe import Training
 from accelc.tuning.lanes import engine_name
 
 

@@ -1,4 +1,10 @@
-"""The errors that users are meant to read. Any other exception is a bug in accelc."""
+"""The errors that users are meant to read, and how others' failures become them. Any other exception is a bug."""
+
+import difflib
+import errno
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class AccelcError(Exception):
@@ -37,3 +43,58 @@ class UnavailableError(AccelcError):
 
 class AccelcWarning(UserWarning):
     """The work goes on, but not quite as asked."""
+
+
+_LONGEST_MESSAGE = 600
+
+
+@contextmanager
+def engine_errors(doing: str) -> Iterator[None]:
+    """Engines raise classes of their own, which share no base but `Exception`."""
+    try:
+        yield
+    except AccelcError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and is_disk_full(error):
+            raise
+        raise engine_error(doing, error) from error
+
+
+def engine_error(doing: str, error: BaseException) -> EngineError:
+    return EngineError(f"{doing}: {message_of(error)}")
+
+
+def message_of(error: BaseException) -> str:
+    # A driver's message in the system's own code page surfaces as a failure to decode it.
+    text = error.object.decode(errors="replace") if isinstance(error, UnicodeDecodeError) else str(error)
+    text = re.sub(r"\x1b\[[0-9;]*m|\x00", "", text)
+    text = " ".join(text.split()) or type(error).__name__
+    half = _LONGEST_MESSAGE // 2
+    return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]} ... {text[-half:]}"
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC))
+
+
+def file_error(error: OSError) -> InputError:
+    where = f"{error.filename}: " if error.filename else ""
+    hint = "Free some space and run the command again; earlier results are unharmed." if is_disk_full(error) else None
+    return InputError(f"{where}{error.strerror or error}.", hint)
+
+
+@contextmanager
+def file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise file_error(error) from error
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A hint that names the nearest choice, or all of them if none is near."""
+    names = list(choices)
+    if nearest := difflib.get_close_matches(word.lower(), names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(names)}."

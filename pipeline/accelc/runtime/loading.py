@@ -10,13 +10,12 @@ from typing import Protocol
 
 from .compare import Verdict, check
 from .devices import Device, cpu_device
-from .errors import AccelcError, AccelcWarning, CheckError, InputError, UnavailableError
-from .faults import file_errors
+from .errors import AccelcError, AccelcWarning, CheckError, InputError, UnavailableError, file_errors
+from .files import read_samples
+from .functions import Resident, Stateful
 from .manifest import Manifest, Variant, read_manifest, verify_files
 from .runner import Plan, runner_class
-from .samples import read_samples
 from .session import OpenVariant, Running, Session
-from .training.resident import Resident, Stateful
 
 
 class Host(Protocol):

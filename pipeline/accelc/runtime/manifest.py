@@ -12,7 +12,7 @@ from .errors import InputError
 from .records import from_json
 from .runner import Plan, Settings
 from .tensors import AxisRange, Shape, Signature, TensorSpec
-from .training.record import StoredTraining
+from .training.recipe import StoredTraining
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -12,12 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from . import loading
-from .atomic import atomic_write
-from .batching import run_all
-from .errors import AccelcError, InputError
-from .faults import file_errors, message_of
-from .samples import write_arrays
-from .session import Session
+from .errors import AccelcError, InputError, file_errors, message_of
+from .files import atomic_write, write_arrays
+from .session import Session, run_all
 from .tensors import Array, TensorSpec, format_shape
 from .training import loading as training
 from .training.trainer import Trainer

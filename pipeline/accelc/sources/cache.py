@@ -9,11 +9,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 from accelc import __version__
-from accelc.files import File, atomic_write, short_hash
-from accelc.folders import cache_folder
 from accelc.graph.store import Graph, open_graph
+from accelc.runtime.files import atomic_write
 from accelc.runtime.records import from_json, to_json
 from accelc.sources.layouts import Layout
+from accelc.support.cache import cache_folder
+from accelc.support.files import File, short_hash
 
 _REVISION = 2  # raise it when a change to the exporters or passes changes the canonical graph
 _DAY = 24 * 3600

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from accelc.data.samples import image_files, read_arrays
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import Array
-from accelc.sources.base import SourceOptions
-from accelc.sources.data import image_files, read_arrays
 from accelc.sources.layouts import given_shapes
+from accelc.sources.options import SourceOptions
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from accelc.runtime.errors import AccelcError, EngineError, InputError
-from accelc.runtime.faults import is_disk_full, message_of
+from accelc.runtime.errors import AccelcError, EngineError, InputError, is_disk_full, message_of
 from accelc.runtime.tensors import Array, Arrays
 from accelc.sources.layouts import Input, Layout
 

@@ -9,23 +9,30 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from accelc.data.samples import read_inputs
 from accelc.graph.analysis import has_sizes_from_data, index_limits, peak_bytes
 from accelc.graph.canonical import make_canonical
 from accelc.graph.store import Graph, save_graph
-from accelc.measure.timing import time_calls
-from accelc.runtime.errors import AccelcWarning, InputError
-from accelc.runtime.faults import engine_errors
+from accelc.runtime.errors import AccelcWarning, InputError, engine_errors
 from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.tensors import Array, Arrays, Sample, Signature, TensorSpec
-from accelc.sources.base import Export, SourceOptions
 from accelc.sources.cache import Entry, ExportCache
-from accelc.sources.data import read_inputs
+from accelc.sources.export import Export
 from accelc.sources.framework import FrameworkModel, ModuleCall, model_errors
-from accelc.sources.generating import plain_inputs
 from accelc.sources.layouts import BATCH, Layout, plan_layouts
-from accelc.sources.limits import require_memory, require_room_for_inputs
-from accelc.sources.loading import Origin
-from accelc.sources.sampling import Sizes, make_samples, not_dynamic, probe_sizes, run_sample, settle_doubts
+from accelc.sources.options import SourceOptions
+from accelc.sources.origins import Origin
+from accelc.sources.samples import (
+    Sizes,
+    make_samples,
+    not_dynamic,
+    plain_inputs,
+    probe_sizes,
+    run_sample,
+    settle_doubts,
+)
+from accelc.support.memory import require_memory, require_room_for_inputs
+from accelc.support.timing import time_calls
 
 
 @dataclass(frozen=True)

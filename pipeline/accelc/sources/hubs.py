@@ -7,11 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from accelc.runtime.errors import AccelcError, InputError, UnavailableError
-from accelc.runtime.faults import is_disk_full, message_of
-from accelc.sources.base import SourceOptions
+from accelc.runtime.errors import AccelcError, InputError, UnavailableError, did_you_mean, is_disk_full, message_of
 from accelc.sources.framework import model_errors
-from accelc.spelling import did_you_mean
+from accelc.sources.options import SourceOptions
 
 Built = TypeVar("Built")
 

@@ -6,11 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from accelc.runtime.errors import InputError
+from accelc.runtime.errors import InputError, did_you_mean
 from accelc.runtime.tensors import Array, AxisRange, TensorSpec, format_shape
-from accelc.sources.base import SourceOptions
-from accelc.sources.shapes import GivenAxis, parse_dynamic, parse_shape
-from accelc.spelling import did_you_mean
+from accelc.sources.options import GivenAxis, SourceOptions, parse_dynamic, parse_shape
 
 BATCH = "batch"
 

@@ -15,10 +15,8 @@ from types import ModuleType
 
 import numpy as np
 
-from accelc.runtime.errors import InputError, UnavailableError
-from accelc.runtime.faults import message_of
+from accelc.runtime.errors import InputError, UnavailableError, did_you_mean, message_of
 from accelc.sources.framework import is_pytorch, is_tensorflow
-from accelc.spelling import did_you_mean
 
 _CONTRACT = "It must be a model, or a class or function that takes no arguments and gives a model or (model, inputs)."
 

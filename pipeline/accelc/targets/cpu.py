@@ -1,7 +1,8 @@
 """This machine's own processor."""
 
-from accelc.engines import openvino, ort
-from accelc.engines.tvm.space import cpu_space
+from accelc.engines import openvino
+from accelc.engines.ort import engine as ort
+from accelc.engines.tvm.engine import cpu_space
 from accelc.targets.base import Route, Target
 
 CPU = Target(

@@ -2,7 +2,7 @@
 
 import sys
 
-from accelc.engines import ort
+from accelc.engines.ort import engine as ort
 from accelc.targets import hardware
 from accelc.targets.base import Route, Target
 

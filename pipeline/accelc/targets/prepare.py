@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from accelc.graph.lowering.kernels import kernel_table, shape_arithmetic
+from accelc.engines.ort.kernels import kernel_table
+from accelc.graph.analysis import shape_arithmetic
 from accelc.graph.store import Graph
 from accelc.targets.base import Target
 

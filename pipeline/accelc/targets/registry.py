@@ -1,7 +1,6 @@
 """Every target, and the names that users give them."""
 
-from accelc.runtime.errors import InputError
-from accelc.spelling import did_you_mean
+from accelc.runtime.errors import InputError, did_you_mean
 from accelc.targets import hardware
 from accelc.targets.base import Target
 from accelc.targets.cpu import CPU

@@ -3,7 +3,8 @@
 import os
 import sys
 
-from accelc.engines import ort, tinygrad
+from accelc.engines import tinygrad
+from accelc.engines.ort import engine as ort
 from accelc.targets import hardware
 from accelc.targets.base import Route, Target
 

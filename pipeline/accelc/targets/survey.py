@@ -7,8 +7,8 @@ from pathlib import Path
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import AccelcError, InputError, UnavailableError
 from accelc.targets.base import Backend, Obstacle, Route, Survey, Target
+from accelc.targets.environments import interpreters_for
 from accelc.targets.registry import TARGETS
-from accelc.workers.environments import interpreters_for
 from accelc.workers.interpreter import THIS_PYTHON, Interpreter
 from accelc.workers.runner import find_devices
 

@@ -1,6 +1,6 @@
 """Any GPU with a Vulkan, Direct3D 12 or Metal driver, through ONNX Runtime's WebGPU plugin."""
 
-from accelc.engines import ort
+from accelc.engines.ort import engine as ort
 from accelc.targets import hardware
 from accelc.targets.base import Route, Target
 

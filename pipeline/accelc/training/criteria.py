@@ -6,8 +6,7 @@ import numpy as np
 
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import TensorSpec, format_shape
-from accelc.runtime.training.recipe import LABELS, Recipe
-from accelc.runtime.training.record import Criterion
+from accelc.runtime.training.recipe import LABELS, Criterion, Recipe
 from accelc.training.algebra import total
 from accelc.training.network import PENALTY
 from accelc.training.rules.activations import log_softmax, softplus

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from accelc.files import File
 from accelc.graph.store import Graph
 from accelc.runtime.tensors import Sample
-from accelc.runtime.training.record import EVALUATION, Training
-from accelc.sources.base import Export
+from accelc.runtime.training.recipe import EVALUATION, Training
+from accelc.sources.export import Export
+from accelc.support.files import File
 
 PATCHES = "patches"
 """The form of a step in which convolutions are matrix products."""

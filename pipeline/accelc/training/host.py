@@ -10,26 +10,24 @@ from typing import Any, Protocol, cast
 import numpy as np
 import onnx_ir as ir
 
-from accelc.files import File, atomic_write
 from accelc.graph.analysis import index_limits, peak_bytes
 from accelc.graph.store import Graph, save_graph
-from accelc.measure.timing import time_calls
-from accelc.runtime.errors import AccelcWarning, CheckError, InputError
-from accelc.runtime.faults import engine_errors
-from accelc.runtime.samples import write_arrays
+from accelc.runtime.errors import AccelcWarning, CheckError, InputError, engine_errors
+from accelc.runtime.files import atomic_write, write_arrays
 from accelc.runtime.tensors import Arrays, Sample, Signature
-from accelc.runtime.training.batches import has_rows
 from accelc.runtime.training.check import check_evaluation, check_training
-from accelc.runtime.training.recipe import SEED
-from accelc.runtime.training.record import EVALUATION, Training
-from accelc.runtime.training.stepping import Stepper, only, rows_in
-from accelc.sources.base import Export, SourceOptions
+from accelc.runtime.training.recipe import EVALUATION, SEED, Training
+from accelc.runtime.training.step import Stepper, has_rows, only, rows_in
+from accelc.sources.export import Export
 from accelc.sources.framework import FrameworkModel, model_errors
 from accelc.sources.host import Host
 from accelc.sources.layouts import BATCH, Layout
-from accelc.sources.limits import require_memory
-from accelc.sources.loading import Origin
-from accelc.sources.onnx_file import OnnxFile
+from accelc.sources.onnx.model import OnnxFile
+from accelc.sources.options import SourceOptions
+from accelc.sources.origins import Origin
+from accelc.support.files import File
+from accelc.support.memory import require_memory
+from accelc.support.timing import time_calls
 from accelc.training.exports import PATCHES, StepExport
 from accelc.training.frameworks.base import Lesson, Reference
 from accelc.training.frameworks.onnx_file import OnnxTraining

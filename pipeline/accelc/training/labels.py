@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from accelc.graph.editing import attribute, operand, static_shape
-from accelc.runtime.training.record import Classes
+from accelc.graph.edits import attribute, operand, static_shape
+from accelc.runtime.training.recipe import Classes
 
 _LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 _KEEP_VALUES = ("Cast", "Flatten", "Identity", "Pad", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")

@@ -5,9 +5,8 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from accelc.runtime.tensors import Array
-from accelc.runtime.training.recipe import IGNORED_LABEL, LABELS
-from accelc.runtime.training.record import Training
-from accelc.runtime.training.stepping import rows_in
+from accelc.runtime.training.recipe import IGNORED_LABEL, LABELS, Training
+from accelc.runtime.training.step import rows_in
 from accelc.runtime.training.trainer import Trainer
 from accelc.training.data import Data
 

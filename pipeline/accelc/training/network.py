@@ -8,11 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from accelc.graph.canonical import make_canonical
-from accelc.graph.editing import nodes_of, set_constant
-from accelc.runtime.errors import InputError
-from accelc.runtime.faults import engine_errors
+from accelc.graph.edits import nodes_of, set_constant
+from accelc.runtime.errors import InputError, did_you_mean, engine_errors
 from accelc.runtime.tensors import Array
-from accelc.spelling import did_you_mean
 
 DETACH = "accelc::Detach"
 """An operator that gives its input, and lets no gradient through."""

@@ -3,8 +3,8 @@
 from contextlib import closing
 
 from accelc.graph.store import Graph
+from accelc.runtime.functions import Resident
 from accelc.runtime.runner import Plan, runner_class
-from accelc.runtime.training.resident import Resident
 
 
 def on_cpu(graph: Graph) -> closing[Resident]:

@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass, fields
 from typing import cast, get_args
 
-from accelc.runtime.errors import InputError
+from accelc.runtime.errors import InputError, did_you_mean
 from accelc.runtime.training.recipe import Loss, Optimizer, Recipe
-from accelc.spelling import did_you_mean
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from accelc.runtime.compare import DEFAULT_TOLERANCE
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import Array, Arrays, Sample
 from accelc.runtime.training.check import CHANGE, GRADIENT, LR, SCALE, THE_LOSS, Observations, Steps
-from accelc.runtime.training.recipe import LABELS, Recipe
-from accelc.runtime.training.record import Criterion
+from accelc.runtime.training.recipe import LABELS, Criterion, Recipe
 from accelc.training.frameworks.base import Reference
 
 _NUDGE = 4e-6

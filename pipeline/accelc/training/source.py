@@ -5,16 +5,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from accelc import progress
-from accelc.measure.timing import Timer
 from accelc.runtime.errors import InputError
 from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.tensors import Arrays
 from accelc.runtime.training.check import batch_of
-from accelc.sources.base import SourceOptions
 from accelc.sources.examples import portable
-from accelc.sources.loading import LiveOrigin
-from accelc.sources.locating import locate
+from accelc.sources.options import SourceOptions
+from accelc.sources.origins import LiveOrigin, locate
+from accelc.support import progress
+from accelc.support.timing import Timer
 from accelc.training.exports import StepExport
 from accelc.training.host import TrainingHost
 from accelc.training.options import TrainingOptions

@@ -6,8 +6,7 @@ import onnx_ir as ir
 
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import TensorSpec
-from accelc.runtime.training.recipe import LOSS, NEXT, ROWS, WEIGHT, Recipe
-from accelc.runtime.training.record import Criterion
+from accelc.runtime.training.recipe import LOSS, NEXT, ROWS, WEIGHT, Criterion, Recipe
 from accelc.training import optimizers
 from accelc.training.backward import gradients
 from accelc.training.criteria import choose_criterion, loss_of

@@ -5,11 +5,10 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from accelc.files import atomic_write
 from accelc.runtime.errors import InputError, UnavailableError
-from accelc.runtime.samples import write_arrays
+from accelc.runtime.files import atomic_write, write_arrays
 from accelc.runtime.tensors import Arrays
-from accelc.runtime.training.record import Training
+from accelc.runtime.training.recipe import Training
 
 
 def weights_writer(path: Path, training: Training) -> Callable[[Arrays], None]:

@@ -7,8 +7,9 @@ import time
 
 from filelock import FileLock
 
-from accelc.files import File, Files, atomic_write, copy_files
-from accelc.folders import cache_folder
+from accelc.runtime.files import atomic_write
+from accelc.support.cache import cache_folder
+from accelc.support.files import File, Files, copy_files
 
 _INDEX = "index.json"
 _ENTRIES_KEPT = 8

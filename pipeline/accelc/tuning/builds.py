@@ -10,10 +10,10 @@ from pathlib import Path
 
 from accelc import __version__
 from accelc.engines.base import WHOLE, Candidate, Compiler, KernelRecord, Share
-from accelc.files import File, short_hash
 from accelc.graph.rewrites import rewrite
 from accelc.graph.store import Graph
 from accelc.runtime.runner import Plan
+from accelc.support.files import File, short_hash
 from accelc.tuning import build_cache
 from accelc.tuning.lanes import Lane
 from accelc.tuning.logs import Logs

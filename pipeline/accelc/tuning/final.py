@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from accelc import progress
 from accelc.engines.base import Candidate
 from accelc.measure import outcomes
 from accelc.measure.statistics import speedup
-from accelc.measure.timing import Race, Timer
+from accelc.measure.timing import Race
 from accelc.precision.reduction import PRECISIONS
 from accelc.runtime.errors import AccelcError, AccelcWarning
 from accelc.runtime.manifest import Outcome, Ratio
+from accelc.support import progress
+from accelc.support.timing import Timer
 from accelc.tuning.builds import Build
 from accelc.tuning.lanes import Lane
 from accelc.tuning.search import Result

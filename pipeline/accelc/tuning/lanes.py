@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from accelc.engines.base import Candidate, Space
 from accelc.precision.reduction import gains_from
-from accelc.sources.base import Export
+from accelc.sources.export import Export
 from accelc.targets.base import Backend, Survey
 from accelc.tuning.logs import TrialKey
 from accelc.tuning.steps import space_for

@@ -1,18 +1,27 @@
 """What earlier searches found, in the user's logs and in those that ship with accelc."""
 
+import codecs
+import json
+import os
 import re
 import threading
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
+
+from filelock import FileLock
 
 from accelc.engines.base import Candidate, KernelRecord
-from accelc.files import short_hash
 from accelc.runtime.devices import Device
+from accelc.runtime.errors import AccelcWarning
+from accelc.runtime.records import from_json, to_json
 from accelc.runtime.tensors import Shape
-from accelc.tuning import journal
-from accelc.tuning.journal import Record
+from accelc.support.files import short_hash
 
+Record = TypeVar("Record")
+
+FORMAT_VERSION = 1
 _PACKAGED = Path(__file__).with_name("shipped")
 SHIPPED = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[3] / "tuning_logs" / "shipped"
 
@@ -70,19 +79,19 @@ class Logs:
     def add_trial(self, record: TrialRecord) -> None:
         name = _trials_file(record.key)
         self._records(self._trials, name, TrialRecord).append(record)
-        journal.append(self._folder / name, record)
+        append_record(self._folder / name, record)
 
     def kernels(self, kind: str) -> list[KernelRecord]:
         return list(self._records(self._kernels, _kernels_file(kind), KernelRecord))
 
     def add_kernel(self, kind: str, record: KernelRecord) -> None:
         self._records(self._kernels, _kernels_file(kind), KernelRecord).append(record)
-        journal.append(self._folder / _kernels_file(kind), record)
+        append_record(self._folder / _kernels_file(kind), record)
 
     def _records(self, loaded: dict[str, list[Record]], name: str, kind: type[Record]) -> list[Record]:
         with self._reading:
             if name not in loaded:
-                loaded[name] = [record for folder in self._read_from for record in journal.read(folder / name, kind)]
+                loaded[name] = [record for folder in self._read_from for record in read_records(folder / name, kind)]
             return loaded[name]
 
 
@@ -97,3 +106,38 @@ def _trials_file(key: TrialKey) -> str:
 
 def _kernels_file(kind: str) -> str:
     return f"kernels/{re.sub(r'[^A-Za-z0-9.]+', '-', kind)[:60]}-{short_hash(kind)[:6]}.jsonl"
+
+
+def append_record(path: Path, record: object) -> None:
+    """Returns once the record is on disk."""
+    line = json.dumps({"format_version": FORMAT_VERSION, **to_json(record)}, allow_nan=False).encode() + b"\n"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(".lock")), path.open("a+b") as stream:
+        if stream.seek(0, os.SEEK_END):
+            stream.seek(-1, os.SEEK_END)
+            if stream.read(1) != b"\n":  # a crash tore the last line, which must not take this one with it
+                line = b"\n" + line
+        stream.write(line)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def read_records(path: Path, kind: type[Record]) -> list[Record]:
+    """Every record that can be read. The other lines stay in the file, and are named in a warning."""
+    if not path.exists():
+        return []
+    records, unreadable = [], []
+    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
+        if not (line := line.removeprefix(codecs.BOM_UTF8).strip()):
+            continue
+        try:
+            data = json.loads(line)
+            if not isinstance(data, dict) or data.get("format_version") != FORMAT_VERSION:
+                raise ValueError("it is not of a format version that this accelc reads")
+            records.append(from_json(kind, data))
+        except ValueError as error:
+            unreadable.append(f"line {number} ({error})")
+    if unreadable:
+        more = f" and {len(unreadable) - 1} more" if len(unreadable) > 1 else ""
+        warnings.warn(f"Skipped {unreadable[0]}{more} in {path}.", AccelcWarning, stacklevel=2)
+    return records

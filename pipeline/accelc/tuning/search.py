@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from accelc import progress
 from accelc.engines.base import WHOLE, Candidate, Share
 from accelc.measure.arena import WrongResultError
 from accelc.measure.statistics import percentile_ms, speedup
 from accelc.measure.timing import Race
 from accelc.runtime.errors import AccelcError
+from accelc.support import progress
 from accelc.tuning.lanes import Lane
 from accelc.tuning.logs import Logs, TrialRecord
 from accelc.tuning.options import TuningOptions

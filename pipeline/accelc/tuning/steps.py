@@ -8,7 +8,7 @@ from accelc.graph.store import Graph
 from accelc.measure.arena import Arena
 from accelc.precision.reduction import Reduction
 from accelc.runtime.compare import Verdict
-from accelc.sources.base import Export
+from accelc.sources.export import Export
 from accelc.training.exports import StepExport
 from accelc.workers.runner import RemoteRunner
 from accelc.workers.steps import RemoteStep

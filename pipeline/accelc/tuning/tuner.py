@@ -7,24 +7,23 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from accelc import progress
-from accelc.artifact.variants import NewVariant, new_variant, with_reduction
 from accelc.engines.base import Candidate, Share
 from accelc.measure.arena import Arena, Entry
-from accelc.measure.machine import this_machine
-from accelc.measure.resources import busy_processors
 from accelc.precision.reduction import gains_from
 from accelc.runtime.devices import Device, cpu_device
 from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError, EngineError
 from accelc.runtime.manifest import Measurements, Outcome
 from accelc.runtime.runner import Plan
-from accelc.runtime.training.record import EVALUATION
-from accelc.sources.base import Export
+from accelc.runtime.training.recipe import EVALUATION
+from accelc.sources.export import Export
+from accelc.support import progress
+from accelc.support.machine import this_machine
+from accelc.support.timing import is_busy
 from accelc.targets.base import Survey
 from accelc.targets.prepare import expected_cpu_nodes
 from accelc.training.exports import StepExport
 from accelc.tuning.builds import Build, Builder
-from accelc.tuning.diagnosis import where_wrong
+from accelc.tuning.divergence import where_wrong
 from accelc.tuning.final import Final, Framework
 from accelc.tuning.lanes import engine_name, in_precision, lanes_of
 from accelc.tuning.logs import Logs
@@ -33,6 +32,7 @@ from accelc.tuning.search import Result, Search
 from accelc.tuning.shared_search import Claims, SharedSearch
 from accelc.tuning.steps import arena_for, other_graphs
 from accelc.tuning.trials import Trials
+from accelc.tuning.variants import NewVariant, new_variant, with_reduction
 from accelc.workers.interpreter import THIS_PYTHON
 
 _LONG_SEARCH_SECONDS = 20
@@ -83,7 +83,7 @@ class Tuner:
         search.run()
         machine = survey.backends[0].interpreter.machine
         is_here = machine == this_machine()
-        if is_here and search.seconds > _LONG_SEARCH_SECONDS and busy_processors():
+        if is_here and search.seconds > _LONG_SEARCH_SECONDS and is_busy():
             message = "Other programs are using the processor, so the search may have dropped the fastest candidate."
             warnings.warn(f"{message} To search again on a quiet machine, pass --fresh.", AccelcWarning, stacklevel=2)
         final = Final(trials, search.anchor, lanes[0].space.default, self._framework if is_here else None)

@@ -17,4 +17,4 @@ def search(
 
 def build(compiler: Compiler, graph: str, candidate: Candidate, known: Sequence[KernelRecord]) -> dict[str, str]:
     folder = Path(tempfile.mkdtemp(dir=scratch_folder()))
-    return names_in_scratch(compiler.build(scratch_folder() / graph, candidate, known, folder))
+    return names_in_scratch(compiler.build(scratch_folder() / graph, candidate, known, folder).files)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar, TypeVarTuple, cast
 
-from accelc.files import File, Files
+from accelc.support.files import File, Files
 from accelc.workers.protocol import Handle, Request
 
 Kept = TypeVar("Kept")

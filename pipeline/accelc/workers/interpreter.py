@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from accelc.measure.machine import Machine, this_machine
+from accelc.support.machine import Machine, this_machine
 from accelc.workers.connection import Connection
 
 _WITH_OUR_PATH = (
@@ -58,11 +58,8 @@ THIS_PYTHON = Interpreter()
 @cache
 def _worker_code() -> bytes:
     package = Path(__file__).parents[1]
-    sources = [*package.glob("*.py")]
-    for name in ("runtime", "workers", "measure", "engines", "training"):
-        sources += (package / name).rglob("*.py")
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", strict_timestamps=False) as archive:
-        for source in sorted(sources):
+        for source in sorted(package.rglob("*.py")):
             archive.write(source, source.relative_to(package.parent).as_posix())
     return content.getvalue()

@@ -10,10 +10,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from accelc.measure.timing import time_calls
-from accelc.runtime.faults import engine_errors
+from accelc.runtime.errors import engine_errors
 from accelc.runtime.runner import Plan, runner_class
 from accelc.runtime.tensors import Arrays
+from accelc.support.timing import time_calls
 from accelc.workers.server import scratch_folder
 
 _WARM_UPS = 2

@@ -8,12 +8,12 @@ from pathlib import Path
 from time import perf_counter
 from typing import Self
 
-from accelc.files import File, Files
-from accelc.measure.timing import time_calls
 from accelc.runtime.compare import Verdict, check
 from accelc.runtime.devices import Device
 from accelc.runtime.runner import Plan, runner_class
 from accelc.runtime.tensors import Array, Arrays, Sample
+from accelc.support.files import File, Files
+from accelc.support.timing import time_calls
 from accelc.workers.interpreter import THIS_PYTHON, Interpreter
 from accelc.workers.server import scratch_folder
 from accelc.workers.worker import DEFAULT_TIMEOUT

@@ -12,8 +12,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import IO, Any
 
-from accelc.runtime.errors import AccelcError, AccelcWarning, EngineError
-from accelc.runtime.faults import is_disk_full, message_of
+from accelc.runtime.errors import AccelcError, AccelcWarning, EngineError, is_disk_full, message_of
 from accelc.workers import lifeline
 from accelc.workers.protocol import GREETING, Handle, Reply, Request, receive, send
 

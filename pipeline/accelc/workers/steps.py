@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import cast
 
-from accelc.files import File, Files
-from accelc.measure.timing import time_calls
 from accelc.runtime.compare import Verdict
+from accelc.runtime.functions import Resident, Traffic
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Array, Arrays, Sample
 from accelc.runtime.training.check import TIMING_LR, batch_of, check_training
 from accelc.runtime.training.checkpoints import read_weights
-from accelc.runtime.training.record import Training
-from accelc.runtime.training.resident import Resident, Traffic
-from accelc.runtime.training.stepping import Stepper
+from accelc.runtime.training.recipe import Training
+from accelc.runtime.training.step import Stepper
+from accelc.support.files import File, Files
+from accelc.support.timing import time_calls
 from accelc.workers.interpreter import THIS_PYTHON, Interpreter
 from accelc.workers.runner import Loaded, RemoteRunner
 from accelc.workers.server import scratch_folder

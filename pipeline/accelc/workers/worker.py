@@ -15,8 +15,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, cast
 
-from accelc.files import File, Files, atomic_write
 from accelc.runtime.errors import AccelcWarning, EngineError, UnavailableError
+from accelc.runtime.files import atomic_write
+from accelc.support.files import File, Files
 from accelc.workers import protocol, server
 from accelc.workers.connection import CHUNK_BYTES, Connection, Remote
 from accelc.workers.interpreter import THIS_PYTHON, Interpreter

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.editing import attribute, optional_operand
+from accelc.graph.edits import attribute, optional_operand
 
 from .kernels.base import Access
 from .kernels.epilogue import CONSTANT, LOAD, Epilogue, Operation

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from accelc.graph.editing import attribute
+from accelc.graph.edits import attribute
 from accelc.runtime.errors import EngineError
 from accelc.runtime.tensors import Array
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.editing import (
+from accelc.graph.edits import (
     OPTIONAL_ROUNDING,
     attribute,
     constant,

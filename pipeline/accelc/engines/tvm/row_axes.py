@@ -4,7 +4,7 @@ from math import prod
 
 import onnx_ir as ir
 
-from accelc.graph.editing import attribute, bypass, constant, nodes_of, operand, sizes_of
+from accelc.graph.edits import attribute, bypass, constant, nodes_of, operand, sizes_of
 
 from .quantised import CONVERSIONS, grid_of
 

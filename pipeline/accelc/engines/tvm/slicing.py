@@ -5,7 +5,7 @@ from math import prod
 
 import onnx_ir as ir
 
-from accelc.graph.editing import attribute, constant, operand, sizes_of
+from accelc.graph.edits import attribute, constant, operand, sizes_of
 
 from .fusion import ELEMENTWISE
 from .kernels.base import divisors

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.editing import (
+from accelc.graph.edits import (
     attribute,
     constant,
     is_used_once,

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.editing import (
+from accelc.graph.edits import (
     attribute,
     become,
     constant,

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..devices import Device, cpu_device
-from ..errors import EngineError, UnavailableError
-from ..faults import engine_error, engine_errors
+from ..errors import EngineError, UnavailableError, engine_error, engine_errors
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
 from .arguments import checked_settings, native_path, require_32_bits

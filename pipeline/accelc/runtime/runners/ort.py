@@ -12,13 +12,11 @@ import numpy as np
 import onnxruntime as ort
 
 from ..devices import Device
-from ..errors import AccelcError, EngineError
-from ..faults import engine_errors
+from ..errors import AccelcError, EngineError, engine_errors
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
 from .arguments import native_path
-from .ort_binding import Binding
-from .ort_capture import CapturedGraph
+from .ort_buffers import Binding, CapturedGraph
 from .providers import placement, provider_class
 
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from importlib import metadata
 
-from ..faults import engine_errors
+from ..errors import engine_errors
 
 _BUILDS = (
     *("onnxruntime", "onnxruntime-directml", "onnxruntime-windowsml", "onnxruntime-gpu", "onnxruntime-rocm"),

@@ -16,8 +16,7 @@ import tinygrad
 from tinygrad import Context, Tensor, TinyJit
 
 from ..devices import Device, package_version
-from ..errors import EngineError, UnavailableError
-from ..faults import engine_errors, message_of
+from ..errors import EngineError, UnavailableError, engine_errors, message_of
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
 from . import gpu_drivers

@@ -11,11 +11,10 @@ from dataclasses import replace
 import numpy as np
 
 from ..compare import Verdict, check
+from ..functions import Stateful
 from ..tensors import Array, Arrays, Sample
-from .recipe import SQUARES, WEIGHT
-from .record import Training
-from .resident import Stateful
-from .stepping import Stepper, filled, only
+from .recipe import SQUARES, WEIGHT, Training
+from .step import Stepper, filled, only
 
 LR = "step/lr"
 SCALE = "scale/"

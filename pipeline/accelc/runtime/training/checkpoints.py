@@ -10,11 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..atomic import atomic_write
-from ..errors import InputError
-from ..faults import file_errors, message_of
+from ..errors import InputError, file_errors, message_of
+from ..files import atomic_write, write_arrays
 from ..records import from_json, to_json
-from ..samples import write_arrays
 from ..tensors import Array, Arrays, TensorSpec
 
 _HEADER = "checkpoint"

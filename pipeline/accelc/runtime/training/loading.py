@@ -8,19 +8,18 @@ from pathlib import Path
 from typing import cast
 
 from ..compare import Verdict
-from ..errors import InputError
-from ..faults import file_errors
+from ..errors import InputError, file_errors
+from ..files import read_samples
+from ..functions import Stateful
 from ..loading import Host, Hosts, Opener, in_this_process, matching, open_best
 from ..manifest import Variant, read_manifest, verify_files
 from ..runner import Plan
-from ..samples import read_samples
 from ..session import Running
 from ..tensors import Array, Sample
 from .check import check_evaluation, check_training
 from .checkpoints import read_weights
-from .record import StoredTraining
-from .resident import Stateful
-from .stepping import Stepper
+from .recipe import StoredTraining
+from .step import Stepper
 from .trainer import Trainer
 
 

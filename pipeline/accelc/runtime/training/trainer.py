@@ -10,14 +10,12 @@ import numpy as np
 import numpy.typing as npt
 
 from ..errors import CheckError, InputError
+from ..functions import Stateful, Traffic
 from ..session import OpenVariant
 from ..tensors import Array, Arrays, TensorSpec, format_shape
-from .batches import checked_batch
 from .checkpoints import Checkpoint, read_checkpoint, write_checkpoint
-from .recipe import LABELS, LOSS, WEIGHT
-from .record import Training
-from .resident import Stateful, Traffic
-from .stepping import Stepper, filled, only, rows_in
+from .recipe import LABELS, LOSS, WEIGHT, Training
+from .step import Stepper, checked_batch, filled, only, rows_in
 
 PathLike = str | os.PathLike[str]
 

@@ -8,15 +8,14 @@ import numpy as np
 import torch
 
 from accelc.runtime.errors import AccelcWarning, InputError
-from accelc.sources.base import SourceOptions
 from accelc.sources.examples import Call, example_from_options, map_tensors, to_numpy
-from accelc.sources.generating import plain_inputs
 from accelc.sources.layouts import Layout
+from accelc.sources.options import SourceOptions
 from accelc.sources.pytorch.model import TorchModel, forward_of
 from accelc.sources.pytorch.programs import adapt_program
 from accelc.sources.pytorch.seeding import enliven
 from accelc.sources.pytorch.weights import load_weights
-from accelc.sources.sampling import run_sample
+from accelc.sources.samples import plain_inputs, run_sample
 
 _NARROW = (torch.float16, torch.bfloat16)
 

@@ -35,7 +35,7 @@ def classes(module: torch.nn.Module) -> tuple[str, ...]:
 
 
 def preprocessing(module: torch.nn.Module) -> dict[str, Any]:
-    """In the terms of `accelc.sources.images`."""
+    """In the terms of `accelc.data.images`."""
     config = getattr(module, "pretrained_cfg", None) or {}
     if "mean" in config:
         return {

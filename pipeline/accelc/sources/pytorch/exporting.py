@@ -16,9 +16,8 @@ import onnx_ir as ir
 import torch
 
 from accelc.graph.canonical import OPSET, name_ends
-from accelc.graph.editing import MODULE
-from accelc.runtime.errors import InputError
-from accelc.runtime.faults import message_of
+from accelc.graph.edits import MODULE
+from accelc.runtime.errors import InputError, message_of
 from accelc.runtime.tensors import Arrays
 from accelc.sources.framework import Conversion
 from accelc.sources.layouts import Layout

@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 
 from accelc.runtime.errors import InputError
-from accelc.sources.base import SourceOptions
+from accelc.sources.file_kinds import Kind, weights_only
 from accelc.sources.framework import model_errors
+from accelc.sources.options import SourceOptions
 from accelc.sources.pytorch.adapting import adapt_pytorch
 from accelc.sources.pytorch.model import TorchModel
 from accelc.sources.pytorch.weights import read_pickle
-from accelc.sources.sniffing import Kind, weights_only
 
 _CODE = re.compile("/aotinductor/|/custom_obj_|/opaque_obj_")
 

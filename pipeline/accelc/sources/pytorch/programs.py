@@ -8,10 +8,10 @@ import torch
 
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import AxisRange
-from accelc.sources.base import SourceOptions
 from accelc.sources.examples import Call, example_from_options
 from accelc.sources.layouts import Input
 from accelc.sources.open_axes import declared_inputs
+from accelc.sources.options import SourceOptions
 from accelc.sources.pytorch.model import TorchModel
 from accelc.sources.pytorch.weights import load_weights
 

@@ -7,10 +7,9 @@ from functools import partial
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from accelc.sources.generating import varied_inputs
 from accelc.sources.layouts import Layout
 from accelc.sources.pytorch.model import TorchModel
-from accelc.sources.sampling import run_sample
+from accelc.sources.samples import run_sample, varied_inputs
 
 
 def enliven(model: TorchModel) -> None:

@@ -11,11 +11,12 @@ import safetensors.torch
 import torch
 from torch.nn.parameter import is_lazy
 
+from accelc.data.files import refuse_placeholder
 from accelc.runtime.errors import InputError
+from accelc.sources.file_kinds import is_safetensors
 from accelc.sources.framework import model_errors
-from accelc.sources.limits import require_room_for_file
 from accelc.sources.mismatches import misfit_error, mismatches
-from accelc.sources.sniffing import is_safetensors, refuse_placeholder
+from accelc.support.memory import require_room_for_file
 
 State = Mapping[str, torch.Tensor]
 

@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from accelc.runtime.errors import InputError
-from accelc.sources.base import SourceOptions
 from accelc.sources.examples import Call, example_from_options, map_tensors, named_outputs, named_tensors, to_numpy
 from accelc.sources.framework import model_errors
 from accelc.sources.layouts import BATCH, Input, inputs_like
 from accelc.sources.open_axes import declared_inputs, with_examples
+from accelc.sources.options import SourceOptions
 from accelc.sources.tensorflow.keras_model import KerasModel
 from accelc.sources.tensorflow.model import TensorFlowModel
 from accelc.sources.tensorflow.weights import load_keras_weights

@@ -15,7 +15,7 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 from tf2onnx import tf_loader, tfonnx
 
 from accelc.graph.canonical import name_ends
-from accelc.graph.editing import MODULE
+from accelc.graph.edits import MODULE
 from accelc.runtime.tensors import Array
 from accelc.sources.framework import Conversion, model_errors
 from accelc.sources.layouts import Layout

@@ -7,16 +7,15 @@ import h5py
 import keras
 import tensorflow as tf
 
-from accelc.files import File
-from accelc.runtime.errors import InputError
-from accelc.sources.base import SourceOptions
+from accelc.runtime.errors import InputError, did_you_mean
+from accelc.sources.file_kinds import Kind, weights_only
 from accelc.sources.framework import model_errors
-from accelc.sources.sniffing import Kind, weights_only
+from accelc.sources.options import SourceOptions
 from accelc.sources.tensorflow.adapting import adapt_function, adapt_tensorflow
 from accelc.sources.tensorflow.keras2 import UntrustedCodeError, is_from_keras2, load_keras2
 from accelc.sources.tensorflow.model import TensorFlowModel
 from accelc.sources.tensorflow.weights import named_for_keras
-from accelc.spelling import did_you_mean
+from accelc.support.files import File
 
 
 def load_tensorflow_file(

@@ -11,8 +11,8 @@ import tensorflow as tf
 from accelc.runtime.tensors import Array, Arrays
 from accelc.sources.code_hash import CodeHash
 from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run, model_errors
-from accelc.sources.generating import plain_inputs
 from accelc.sources.layouts import Input, Layout
+from accelc.sources.samples import plain_inputs
 from accelc.sources.tensorflow.converting import convert_function, frozen
 
 Outputs = Callable[[Mapping[str, Any]], dict[str, Any]]

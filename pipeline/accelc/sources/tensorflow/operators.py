@@ -11,7 +11,7 @@ import onnx_ir as ir
 import tensorflow as tf
 
 from accelc.graph.canonical import OPSET
-from accelc.graph.editing import (
+from accelc.graph.edits import (
     MODULE,
     attribute,
     become,
@@ -22,7 +22,7 @@ from accelc.graph.editing import (
     operand,
     set_attribute,
 )
-from accelc.graph.raise_opset import raise_opset
+from accelc.graph.opsets import raise_opset
 from accelc.runtime.errors import InputError
 
 _NEWER = "accelc.newer"

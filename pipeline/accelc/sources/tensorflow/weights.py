@@ -10,9 +10,10 @@ from typing import Any
 import h5py
 import safetensors.numpy
 
+from accelc.data.files import refuse_placeholder
+from accelc.sources.file_kinds import is_safetensors
 from accelc.sources.framework import model_errors
 from accelc.sources.mismatches import misfit_error, mismatches
-from accelc.sources.sniffing import is_safetensors, refuse_placeholder
 from accelc.sources.tensorflow.keras_model import variables_of
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from accelc.runtime.errors import InputError
 from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.tensors import TensorSpec
-from accelc.runtime.training.record import Training
+from accelc.runtime.training.recipe import Training
 from accelc.training.data.arrays import FORMATS, ArrayData, holds_arrays
 from accelc.training.data.base import Data
 from accelc.training.data.images import ImageData

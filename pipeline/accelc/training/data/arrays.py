@@ -10,14 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from accelc.runtime.errors import InputError
-from accelc.runtime.faults import message_of
+from accelc.data.files import refuse_placeholder
+from accelc.runtime.errors import InputError, message_of
 from accelc.runtime.tensors import Array, TensorSpec, format_shape
-from accelc.runtime.training.batches import out_of_range
-from accelc.runtime.training.recipe import LABELS
-from accelc.runtime.training.record import Training
-from accelc.sources.limits import require_memory
-from accelc.sources.sniffing import refuse_placeholder
+from accelc.runtime.training.recipe import LABELS, Training
+from accelc.runtime.training.step import out_of_range
+from accelc.support.memory import require_memory
 from accelc.training.data.base import Data
 
 FORMATS = "Give an .npz file, a folder with an .npy file for each input, or a folder of images for each class."

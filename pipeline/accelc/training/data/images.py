@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from accelc.data.images import read_images
+from accelc.data.samples import image_files
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import Array, TensorSpec
-from accelc.runtime.training.recipe import LABELS
-from accelc.runtime.training.record import Training
-from accelc.sources.data import image_files
-from accelc.sources.images import read_images
+from accelc.runtime.training.recipe import LABELS, Training
 from accelc.training.data.arrays import FORMATS
 from accelc.training.data.base import Data
 

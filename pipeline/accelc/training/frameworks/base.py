@@ -8,8 +8,7 @@ from typing import Protocol
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.check import Observations, Steps
-from accelc.runtime.training.recipe import seed_of
-from accelc.runtime.training.record import Training
+from accelc.runtime.training.recipe import Training, seed_of
 from accelc.training.noise import uniform
 
 

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from accelc.graph.editing import attribute, nodes_of
+from accelc.graph.edits import attribute, nodes_of
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.check import TIMING_LR, WATCHED_STEP, Observations, Steps, observe

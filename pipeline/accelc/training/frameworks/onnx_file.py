@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.editing import attribute, nodes_of, operand
+from accelc.graph.edits import attribute, nodes_of, operand
 from accelc.graph.store import save_graph
 from accelc.runtime.errors import AccelcWarning, CheckError
+from accelc.runtime.functions import Resident
 from accelc.runtime.runner import Plan, runner_class
 from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.check import TIMING_LR, Observations, Steps, follow, probe_gradients
 from accelc.runtime.training.recipe import LOSS, ROWS, SEED, WEIGHT, seed_of
-from accelc.runtime.training.resident import Resident
-from accelc.runtime.training.stepping import Stepper, filled, only
+from accelc.runtime.training.step import Stepper, filled, only
 from accelc.sources.layouts import Layout
-from accelc.sources.onnx_file import OnnxFile
+from accelc.sources.onnx.model import OnnxFile
 from accelc.training.frameworks.base import Lesson
 from accelc.training.network import Network, as_for_training
 from accelc.training.on_cpu import on_cpu

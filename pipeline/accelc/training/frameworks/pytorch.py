@@ -14,12 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.runtime.tensors import Arrays
-from accelc.runtime.training.stepping import rows_in
+from accelc.runtime.training.step import rows_in
 from accelc.sources.framework import model_errors
-from accelc.sources.generating import plain_inputs
 from accelc.sources.layouts import BATCH, Layout
 from accelc.sources.pytorch.exporting import export_module
 from accelc.sources.pytorch.model import TorchModel
+from accelc.sources.samples import plain_inputs
 from accelc.training.frameworks.base import Lesson
 from accelc.training.frameworks.torch_steps import TorchReference
 from accelc.training.frameworks.traced import Traced

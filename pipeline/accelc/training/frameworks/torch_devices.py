@@ -11,15 +11,13 @@ from typing import Any
 import torch
 from torch.jit._fuser import optimized_execution
 
-from accelc.measure.timing import time_calls
 from accelc.runtime.compare import check
 from accelc.runtime.devices import package_version
-from accelc.runtime.errors import CheckError, UnavailableError
-from accelc.runtime.faults import engine_errors
+from accelc.runtime.errors import CheckError, UnavailableError, engine_errors
 from accelc.runtime.tensors import Array, Arrays, Sample
 from accelc.runtime.training.check import THE_LOSS, batch_of
-from accelc.runtime.training.recipe import SEED
-from accelc.runtime.training.record import Training
+from accelc.runtime.training.recipe import SEED, Training
+from accelc.support.timing import time_calls
 from accelc.training.frameworks.base import Lesson
 from accelc.training.frameworks.torch_steps import TorchReference
 from accelc.training.frameworks.traced import Traced

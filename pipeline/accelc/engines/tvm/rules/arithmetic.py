@@ -10,7 +10,7 @@ from accelc.engines.tvm.kernels.product import Product
 from accelc.engines.tvm.kernels.tiles import Axes, Factor
 from accelc.engines.tvm.planner import Planner, Rule, is_float, require, shape_of
 from accelc.engines.tvm.views import View
-from accelc.graph.editing import attribute, optional_operand
+from accelc.graph.edits import attribute, optional_operand
 
 _FEW = 64
 

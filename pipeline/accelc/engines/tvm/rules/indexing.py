@@ -13,7 +13,7 @@ from accelc.engines.tvm.kernels.epilogue import Epilogue
 from accelc.engines.tvm.network import IndexCheck
 from accelc.engines.tvm.planner import Planner, Rule, is_float, require, shape_of
 from accelc.engines.tvm.views import View
-from accelc.graph.editing import attribute, optional_operand
+from accelc.graph.edits import attribute, optional_operand
 from accelc.runtime.errors import EngineError
 from accelc.runtime.tensors import Array
 

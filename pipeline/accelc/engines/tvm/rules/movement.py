@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from accelc.engines.tvm.planner import Planner, Rule, require, shape_of
 from accelc.engines.tvm.views import View
-from accelc.graph.editing import attribute, optional_operand
+from accelc.graph.edits import attribute, optional_operand
 
 
 def _constant(planner: Planner, node: ir.Node) -> None:

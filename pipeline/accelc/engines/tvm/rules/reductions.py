@@ -13,7 +13,7 @@ from accelc.engines.tvm.kernels.reductions import Normalize, Reduce, Reduction, 
 from accelc.engines.tvm.kernels.tiles import Axes
 from accelc.engines.tvm.planner import Planner, Rule, is_float, require
 from accelc.engines.tvm.views import View
-from accelc.graph.editing import attribute, optional_operand
+from accelc.graph.edits import attribute, optional_operand
 
 _KINDS: dict[str, Reduction] = {
     "GlobalAveragePool": "sum",

@@ -17,7 +17,7 @@ from tvm.relax.frontend.onnx import from_onnx
 from accelc.engines.tvm.kernels.imported import Imported
 from accelc.engines.tvm.planner import Planner, shape_of
 from accelc.engines.tvm.views import View
-from accelc.graph.editing import attribute
+from accelc.graph.edits import attribute
 from accelc.runtime.errors import EngineError
 
 from .indexing import safe_indices

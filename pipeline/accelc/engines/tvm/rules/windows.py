@@ -14,7 +14,7 @@ from accelc.engines.tvm.kernels.convolution import Convolution
 from accelc.engines.tvm.kernels.window import Pair, Window
 from accelc.engines.tvm.planner import Planner, Rule, is_float, require, shape_of
 from accelc.engines.tvm.views import Dims, View
-from accelc.graph.editing import attribute, optional_operand
+from accelc.graph.edits import attribute, optional_operand
 
 _FEW_CHANNELS = 16
 """A convolution gathers fewer than these from any layout, while it pads them."""

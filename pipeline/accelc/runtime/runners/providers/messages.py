@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ...faults import message_of
+from ...errors import message_of
 
 # Places in ONNX Runtime's own source and memory, which bury the few words that matter.
 _CLUTTER = re.compile(

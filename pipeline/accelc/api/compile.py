@@ -1,0 +1,224 @@
+"""`accelc.compile` and `accelc.tune`."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from accelc.api.load import Artifact
+from accelc.artifact.commit import earlier_manifest
+from accelc.artifact.exports import read_export
+from accelc.artifact.pack import editing
+from accelc.artifact.write import write_artifact
+from accelc.measure.arena import is_loaded_alone
+from accelc.precision.request import PrecisionRequest
+from accelc.runtime.errors import AccelcError, InputError, file_errors
+from accelc.runtime.manifest import ModelInfo, read_manifest
+from accelc.sources.export import Export, Source
+from accelc.sources.options import SourceOptions
+from accelc.support import progress
+from accelc.targets.base import Survey
+from accelc.training.options import TrainingOptions
+from accelc.tuning.final import Framework
+from accelc.tuning.logs import Logs
+from accelc.tuning.options import DEFAULT_LOGS, TuningOptions, tuning_options
+from accelc.tuning.selection import select_for_artifact, select_targets
+from accelc.tuning.sites import Site, open_site
+from accelc.tuning.tuner import Tuner
+from accelc.tuning.variants import NewVariant
+
+PathLike = str | os.PathLike[str]
+
+
+def compile(
+    model: object,
+    example_inputs: object = None,
+    *,
+    target: str | Sequence[str] | None = None,
+    out: PathLike | None = None,
+    engine: str | None = None,
+    provider: str | None = None,
+    require_device: bool = False,
+    budget: str | float = "60s",
+    trial_timeout: str | float = "10m",
+    logs: PathLike = DEFAULT_LOGS,
+    fresh: bool = False,
+    weights: PathLike | None = None,
+    random_weights: bool = False,
+    trust: bool = False,
+    shape: str | Sequence[str] = (),
+    batch: int | str | Sequence[int] | None = None,
+    dynamic: str | Sequence[str] = (),
+    inputs: PathLike | None = None,
+    precision: str = "fp32",
+    calibration: PathLike | None = None,
+    tolerance: float | None = None,
+    train: bool = False,
+    loss: str | None = None,
+    optimizer: str | None = None,
+    lr: float | None = None,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    freeze: str | Sequence[str] = (),
+    clip: float | None = None,
+    fleet: str | None = None,
+    credentials: PathLike | None = None,
+) -> Artifact:
+    """Exports a model, finds the fastest correct way to run it on each target, and writes that as an artifact.
+
+    Args:
+        model: A live PyTorch or Keras model or `tf.function`, or anything that `accelc compile` takes as MODEL.
+        example_inputs: For a live model, its arguments: one tensor, a tuple, or a dict by name.
+        target: One or several, such as "cpu" or "dml:1". By default, every target with real hardware here.
+        out: The artifact's folder, by default `artifacts/<model>` or `artifacts/<model>-train`. Other variants of the
+            same model in it are kept.
+        engine: Lets only this engine compete.
+        provider: Lets only this provider compete.
+        require_device: Fails where a target's device is absent, instead of writing a prepared variant.
+        budget: Search time for each target, in seconds or as "10m". Time already in the logs counts.
+        trial_timeout: How long one step of a trial may take before its worker is killed.
+        logs: The folder of tuning logs.
+        fresh: Ignores all logs, the shipped ones too.
+        weights: A file of weights to load into the model.
+        random_weights: Uses seeded weights, and downloads none.
+        trust: Allows pickled modules and a hub's own code to run.
+        shape: Input shapes, such as "1x3x224x224" or "x=1x3x224x224".
+        batch: Batch sizes, each of which gets a tuned variant.
+        dynamic: Axes that may vary, such as "x:0" or "x:0=1..64".
+        inputs: A file or folder of real samples to check on, in place of generated ones.
+        precision: "fp16" or "int8" adds a variant in that precision, which `load` takes if it is faster than fp32.
+            "auto" tries both, and keeps those that are.
+        calibration: A file or folder of real samples, which int8 needs. Half of them only judge the result.
+        tolerance: The largest error allowed, relative to the scale of its channel; by default 1e-4 for fp32, 0.03
+            for fp16 and 0.25 for int8. With a narrower `precision`, it is the bound for that and not for fp32.
+        train: Compiles a whole training step, for `load_trainer`. The next seven arguments are its recipe.
+        loss: "cross-entropy" (the default), "mse", "bce", or "model" for the model's own scalar output.
+        optimizer: "sgd", "adam" (the default), "adamw" or "rmsprop", with the source framework's formulas.
+        lr: The learning rate of a step that is given none; 0.001 by default, and 0.01 for SGD.
+        momentum: For Adam and AdamW, the first beta.
+        weight_decay: As the source framework's optimiser applies it.
+        freeze: Patterns such as "layer1.*", for weights that stay as they are.
+        clip: Keeps each trained weight between minus and plus this.
+        fleet: The address of a Dask scheduler, whose machines then run the trials in place of this one.
+        credentials: The folder that `accelc fleet init` made.
+
+    Raises:
+        AccelcError: With what is wrong and what to do. An earlier artifact in `out` is still whole. If only some
+            targets fail, the variants of the others are written first.
+    """
+    from accelc.sources.options import parse_batch
+    from accelc.sources.source import open_source
+    from accelc.training.source import open_training
+
+    request = PrecisionRequest.of(precision, None if calibration is None else Path(calibration), tolerance)
+    if train and request.narrower:
+        raise InputError(f"A training step is computed in fp32, and cannot take --precision {precision}.")
+    in_fp32 = None if request.narrower else tolerance  # a bound that suits int8 would let anything pass in fp32
+    options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, in_fp32)
+    training = TrainingOptions(loss, optimizer, lr, momentum, weight_decay, _several(freeze), clip)
+    if not train:
+        training.require_none()
+    open_model = partial(open_training, training=training) if train else open_source
+    source_options = SourceOptions(
+        weights=None if weights is None else Path(weights),
+        random_weights=random_weights,
+        trust=trust,
+        shapes=_several(shape),
+        batch=()
+        if batch is None
+        else parse_batch(str(batch) if isinstance(batch, int | str) else ",".join(map(str, batch))),
+        dynamic=_several(dynamic),
+        inputs=None if inputs is None else Path(inputs),
+        tolerance=options.tolerance,
+        # A short deadline is meant for trials, and should not cut off a download or an export.
+        timeout=max(options.trial_timeout, SourceOptions.timeout),
+    )
+    with file_errors(), open_site(fleet, credentials) as site:
+        if out is not None:
+            earlier_manifest(Path(out), options.logs)
+        surveys = select_targets(_several(target or ()), options, require_device, site)
+        with closing(open_model(model, example_inputs, source_options)) as source:
+            folder = Path("artifacts", source.info.name + "-train" * train) if out is None else Path(out)
+            earlier_manifest(folder, options.logs)
+            return _tune_into(folder, source.info, source.exports, surveys, site, options, source, request)
+
+
+def tune(
+    artifact: PathLike,
+    *,
+    target: str | Sequence[str] | None = None,
+    engine: str | None = None,
+    provider: str | None = None,
+    require_device: bool = False,
+    budget: str | float = "60s",
+    trial_timeout: str | float = "10m",
+    logs: PathLike = DEFAULT_LOGS,
+    fresh: bool = False,
+    tolerance: float | None = None,
+    fleet: str | None = None,
+    credentials: PathLike | None = None,
+) -> Artifact:
+    """Tunes an artifact on this machine, without its source model. The arguments are those of `compile`.
+
+    By default it tunes each of the artifact's targets whose device is here, to the tolerance it was compiled with.
+    """
+    with file_errors(), open_site(fleet, credentials) as site, editing(artifact) as folder:
+        manifest = read_manifest(folder)
+        if tolerance is None:
+            tolerance = next((old.tolerance for old in reversed(manifest.variants) if not old.reduction), None)
+        options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, tolerance)
+        if target:
+            surveys = select_targets(_several(target), options, require_device, site)
+        else:
+            surveys = select_for_artifact(manifest, options, require_device, site)
+        exports = [read_export(folder, manifest, stored) for stored in manifest.exports]
+        return replace(_tune_into(folder, manifest.model, exports, surveys, site, options), path=Path(artifact))
+
+
+def _tune_into(
+    folder: Path,
+    model: ModelInfo,
+    exports: Sequence[Export],
+    surveys: Sequence[Survey],
+    site: Site,
+    options: TuningOptions,
+    source: Source | None = None,
+    request: PrecisionRequest | None = None,
+) -> Artifact:
+    logs = Logs(options.logs, options.fresh)
+    options = replace(options, budget=options.budget / len(exports))
+    variants: list[NewVariant] = []
+    failures: list[AccelcError] = []
+    if source and source.worker and any(is_loaded_alone(export.graph.files) for export in exports):
+        progress.step(f"The model is too large to hold twice, so {model.framework} itself is not timed")
+        source.close()
+        source = None
+    with tempfile.TemporaryDirectory(prefix="accelc-") as workspace:
+        for export in exports:
+            if request:
+                export = request.applied_to(
+                    export, surveys, model.preprocessing, Path(workspace), options.trial_timeout, options.admits
+                )
+            framework = Framework(model.framework, source.timer(export.samples[0].inputs)) if source else None
+            tuner = Tuner(model.name, export, framework, Path(workspace), logs, options)
+            for survey in surveys:
+                try:
+                    made = site.variants_for(tuner, survey)
+                    variants += [new for new in made if request is None or request.keeps(new.variant)]
+                except AccelcError as error:
+                    failures.append(error)
+        if not variants:
+            raise failures[0]
+        progress.step(f"Writing {folder}")
+        artifact = write_artifact(folder, model, exports, variants, options.logs)
+    if failures:
+        lines = [*dict.fromkeys(error.message for error in failures), f"{folder} has the variants that did work."]
+        raise type(failures[0])("\n".join(lines), failures[0].hint) from failures[0]
+    return artifact
+
+
+def _several(value: str | Sequence[str]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)

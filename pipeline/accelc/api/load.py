@@ -1,0 +1,112 @@
+"""`accelc.load` and `accelc.load_trainer`: the runtime's loaders, with vendor environments to fall back on."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from accelc.artifact.archives import artifact_folder
+from accelc.runtime import loading
+from accelc.runtime.devices import Device
+from accelc.runtime.loading import Host, ThisProcess
+from accelc.runtime.manifest import Manifest, Variant
+from accelc.runtime.runner import Plan
+from accelc.runtime.session import Session
+from accelc.runtime.training import loading as training
+from accelc.runtime.training.trainer import Trainer
+from accelc.support.files import files_in
+from accelc.targets.environments import interpreters_for
+from accelc.workers.interpreter import Interpreter
+from accelc.workers.runner import RemoteRunner, find_devices
+from accelc.workers.steps import RemoteResident
+
+
+def load(path: str | os.PathLike[str], target: str | None = None, precision: str | None = None) -> Session:
+    """Loads an artifact. No framework is imported.
+
+    The model runs in this process if its engine is installed here, and otherwise in an environment that
+    `accelc setup` made. On a device, driver or engine other than the one it was tuned on, it runs with default
+    settings, is checked on the artifact's samples, and warns with an `AccelcWarning`.
+
+    Args:
+        path: A folder that `accelc.compile` made, or its zip. It holds native code: load only what you trust.
+        target: Exactly this target, such as "cpu" or "dml:1". By default the best that works here, with a warning
+            if a better one does not.
+        precision: Exactly this precision, such as "fp32".
+
+    Raises:
+        AccelcError: The artifact is damaged, has no such variant, or cannot run here.
+    """
+    target, index = _parsed(target)
+    with artifact_folder(path) as folder:
+        return loading.load(folder, target, precision and precision.lower(), device_index=index, hosts=_hosts)
+
+
+def load_trainer(path: str | os.PathLike[str], target: str | None = None, batch: int | None = None) -> Trainer:
+    """Loads an artifact that was compiled with `train=True`, as `load` does any other. No framework is imported.
+
+    Args:
+        path: The artifact's folder, or its zip.
+        target: Exactly this target. By default the best that works here.
+        batch: Which of the artifact's batch sizes, by default the largest.
+
+    Raises:
+        AccelcError: The artifact is damaged, is not for training, has no such variant, or cannot run here.
+    """
+    target, index = _parsed(target)
+    with artifact_folder(path) as folder:
+        return training.load_trainer(folder, target, batch, device_index=index, hosts=_hosts)
+
+
+@dataclass(frozen=True)
+class WorkerHost:
+    interpreter: Interpreter
+
+    def devices(self, engine: str, provider: str) -> list[Device]:
+        return find_devices(engine, provider, self.interpreter)
+
+    def open(self, folder: Path, manifest: Manifest, plan: Plan) -> RemoteRunner:
+        return RemoteRunner(plan, files_in(folder, manifest, plan.needs), self.interpreter)
+
+    def open_resident(self, folder: Path, manifest: Manifest, plan: Plan) -> RemoteResident:
+        return RemoteResident(self.open(folder, manifest, plan))
+
+
+def _parsed(target: str | None) -> tuple[str | None, int | None]:
+    if target is None:
+        return None, None
+    from accelc.targets.registry import parse_target
+
+    found, index = parse_target(target)
+    return found.name, index
+
+
+def _hosts(target: str, provider: str) -> list[Host]:
+    return [ThisProcess(), *map(WorkerHost, interpreters_for(target, provider))]
+
+
+@dataclass(frozen=True)
+class Artifact(os.PathLike[str]):
+    """What `accelc.compile` gives. It stands for its folder wherever a path is taken."""
+
+    path: Path
+    manifest: Manifest
+    new_variants: tuple[Variant, ...] = ()
+    """Those that this compilation made, without the ones that it kept."""
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"<accelc.Artifact {self.path}: {', '.join(variant.name for variant in self.variants)}>"
+
+    @property
+    def variants(self) -> tuple[Variant, ...]:
+        return self.manifest.variants
+
+    def load(self, target: str | None = None, precision: str | None = None) -> Session:
+        """The same as `accelc.load`."""
+        return load(self.path, target, precision)
+
+    def load_trainer(self, target: str | None = None, batch: int | None = None) -> Trainer:
+        """The same as `accelc.load_trainer`."""
+        return load_trainer(self.path, target, batch)

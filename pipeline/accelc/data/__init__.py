@@ -1,0 +1,1 @@
+"""Arrays and images from users' files."""

@@ -1,0 +1,99 @@
+"""The rewrites that make each GPU target's graph. All give standard operators, so the CPU can check the result."""
+
+from contextlib import suppress
+
+import onnx_ir as ir
+
+from accelc.engines.ort.kernels import KernelTable, kernel_table
+from accelc.engines.ort.retype import retype, skip_round_trips
+from accelc.graph.analysis import shape_arithmetic
+from accelc.graph.definitions import definition_of, inline
+from accelc.graph.edits import nodes_of
+from accelc.graph.fold import fold
+from accelc.graph.opsets import lower_opset
+from accelc.graph.spellings import RULES, spell_out
+from accelc.graph.tidy import tidy
+from accelc.runtime.errors import EngineError
+
+_MOST_ROUNDS = 6
+
+
+def for_dml(model: ir.Model) -> None:
+    _lower(model, "dml", opset=17)  # later opsets lose the scatters, Gelu, GridSample and ConstantOfShape
+    _shield_outputs(model.graph)
+
+
+def for_rocm(model: ir.Model) -> None:
+    _lower(model, "rocm", opset=17)
+
+
+def for_cuda(model: ir.Model) -> None:
+    _lower(model, "cuda", opset=20)
+
+
+def for_webgpu(model: ir.Model) -> None:
+    opset = 19 if any(nodes_of(model, "GridSample")) else 20  # the last with a kernel for it
+    _lower(model, "webgpu", opset, narrow=True)  # its int64 kernels keep only 32 bits as it is
+
+
+def for_tinygrad(model: ir.Model) -> None:
+    fold(model)
+    # Its own GatherND fails as soon as it indexes two axes.
+    if [node for node in nodes_of(model, "GatherND") if spell_out(node)]:
+        tidy(model)
+
+
+def _lower(model: ir.Model, provider: str, opset: int, narrow: bool = False) -> None:
+    table = kernel_table(provider)
+    if table is None:
+        raise FileNotFoundError(f"accelc was installed without its table of {provider} kernels")
+    fold(model)
+    with suppress(EngineError):  # the graph is then at the lowest opset that can express it, which is the next best
+        lower_opset(model, opset)
+    for _ in range(_MOST_ROUNDS):
+        if not _replace_lacking(model, table, narrow):
+            break
+        for node in nodes_of(model, "Cast"):
+            skip_round_trips(node)
+        tidy(model)
+
+
+def _replace_lacking(model: ir.Model, table: KernelTable, narrow: bool) -> bool:
+    opset, on_cpu_anyway = model.opset_imports[""], shape_arithmetic(model)
+    changed, definitions = False, {}
+    for node in [node for node in table.lacking(model) if node not in on_cpu_anyway]:
+        if any(value is not None and value.dtype == ir.DataType.DOUBLE for value in node.inputs):
+            continue  # no other form would have kernels either
+        has_kernel = table.types_of(node.op_type, opset) is not None
+        if retype(node, table, opset, narrow) or spell_out(node):
+            changed = True
+        elif not has_kernel and (function := definition_of(node, opset)) and _can_run(function, table, opset):
+            definitions[node] = function
+    inline(model, definitions)
+    return changed or bool(definitions)
+
+
+def _shield_outputs(graph: ir.Graph) -> None:
+    """DirectML fuses a node with the activation that follows, and loses its result even where that is an output."""
+    for index, value in enumerate(graph.outputs):
+        if value.uses() and value.producer() is not None:
+            name, value.name = value.name, f"{value.name}.inner"
+            output = ir.Value(name=name, type=value.type, shape=value.shape)
+            graph.append(ir.node("Identity", [value], outputs=[output], name=f"{name}.shield"))
+            graph.outputs[index] = output
+
+
+def _can_run(function: ir.Function, table: KernelTable, opset: int) -> bool:
+    """One operator on the CPU is better than a dozen that go back and forth."""
+    folded = ("Constant", "CastLike", "Size")
+    return all(
+        node.op_type in (*folded, *RULES) or table.types_of(node.op_type, opset) is not None for node in function
+    )
+
+
+def fuse_transformer(model: ir.Model) -> None:
+    """Fuses attention, layer norm and GELU into ONNX Runtime's own operators. No other engine can run the result."""
+    from onnxscript.rewriter.ort_fusions import optimize_for_ort  # takes seconds
+
+    optimize_for_ort(model)
+    tidy(model)  # joins the weights of each attention, which would otherwise be done at every load

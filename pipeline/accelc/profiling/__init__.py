@@ -1,1 +1,0 @@
-"""Where the time of an artifact goes, layer by layer, against the peak of its device."""

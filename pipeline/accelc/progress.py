@@ -1,9 +1,0 @@
-"""Says what long work is doing. The command line shows it; an application can listen to this logger."""
-
-import logging
-
-logger = logging.getLogger(__name__)
-
-
-def step(doing: str) -> None:
-    logger.info(doing)

@@ -1,0 +1,94 @@
+"""Tells the kind of a model file by its content, and explains one that is no model."""
+
+import json
+import zipfile
+from enum import Enum, auto
+from pathlib import Path
+
+from accelc.data.files import _AGAIN, refuse_placeholder
+from accelc.runtime.errors import InputError
+
+
+class Kind(Enum):
+    ONNX = auto()
+    EXPORTED_PROGRAM = auto()
+    TORCHSCRIPT = auto()
+    PICKLE = auto()
+    """What `torch.save` writes: weights, a checkpoint, or a whole module."""
+    WEIGHTS = auto()
+    KERAS = auto()
+    HDF5 = auto()
+    SAVED_MODEL = auto()
+    TRANSFORMERS = auto()
+
+
+_KINDS = "accelc reads ONNX, .pt2, TorchScript, .keras and .h5 files, and SavedModel and Transformers folders."
+# A serialised ONNX model starts with the tag of one of its fields: almost always the first, the IR version.
+_ONNX_TAGS = b"\x08\x12\x1a\x22\x28\x32\x3a\x42"
+
+
+def sniff(path: Path) -> tuple[Kind, Path]:
+    """Also gives the path to load, which for saved_model.pb is its folder."""
+    if path.name == "saved_model.pb":
+        path = path.parent
+    try:
+        return _folder_kind(path) if path.is_dir() else _file_kind(path), path
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def weights_only(path: Path) -> InputError:
+    return InputError(
+        f"{path} holds weights only, without the model that they belong to.",
+        f"Name the code that builds the model, and pass the file as: accelc compile file.py:name --weights {path}",
+    )
+
+
+def _folder_kind(path: Path) -> Kind:
+    if (path / "saved_model.pb").is_file() or (path / "saved_model.pbtxt").is_file():
+        return Kind.SAVED_MODEL
+    if (path / "config.json").is_file():
+        return Kind.KERAS if (path / "model.weights.h5").is_file() else Kind.TRANSFORMERS
+    models = sorted(file for pattern in ("*.onnx", "*.keras", "*.pt2", "*.h5") for file in path.glob(pattern))
+    raise InputError(f"{path} is a folder that is no model.", f"Did you mean {models[0]}?" if models else _KINDS)
+
+
+def _file_kind(path: Path) -> Kind:
+    head = refuse_placeholder(path)
+    if head.startswith(b"PK\x03\x04"):
+        return _archive_kind(path)
+    if head.startswith(b"\x89HDF\r\n\x1a\n"):
+        return Kind.HDF5
+    if is_safetensors(head):
+        return Kind.WEIGHTS
+    if head[0] == 0x80:
+        return Kind.PICKLE
+    if head[4:8] == b"TFL3":
+        raise InputError(f"{path} is a TensorFlow Lite model, which accelc cannot read.", _KINDS)
+    if head[0] in _ONNX_TAGS[:1] or (head[0] in _ONNX_TAGS and path.suffix.lower() == ".onnx"):
+        return Kind.ONNX
+    raise InputError(f"{path} is not a model that accelc knows{_text_in(head)}.", _KINDS)
+
+
+def is_safetensors(head: bytes) -> bool:
+    return head[8:9] == b"{" and head[4:8] == bytes(4)
+
+
+def _archive_kind(path: Path) -> Kind:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = {name.rpartition("/")[2] for name in archive.namelist()}
+    except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+        raise InputError(f"{path} is an archive that is cut off or damaged.", _AGAIN) from error
+    if names & {"archive_format", "serialized_exported_program.json"}:
+        return Kind.EXPORTED_PROGRAM
+    if "data.pkl" in names:
+        return Kind.TORCHSCRIPT if "constants.pkl" in names else Kind.PICKLE
+    if {"config.json", "metadata.json"} <= names:
+        return Kind.KERAS
+    raise InputError(f"{path} is a zip archive that is no model.", f"Unpack it first. {_KINDS}")
+
+
+def _text_in(head: bytes) -> str:
+    start = head[:60].decode(errors="replace").partition("\n")[0].strip()
+    return f": it is text, starting {json.dumps(start)}" if start.isprintable() and "\ufffd" not in start else ""

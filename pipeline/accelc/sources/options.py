@@ -1,0 +1,91 @@
+"""What the user can ask of a source model, with `--batch`, `--shape` and `--dynamic` as people type them."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+from accelc.runtime.compare import DEFAULT_TOLERANCE
+from accelc.runtime.errors import InputError
+from accelc.runtime.tensors import AxisRange
+from accelc.workers.worker import DEFAULT_TIMEOUT
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """The command line's options of the same names. `shapes` and `dynamic` are as the user typed them."""
+
+    weights: Path | None = None
+    random_weights: bool = False
+    trust: bool = False
+    shapes: tuple[str, ...] = ()
+    batch: tuple[int, ...] = ()
+    dynamic: tuple[str, ...] = ()
+    inputs: Path | None = None
+    tolerance: float = DEFAULT_TOLERANCE
+    timeout: float = DEFAULT_TIMEOUT
+
+
+_NUMBER = r"[0-9]{1,18}"
+_BRACKETS = ("[]", "()", "{}", '""', "''")
+_SHAPE_HINT = "Write it like 1x3x224x224, or NAME=1x3x224x224. For an axis that varies, give a size and add --dynamic."
+_DYNAMIC_HINT = (
+    "Write it like x:0, or x:0=1..32: the input's name, the axis counted from 0, and the sizes that it takes."
+)
+_DYNAMIC = re.compile(
+    rf"(?:(?P<name>.*):)?\s*(?P<axis>-?{_NUMBER})\s*"
+    rf"(?:=\s*(?P<min>{_NUMBER})?\s*(?:\.{{2,3}}|…|-|–)\s*(?P<max>{_NUMBER})?)?",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class GivenShape:
+    name: str | None
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class GivenAxis:
+    name: str | None
+    axis: int
+    range: AxisRange | None
+
+
+def parse_batch(text: str) -> tuple[int, ...]:
+    """The sizes in the order given, each once."""
+    sizes = _sizes(text, r"\s*[,;]\s*|\s+")
+    if not sizes or 0 in sizes:
+        raise InputError(f"--batch {text!r} is not a list of sizes.", "Give whole numbers from 1 up, like 1,8,32.")
+    return tuple(dict.fromkeys(sizes))
+
+
+def parse_shape(text: str) -> GivenShape:
+    name, _, shape = text.rpartition("=")
+    sizes = _sizes(shape, r"\s*[xX×*,]\s*|\s+")
+    if sizes is None or 0 in sizes or not shape.strip():
+        raise InputError(f"--shape {text!r} is not a shape.", _SHAPE_HINT)
+    return GivenShape(name.strip() or None, sizes)
+
+
+def parse_dynamic(text: str) -> GivenAxis:
+    match = _DYNAMIC.fullmatch(text.strip())
+    if match is None:
+        raise InputError(f"--dynamic {text!r} does not name an axis.", _DYNAMIC_HINT)
+    sizes = None
+    if match["min"] or match["max"]:
+        sizes = AxisRange(int(match["min"] or 1), int(match["max"]) if match["max"] else None)
+        if sizes.min < 1 or sizes.min not in sizes:
+            raise InputError(f"--dynamic {text!r} needs a range that starts at 1 or more, and rises.", _DYNAMIC_HINT)
+    return GivenAxis((match["name"] or "").strip() or None, int(match["axis"]), sizes)
+
+
+def _sizes(text: str, separator: str) -> tuple[int, ...] | None:
+    # NFKC turns full-width digits and commas, and no-break spaces, into the plain ones.
+    text = unicodedata.normalize("NFKC", text).strip().removeprefix("torch.Size")
+    while len(text) > 1 and text[0] + text[-1] in _BRACKETS:
+        text = text[1:-1].strip()
+    if not text:
+        return ()
+    parts = re.split(separator, text.removesuffix(",").strip())
+    return tuple(map(int, parts)) if all(re.fullmatch(_NUMBER, part) for part in parts) else None

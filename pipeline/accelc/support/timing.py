@@ -1,0 +1,66 @@
+"""Times calls, and notices when other programs disturb them."""
+
+import gc
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from accelc.support.machine import usable_processors
+
+Timer = Callable[[int], list[float]]
+"""Makes a number of calls, and gives the seconds that each took."""
+
+_SHORTEST_WATCH_SECONDS = 0.1
+"""The system counts processor time in hundredths of a second."""
+_BUSY_PROCESSORS = 0.35
+_BUSY_SHARE = 0.12
+
+
+def time_calls(call: Callable[[], object], calls: int) -> list[float]:
+    """`call` must end with its result on the host."""
+    seconds = []
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        for _ in range(calls):
+            started = time.perf_counter()
+            call()
+            seconds.append(time.perf_counter() - started)
+    finally:
+        if collecting:
+            gc.enable()
+    return seconds
+
+
+class Watch:
+    """Watches the processors that this process may use, from the moment that it is made."""
+
+    def __init__(self) -> None:
+        self._others = _seconds_of_others()
+        self._started = time.monotonic()
+
+    def was_busy(self) -> bool:
+        """Whether other programs have used enough of them to disturb a timing. Waits if it is too early to tell."""
+        time.sleep(max(0.0, self._started + _SHORTEST_WATCH_SECONDS - time.monotonic()))
+        elapsed = time.monotonic() - self._started
+        processors = (_seconds_of_others() - self._others) / elapsed
+        return processors >= max(_BUSY_PROCESSORS, _BUSY_SHARE * len(usable_processors()))
+
+
+def is_busy(seconds: float = 0.25) -> bool:
+    watch = Watch()
+    time.sleep(seconds)
+    return watch.was_busy()
+
+
+def _seconds_of_others() -> float:
+    """The processor time that all but this process and its descendants have used, from an arbitrary start."""
+    import psutil  # workers import this module, and may lack it
+
+    ours, this = 0.0, psutil.Process()
+    for process in (this, *this.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            ours += sum(process.cpu_times()[:4])  # user and system, its own and those of children that have ended
+    usable = usable_processors()
+    processors = [times for number, times in enumerate(psutil.cpu_times(percpu=True)) if number in usable]
+    return float(sum(times.user + times.system + getattr(times, "nice", 0) for times in processors) - ours)

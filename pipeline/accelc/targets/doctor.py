@@ -1,0 +1,149 @@
+"""Finds out what works on this machine, by computing on each device, and why the rest does not."""
+
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from accelc.runtime.devices import Device
+from accelc.runtime.errors import AccelcError, CheckError
+from accelc.runtime.runner import Plan
+from accelc.runtime.runners.ort_builds import installed_builds
+from accelc.support.files import File
+from accelc.targets.base import Target
+from accelc.targets.environments import interpreters_for
+from accelc.targets.registry import TARGETS
+from accelc.targets.survey import Reach, explore
+from accelc.workers.interpreter import THIS_PYTHON, Interpreter
+from accelc.workers.runner import RemoteRunner
+from accelc.workers.worker import Worker
+
+# With a convolution, since providers load cuDNN and MIOpen's kernels only when they meet one.
+_MODEL = """
+    <ir_version: 8, opset_import: ["": 17]>
+    check (float[1, 4, 8, 8] image, float[4, 4, 3, 3] kernel, float[6, 6] matrix) => (float[1, 4, 6, 6] y) {
+        features = Conv(image, kernel)
+        y = MatMul(features, matrix)
+    }
+"""
+_SHAPES = {"image": (1, 4, 8, 8), "kernel": (4, 4, 3, 3), "matrix": (6, 6)}
+_TIMEOUT = 120.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    """How one provider did on one device, or why it has none."""
+
+    engine: str
+    provider: str
+    device: Device | None = None
+    python: str | None = None
+    """The vendor environment that it runs in, if any."""
+    computed: bool = False
+    """Whether it gave the right result. An engine that must compile first is only looked for."""
+    reason: str | None = None
+    hint: str | None = None
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    target: str
+    findings: list[Finding]
+    """Those that found a device come first."""
+    absence: str | None = None
+    """Why this machine cannot have a real device of the kind."""
+
+    @property
+    def working(self) -> Finding | None:
+        return next((finding for finding in self.findings if finding.computed), None)
+
+    @property
+    def cause(self) -> Finding:
+        return next(finding for finding in self.findings if finding.reason)
+
+
+@dataclass(frozen=True)
+class Clash:
+    python: str
+    reason: str
+    hint: str
+
+
+@dataclass(frozen=True)
+class Checkup:
+    targets: list[Diagnosis]
+    clashes: list[Clash]
+
+
+def examine(targets: tuple[Target, ...] = TARGETS) -> Checkup:
+    with tempfile.TemporaryDirectory(prefix="accelc-") as folder, ThreadPoolExecutor() as pool:
+        path = Path(folder, "check.onnx")
+        onnx.save(onnx.parser.parse_model(_MODEL), path)
+        diagnoses = pool.map(lambda target: _diagnose(target, File.at(path)), targets)
+        clashes = pool.map(_clash_in, _interpreters(targets))
+        return Checkup(list(diagnoses), [clash for clash in clashes if clash])
+
+
+def _diagnose(target: Target, model: File) -> Diagnosis:
+    reaches, obstacles = explore(target)
+    findings = [_compute(target, reach, device, model) for reach in reaches for device in reach.devices]
+    findings += [
+        Finding(item.route.engine, item.route.provider, reason=item.reason, hint=item.hint) for item in obstacles
+    ]
+    return Diagnosis(target.name, findings, target.absence())
+
+
+def _compute(target: Target, reach: Reach, device: Device, model: File) -> Finding:
+    engine, provider = reach.route.engine, reach.route.provider
+    python = reach.interpreter.name if reach.interpreter.command else None
+    space = reach.route.space(device, {})
+    if space.compiler:
+        return Finding(engine, provider, device, python)
+    random = np.random.default_rng(0)
+    feeds = {name: random.standard_normal(shape, np.float32) for name, shape in _SHAPES.items()}
+    windows = np.lib.stride_tricks.sliding_window_view(feeds["image"][0], (4, 3, 3))[0]
+    expected = np.einsum("hwcij,ocij->ohw", windows, feeds["kernel"]) @ feeds["matrix"]
+    plan = Plan(engine, provider, model.path.name, device.index, space.default.settings)
+    try:
+        with RemoteRunner(plan, {model.path.name: model}, reach.interpreter, _TIMEOUT) as runner:
+            if not np.allclose(runner.run(feeds)["y"], expected, rtol=1e-3, atol=1e-3):
+                raise CheckError("It gets a small convolution and product wrong.", "Another driver version may help.")
+            if left := runner.cpu_nodes():
+                raise CheckError(f"It leaves {' and '.join(left)} on the CPU.")
+    except AccelcError as error:
+        hint = " ".join(filter(None, [error.hint, target.advice()])) or None
+        return Finding(engine, provider, device, python, reason=error.message, hint=hint)
+    return Finding(engine, provider, device, python, computed=True)
+
+
+def _interpreters(targets: tuple[Target, ...]) -> list[Interpreter]:
+    found = {THIS_PYTHON.name: THIS_PYTHON}
+    for target in targets:
+        for route in target.routes:
+            with suppress(AccelcError):  # the target's own finding tells of it
+                found |= {item.name: item for item in interpreters_for(target.name, route.provider)}
+    return list(found.values())
+
+
+def _clash_in(interpreter: Interpreter) -> Clash | None:
+    try:
+        with Worker(interpreter, _TIMEOUT) as worker:
+            builds = worker.call(installed_builds)
+    except AccelcError:  # the target's own finding tells of it
+        return None
+    if len(builds) < 2:
+        return None
+    python = interpreter.name if interpreter.command else sys.executable
+    vendor = next(name for name in builds if name != "onnxruntime")
+    keep = vendor if interpreter.command else "onnxruntime"
+    repair = f'"{python}" -m pip uninstall -y {" ".join(builds)}, then "{python}" -m pip install {keep}'
+    return Clash(
+        python,
+        f"{' and '.join(builds)} are installed in {interpreter.name}, and have overwritten each other's files.",
+        f"Run {repair}. `accelc setup` gives each vendor's build an environment of its own.",
+    )

@@ -1,0 +1,74 @@
+"""The Pythons that hold vendors' builds of ONNX Runtime, which cannot share an environment with any other build.
+
+Each provider has a small record that names its interpreter. `accelc setup` writes them.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from accelc.runtime.devices import package_version
+from accelc.runtime.errors import InputError, UnavailableError
+from accelc.runtime.files import atomic_write
+from accelc.runtime.records import from_json, to_json
+from accelc.support.cache import data_folder
+from accelc.workers.interpreter import Interpreter
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class _Record:
+    python: str
+    """Absolute for an adopted Python. Relative for one that accelc made, so that its data folder can be renamed."""
+    format_version: int = _FORMAT_VERSION
+
+
+def environments_folder() -> Path:
+    return data_folder() / "environments"
+
+
+def interpreters_for(target_name: str, provider: str) -> list[Interpreter]:
+    """Where, besides this Python, the provider has been set up."""
+    python = python_for(target_name, provider)
+    return [interpreter_at(python)] if python else []
+
+
+def interpreter_at(python: Path) -> Interpreter:
+    # Without the last two, this Python's own packages could take the place of the vendor's.
+    return Interpreter(str(python), (str(python),), {"PYTHONPATH": "", "PYTHONHOME": ""})
+
+
+def python_for(target_name: str, provider: str) -> Path | None:
+    path = _record_path(target_name, provider)
+    if not path.is_file():
+        return None
+    try:
+        record = from_json(_Record, json.loads(path.read_bytes()))
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}.", f"Run: accelc setup {target_name}") from error
+    if record.format_version > _FORMAT_VERSION:
+        raise InputError(f"{path} comes from a newer accelc.", f"Upgrade accelc, or run: accelc setup {target_name}")
+    return environments_folder() / record.python
+
+
+def register(target_name: str, provider: str, python: Path) -> None:
+    if python.is_relative_to(environments_folder()):
+        python = python.relative_to(environments_folder())
+    with atomic_write(_record_path(target_name, provider)) as partial:
+        partial.write_text(json.dumps(to_json(_Record(python.as_posix()))), encoding="utf-8")
+
+
+def _record_path(target_name: str, provider: str) -> Path:
+    return environments_folder() / f"{target_name}-{provider}.json"
+
+
+def torch_build(name: str) -> dict[str, str]:
+    versions = {"torch": package_version("torch")}
+    if name == "torch-directml":
+        return versions | {name: package_version(name)}
+    import torch
+
+    if not torch.version.hip:
+        raise UnavailableError(f"Its torch {versions['torch']} is not built for ROCm.")
+    return versions
