@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from accelc import AccelcWarning, InputError, UnavailableError
 from accelc.runtime.errors import EngineError, engine_errors
-from accelc.sources import origins as locating
+from accelc.sources import origins
 from accelc.sources.options import SourceOptions
 from accelc.sources.source import open_source
 from accelc.support import memory as limits
@@ -66,8 +66,8 @@ def test_a_near_miss_gets_a_suggestion(model, words):
 def test_a_built_in_that_hides_a_file_says_so():
     save_dense("mlp")
     with pytest.warns(AccelcWarning, match=r"write \./mlp"):
-        assert locating.locate("mlp", SourceOptions()).spec == "mlp"
-    assert locating.locate("./mlp", SourceOptions()).path == Path("mlp")
+        assert origins.locate("mlp", SourceOptions()).spec == "mlp"
+    assert origins.locate("./mlp", SourceOptions()).load.args[0] == Path("mlp")
 
 
 def test_a_scripts_weights_are_never_made_random():
@@ -81,7 +81,7 @@ def test_a_drivers_message_in_cp932_keeps_its_error_code():
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr(locating, "find_spec", lambda module: None)
+    monkeypatch.setattr(origins, "find_spec", lambda module: None)
     with pytest.raises(UnavailableError, match=r"keras-mlp needs tensorflow.*\n.*\[tensorflow\]"):
         open_source("keras-mlp", None, SourceOptions())
 

@@ -11,7 +11,7 @@ from torch import nn
 from accelc.bench.torch_on_gpu import torch_on_gpu
 from accelc.runtime.errors import CheckError, UnavailableError
 from accelc.sources.options import SourceOptions
-from accelc.sources.origins import LiveOrigin
+from accelc.sources.origins import live_origin
 from accelc.targets.base import Survey
 from accelc.targets.registry import parse_target
 from accelc.training.frameworks import torch_devices
@@ -37,7 +37,7 @@ class Net(nn.Module):
 def subject():
     model, x = Net().eval(), torch.randn(4, 5)
     (export,) = open_training(model, x, SourceOptions(), TrainingOptions()).exports
-    return LiveOrigin(model).load(x, SourceOptions()), export
+    return live_origin(model).load(x, SourceOptions()), export
 
 
 @pytest.fixture

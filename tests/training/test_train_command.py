@@ -16,11 +16,11 @@ from typer.testing import CliRunner
 
 import accelc
 from accelc.cli import app
+from accelc.data.datasets import open_data
 from accelc.runtime.manifest import read_manifest
 from accelc.runtime.tensors import TensorSpec
 from accelc.runtime.training.checkpoints import read_notes
 from accelc.support.memory import memory_bytes
-from accelc.training.data import open_data
 
 pytestmark = [pytest.mark.xdist_group("training"), pytest.mark.usefixtures("digits_artifact")]
 

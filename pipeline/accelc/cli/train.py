@@ -39,10 +39,11 @@ def train(
 ) -> None:
     """Train an artifact that was compiled with --train, and write its weights."""
     from accelc.artifact.archives import manifest_of
+    from accelc.data.datasets import open_data
     from accelc.runtime.records import to_json
     from accelc.runtime.training.step import has_rows
-    from accelc.training.data import open_data
-    from accelc.training.epochs import Course, Fit
+    from accelc.training.epochs import Fit
+    from accelc.training.epochs import RunIdentity as Course
     from accelc.training.weights_files import weights_writer
     from accelc.tuning.options import parse_duration
 

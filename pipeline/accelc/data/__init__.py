@@ -1,1 +1,1 @@
-"""Arrays and images from users' files."""
+"""Samples and training data, from users' files of arrays and images."""

@@ -6,7 +6,8 @@ centre), `keep_aspect`, `interpolation`, and `scale`, `mean` and `std`, for `(pi
 """
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,20 +44,34 @@ def read_images(files: Sequence[Path], spec: TensorSpec, preprocessing: Mapping[
     return np.ascontiguousarray(pixels if channels_last else pixels.transpose(0, 3, 1, 2), spec.dtype)
 
 
-def _pixels(file: Path, mode: str, height: int, width: int, preprocessing: Mapping[str, Any]) -> Array:
+def vet_image(file: Path) -> None:
+    """Refuses a file that is no image, by its header alone."""
+    with _opened(file):
+        pass
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
     try:
-        from PIL import Image, ImageOps
+        from PIL import Image
     except ImportError as error:
         raise UnavailableError("Reading images needs Pillow.", "Run: pip install pillow") from error
     refuse_placeholder(file)
     try:
-        with Image.open(file) as opened:
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I;16"):  # which `convert` would clip to white
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            image = image.convert(mode)
+        with Image.open(file) as image:
+            yield image
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{file} cannot be read as an image: {message_of(error)}") from error
+
+
+def _pixels(file: Path, mode: str, height: int, width: int, preprocessing: Mapping[str, Any]) -> Array:
+    with _opened(file) as opened:
+        from PIL import Image, ImageOps
+
+        image = ImageOps.exif_transpose(opened)
+        if image.mode.startswith("I;16"):  # which `convert` would clip to white
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = image.convert(mode)
     fraction = preprocessing.get("crop_fraction", 1.0)
     size = (max(width, int(width / fraction)), max(height, int(height / fraction)))
     if preprocessing.get("keep_aspect"):

@@ -4,18 +4,14 @@ import argparse
 import io
 import sys
 import warnings
-import zipfile
-import zlib
-from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from . import loading
-from .errors import AccelcError, InputError, file_errors, message_of
+from .arrays import as_inputs, read_named
+from .errors import AccelcError, InputError, file_errors
 from .files import atomic_write, write_arrays
 from .session import Session, run_all
-from .tensors import Array, TensorSpec, format_shape
+from .tensors import format_shape
 from .training import loading as training
 from .training.trainer import Trainer
 
@@ -62,32 +58,9 @@ def _run(folder: Path, inputs: Path, out: Path, target: str | None, precision: s
     if out.exists() and out.samefile(inputs):
         raise InputError(f"The outputs would overwrite the inputs in {inputs}.", "Choose another file with -o.")
     with load(folder, target, precision) as session:
-        outputs = run_all(session, _read_inputs(inputs, session.inputs))
+        arrays = read_named(inputs, [spec.name for spec in session.inputs])
+        outputs = run_all(session, as_inputs(inputs, arrays, session.inputs))
     with atomic_write(out) as partial:
         write_arrays(partial, outputs)
     written = ", ".join(f"{name} {format_shape(array.shape)}" for name, array in outputs.items())
     print(f"{session.engine} on {session.target} ({session.device}) wrote {written} to {out}")
-
-
-def _read_inputs(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
-    """The one array of a file feeds the one input of a model, whatever their names."""
-    try:
-        content = np.load(path)
-        arrays = {"": content} if isinstance(content, np.ndarray) else dict(content)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} is not an .npz file of numbers: {message_of(error)}") from error
-    if len(arrays) == len(specs) == 1:
-        arrays = {specs[0].name: arrays.popitem()[1]}
-    if missing := [spec.name for spec in specs if spec.name not in arrays]:
-        raise InputError(f"{path} has no array for input {missing[0]!r}.", f"It has: {', '.join(arrays) or 'nothing'}.")
-    return {spec.name: _fitted(arrays[spec.name], spec) for spec in specs}
-
-
-def _fitted(array: Array, spec: TensorSpec) -> Array:
-    """As `accelc run` takes it. What cannot be converted is left for the session to refuse."""
-    rows = array[None] if array.ndim == len(spec.shape) - 1 else array
-    if rows.dtype.kind not in "biuf":
-        return rows.astype(object) if spec.dtype.hasobject else rows
-    with np.errstate(all="ignore"):
-        converted = rows.astype(spec.dtype, copy=False)
-    return converted if spec.dtype.kind == "f" or np.array_equal(converted, rows) else rows

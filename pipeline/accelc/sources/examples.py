@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,7 @@ import numpy as np
 from accelc.data.samples import image_files, read_arrays
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import Array
-from accelc.sources.layouts import given_shapes
-from accelc.sources.options import SourceOptions
+from accelc.sources.options import SourceOptions, given_shapes
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -58,6 +57,11 @@ def named_tensors(value: object, name: str = "") -> list[tuple[str, Any]]:
     return found
 
 
+def arrays_in(value: object) -> list[Array]:
+    """Copies, since a model may go on to write to its tensors."""
+    return [to_numpy(tensor).copy() for _, tensor in named_tensors(value)]
+
+
 def named_outputs(result: object, input_names: Sequence[str]) -> dict[str, Any]:
     """Under their keys or fields, where they have them. ONNX needs every name to differ, from the inputs' too."""
     is_plain = is_tensor(result) or (isinstance(result, list | tuple) and not hasattr(result, "_fields"))
@@ -76,11 +80,11 @@ def portable(example_inputs: object) -> object:
     return map_tensors(example_inputs, lambda _, tensor: to_numpy(tensor))
 
 
-class Call:
+class ExampleCall:
     """Example arguments, in which the tensors can be replaced by name."""
 
     def __init__(self, function: Callable[..., Any], example: object) -> None:
-        parameters = parameters_of(function)
+        parameters = _parameters_of(function)
         if isinstance(example, Mapping):
             args, kwargs = (), dict(example)
         else:
@@ -102,7 +106,7 @@ class Call:
         return function(*[arguments.pop(name) for name in self._positional], **arguments)
 
 
-def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
+def _parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
     try:
         return list(inspect.signature(function).parameters.values())
     except ValueError:  # native code does not say
@@ -111,23 +115,20 @@ def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter] | Non
 
 def example_from_options(function: Callable[..., Any], options: SourceOptions) -> object:
     """For a model that came without example inputs: what --inputs or --shape say about them."""
-    parameters = [item for item in parameters_of(function) or () if item.kind not in _VARIADIC]
+    parameters = [item for item in _parameters_of(function) or () if item.kind not in _VARIADIC]
     names = [item.name for item in parameters] or ["input"]
     arrays: dict[str, Array] = {}
     if options.inputs is not None and not image_files(options.inputs):  # an image has no shape of its own
         arrays = {name: rows[:1] for name, rows in read_arrays(options.inputs, names).items()}
     for name, sizes in given_shapes(names, options.shapes).items():
         arrays.setdefault(name, _blank(name, sizes))
-    if missing := [name for name in _required(parameters) if name not in arrays] or ([] if arrays else names[:1]):
+    required = [item.name for item in parameters if item.default is item.empty]
+    if missing := [name for name in required if name not in arrays] or ([] if arrays else names[:1]):
         raise InputError(
             f"The model does not say what shape its input {missing[0]!r} has.",
             f"Give --shape {missing[0]}=1x3x224x224 with the right sizes, or --inputs, or return (model, inputs).",
         )
     return arrays if parameters else tuple(arrays.values())
-
-
-def _required(parameters: Sequence[inspect.Parameter]) -> Iterator[str]:
-    return (item.name for item in parameters if item.default is item.empty)
 
 
 def _blank(name: str, sizes: tuple[int, ...]) -> Array:

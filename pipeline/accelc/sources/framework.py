@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from accelc.runtime.errors import AccelcError, EngineError, InputError, is_disk_full, message_of
 from accelc.runtime.tensors import Array, Arrays
-from accelc.sources.layouts import Input, Layout
+from accelc.sources.layouts import Layout, ModelInput
 
 Run = Callable[[Arrays], dict[str, Array]]
 
@@ -39,7 +39,7 @@ class ModuleCall:
 class FrameworkModel(ABC):
     framework: str
     version: str
-    inputs: tuple[Input, ...]
+    inputs: tuple[ModelInput, ...]
 
     @abstractmethod
     def fingerprint(self) -> str:

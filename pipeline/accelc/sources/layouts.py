@@ -1,20 +1,29 @@
-"""Works out, from a model's inputs and the user's options, the sets of shapes to export it for."""
+"""A model's inputs, from its examples or as its file declares them, and the sets of shapes to export it for."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from accelc.runtime.errors import InputError, did_you_mean
-from accelc.runtime.tensors import Array, AxisRange, TensorSpec, format_shape
-from accelc.sources.options import GivenAxis, SourceOptions, parse_dynamic, parse_shape
+from accelc.runtime.errors import InputError
+from accelc.runtime.tensors import Array, AxisRange, Signature, TensorSpec, format_shape
+from accelc.sources.examples import named_tensors, to_numpy
+from accelc.sources.options import GivenAxis, SourceOptions, given_shapes, known_input, parse_dynamic
 
 BATCH = "batch"
 
+Declared = tuple[str, np.dtype[Any], Sequence[int | str | None]]
+"""An input's name, type and axes, each a size, a symbol, or None for an axis with neither."""
+
+_INVENTED = re.compile(r"(unk__|[su]|dim_?|None|p2o.DynamicDimension.)\d*|.*_dynamic_axes_\d+", re.IGNORECASE)
+_UNKNOWN = ("?", "-1", "None")  # written by some exporters for every open axis, whether alike or not
+_IMAGE_SIDE, _IMAGE_CHANNELS, _TOKENS, _AUDIO_SAMPLES, _OTHER = 224, 3, 128, 16000, 64
+
 
 @dataclass(frozen=True)
-class Axis:
+class InputAxis:
     size: int
     """Where the axis is dynamic, the size that is timed."""
     name: str | None = None
@@ -29,10 +38,10 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Input:
+class ModelInput:
     name: str
     dtype: np.dtype[Any]
-    axes: tuple[Axis, ...]
+    axes: tuple[InputAxis, ...]
     example: Array | None = field(default=None, compare=False, repr=False)
 
     @property
@@ -49,15 +58,19 @@ class Input:
 class Layout:
     """One set of shapes."""
 
-    inputs: tuple[Input, ...]
+    inputs: tuple[ModelInput, ...]
 
     @property
     def specs(self) -> tuple[TensorSpec, ...]:
         return tuple(item.spec for item in self.inputs)
 
     @property
-    def varying(self) -> dict[str, Axis]:
+    def varying(self) -> dict[str, InputAxis]:
         return {str(axis.name): axis for item in self.inputs for axis in item.axes if axis.varies}
+
+    @property
+    def batch(self) -> InputAxis | None:
+        return next((axis for item in self.inputs for axis in item.axes if axis.name == BATCH), None)
 
     def changed(self, name: str | None, **changes: Any) -> "Layout":
         """With every axis of that name changed."""
@@ -83,34 +96,84 @@ class Layout:
         return ", ".join(f"{item.name} {format_shape(item.sizes)}" for item in self.inputs)
 
 
-def inputs_like(examples: Mapping[str, Array], labels: Mapping[str, Sequence[str | None]] = {}) -> tuple[Input, ...]:
+def inputs_like(
+    examples: Mapping[str, Array], labels: Mapping[str, Sequence[str | None]] = {}
+) -> tuple[ModelInput, ...]:
     """First axes count as the batch where they are as long as the first input's. `labels` names other axes."""
     batch = next((array.shape[0] for array in examples.values() if array.ndim), None)
     inputs = []
     for name, array in examples.items():
         names = labels.get(name) or [BATCH if array.shape[:1] == (batch,) else None, *[None] * array.ndim]
-        axes = tuple(Axis(size, label) for size, label in zip(array.shape, names, strict=False))
-        inputs.append(Input(name, array.dtype, axes, array))
+        axes = tuple(InputAxis(size, label) for size, label in zip(array.shape, names, strict=False))
+        inputs.append(ModelInput(name, array.dtype, axes, array))
     return tuple(inputs)
 
 
-def given_shapes(names: Sequence[str], texts: Sequence[str]) -> dict[str, tuple[int, ...]]:
-    """Shapes without a name go to the inputs that no other names, in order."""
-    given = [parse_shape(text) for text in texts]
-    unnamed = [name for name in names if name not in {shape.name for shape in given}]
-    shapes: dict[str, tuple[int, ...]] = {}
-    for shape in given:
-        name = _known(shape.name, names, "--shape") if shape.name else unnamed.pop(0) if unnamed else None
-        if name is None or name in shapes:
-            raise InputError(
-                f"--shape is given more than once for an input. The model's inputs are: {', '.join(names)}.",
-                "For several sizes, use --batch or --dynamic.",
-            )
-        shapes[name] = shape.sizes
-    return shapes
+def declared_inputs(declared: Sequence[Declared]) -> tuple[ModelInput, ...]:
+    names: dict[object, str] = {}
+    sizes: dict[str, int] = {}
+    inputs = []
+    for position, (name, dtype, shape) in enumerate(declared):
+        axes = []
+        for index, symbol in enumerate(shape):
+            if isinstance(symbol, int):
+                axes.append(InputAxis(symbol, kind="fixed"))
+                continue
+            key = symbol if symbol and symbol not in _UNKNOWN else (position, index)
+            if key not in names:
+                names[key] = _axis_name(symbol, index, position, list(names.values()))
+            size = sizes.setdefault(names[key], _likely_size(names[key], name, dtype, shape, index))
+            axes.append(InputAxis(size, names[key], "open"))
+        inputs.append(ModelInput(name, dtype, tuple(axes)))
+    return tuple(inputs)
 
 
-def plan_layouts(inputs: Sequence[Input], options: SourceOptions) -> list[Layout]:
+def with_examples(inputs: Sequence[ModelInput], example_inputs: object) -> tuple[ModelInput, ...]:
+    """Examples, by name or in order, give open axes their sizes."""
+    given = {name: to_numpy(tensor) for name, tensor in named_tensors(example_inputs)}
+    names = [item.name for item in inputs]
+    if set(given) != set(names) and (isinstance(example_inputs, Mapping) or len(given) != len(names)):
+        raise InputError(f"The example inputs do not fit the model, whose inputs are: {', '.join(names)}.")
+    arrays = given if set(given) == set(names) else dict(zip(names, given.values(), strict=True))
+    signature = Signature(tuple(item.spec for item in inputs), ())
+    if misfit := signature.misfit({name: array.shape for name, array in arrays.items()}):
+        raise InputError(misfit)
+    return tuple(
+        replace(
+            item,
+            axes=tuple(replace(axis, size=size) for axis, size in zip(item.axes, arrays[item.name].shape, strict=True)),
+            example=arrays[item.name].astype(item.dtype),
+        )
+        for item in inputs
+    )
+
+
+def _axis_name(symbol: str | None, index: int, position: int, taken: list[str]) -> str:
+    word = "" if symbol is None or _INVENTED.fullmatch(symbol) else re.sub(r"\W+", "_", symbol, flags=re.ASCII)
+    word = word.strip("_")
+    if "batch" in word.lower() or (index == 0 and (not word or (BATCH not in taken and not _is_length(word)))):
+        return BATCH
+    word = word if word[:1].isalpha() else f"axis{index}"
+    return f"{word}_of_input{position}" if word in taken else word
+
+
+def _is_length(word: str) -> bool:
+    return any(part in word.lower() for part in ("seq", "len", "time"))
+
+
+def _likely_size(axis: str, name: str, dtype: np.dtype[Any], shape: Sequence[int | str | None], index: int) -> int:
+    if axis == BATCH:
+        return 1
+    if len(shape) == 4:
+        channels = 3 if shape[3] in (1, 3, 4) else 1
+        return _IMAGE_CHANNELS if index == channels else _IMAGE_SIDE
+    if dtype.kind != "f" or "mask" in name:
+        return _TOKENS
+    is_audio = len(shape) == 2 and re.search("audio|wav|input_values|speech", name, re.IGNORECASE)
+    return _AUDIO_SAMPLES if is_audio else _OTHER
+
+
+def plan_layouts(inputs: Sequence[ModelInput], options: SourceOptions) -> list[Layout]:
     """One for each batch size that was asked for, and one more if the batch is dynamic or none was."""
     layout = Layout(tuple(inputs))
     shapes = given_shapes([item.name for item in inputs], options.shapes)
@@ -128,13 +191,7 @@ def plan_layouts(inputs: Sequence[Input], options: SourceOptions) -> list[Layout
     return layouts
 
 
-def _known(name: str, names: Sequence[str], option: str) -> str:
-    if name not in names:
-        raise InputError(f"{option}: the model has no input {name!r}.", did_you_mean(name, names))
-    return name
-
-
-def _with_axis(layout: Layout, name: str, index: int, axis: Axis) -> Layout:
+def _with_axis(layout: Layout, name: str, index: int, axis: InputAxis) -> Layout:
     return Layout(tuple(
         replace(item, axes=(*item.axes[:index], axis, *item.axes[index + 1 :])) if item.name == name else item
         for item in layout.inputs
@@ -159,7 +216,7 @@ def _with_shape(layout: Layout, name: str, sizes: tuple[int, ...]) -> Layout:
 
 def _with_dynamic_axis(layout: Layout, given: GivenAxis) -> Layout:
     names = [item.name for item in layout.inputs]
-    item = layout.inputs[names.index(_known(given.name, names, "--dynamic")) if given.name else 0]
+    item = layout.inputs[names.index(known_input(given.name, names, "--dynamic")) if given.name else 0]
     if not -len(item.axes) <= given.axis < len(item.axes):
         raise InputError(f"--dynamic: {item.name!r} is {format_shape(item.sizes)}, so it has no axis {given.axis}.")
     index = given.axis % len(item.axes)
@@ -179,8 +236,7 @@ def _with_dynamic_axis(layout: Layout, given: GivenAxis) -> Layout:
 
 
 def _with_batch(layout: Layout, size: int) -> Layout:
-    batch = next((axis for item in layout.inputs for axis in item.axes if axis.name == BATCH), None)
-    if batch is None:
+    if (batch := layout.batch) is None:
         first = next((item for item in layout.inputs if item.axes), None)
         if first is None:
             raise InputError("--batch: the model's inputs have no axes.")
@@ -192,7 +248,7 @@ def _with_batch(layout: Layout, size: int) -> Layout:
     return layout.changed(BATCH, size=size, kind="free", range=None)
 
 
-def _fixed(which: str, axis: Axis) -> InputError:
+def _fixed(which: str, axis: InputAxis) -> InputError:
     return InputError(
         f"{which} is fixed at {axis.size} in the model.", "Save the model again with that axis left dynamic."
     )

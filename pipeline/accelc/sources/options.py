@@ -1,14 +1,27 @@
-"""What the user can ask of a source model, with `--batch`, `--shape` and `--dynamic` as people type them."""
+"""What the user can ask of a source model, and the parsers of `--batch`, `--shape` and `--dynamic`."""
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from accelc.runtime.compare import DEFAULT_TOLERANCE
-from accelc.runtime.errors import InputError
+from accelc.runtime.errors import InputError, did_you_mean
 from accelc.runtime.tensors import AxisRange
 from accelc.workers.worker import DEFAULT_TIMEOUT
+
+_NUMBER = r"[0-9]{1,18}"
+_BRACKETS = ("[]", "()", "{}", '""', "''")
+_SHAPE_HINT = "Write it like 1x3x224x224, or NAME=1x3x224x224. For an axis that varies, give a size and add --dynamic."
+_DYNAMIC_HINT = (
+    "Write it like x:0, or x:0=1..32: the input's name, the axis counted from 0, and the sizes that it takes."
+)
+_DYNAMIC = re.compile(
+    rf"(?:(?P<name>.*):)?\s*(?P<axis>-?{_NUMBER})\s*"
+    rf"(?:=\s*(?P<min>{_NUMBER})?\s*(?:\.{{2,3}}|…|-|–)\s*(?P<max>{_NUMBER})?)?",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -24,19 +37,6 @@ class SourceOptions:
     inputs: Path | None = None
     tolerance: float = DEFAULT_TOLERANCE
     timeout: float = DEFAULT_TIMEOUT
-
-
-_NUMBER = r"[0-9]{1,18}"
-_BRACKETS = ("[]", "()", "{}", '""', "''")
-_SHAPE_HINT = "Write it like 1x3x224x224, or NAME=1x3x224x224. For an axis that varies, give a size and add --dynamic."
-_DYNAMIC_HINT = (
-    "Write it like x:0, or x:0=1..32: the input's name, the axis counted from 0, and the sizes that it takes."
-)
-_DYNAMIC = re.compile(
-    rf"(?:(?P<name>.*):)?\s*(?P<axis>-?{_NUMBER})\s*"
-    rf"(?:=\s*(?P<min>{_NUMBER})?\s*(?:\.{{2,3}}|…|-|–)\s*(?P<max>{_NUMBER})?)?",
-    re.DOTALL,
-)
 
 
 @dataclass(frozen=True)
@@ -89,3 +89,25 @@ def _sizes(text: str, separator: str) -> tuple[int, ...] | None:
         return ()
     parts = re.split(separator, text.removesuffix(",").strip())
     return tuple(map(int, parts)) if all(re.fullmatch(_NUMBER, part) for part in parts) else None
+
+
+def given_shapes(names: Sequence[str], texts: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    """Shapes without a name go to the inputs that no other names, in order."""
+    given = [parse_shape(text) for text in texts]
+    unnamed = [name for name in names if name not in {shape.name for shape in given}]
+    shapes: dict[str, tuple[int, ...]] = {}
+    for shape in given:
+        name = known_input(shape.name, names, "--shape") if shape.name else unnamed.pop(0) if unnamed else None
+        if name is None or name in shapes:
+            raise InputError(
+                f"--shape is given more than once for an input. The model's inputs are: {', '.join(names)}.",
+                "For several sizes, use --batch or --dynamic.",
+            )
+        shapes[name] = shape.sizes
+    return shapes
+
+
+def known_input(name: str, names: Sequence[str], option: str) -> str:
+    if name not in names:
+        raise InputError(f"{option}: the model has no input {name!r}.", did_you_mean(name, names))
+    return name

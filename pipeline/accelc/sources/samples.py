@@ -1,4 +1,4 @@
-"""Chooses the sizes and inputs that an export is checked on, and has the framework compute the references."""
+"""The samples that an export is checked on: their sizes, their inputs, and what the framework makes of them."""
 
 import math
 import warnings
@@ -10,7 +10,7 @@ import numpy as np
 from accelc.runtime.errors import AccelcWarning, InputError, message_of
 from accelc.runtime.tensors import Array, Arrays, AxisRange, Sample, format_shape
 from accelc.sources.framework import Run, model_errors
-from accelc.sources.layouts import Axis, Input, Layout
+from accelc.sources.layouts import InputAxis, Layout, ModelInput
 
 Sizes = dict[str, int]
 """Sizes for some dynamic axes. The others stay at the size that is timed."""
@@ -114,7 +114,7 @@ def _working_sizes(run: Run, layout: Layout, names: list[str]) -> tuple[list[int
     return working, failure
 
 
-def _nearby_sizes(axis: Axis) -> list[int]:
+def _nearby_sizes(axis: InputAxis) -> list[int]:
     """Odd sizes first, which expose more. Networks with strides may need the round ones."""
     size = axis.size
     return [2, 3] if size == 1 else [1, size + 3, size // 2 + 1, size + 32, size * 2, size // 2, size + 1, size - 1]
@@ -178,7 +178,7 @@ def repeated_to(array: Array, sizes: tuple[int, ...]) -> Array:
     return array.copy(order="C")
 
 
-def _plain(item: Input, random: np.random.Generator) -> Array:
+def _plain(item: ModelInput, random: np.random.Generator) -> Array:
     example = item.example
     if example is not None and example.size:
         if example.shape == item.sizes or not _is_continuous(example):
@@ -189,7 +189,7 @@ def _plain(item: Input, random: np.random.Generator) -> Array:
     return np.full(item.sizes, int(_is_mask(item) or item.dtype.kind == "b"), item.dtype)
 
 
-def _varied(item: Input, random: np.random.Generator, limit: int | None) -> Array:
+def _varied(item: ModelInput, random: np.random.Generator, limit: int | None) -> Array:
     example = item.example if item.example is not None and item.example.size else None
     is_constant = example is None or bool((example == example.flat[0]).all())
     values: Array
@@ -218,7 +218,7 @@ def _varied(item: Input, random: np.random.Generator, limit: int | None) -> Arra
     return np.asarray(values, item.dtype)
 
 
-def _is_mask(item: Input) -> bool:
+def _is_mask(item: ModelInput) -> bool:
     return "mask" in item.name.lower()
 
 

@@ -15,7 +15,8 @@ from accelc.sources.export import Export, Source
 from accelc.sources.framework import ModuleCall
 from accelc.sources.host import Host
 from accelc.sources.options import SourceOptions, parse_dynamic, parse_shape
-from accelc.sources.origins import LiveOrigin, locate
+from accelc.sources.origins import live_origin as LiveOrigin  # noqa: N812
+from accelc.sources.origins import locate
 from accelc.support.memory import require_room_for_inputs
 from accelc.support.progress import step
 from accelc.support.timing import Timer

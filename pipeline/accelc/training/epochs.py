@@ -3,6 +3,7 @@
 import math
 import time
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
@@ -10,16 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
+from accelc.data.datasets import Dataset
 from accelc.runtime.errors import AccelcWarning, CheckError, InputError
 from accelc.runtime.records import from_json, to_json
 from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.checkpoints import read_notes
-from accelc.runtime.training.recipe import Recipe
+from accelc.runtime.training.recipe import IGNORED_LABEL, LABELS, Recipe, Training
 from accelc.runtime.training.step import rows_in
 from accelc.runtime.training.trainer import DIVERGED, Trainer
 from accelc.support import progress
-from accelc.training.data import Data
-from accelc.training.metrics import held_out_metrics
 
 _SECONDS_BETWEEN_REPORTS = 2.0
 _DIFFERENCES = {
@@ -42,7 +42,7 @@ class Epoch:
 
 
 @dataclass(frozen=True)
-class Course:
+class RunIdentity:
     """What a resumed run must have in common with its start."""
 
     model: str
@@ -55,10 +55,11 @@ class Course:
 
 
 @dataclass
-class Record:
+class RunState:
     """A checkpoint's notes."""
 
-    course: Course
+    course: RunIdentity
+    """Checkpoints store it under this name."""
     lr: float | None = None
     """The last that was given, which a resumed run keeps unless it is given another."""
     epochs: list[Epoch] = field(default_factory=list)
@@ -70,11 +71,17 @@ class Record:
 
 class Fit:
     def __init__(
-        self, trainer: Trainer, data: Data, held_out: Data | None, course: Course, checkpoint: Path, every: float
+        self,
+        trainer: Trainer,
+        data: Dataset,
+        held_out: Dataset | None,
+        identity: RunIdentity,
+        checkpoint: Path,
+        every: float,
     ) -> None:
         """A checkpoint is written after each epoch, and within one `every` so many seconds."""
         training = trainer.training
-        self.record = Record(course)
+        self.record = RunState(identity)
         self._trainer, self._data, self._held_out = trainer, data, held_out
         self._checkpoint, self._every = checkpoint, every
         self._rows = _usable_rows(data, training.batch, training.smallest_batch)
@@ -163,7 +170,7 @@ class Fit:
     def _end_epoch(self) -> Epoch:
         record, metrics = self.record, {}
         if self._held_out:
-            metrics = held_out_metrics(self._trainer, self._held_out, self._held_out_rows)
+            metrics = _held_out_metrics(self._trainer, self._held_out, self._held_out_rows)
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         record.epochs.append(Epoch(len(record.epochs) + 1, record.loss_sum / self._rows, record.seconds, finite))
         record.loss_sum = record.seconds = 0.0
@@ -179,7 +186,7 @@ class Fit:
         self._saved_at = time.monotonic()
 
 
-def _usable_rows(data: Data, batch: int, smallest: int) -> int:
+def _usable_rows(data: Dataset, batch: int, smallest: int) -> int:
     if data.rows < smallest:
         raise InputError(f"{data.path} has {data.rows} rows, and this model needs batches of {smallest} or more.")
     if not 0 < (rest := data.rows % batch) < smallest:
@@ -189,9 +196,9 @@ def _usable_rows(data: Data, batch: int, smallest: int) -> int:
     return data.rows - rest
 
 
-def _record_in(checkpoint: Path) -> Record:
+def _record_in(checkpoint: Path) -> RunState:
     try:
-        return from_json(Record, read_notes(checkpoint))
+        return from_json(RunState, read_notes(checkpoint))
     except ValueError as error:
         raise InputError(f"{checkpoint} was not written by `accelc train`: {error}.") from error
 
@@ -202,3 +209,30 @@ def _holds_work(checkpoint: Path) -> bool:
     except InputError:
         return True
     return not record.is_finished and bool(record.epochs or record.seconds)
+
+
+def _held_out_metrics(trainer: Trainer, data: Dataset, rows: int) -> dict[str, float]:
+    """The `loss` on the first `rows`, and the `accuracy` where the labels are classes."""
+    training, size = trainer.training, trainer.training.batch
+    sums: dict[str, float] = defaultdict(float)
+    counts: Counter[str] = Counter()
+    for batch in data.batches(np.split(np.arange(rows), range(size, rows, size))):
+        outputs = trainer.evaluate(batch)
+        hits = _hits(training, outputs[training.criterion.output], batch[LABELS]) if training.criterion.labels else None
+        weight = rows_in(batch) if hits is None else hits.size
+        if "loss" in outputs and weight:
+            sums["loss"] += float(outputs["loss"]) * weight
+            counts["loss"] += weight
+        if hits is not None and weight:
+            sums["accuracy"] += int(hits.sum())
+            counts["accuracy"] += weight
+    return {name: sums[name] / count for name, count in counts.items()}
+
+
+def _hits(training: Training, output: Array, labels: Array) -> Array | None:
+    criterion = training.criterion
+    if criterion.class_axis is not None:
+        return np.extract(labels != IGNORED_LABEL, output.argmax(criterion.class_axis).reshape(labels.shape) == labels)
+    if training.recipe.loss == "bce":
+        return np.asarray((output.reshape(labels.shape) > 0.5 * criterion.probabilities) == (labels > 0.5))
+    return None

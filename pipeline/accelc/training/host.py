@@ -29,13 +29,13 @@ from accelc.support.files import File
 from accelc.support.memory import require_memory
 from accelc.support.timing import time_calls
 from accelc.training.exports import PATCHES, StepExport
-from accelc.training.frameworks.base import Lesson, Reference
 from accelc.training.frameworks.onnx_file import OnnxTraining
 from accelc.training.labels import own_labels
 from accelc.training.network import Network
 from accelc.training.on_cpu import on_cpu
 from accelc.training.options import TrainingOptions
-from accelc.training.samples import labelled, step_samples
+from accelc.training.reference import Reference, labelled, step_samples
+from accelc.training.reference import StepPlan as Lesson
 from accelc.training.step import Step, build_forward, build_step
 
 _USUAL_BATCH = 32

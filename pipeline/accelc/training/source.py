@@ -11,7 +11,8 @@ from accelc.runtime.tensors import Arrays
 from accelc.runtime.training.check import batch_of
 from accelc.sources.examples import portable
 from accelc.sources.options import SourceOptions
-from accelc.sources.origins import LiveOrigin, locate
+from accelc.sources.origins import live_origin as LiveOrigin  # noqa: N812
+from accelc.sources.origins import locate
 from accelc.support import progress
 from accelc.support.timing import Timer
 from accelc.training.exports import StepExport

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
-from accelc.data.files import refuse_placeholder
+from accelc.data.files import FETCH_AGAIN, refuse_placeholder
 from accelc.graph.canonical import IR_VERSION
 from accelc.graph.edits import MODULE
 from accelc.runtime.errors import InputError
@@ -20,7 +20,7 @@ _NUMPY_KINDS = "biuf"
 
 def read_onnx(path: Path) -> ir.Model:
     """Its functions are inlined, its initializers are not inputs, and its nodes' names are in their metadata."""
-    damaged = InputError(f"{path} is cut off or damaged: it is not a whole ONNX model.", "Download or copy it again.")
+    damaged = InputError(f"{path} is cut off or damaged: it is not a whole ONNX model.", FETCH_AGAIN)
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError as error:
@@ -90,5 +90,5 @@ def _locate_external_data(model: ir.Model, path: Path) -> None:
             raise InputError(f"{path} keeps its weights in {location}, which is missing.", "Put it beside the model.")
         if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
             refuse_placeholder(file)
-            raise InputError(f"{file}, which holds the weights of {path}, is cut off.", "Download or copy it again.")
+            raise InputError(f"{file}, which holds the weights of {path}, is cut off.", FETCH_AGAIN)
         tensor.base_dir = folders[0]

@@ -20,9 +20,8 @@ from accelc.runtime.runners.ort_builds import build_versions
 from accelc.runtime.tensors import Arrays
 from accelc.sources.export import UNOPTIMISED
 from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run
-from accelc.sources.layouts import Layout
+from accelc.sources.layouts import Declared, Layout, declared_inputs, with_examples
 from accelc.sources.onnx.files import external_files, read_onnx
-from accelc.sources.open_axes import Declared, declared_inputs, with_examples
 from accelc.sources.options import SourceOptions, parse_shape
 from accelc.support.files import File, copy_files
 

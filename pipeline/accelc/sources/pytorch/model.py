@@ -10,11 +10,11 @@ import torch
 
 from accelc.runtime.tensors import Array, Arrays
 from accelc.sources.code_hash import CodeHash
-from accelc.sources.examples import Call, named_outputs, named_tensors, to_numpy
+from accelc.sources.examples import ExampleCall, arrays_in, named_outputs
 from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run
-from accelc.sources.layouts import BATCH, Input, Layout, inputs_like
+from accelc.sources.layouts import BATCH, Layout, ModelInput, inputs_like
 from accelc.sources.pytorch import descriptions
-from accelc.sources.pytorch.exporting import export_module
+from accelc.sources.pytorch.exporter import export_module
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 # What every module has, of which only the forward hooks bear on its results.
@@ -25,7 +25,9 @@ class TorchModel(FrameworkModel):
     framework = "PyTorch"
     version = str(torch.__version__).partition("+")[0]
 
-    def __init__(self, module: torch.nn.Module, call: Call, inputs: tuple[Input, ...] | None = None) -> None:
+    def __init__(
+        self, module: torch.nn.Module, call: ExampleCall, inputs: tuple[ModelInput, ...] | None = None
+    ) -> None:
         self.module, self._call = module, call
         tokens = call.examples.get("input_ids")
         labels = {
@@ -61,16 +63,13 @@ class TorchModel(FrameworkModel):
         calls: list[ModuleCall] = []
         pending: list[list[Array]] = []
 
-        def copies(value: object) -> list[Array]:
-            return [to_numpy(tensor).copy() for _, tensor in named_tensors(value)]
-
         def after(name: str, _module: object, _arguments: object, result: object) -> None:
-            calls.append(ModuleCall(name, pending.pop(), copies(result)))
+            calls.append(ModuleCall(name, pending.pop(), arrays_in(result)))
 
         with ExitStack() as hooks, self.running() as run:
             for name, part in self.module.named_modules():
                 if name and not isinstance(part, torch.jit.ScriptModule):
-                    hooks.enter_context(part.register_forward_pre_hook(lambda _, given: pending.append(copies(given))))
+                    hooks.enter_context(part.register_forward_pre_hook(lambda _, args: pending.append(arrays_in(args))))
                     hooks.enter_context(part.register_forward_hook(partial(after, name)))
             run(feeds)
         return calls

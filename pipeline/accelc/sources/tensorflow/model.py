@@ -1,28 +1,37 @@
-"""A TensorFlow computation, with named tensors in and out."""
+"""A TensorFlow computation or a Keras model, with named tensors in and out."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from accelc.runtime.tensors import Array, Arrays
 from accelc.sources.code_hash import CodeHash
+from accelc.sources.examples import arrays_in, to_numpy
 from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run, model_errors
-from accelc.sources.layouts import Input, Layout
+from accelc.sources.layouts import Layout, ModelInput
 from accelc.sources.samples import plain_inputs
-from accelc.sources.tensorflow.converting import convert_function, frozen
+from accelc.sources.tensorflow.exporter import convert_function, frozen
+from accelc.sources.tensorflow.layers import as_whole_operators, wrapped
 
 Outputs = Callable[[Mapping[str, Any]], dict[str, Any]]
+Forward = Callable[[Mapping[str, Any], bool], dict[str, Any]]
+"""From inputs by name, and whether to train, to outputs by name."""
+
+# Object addresses, and the shapes that a layer happened to be built for.
+_INCIDENTAL = ("shared_object_id", "build_config", "compile_config")
 
 
 class TensorFlowModel(FrameworkModel):
     framework = "TensorFlow"
     version = tf.__version__
 
-    def __init__(self, outputs: Outputs, inputs: tuple[Input, ...], identity: object) -> None:
+    def __init__(self, outputs: Outputs, inputs: tuple[ModelInput, ...], identity: object) -> None:
         """`identity` stands for the model's code in its fingerprint."""
         self.outputs, self.inputs, self._identity = outputs, inputs, identity
         self._compiled = tf.function(outputs)
@@ -65,3 +74,82 @@ def _scope(node_name: str) -> str:
     """Without the calls that wrap a saved function. An operator outside any scope stands for itself."""
     *scopes, operator = [part for part in node_name.split("/") if "PartitionedCall" not in part] or [""]
     return "/".join(scopes) or re.sub(r"__\d+$|:\d+$", "", operator)  # tf2onnx numbers the nodes that it adds
+
+
+class KerasModel(TensorFlowModel):
+    framework = "Keras"
+    version = keras.__version__
+
+    def __init__(self, model: Any, forward: Forward, inputs: tuple[ModelInput, ...]) -> None:
+        self.model, self.forward = model, forward
+        self._layers = {layer.name: layer for layer in model._flatten_layers(include_self=False)}
+        super().__init__(partial(self.outputs_with, weights={}), inputs, None)
+
+    def outputs_with(
+        self, tensors: Mapping[str, Any], weights: Mapping[str, Any], training: bool = False
+    ) -> dict[str, Any]:
+        """Computes with `weights` in place of the model's own, and changes none of its state."""
+        variables = variables_of(self.model)
+        with keras.StatelessScope([(variables[name], weight) for name, weight in weights.items()]):
+            return self.forward(tensors, training)
+
+    def fingerprint(self) -> str:
+        digest = CodeHash()
+        layers = [self.model, *self._layers.values()]
+        digest.skip(layers)
+        digest.add([(type(layer), _settings(layer)) for layer in layers])
+        for name, variable in variables_of(self.model).items():
+            digest.add((name, variable.numpy()))
+        return digest.hexdigest()
+
+    def convert(self, layout: Layout, example: Arrays) -> Conversion:
+        weights = {name: variable.numpy() for name, variable in variables_of(self.model).items()}
+        with as_whole_operators(self._layers.values()):
+            return convert_function(self.outputs_with, layout, weights, self._layer_of)
+
+    def trace(self, feeds: Arrays) -> list[ModuleCall]:
+        calls = []
+
+        def watched(name: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            result = call(*args, **kwargs)
+            if tf.executing_eagerly():
+                calls.append(ModuleCall(name, arrays_in(args), arrays_in(result)))
+            return result
+
+        with ExitStack() as stack:
+            for name, layer in self._layers.items():
+                stack.enter_context(wrapped(layer, "call", partial(watched, name)))
+            self.outputs({name: tf.constant(array) for name, array in feeds.items()})
+        return calls
+
+    def _layer_of(self, node_name: str) -> str:
+        """Keras opens each layer's name scope twice, so TensorFlow adds a number to the one that the nodes are in."""
+        for scope in reversed(node_name.split("/")[:-1]):
+            for name in (re.sub(r"_\d+$", "", scope), scope):
+                if name in self._layers:
+                    return name
+        return ""
+
+
+def variables_of(model: Any) -> dict[str, Any]:
+    """By path. Keras does not keep those apart, so a repeated one gets a number."""
+    variables: dict[str, Any] = {}
+    for variable in model.weights:
+        variables[f"{variable.path}_{len(variables)}" if variable.path in variables else variable.path] = variable
+    return variables
+
+
+def _settings(layer: Any) -> object:
+    own = {key: value for key, value in vars(layer).items() if not key.startswith("_") and key != "history"}
+    if isinstance(layer, keras.layers.IntegerLookup):  # what `adapt` learns is in neither its weights nor its config
+        own["vocabulary"] = [str(key) for key in layer.get_vocabulary()]
+        own["idf_weights"] = to_numpy(layer.idf_weights_const) if layer.output_mode == "tf_idf" else None
+    with suppress(NotImplementedError, TypeError, ValueError):  # a layer need not be able to describe itself
+        own["config"] = _without_incidentals(layer.get_config())
+    return own
+
+
+def _without_incidentals(config: object) -> object:
+    if isinstance(config, dict):
+        return {key: _without_incidentals(value) for key, value in config.items() if key not in _INCIDENTAL}
+    return [_without_incidentals(item) for item in config] if isinstance(config, list | tuple) else config

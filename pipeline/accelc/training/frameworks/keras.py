@@ -18,12 +18,12 @@ from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.check import TIMING_LR, WATCHED_STEP, Observations, Steps, observe
 from accelc.runtime.training.recipe import LABELS
 from accelc.sources.layouts import Layout
-from accelc.sources.tensorflow.converting import convert_function
-from accelc.sources.tensorflow.keras_model import KerasModel, variables_of
-from accelc.sources.tensorflow.layers import as_whole_operators, wrapped
+from accelc.sources.tensorflow.exporter import convert_function
+from accelc.sources.tensorflow.layers import as_whole_operators, batch_norm_operator, wrapped
+from accelc.sources.tensorflow.model import KerasModel, variables_of
 from accelc.sources.tensorflow.operators import onnx_operator
-from accelc.training.frameworks.base import Lesson, fitted
 from accelc.training.network import PENALTY, Network, as_for_training
+from accelc.training.reference import StepPlan, fitted
 
 _FIRST_MARK = 7_000_000
 
@@ -52,7 +52,7 @@ class KerasTraining:
             if not (training and layer.trainable):
                 return plain(inputs, training=training, mask=mask)
             momenta[names[id(layer.moving_mean)]] = 1 - layer.momentum
-            return _batch_norm(layer, inputs)
+            return batch_norm_operator(layer, inputs)  # which `momenta` has train
 
         def outputs(tensors: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
             numbers = count()
@@ -70,9 +70,9 @@ class KerasTraining:
         model = as_for_training(conversion.model, conversion.parameters)
         return Network(model, weights, parameters, momenta, keras_datasets=self._datasets())
 
-    def reference(self, network: Network, lesson: Lesson) -> "KerasReference":
+    def reference(self, network: Network, plan: StepPlan) -> "KerasReference":
         turns = [int(attribute(node, "seed")) for node in nodes_of(network.model, "RandomUniformLike")]
-        return KerasReference(self, lesson, turns)
+        return KerasReference(self, plan, turns)
 
     def outputs(self, tensors: Mapping[str, Any], weights: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The outputs in training mode, and the weights as that leaves them."""
@@ -110,9 +110,9 @@ class KerasTraining:
 
 
 class KerasReference:
-    def __init__(self, model: KerasTraining, lesson: Lesson, turns: Sequence[int]) -> None:
+    def __init__(self, model: KerasTraining, plan: StepPlan, turns: Sequence[int]) -> None:
         """`turns` says, for each random tensor of the graph, when the model draws it."""
-        self._model, self._lesson, self._turns, self._training = model, lesson, turns, lesson.training
+        self._model, self._plan, self._turns, self._training = model, plan, turns, plan.training
 
     def follow(self, weights: Arrays, steps: Steps) -> Observations:
         training, losses = self._training, []
@@ -124,7 +124,7 @@ class KerasReference:
             losses.append(float(loss))
             if number == 1:
                 gradients = {name: found[name].numpy() for name in training.trained}
-                self._lesson.require_unreached({name: found[name].numpy() for name in self._lesson.unreached})
+                self._plan.require_unreached({name: found[name].numpy() for name in self._plan.unreached})
             if number == WATCHED_STEP:
                 after = {name: np.array(variables[name].numpy()) for name in (*training.trained, *training.statistics)}
         return observe(losses, gradients, weights, after)
@@ -158,7 +158,7 @@ class KerasReference:
         with tf.GradientTape() as tape:
             outputs, after = self._model.outputs(inputs, variables)
             loss = self._loss(outputs[training.criterion.output], batch.get(LABELS)) + outputs.get(PENALTY, 0.0)
-        free = {name: variables[name] for name in (*training.trained, *self._lesson.unreached)}
+        free = {name: variables[name] for name in (*training.trained, *self._plan.unreached)}
         found = tape.gradient(loss, list(free.values()), unconnected_gradients=tf.UnconnectedGradients.ZERO)
         gradients = dict(zip(free, map(tf.convert_to_tensor, found), strict=True))
         optimizer.apply([gradients[name] for name in training.trained], trained)
@@ -180,7 +180,7 @@ class KerasReference:
         return loss(tf.reshape(labels, output.shape), output)
 
     def _given_noise(self, step: int) -> Draw:
-        noise: dict[int, Array] = dict(zip(self._turns, self._lesson.noise(step), strict=True))
+        noise: dict[int, Array] = dict(zip(self._turns, self._plan.noise(step), strict=True))
         turns = count()
         # What the graph does not draw reaches no output.
         return lambda like: tf.constant(fitted(noise.get(next(turns), np.zeros(1, np.float32)), tuple(like.shape)))
@@ -192,14 +192,3 @@ def _dropout(layer: Any, draw: Draw, _plain: object, inputs: Any, training: Any 
     sizes = layer.noise_shape or ()
     noise = draw(inputs[(..., *(slice(1 if size == 1 else None) for size in sizes))] if 1 in sizes else inputs)
     return inputs * (tf.cast(noise < 1 - layer.rate, inputs.dtype) / (1 - layer.rate))
-
-
-def _batch_norm(layer: Any, inputs: Any) -> Any:
-    """As one operator in its form for inference, which `Network.momenta` has train."""
-    axis, shape = layer.axis % inputs.shape.rank, layer.moving_mean.shape
-    order = [0, axis, *(other for other in range(1, inputs.shape.rank) if other != axis)]
-    moved = tf.transpose(inputs, order)
-    scale, shift = layer.gamma if layer.scale else tf.ones(shape), layer.beta if layer.center else tf.zeros(shape)
-    operands = [moved, scale, shift, layer.moving_mean, layer.moving_variance]
-    (result,) = onnx_operator("BatchNormalization", operands, [moved.shape], epsilon=layer.epsilon)
-    return tf.transpose(result, np.argsort(order))

@@ -19,9 +19,9 @@ from accelc.runtime.training.recipe import LOSS, ROWS, SEED, WEIGHT, seed_of
 from accelc.runtime.training.step import Stepper, filled, only
 from accelc.sources.layouts import Layout
 from accelc.sources.onnx.model import OnnxFile
-from accelc.training.frameworks.base import Lesson
 from accelc.training.network import Network, as_for_training
 from accelc.training.on_cpu import on_cpu
+from accelc.training.reference import StepPlan
 from accelc.training.step import build_forward, build_step
 
 _CHANGES_OF_LOSS = (3e-2, 3e-3, 3e-4)
@@ -49,20 +49,20 @@ class OnnxTraining:
         parameters = tuple(name for name, array in weights.items() if name not in statistics and not _is_mask(array))
         return Network(model, weights, parameters, momenta)
 
-    def reference(self, network: Network, lesson: Lesson) -> "OnnxReference":
+    def reference(self, network: Network, plan: StepPlan) -> "OnnxReference":
         initializers = network.model.graph.initializers
-        if doubtful := [name for name in lesson.training.trained if _may_be_a_constant(initializers[name])]:
+        if doubtful := [name for name in plan.training.trained if _may_be_a_constant(initializers[name])]:
             message = "An ONNX file does not say which tensors are weights."
             message += f" These will be trained: {', '.join(doubtful)}."
             warnings.warn(f"{message} If one is a constant, --freeze it.", AccelcWarning, 2)
-        return OnnxReference(network, lesson, self._folder)
+        return OnnxReference(network, plan, self._folder)
 
 
 class OnnxReference:
     """The step graph itself, on an engine that changes nothing in it."""
 
-    def __init__(self, network: Network, lesson: Lesson, folder: Path) -> None:
-        self._network, self._training, self._folder = network, lesson.training, folder
+    def __init__(self, network: Network, plan: StepPlan, folder: Path) -> None:
+        self._network, self._training, self._folder = network, plan.training, folder
         self._step = save_graph(build_step(network, self._training.recipe, self._training.batch).model, folder)
         self._is_vouched_for = False
 

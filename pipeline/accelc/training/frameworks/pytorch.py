@@ -17,13 +17,13 @@ from accelc.runtime.tensors import Arrays
 from accelc.runtime.training.step import rows_in
 from accelc.sources.framework import model_errors
 from accelc.sources.layouts import BATCH, Layout
-from accelc.sources.pytorch.exporting import export_module
+from accelc.sources.pytorch.exporter import export_module
 from accelc.sources.pytorch.model import TorchModel
 from accelc.sources.samples import plain_inputs
-from accelc.training.frameworks.base import Lesson
 from accelc.training.frameworks.torch_steps import TorchReference
 from accelc.training.frameworks.traced import Traced
 from accelc.training.network import DETACH, Network, as_for_training
+from accelc.training.reference import StepPlan
 
 
 class TorchTraining:
@@ -71,8 +71,8 @@ class TorchTraining:
             },
         )
 
-    def reference(self, network: Network, lesson: Lesson) -> TorchReference:
-        return TorchReference(self._module.state_dict(keep_vars=True), self.source.outputs, lesson)
+    def reference(self, network: Network, plan: StepPlan) -> TorchReference:
+        return TorchReference(self._module.state_dict(keep_vars=True), self.source.outputs, plan)
 
     def _marked_outputs(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         is_scripted = any(isinstance(part, torch.jit.ScriptModule) for part in self._module.modules())

@@ -18,9 +18,9 @@ from accelc.runtime.tensors import Array, Arrays, Sample
 from accelc.runtime.training.check import THE_LOSS, batch_of
 from accelc.runtime.training.recipe import SEED, Training
 from accelc.support.timing import time_calls
-from accelc.training.frameworks.base import Lesson
 from accelc.training.frameworks.torch_steps import TorchReference
 from accelc.training.frameworks.traced import Traced
+from accelc.training.reference import StepPlan
 
 _FALLBACK = re.compile(r"The operator '(.+?)' is not currently supported on the DML backend")
 _TOLERANCE = 1e-3
@@ -47,7 +47,7 @@ class OnDevice:
             state = {name: torch.tensor(array).to(self._device) for name, array in traced.state.items()}
             forward = partial(_forward, _moved(traced.program, self._device), traced, state)
             if training:
-                reference = TorchReference(state, forward, Lesson(training), self._device)
+                reference = TorchReference(state, forward, StepPlan(training), self._device)
                 self._call = _stepping(reference, samples[0], training)
             else:
                 self._call = _inferring(forward, self._device, samples)

@@ -15,7 +15,7 @@ from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.check import TIMING_LR, WATCHED_STEP, Observations, Steps, observe
 from accelc.runtime.training.recipe import LABELS
-from accelc.training.frameworks.base import Lesson, fitted
+from accelc.training.reference import StepPlan, fitted
 
 
 class TorchReference:
@@ -23,14 +23,14 @@ class TorchReference:
         self,
         state: Mapping[str, Tensor],
         forward: Callable[[dict[str, Tensor]], dict[str, Tensor]],
-        lesson: Lesson,
+        plan: StepPlan,
         device: Any = "cpu",
     ) -> None:
         """`forward` computes the outputs from the inputs, with the tensors of `state`."""
-        self._state, self._forward, self._lesson, self._device = state, forward, lesson, torch.device(device)
-        self._training = lesson.training
-        self._trained = {name: state[name] for name in lesson.training.trained}
-        self._unreached = {name: state[name] for name in lesson.unreached}
+        self._state, self._forward, self._plan, self._device = state, forward, plan, torch.device(device)
+        self._training = plan.training
+        self._trained = {name: state[name] for name in plan.training.trained}
+        self._unreached = {name: state[name] for name in plan.unreached}
         free = {id(tensor) for tensor in (self._trained | self._unreached).values()}
         for tensor in state.values():
             tensor.requires_grad_(id(tensor) in free)
@@ -38,12 +38,12 @@ class TorchReference:
     def follow(self, weights: Arrays, steps: Steps) -> Observations:
         optimizer, losses = self._start(weights), []
         for number, (batch, lr) in enumerate(steps, 1):
-            with _GivenNoise(self._lesson.noise(number)), optimized_execution(False):
+            with _GivenNoise(self._plan.noise(number)), optimized_execution(False):
                 loss = self._loss(batch)
             losses.append(self._update(optimizer, loss, lr))
             if number == 1:
                 gradients = _arrays({name: weight.grad for name, weight in self._trained.items()}, weights)
-                self._lesson.require_unreached(
+                self._plan.require_unreached(
                     _arrays({name: item.grad for name, item in self._unreached.items()}, weights)
                 )
             if number == WATCHED_STEP:

@@ -1,4 +1,4 @@
-"""The steps that candidates are checked on, and how far their results may lie from the source framework's.
+"""The source framework's own steps, which candidates are checked on, and how far their results may lie from them.
 
 Training amplifies rounding: a sum that falls on the other side of zero switches a ReLU's gradient, and Adam makes a
 full step of any gradient. No one bound suits every model. So the framework also takes the steps from weights that are
@@ -6,7 +6,9 @@ nudged either way by a little more than rounding, and each result gets room for 
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -14,8 +16,8 @@ from accelc.runtime.compare import DEFAULT_TOLERANCE
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import Array, Arrays, Sample
 from accelc.runtime.training.check import CHANGE, GRADIENT, LR, SCALE, THE_LOSS, Observations, Steps
-from accelc.runtime.training.recipe import LABELS, Criterion, Recipe
-from accelc.training.frameworks.base import Reference
+from accelc.runtime.training.recipe import LABELS, Criterion, Recipe, Training, seed_of
+from accelc.training.noise import uniform
 
 _NUDGE = 4e-6
 _ROOM = 3
@@ -23,6 +25,41 @@ _ROOM = 3
 _FLOOR = 0.02
 """A gradient that is truly zero, such as a bias's before a batch norm, is judged on this share of the largest."""
 _GROWTH_A_STEP = 4
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """What a framework needs in order to take the same steps as a step graph."""
+
+    training: Training
+    draws: tuple[tuple[int, ...], ...] = ()
+    unreached: tuple[str, ...] = ()
+    """Weights that are free to change, and to which the graph brings no gradient."""
+
+    def noise(self, step: int) -> list[Array]:
+        """The random numbers that the graph draws in this step."""
+        return [uniform(number, shape, seed_of(step)) for number, shape in enumerate(self.draws)]
+
+    def require_unreached(self, gradients: Arrays) -> None:
+        if name := next((name for name in self.unreached if gradients[name].any()), None):
+            raise InputError(
+                f"accelc cannot train {name!r}: the exported graph has no gradient for it.", "--freeze it."
+            )
+
+
+class Reference(Protocol):
+    def follow(self, weights: Arrays, steps: Steps) -> Observations:
+        """Takes the steps with a new optimiser, and with the graph's random numbers."""
+
+    def stepping(self, weights: Arrays, batch: Arrays) -> Callable[[], object]:
+        """Something to time: a whole step as the framework's users would write it."""
+
+
+def fitted(noise: Array, shape: tuple[int, ...]) -> Array:
+    """The part of the graph's random numbers that falls on a short batch."""
+    if noise.ndim == len(shape) and all(has >= needs for has, needs in zip(noise.shape, shape, strict=True)):
+        return noise[tuple(map(slice, shape))]
+    return noise.ravel().take(range(math.prod(shape)), mode="wrap").reshape(shape)
 
 
 def labelled(inputs: Arrays, recipe: Recipe, criterion: Criterion, seed: int) -> dict[str, Array]:

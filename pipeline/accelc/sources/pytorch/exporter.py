@@ -29,7 +29,7 @@ _PREFIX = "wrapped"
 logger = logging.getLogger(__name__)
 
 
-class _Flat(torch.nn.Module):
+class _Positional(torch.nn.Module):
     """Tensors in and out by position, which is all that the exporters handle well. It notes the outputs' names."""
 
     def __init__(self, module: torch.nn.Module, outputs: Outputs, input_names: list[str]) -> None:
@@ -51,7 +51,7 @@ class _Flat(torch.nn.Module):
 
 
 def export_module(module: torch.nn.Module, outputs: Outputs, layout: Layout, example: Arrays) -> Conversion:
-    flat = _Flat(module, outputs, list(example))
+    flat = _Positional(module, outputs, list(example))
     tensors = tuple(torch.from_numpy(array.copy()) for array in example.values())
     export = _export_by_tracing if any(map(_needs_tracing, module.modules())) else _export
     try:
@@ -78,7 +78,9 @@ def _frozen_choices(guesses: list[warnings.WarningMessage]) -> tuple[str, ...]:
     )
 
 
-def _export(flat: _Flat, tensors: tuple[torch.Tensor, ...], layout: Layout) -> tuple[ir.Model, dict[str, list[int]]]:
+def _export(
+    flat: _Positional, tensors: tuple[torch.Tensor, ...], layout: Layout
+) -> tuple[ir.Model, dict[str, list[int]]]:
     axes = tuple(
         {i: torch.export.Dim.AUTO for i, axis in enumerate(item.axes) if axis.varies} for item in layout.inputs
     )
@@ -104,7 +106,7 @@ def _needs_tracing(part: torch.nn.Module) -> bool:
 
 
 def _export_by_tracing(
-    flat: _Flat, tensors: tuple[torch.Tensor, ...], layout: Layout
+    flat: _Positional, tensors: tuple[torch.Tensor, ...], layout: Layout
 ) -> tuple[ir.Model, dict[str, list[int]]]:
     names = [f"input.{index}" for index in range(len(tensors))]
     axes = {

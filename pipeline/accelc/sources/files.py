@@ -1,15 +1,18 @@
-"""Tells the kind of a model file by its content, and explains one that is no model."""
+"""Tells the kind of a model file by its content, and explains why a file of a model or of weights cannot be used."""
 
 import json
 import zipfile
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
+from itertools import zip_longest
 from pathlib import Path
 
-from accelc.data.files import _AGAIN, refuse_placeholder
+from accelc.data.files import FETCH_AGAIN, refuse_placeholder
 from accelc.runtime.errors import InputError
+from accelc.runtime.tensors import format_shape
 
 
-class Kind(Enum):
+class FileKind(Enum):
     ONNX = auto()
     EXPORTED_PROGRAM = auto()
     TORCHSCRIPT = auto()
@@ -22,12 +25,15 @@ class Kind(Enum):
     TRANSFORMERS = auto()
 
 
+Shapes = Mapping[str, tuple[int, ...]]
+
+_SHOWN_MISMATCHES = 6
 _KINDS = "accelc reads ONNX, .pt2, TorchScript, .keras and .h5 files, and SavedModel and Transformers folders."
 # A serialised ONNX model starts with the tag of one of its fields: almost always the first, the IR version.
 _ONNX_TAGS = b"\x08\x12\x1a\x22\x28\x32\x3a\x42"
 
 
-def sniff(path: Path) -> tuple[Kind, Path]:
+def sniff(path: Path) -> tuple[FileKind, Path]:
     """Also gives the path to load, which for saved_model.pb is its folder."""
     if path.name == "saved_model.pb":
         path = path.parent
@@ -44,29 +50,33 @@ def weights_only(path: Path) -> InputError:
     )
 
 
-def _folder_kind(path: Path) -> Kind:
+def needs_trust(what: str) -> InputError:
+    return InputError(f"{what} would run on this machine.", "If you trust its author, pass --trust.")
+
+
+def _folder_kind(path: Path) -> FileKind:
     if (path / "saved_model.pb").is_file() or (path / "saved_model.pbtxt").is_file():
-        return Kind.SAVED_MODEL
+        return FileKind.SAVED_MODEL
     if (path / "config.json").is_file():
-        return Kind.KERAS if (path / "model.weights.h5").is_file() else Kind.TRANSFORMERS
+        return FileKind.KERAS if (path / "model.weights.h5").is_file() else FileKind.TRANSFORMERS
     models = sorted(file for pattern in ("*.onnx", "*.keras", "*.pt2", "*.h5") for file in path.glob(pattern))
     raise InputError(f"{path} is a folder that is no model.", f"Did you mean {models[0]}?" if models else _KINDS)
 
 
-def _file_kind(path: Path) -> Kind:
+def _file_kind(path: Path) -> FileKind:
     head = refuse_placeholder(path)
     if head.startswith(b"PK\x03\x04"):
         return _archive_kind(path)
     if head.startswith(b"\x89HDF\r\n\x1a\n"):
-        return Kind.HDF5
+        return FileKind.HDF5
     if is_safetensors(head):
-        return Kind.WEIGHTS
+        return FileKind.WEIGHTS
     if head[0] == 0x80:
-        return Kind.PICKLE
+        return FileKind.PICKLE
     if head[4:8] == b"TFL3":
         raise InputError(f"{path} is a TensorFlow Lite model, which accelc cannot read.", _KINDS)
     if head[0] in _ONNX_TAGS[:1] or (head[0] in _ONNX_TAGS and path.suffix.lower() == ".onnx"):
-        return Kind.ONNX
+        return FileKind.ONNX
     raise InputError(f"{path} is not a model that accelc knows{_text_in(head)}.", _KINDS)
 
 
@@ -74,21 +84,41 @@ def is_safetensors(head: bytes) -> bool:
     return head[8:9] == b"{" and head[4:8] == bytes(4)
 
 
-def _archive_kind(path: Path) -> Kind:
+def _archive_kind(path: Path) -> FileKind:
     try:
         with zipfile.ZipFile(path) as archive:
             names = {name.rpartition("/")[2] for name in archive.namelist()}
     except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
-        raise InputError(f"{path} is an archive that is cut off or damaged.", _AGAIN) from error
+        raise InputError(f"{path} is an archive that is cut off or damaged.", FETCH_AGAIN) from error
     if names & {"archive_format", "serialized_exported_program.json"}:
-        return Kind.EXPORTED_PROGRAM
+        return FileKind.EXPORTED_PROGRAM
     if "data.pkl" in names:
-        return Kind.TORCHSCRIPT if "constants.pkl" in names else Kind.PICKLE
+        return FileKind.TORCHSCRIPT if "constants.pkl" in names else FileKind.PICKLE
     if {"config.json", "metadata.json"} <= names:
-        return Kind.KERAS
+        return FileKind.KERAS
     raise InputError(f"{path} is a zip archive that is no model.", f"Unpack it first. {_KINDS}")
 
 
 def _text_in(head: bytes) -> str:
     start = head[:60].decode(errors="replace").partition("\n")[0].strip()
     return f": it is text, starting {json.dumps(start)}" if start.isprintable() and "\ufffd" not in start else ""
+
+
+def mismatches(model: Shapes, file: Shapes) -> list[str]:
+    """How a file's weights differ from a model's."""
+    problems = [
+        f"{key} is {format_shape(file[key])} in the file and {format_shape(shape)} in the model"
+        for key, shape in model.items()
+        if file.get(key, shape) != shape
+    ]
+    missing = [f"{key} is not in the file" for key in model if key not in file]
+    unknown = [f"{key} is not in the model" for key in file if key not in model]
+    # In turn, so that the first few show both spellings of a renamed key.
+    return problems + [problem for pair in zip_longest(missing, unknown) for problem in pair if problem]
+
+
+def refuse_mismatches(path: Path, problems: Sequence[str]) -> None:
+    if problems:
+        shown, rest = problems[:_SHOWN_MISMATCHES], problems[_SHOWN_MISMATCHES:]
+        more = [f"and {len(rest)} more"] if rest else []
+        raise InputError("\n  ".join([f"The weights in {path} do not fit the model:", *shown, *more]))

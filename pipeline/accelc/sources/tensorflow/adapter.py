@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -11,21 +12,27 @@ import numpy as np
 import tensorflow as tf
 
 from accelc.runtime.errors import InputError
-from accelc.sources.examples import Call, example_from_options, map_tensors, named_outputs, named_tensors, to_numpy
+from accelc.sources.examples import (
+    ExampleCall,
+    example_from_options,
+    map_tensors,
+    named_outputs,
+    named_tensors,
+    to_numpy,
+)
+from accelc.sources.files import FileKind
 from accelc.sources.framework import model_errors
-from accelc.sources.layouts import BATCH, Input, inputs_like
-from accelc.sources.open_axes import declared_inputs, with_examples
+from accelc.sources.layouts import BATCH, ModelInput, declared_inputs, inputs_like, with_examples
 from accelc.sources.options import SourceOptions
-from accelc.sources.tensorflow.keras_model import KerasModel
-from accelc.sources.tensorflow.model import TensorFlowModel
-from accelc.sources.tensorflow.weights import load_keras_weights
+from accelc.sources.tensorflow.files import load_keras_weights, read_keras_model, read_saved_model
+from accelc.sources.tensorflow.model import KerasModel, TensorFlowModel
 
 
 def adapt_tensorflow(model: Any, example: object, options: SourceOptions) -> TensorFlowModel:
     if not isinstance(model, keras.Layer):
         if options.weights:
             raise InputError("--weights is for PyTorch and Keras models.")
-        return adapt_function(model, example, options, _code_of(model))
+        return _adapt_function(model, example, options, _code_of(model))
     if keras.backend.backend() != "tensorflow":
         raise InputError(
             f"This Keras runs on {keras.backend.backend()}, and accelc converts Keras models through TensorFlow.",
@@ -38,11 +45,22 @@ def adapt_tensorflow(model: Any, example: object, options: SourceOptions) -> Ten
     return adapted
 
 
-def adapt_function(function: Any, example: object, options: SourceOptions, identity: object) -> TensorFlowModel:
+def adapt_file(
+    path: Path, kind: FileKind, signature: str | None, example: object, options: SourceOptions
+) -> TensorFlowModel:
+    if kind is not FileKind.SAVED_MODEL:
+        return adapt_tensorflow(read_keras_model(path, kind, options.trust), example, options)
+    if options.weights:
+        raise InputError(f"--weights is for PyTorch and Keras models, and {path} is a SavedModel.")
+    function, identity = read_saved_model(path, signature)
+    return _adapt_function(function, example, options, identity)
+
+
+def _adapt_function(function: Any, example: object, options: SourceOptions, identity: object) -> TensorFlowModel:
     signature = _input_signature(function)
     if signature is None:
         plain = getattr(function, "python_function", function)
-        call = Call(plain, _single_precision(example_from_options(plain, options) if example is None else example))
+        call = _example_call(plain, example, options)
         return TensorFlowModel(
             lambda tensors: named_outputs(call(function, tensors), list(tensors)), inputs_like(call.examples), identity
         )
@@ -97,9 +115,7 @@ def _functional(model: Any, example: object) -> KerasModel:
 
 
 def _subclassed(model: Any, example: object, options: SourceOptions) -> KerasModel:
-    call = Call(
-        model.call, _single_precision(example_from_options(model.call, options) if example is None else example)
-    )
+    call = _example_call(model.call, example, options)
 
     def forward(tensors: Mapping[str, Any], training: bool) -> dict[str, Any]:
         return named_outputs(call(partial(model, training=training), tensors), list(tensors))
@@ -114,15 +130,16 @@ def _was_named(layer: Any) -> bool:
     return re.sub(r"_\d+$", "", layer.name).replace("_", "") != type(layer).__name__.lower()
 
 
-def _single_precision(example: object) -> object:
-    """NumPy's default is float64, which Keras casts on the way in."""
-    return map_tensors(
-        example,
-        lambda _, x: x.astype(np.float32) if isinstance(x, np.ndarray) and x.dtype == np.float64 else to_numpy(x),
-    )
+def _example_call(function: Any, example: object, options: SourceOptions) -> ExampleCall:
+    def single_precision(_: str, x: Any) -> Any:
+        """NumPy's default is float64, which Keras casts on the way in."""
+        return x.astype(np.float32) if isinstance(x, np.ndarray) and x.dtype == np.float64 else to_numpy(x)
+
+    example = example_from_options(function, options) if example is None else example
+    return ExampleCall(function, map_tensors(example, single_precision))
 
 
-def _inputs(names: Sequence[str], specs: Sequence[Any], example: object) -> tuple[Input, ...]:
+def _inputs(names: Sequence[str], specs: Sequence[Any], example: object) -> tuple[ModelInput, ...]:
     """TensorFlow leaves the batch open in every model, so that alone does not ask for a dynamic export."""
     declared = []
     for name, spec in zip(names, specs, strict=True):

@@ -1,0 +1,205 @@
+"""Training data, read a batch at a time from arrays or from folders of images."""
+
+import hashlib
+import math
+import re
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from accelc.data.files import vet_arrays
+from accelc.data.images import read_images, vet_image
+from accelc.data.samples import image_files
+from accelc.runtime.arrays import map_array, read_named, wrong_shape, wrong_type
+from accelc.runtime.errors import InputError
+from accelc.runtime.manifest import ModelInfo
+from accelc.runtime.tensors import Array, TensorSpec
+from accelc.runtime.training.recipe import LABELS, Training
+from accelc.runtime.training.step import out_of_range
+
+_FORMATS = "Give an .npz file, a folder with an .npy file for each input, or a folder of images for each class."
+_ROWS_IN_A_FINGERPRINT = 16
+_SCANNED_AT_ONCE = 1 << 22
+
+Part = Callable[[], Array]
+"""Gives some rows of an input. A file is mapped anew each time, so that the pages read do not pile up."""
+
+
+class Dataset(ABC):
+    path: Path
+    rows: int
+    classes: tuple[str, ...] = ()
+    """The labels' names, where the data gives them."""
+    checksum: int = 0
+    """Of what was read in full when the data was opened, the labels among it."""
+
+    @abstractmethod
+    def read(self, rows: Array) -> dict[str, Array]:
+        """These rows of each input, in its type."""
+
+    def batches(self, parts: Iterable[Array]) -> Iterator[dict[str, Array]]:
+        """Reads each while the caller works on the one before."""
+        with ThreadPoolExecutor(1) as reader:
+            waiting = None
+            for rows in parts:
+                ready, waiting = waiting, reader.submit(self.read, rows)
+                if ready:
+                    yield ready.result()
+            if waiting:
+                yield waiting.result()
+
+    def fingerprint(self) -> str:
+        """Tells other data from this, wherever it lies, by its labels and a sample of its rows."""
+        sampled = self.read(np.linspace(0, self.rows - 1, _ROWS_IN_A_FINGERPRINT, dtype=np.int64))
+        content = b"".join(array.tobytes() for array in sampled.values())
+        return f"{self.rows}-{self.checksum}-{hashlib.sha256(content).hexdigest()[:16]}"
+
+
+def open_data(
+    path: Path, specs: Sequence[TensorSpec], training: Training, model: ModelInfo, classes: Sequence[str] = ()
+) -> Dataset:
+    """Raises `InputError` for all that can be known to be wrong without reading every sample.
+
+    `classes` are those of the training images, by which held-out ones must be numbered too.
+    """
+    if not path.exists():
+        raise InputError(f"{path} does not exist.", _FORMATS)
+    if path.is_dir() and not any(next(path.glob(pattern), None) for pattern in ("*.npy", "*/*.npy")):
+        return _ImageDataset(path, specs, training, model.preprocessing, classes)
+    return _ArrayDataset(path, specs, training)
+
+
+class _ArrayDataset(Dataset):
+    """An .npz file, or a folder with `NAME.npy` or `NAME/*.npy` for each input, which may be larger than memory."""
+
+    def __init__(self, path: Path, specs: Sequence[TensorSpec], training: Training) -> None:
+        self.path = path
+        found = _in_folder(path) if path.is_dir() else _in_archive(path, specs)
+        if missing := [spec.name for spec in specs if spec.name not in found]:
+            raise InputError(
+                f"{path} has no array named {' or '.join(map(repr, missing))}.",
+                f"It has {', '.join(found) or 'nothing'}, and training needs {'; '.join(map(str, specs))}.",
+            )
+        self._columns = [_Column(path, spec, found[spec.name]) for spec in specs]
+        self.rows = self._columns[0].rows
+        if any(column.rows != self.rows for column in self._columns):
+            lengths = ", ".join(f"{column.spec.name!r} has {column.rows} rows" for column in self._columns)
+            raise InputError(f"The arrays in {path} have unequal lengths: {lengths}.")
+        if not self.rows:
+            raise InputError(f"{path} has no rows.")
+        for column in self._columns:
+            if column.spec.name == LABELS or column.spec.dtype.kind != "f":
+                self.checksum = column.scan(training, self.checksum)
+
+    def read(self, rows: Array) -> dict[str, Array]:
+        return {column.spec.name: column.read(rows) for column in self._columns}
+
+
+class _Column:
+    def __init__(self, path: Path, spec: TensorSpec, parts: Sequence[Part]) -> None:
+        self.spec, self._path, self._parts = spec, path, parts
+        self._row = tuple(map(int, spec.shape[1:]))
+        self._starts = np.cumsum([0, *(self._length(part()) for part in parts)])
+        self.rows = int(self._starts[-1])
+
+    def read(self, rows: Array) -> Array:
+        batch = np.empty((len(rows), *self._row), self.spec.dtype)
+        owners = np.searchsorted(self._starts, rows, side="right") - 1
+        for owner in np.unique(owners):
+            own = owners == owner
+            batch[own] = self._parts[owner]()[rows[own] - self._starts[owner]].reshape(-1, *self._row)
+        return batch
+
+    def scan(self, training: Training, checksum: int) -> int:
+        """Refuses any value that is not valid, and adds the others to the checksum."""
+        name, at_once = self.spec.name, max(1, _SCANNED_AT_ONCE // max(1, int(np.prod(self._row))))
+        for part, first, end in zip(self._parts, self._starts, self._starts[1:], strict=False):
+            for start in range(0, end - first, at_once):
+                given = np.array(part()[start : start + at_once])
+                with np.errstate(all="ignore"):
+                    converted = given.astype(self.spec.dtype, order="C")
+                if (lost := ~np.isfinite(converted) if converted.dtype.kind == "f" else converted != given).any():
+                    found = f"has {given[lost][0]} in row {first + start + np.nonzero(lost)[0][0]}"
+                    raise InputError(f"{self._path}: {name!r} must be {self.spec.dtype} and finite, and {found}.")
+                if problem := out_of_range(name, given, training, first + start):
+                    raise InputError(f"{self._path}: {problem}.")
+                checksum = zlib.crc32(converted.data, checksum)
+        return checksum
+
+    def _length(self, array: Array) -> int:
+        """Axes of size one may be left out or added, as in labels of shape [rows] or [rows, 1]."""
+        name = self.spec.name
+        if not array.ndim or _without_ones(array.shape[1:]) != _without_ones(self._row):
+            is_one_hot = name == LABELS and self.spec.dtype.kind == "i" and array.ndim == len(self.spec.shape) + 1
+            hint = "Labels are the numbers of classes, not one-hot rows." if is_one_hot else None
+            raise wrong_shape(self._path, name, ("rows", *self._row), array.shape, hint)
+        if array.dtype.kind not in "biuf":
+            raise wrong_type(self._path, self.spec, array)
+        return len(array)
+
+
+def _without_ones(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _in_folder(folder: Path) -> dict[str, list[Part]]:
+    def numbers(file: Path) -> tuple[list[int], str]:
+        return [int(number) for number in re.findall("[0-9]+", file.name)], file.name
+
+    found: dict[str, list[Part]] = {}
+    for file in sorted(folder.glob("*/[!.]*.npy"), key=numbers):
+        found.setdefault(file.parent.name, []).append(partial(map_array, file))
+    return found | {file.stem: [partial(map_array, file)] for file in sorted(folder.glob("[!.]*.npy"))}
+
+
+def _in_archive(path: Path, specs: Sequence[TensorSpec]) -> dict[str, list[Part]]:
+    names = vet_arrays(path, _FORMATS, "A folder of .npy files is read a batch at a time.")
+    if names == [""]:
+        raise InputError(f"{path} is not an .npz file.", _FORMATS)
+    arrays = read_named(path, [spec.name for spec in specs if spec.name in names])
+    return {name: [arrays[name].view] if name in arrays else [] for name in names}
+
+
+class _ImageDataset(Dataset):
+    """A folder with a folder of images for each class. Classes are numbered by name, as in torchvision."""
+
+    def __init__(
+        self, path: Path, specs: Sequence[TensorSpec], training: Training, preprocessing: Mapping[str, Any],
+        classes: Sequence[str],
+    ) -> None:  # fmt: skip
+        folders = sorted(item.name for item in path.iterdir() if item.is_dir() and not item.name.startswith("."))
+        found = {name: files for name in folders if (files := image_files(path / name))}
+        if not found:
+            raise InputError(f"{path} holds neither .npy files nor folders of images.", _FORMATS)
+        by_name = {spec.name: spec for spec in specs}
+        if len(specs) != 2 or LABELS not in by_name or math.prod(map(int, by_name[LABELS].shape[1:])) != 1:
+            raise InputError(
+                f"Each image in {path} has one label, and this model trains on {'; '.join(map(str, specs))}.",
+                "Give an .npz file, or a folder of .npy files.",
+            )
+        self.path, self.classes, self._preprocessing = path, tuple(classes or found), preprocessing
+        if unknown := [name for name in found if name not in self.classes]:
+            raise InputError(f"{path} has the class {unknown[0]!r}, which the training images do not.")
+        most = 2 if training.recipe.loss == "bce" else known.count if (known := training.classes_of(LABELS)) else None
+        if most and len(self.classes) > most:
+            raise InputError(f"The labels are out of range: {path} has {len(found)} classes, and the model has {most}.")
+        labels = by_name.pop(LABELS)
+        (self._input,) = by_name.values()
+        self._files = [file for files in found.values() for file in files]
+        self.rows = len(self._files)
+        numbers = np.repeat([*map(self.classes.index, found)], [*map(len, found.values())])
+        self._labels = numbers.astype(labels.dtype).reshape(-1, *map(int, labels.shape[1:]))
+        self.checksum = zlib.crc32(self._labels.data)
+        self.read(np.array([0]))  # refuses a model that takes no images
+        for file in self._files:
+            vet_image(file)
+
+    def read(self, rows: Array) -> dict[str, Array]:
+        images = read_images([self._files[row] for row in rows], self._input, self._preprocessing)
+        return {self._input.name: images, LABELS: self._labels[rows]}
