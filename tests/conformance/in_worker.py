@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import count
 from unittest.mock import patch
 
 from accelc.runtime.errors import EngineError
@@ -56,3 +57,12 @@ def watch_tinygrad(loaded, feeds):
 
 def kernels_left_unscheduled(loaded):
     return len(loaded.runner._kernels._seen)
+
+
+def search_with_failures(loaded, feeds, fails):
+    """The outputs after a search that fails to time the schedules whose numbers, from zero, are in `fails`."""
+    from accelc.runtime.runners.tinygrad_kernels import search
+
+    outcomes = (RuntimeError("the queue is full") if number in fails else [1.0] for number in count())
+    with patch.object(search, "_time_program", side_effect=outcomes):
+        return loaded.runner.run(feeds)

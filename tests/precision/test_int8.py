@@ -7,7 +7,7 @@ import pytest
 import accelc
 from accelc.precision.accuracy import Bound, bound_for
 from accelc.precision.calibration import read_calibration
-from accelc.precision.equalising import equalise
+from accelc.precision.equalisation import equalise
 from accelc.precision.integer import Integer
 from accelc.precision.products import join_biases
 from accelc.precision.reducing import reduce

@@ -1,5 +1,6 @@
 """Each target's graph computes what the source does, from operators that its provider has."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from accelc.graph.rewrites import rewrite
 from accelc.graph.spellings import RULES, spell_out
 from accelc.graph.store import save_graph
 from accelc.graph.tidy import tidy
-from accelc.runtime.errors import EngineError, InputError, UnavailableError
+from accelc.runtime.errors import AccelcWarning, EngineError, InputError, UnavailableError
 from accelc.runtime.runner import Plan
 from accelc.runtime.runners.ort import OrtRunner
 from accelc.targets.prepare import expected_cpu_nodes
@@ -105,6 +106,21 @@ def test_a_targets_graph_is_standard_and_right_with_nothing_expected_on_the_cpu(
 )
 def test_what_no_rewrite_can_keep_on_the_device_is_listed(name, chosen, expected):
     assert expected_cpu_nodes(*graph_for(name, chosen)) == expected
+
+
+def test_an_opset_that_cannot_be_lowered_is_explained_if_operators_fall_to_the_cpu_for_it():
+    body = "z = ReduceMean(x, axes) y = ScatterND(x, at, z)"
+    chosen = case(body, "float[2, 3] x, int64[1] axes", at=ints(0).reshape(1, 1))
+    with pytest.warns(AccelcWarning, match="ScatterND will run on the CPU.* ReduceMean needs constant axes"):
+        assert expected_cpu_nodes(*graph_for("dml", chosen)) == {"ScatterND": 1}
+
+
+def test_an_opset_that_cannot_be_lowered_is_not_mentioned_if_that_costs_nothing():
+    chosen = case("z = ReduceMean(x, axes) y = RandomUniformLike(z)", "float[2, 3] x, int64[1] axes")
+    with warnings.catch_warnings(action="error", category=AccelcWarning):
+        target, graph = graph_for("dml", chosen)
+    assert graph.load().opset_imports[""] == 18
+    assert expected_cpu_nodes(target, graph) == {"RandomUniformLike": 1}  # as at any opset
 
 
 def test_a_graph_that_the_provider_covers_is_not_rewritten():

@@ -1,8 +1,9 @@
+import warnings
 from pathlib import Path
 
 import pytest
 
-from accelc.runtime.errors import EngineError, UnavailableError
+from accelc.runtime.errors import AccelcWarning, EngineError, UnavailableError
 from accelc.targets.base import Backend
 from accelc.targets.opencl import OPENCL
 from accelc.workers.interpreter import THIS_PYTHON
@@ -36,6 +37,22 @@ def test_a_start_from_saved_kernels_uses_their_schedules_and_neither_searches_no
         assert runner.loaded.call(in_worker.kernels_left_unscheduled) == 0
     DYNAMIC.assert_right(outputs, feeds)
     assert (searches, compiled) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("fails", "is_told"),
+    [(range(1), True), (range(1, 1000), True), (range(1, 1000, 2), False)],
+    ids=["the default schedule", "all that it tries", "some schedules"],
+)
+def test_a_search_says_why_it_cannot_time_a_kernel_but_not_why_some_schedules_lose(backend, tmp_path, fails, is_told):
+    rig, case = Rig(backend, tmp_path), Case.parse("(float[4] x) => (y) { y = Exp(x) }")
+    with (
+        rig.load(case, rig.candidate(case, beam_seconds=3600)) as runner,
+        warnings.catch_warnings(record=True, action="always", category=AccelcWarning) as caught,
+    ):
+        case.assert_right(runner.loaded.call(in_worker.search_with_failures, case.feeds(), fails), case.feeds())
+    told = "tinygrad cannot search 1 of 1 kernels, which stay untuned: the queue is full"
+    assert [str(item.message) for item in caught] == [told] * is_told
 
 
 @pytest.mark.parametrize(

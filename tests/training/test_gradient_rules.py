@@ -1,19 +1,23 @@
+import re
+from pathlib import Path
+from unittest.mock import patch
+
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
 
+import gradient_cases
 from accelc.engines.ort.kernels import kernel_table
 from accelc.graph.rewrites import rewrite_named
 from accelc.runtime.errors import InputError
 from accelc.runtime.training import recipe
-from accelc.training.backward import gradients
-from accelc.training.emitting import emit
+from accelc.training.autodiff import gradients
 from accelc.training.noise import uniform
 from accelc.training.rules import DEFINITIONS, GRADIENTS
-from accelc.training.rules.base import Call, Scene
-from accelc.training.symbols import Tensor, apply, constant
+from accelc.training.rules.base import OperatorCall, StepContext
+from accelc.training.symbols import Tensor, apply, constant, emit
 from gradient_cases import CASES, SEED, Data, Draw
 
 WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "Resize", "Pad", "Einsum", "MatMul", "Gemm")
@@ -33,8 +37,9 @@ def differentiated(operator, seed, patches=False):
         else:
             kind = np.asarray(given).dtype
             inputs.append(None if given is None else constant(given, np.float32 if kind == np.float64 else kind))
-    call = Call(operator, inputs, case.attributes, Scene(Tensor((1,), name=recipe.ROWS), patches), case.results)
-    result = DEFINITIONS.get(operator, Call.unchanged)(call)
+    context = StepContext(Tensor((1,), name=recipe.ROWS), patches)
+    call = OperatorCall(operator, inputs, case.attributes, context, case.results)
+    result = DEFINITIONS.get(operator, OperatorCall.unchanged)(call)
     result = result if isinstance(result, Tensor) else result[case.results - 1]
     wanted = case.torch(*weights.values())
     feeds["g"] = draw.random.standard_normal(wanted.shape).astype(np.float32)
@@ -94,6 +99,19 @@ def test_rules_need_no_operator_that_the_provider_lacks(provider):
             rewrite_named(f"for-{provider}")(model)
             lacking |= {(operator, node.op_type) for node in kernel_table(provider).lacking(model)}
     assert not lacking
+
+
+def test_the_guides_examples_are_right_and_stay_on_the_gpu():
+    guide = (Path(__file__).parents[2] / "docs" / "gradients.md").read_text(encoding="utf-8")
+    known = set(CASES)
+    with patch.dict(CASES), patch.dict(GRADIENTS), patch.dict(DEFINITIONS):
+        for example in re.findall(r"```python\n(.*?)```", guide, re.DOTALL):
+            exec(example, dict(vars(gradient_cases)))
+        assert CASES.keys() - known == {"Sinh", "ThresholdedRelu"}
+        for operator in CASES.keys() - known:
+            model, feeds, expected = differentiated(operator, seed=0)
+            assert_close(run(model, feeds), expected, operator)
+            assert not [*kernel_table("dml").lacking(model), *kernel_table("webgpu").lacking(model)]
 
 
 def test_all_operators_without_a_rule_are_named_at_once():

@@ -1,4 +1,4 @@
-"""What a graph tells about the inputs that it takes, the outputs that it gives and the memory that it needs."""
+"""Facts about a whole graph: the indices that it accepts, the memory that it needs, and what decides its sizes."""
 
 import math
 

@@ -8,6 +8,7 @@ from onnx_ir.passes import common
 
 from accelc.graph.edits import MODULE
 from accelc.graph.tidy import tidy
+from accelc.graph.writer import separate_output
 
 OPSET = 20
 IR_VERSION = 10
@@ -41,10 +42,8 @@ def name_ends(model: ir.Model, input_names: list[str], output_names: list[str]) 
             value.name = f"{value.name}.inner"
     for value, name in zip(graph.inputs, input_names, strict=True):
         value.name = name
-    for index, (value, name) in enumerate(zip(tuple(graph.outputs), output_names, strict=True)):
-        output = ir.Value(name=name, type=value.type, shape=value.shape)
-        graph.append(ir.node("Identity", [value], outputs=[output]))
-        graph.outputs[index] = output
+    for index, name in zip(range(len(graph.outputs)), output_names, strict=True):
+        separate_output(graph, index, name)
 
 
 def _values(model: ir.Model) -> Iterator[ir.Value]:

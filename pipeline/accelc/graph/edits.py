@@ -8,6 +8,9 @@ import onnx_ir as ir
 
 from accelc.runtime.tensors import Array
 
+Input = ir.Value | Array | None
+"""What a node can be given. An array becomes a new constant."""
+
 MODULE = "module"
 """The key in a node's metadata for the module or layer of the source model that it came from."""
 OPTIONAL_ROUNDING = "optional_rounding"
@@ -90,21 +93,20 @@ def set_constant(node: ir.Node, index: int, array: Array) -> None:
         graph.initializers.pop(str(old.name))  # at once, so that a large model is not held twice
 
 
-def insert_before(node: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> ir.Value:
-    """Adds a step of what `node` computes, and gives its result."""
-    added = ir.node(op_type, inputs, attributes, metadata_props=dict(node.metadata_props))
-    graph_of(node).insert_before(node, added)
-    added.outputs[0].name = f"{node.outputs[0].name}.{added.outputs[0].name}"  # unique among subgraphs too
-    return added.outputs[0]
+def set_inputs(node: ir.Node, inputs: Sequence[Input]) -> None:
+    node.resize_inputs(len(inputs))
+    for index, item in enumerate(inputs):
+        node.replace_input_with(index, item if isinstance(item, ir.Value) else None)
+    for index, item in enumerate(inputs):
+        if not isinstance(item, ir.Value | None):
+            set_constant(node, index, item)
 
 
-def become(node: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> None:
+def become(node: ir.Node, op_type: str, inputs: Sequence[Input], **attributes: Any) -> None:
     """Changes what a node computes from, while its output keeps its name and users."""
     node.op_type = op_type
     node.attributes.clear()
-    node.resize_inputs(len(inputs))
-    for index, value in enumerate(inputs):
-        node.replace_input_with(index, value)
+    set_inputs(node, inputs)
     for name, value in attributes.items():
         set_attribute(node, name, value)
 

@@ -1,7 +1,8 @@
-"""Brings a graph down to an older opset, as far as 17, without changing what it computes.
+"""Moves a graph to another opset without changing what it computes.
 
-Most new versions of an operator only add types, attributes or inputs, so a node that uses none of them is already
-valid in the older version. The versions that did more have an adapter here.
+ONNX's own converter does the raising. Lowering, as far as opset 17, is done here. Most new versions of an operator only
+add types, attributes or inputs, so a node that uses none of them is already valid in the older version. The versions
+that did more have an adapter.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,6 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from accelc.graph.definitions import definition_of, inline
 from accelc.graph.edits import (
     MODULE,
     attribute,
@@ -24,15 +24,15 @@ from accelc.graph.edits import (
     optional_operand,
     rank,
     set_attribute,
-    set_constant,
 )
-from accelc.graph.schemas import bound_types, default_of, schema_of
+from accelc.graph.schemas import bound_types, default_of, definition_of, inline, schema_of
 from accelc.graph.spellings import spell_out
 from accelc.graph.tidy import tidy
 from accelc.runtime.errors import EngineError, engine_errors
 
 _NEWEST_REVIEWED = 29
 _MOST_NESTED_DEFINITIONS = 4
+_LARGEST_SHOWN_BYTES = 1024
 # They matter only for types that the older versions lack.
 _IDLE_ATTRIBUTES = ("saturate", "round_mode")
 _NEW_VALUES = {
@@ -131,11 +131,7 @@ def _check_types(node: ir.Node, form: _Form, older: OpSchema) -> None:
 
 def _apply(node: ir.Node, form: _Form) -> None:
     same = {name: item for name, item in node.attributes.items() if form.attributes.get(name) is item.value}
-    inputs = [value if isinstance(value, ir.Value) else None for value in form.inputs]
-    become(node, form.op_type, inputs, **(form.attributes | same))
-    for index, value in enumerate(form.inputs):
-        if isinstance(value, np.ndarray):
-            set_constant(node, index, value)
+    become(node, form.op_type, form.inputs, **(form.attributes | same))
 
 
 def _take_constant(form: _Form, index: int, name: str) -> Any:
@@ -220,9 +216,6 @@ _ADAPTERS: dict[tuple[str, int], Callable[[ir.Node, _Form], None]] = {
     ("Pad", 18): _pad,
     ("Split", 18): _split,
 }
-
-
-_LARGEST_SHOWN_BYTES = 1024
 
 
 def raise_opset(model: ir.Model, opset: int) -> ir.Model:

@@ -14,7 +14,6 @@ from accelc.graph.edits import (
     become,
     bypass,
     constant,
-    insert_before,
     is_used_once,
     made_by,
     nodes_of,
@@ -22,9 +21,10 @@ from accelc.graph.edits import (
     optional_operand,
     rank,
     remove_if_unused,
-    set_constant,
     static_shape,
 )
+from accelc.graph.transposes import merge_transposes
+from accelc.graph.writer import Writer
 
 Parameters = Set[ir.Value]
 
@@ -32,30 +32,6 @@ Parameters = Set[ir.Value]
 def simplify(model: ir.Model, parameters: Parameters) -> bool:
     """Says whether anything changed."""
     return any([_RULES[node.op_type](node, parameters) for node in nodes_of(model, *_RULES)])  # noqa: C419 (all must run)
-
-
-def permutation(transpose: ir.Node) -> list[int] | None:
-    if (order := attribute(transpose, "perm")) is not None:
-        return list(order)
-    axes = rank(operand(transpose, 0))
-    return None if axes is None else list(reversed(range(axes)))
-
-
-def merge_transposes(node: ir.Node) -> bool:
-    order, source = permutation(node), operand(node, 0)
-    if order is None:
-        return False
-    if (earlier := made_by(source, "Transpose")) and (first := permutation(earlier)):
-        order, source = [first[axis] for axis in order], operand(earlier, 0)
-    elif order != sorted(order):
-        return False
-    if order == sorted(order):
-        bypass(node, source)
-    else:
-        become(node, "Transpose", [source], perm=order)
-    if earlier:
-        remove_if_unused(earlier)
-    return True
 
 
 def _neutral_operand(node: ir.Node, parameters: Parameters) -> bool:
@@ -110,8 +86,7 @@ def _plain_reshape(node: ir.Node, _: Parameters) -> bool:
     earlier = made_by(source, "Reshape", "Flatten", "Squeeze", "Unsqueeze")
     if not earlier and not node.attributes and target is not None and target.tolist() == sizes:
         return False
-    become(node, "Reshape", [operand(earlier, 0) if earlier else source])
-    set_constant(node, 1, np.array(sizes, np.int64))
+    become(node, "Reshape", [operand(earlier, 0) if earlier else source, np.array(sizes, np.int64)])
     return True
 
 
@@ -137,7 +112,7 @@ def _scalar_range(node: ir.Node, _: Parameters) -> bool:
     """ONNX Runtime takes vectors of one number for the bounds, but only as long as nothing has inferred that."""
     vectors = [index for index in range(3) if static_shape(operand(node, index)) == (1,)]
     for index in vectors:
-        node.replace_input_with(index, insert_before(node, "Squeeze", [node.inputs[index]]))
+        node.replace_input_with(index, Writer(node)("Squeeze", node.inputs[index]))
     return bool(vectors)
 
 
@@ -157,12 +132,13 @@ def _einsum_as_product(node: ir.Node, _: Parameters) -> bool:
     sizes = {shape[term.index(min(inner))] for shape, term in ((shapes[0], left), (shapes[1], right))}
     if len(sizes) > 1 and 1 in sizes:  # Einsum would broadcast that
         return False
+    write = Writer(node)
     factors = [
-        insert_before(node, "Transpose", [value], perm=[term.index(axis) for axis in (*batch, *before, *after)])
+        write("Transpose", value, perm=[term.index(axis) for axis in (*batch, *before, *after)])
         for value, term, before, after in zip(node.inputs, (left, right), (rows, inner), (inner, columns), strict=True)
     ]
     axes = [*batch, *rows, *columns]
-    become(node, "Transpose", [insert_before(node, "MatMul", factors)], perm=[axes.index(axis) for axis in result])
+    become(node, "Transpose", [write("MatMul", *factors)], perm=[axes.index(axis) for axis in result])
     return True
 
 

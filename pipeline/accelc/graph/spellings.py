@@ -1,4 +1,7 @@
-"""Operators spelled out in more common ones. Each rule gives the result, or None for a node that it cannot spell."""
+"""Operators spelled out in more common ones.
+
+Each rule gives the result. For a node that it cannot spell it gives None, before it has written anything.
+"""
 
 import math
 from collections.abc import Callable
@@ -44,8 +47,7 @@ def _is_nan(write: Writer, node: ir.Node) -> ir.Value:
 
 def _sign(write: Writer, node: ir.Node) -> ir.Value:
     x = operand(node, 0)
-    one = write.constant(1, x.dtype)
-    return write("Where", write("Greater", x, 0), one, write("Where", write("Less", x, 0), write("Neg", one), x))
+    return write("Where", write("Greater", x, 0), 1, write("Where", write("Less", x, 0), -1, x))
 
 
 def _sum(write: Writer, node: ir.Node) -> ir.Value:
@@ -90,7 +92,7 @@ def _one_hot(write: Writer, node: ir.Node) -> ir.Value | None:
     classes = np.arange(count, dtype=np.int64).reshape(count, *[1] * (axes - axis))
     column = write("Unsqueeze", write.cast(indices, ir.DataType.INT64), _ints(axis))
     is_hot = write("Or", write("Equal", column, classes), write("Equal", column, classes - count))
-    return write("Where", is_hot, write.constant(values[1, ...]), write.constant(values[0, ...]))
+    return write("Where", is_hot, values[1, ...], values[0, ...])
 
 
 def _dropout(write: Writer, node: ir.Node) -> ir.Value | None:
@@ -102,7 +104,7 @@ def _dropout(write: Writer, node: ir.Node) -> ir.Value | None:
 
 def _constant_of_shape(write: Writer, node: ir.Node) -> ir.Value:
     filling = attribute(node, "value", ir.tensor(np.zeros(1, np.float32))).numpy()
-    return write("Expand", write.constant(filling.reshape(())), operand(node, 0))
+    return write("Expand", filling.reshape(()), operand(node, 0))
 
 
 def _gather_nd(write: Writer, node: ir.Node) -> ir.Value | None:
@@ -112,7 +114,7 @@ def _gather_nd(write: Writer, node: ir.Node) -> ir.Value | None:
     if shape is None or 0 in shape or not isinstance(depth, int) or attribute(node, "batch_dims", 0):
         return None
     sizes = np.array(shape[:depth], np.int64)
-    wrapped = write("Where", write("Less", indices, 0), write("Add", indices, sizes), indices)
+    wrapped = write("Where", write("Less", indices, np.array(0, np.int64)), write("Add", indices, sizes), indices)
     strides = sizes.prod() // np.cumprod(sizes)
     rows = write("ReduceSum", write("Mul", wrapped, strides), _ints(-1), keepdims=0)
     return write("Gather", write("Reshape", data, _ints(-1, *shape[depth:])), rows, axis=0)
@@ -129,11 +131,8 @@ def _log_softmax(write: Writer, node: ir.Node) -> ir.Value:
 
 
 def _is_inf(write: Writer, node: ir.Node) -> ir.Value | None:
-    x, positive, negative = (
-        operand(node, 0),
-        attribute(node, "detect_positive", 1),
-        attribute(node, "detect_negative", 1),
-    )
+    x = operand(node, 0)
+    positive, negative = attribute(node, "detect_positive", 1), attribute(node, "detect_negative", 1)
     if x.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16) or not (positive or negative):
         return None
     size = write("Abs" if positive else "Neg", x) if negative else x
@@ -170,9 +169,11 @@ def _slice(write: Writer, node: ir.Node) -> ir.Value | None:
     starts, ends, axes, steps = (constant(optional_operand(node, index)) for index in range(1, 5))
     if starts is None or ends is None:
         return None
-    for position, axis in enumerate(range(len(starts)) if axes is None else axes.tolist()):
-        if not isinstance(size := shape[axis], int):
-            return None
+    sliced = range(len(starts)) if axes is None else axes.tolist()
+    sizes = [size for axis in sliced if isinstance(size := shape[axis], int)]
+    if len(sizes) < len(sliced):
+        return None
+    for position, (axis, size) in enumerate(zip(sliced, sizes, strict=True)):
         chosen = slice(max(-size, starts[position]), ends[position], 1 if steps is None else steps[position])
         data = write("Gather", data, np.arange(size, dtype=np.int64)[chosen], axis=axis)
     return data

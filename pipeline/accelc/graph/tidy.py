@@ -9,6 +9,7 @@ from onnx_ir.passes import common
 
 from accelc.graph.edits import static_shape
 from accelc.graph.simplify import simplify
+from accelc.graph.writer import separate_output
 
 _MOST_ROUNDS = 8
 _MOST_NEW_ELEMENTS = 1 << 20
@@ -53,7 +54,10 @@ def sweep(model: ir.Model) -> None:
     """Clears away what edits leave behind."""
     common.RemoveUnusedNodesPass()(model)
     common.IdentityEliminationPass()(model)
-    _separate_outputs(model.graph)
+    for index, value in enumerate(model.graph.outputs):
+        if value.is_initializer():  # which not every engine can return
+            name, value.name = value.name, f"{value.name}.constant"
+            separate_output(model.graph, index, name)
     common.OutputFixPass()(model)
     common.RemoveUnusedOpsetsPass()(model)
     common.NameFixPass()(model)
@@ -80,13 +84,3 @@ def _share_small_constants(graph: ir.Graph, kept: set[ir.Value]) -> None:
             twin = first.setdefault((tensor.dtype, tensor.shape.numpy(), tensor.tobytes()), value)
             if twin is not value:
                 value.replace_all_uses_with(twin)
-
-
-def _separate_outputs(graph: ir.Graph) -> None:
-    """Not every engine can return an initializer, so a constant output gets a node to come from."""
-    for index, value in enumerate(graph.outputs):
-        if value.is_initializer():
-            name, value.name = value.name, f"{value.name}.constant"
-            output = ir.Value(name=name, type=value.type, shape=value.shape)
-            graph.append(ir.node("Identity", [value], outputs=[output]))
-            graph.outputs[index] = output

@@ -48,10 +48,9 @@ def read_calibration(path: Path, export: Export, preprocessing: Mapping[str, Any
     half, few = len(rows) // 2, min(_MOST_FOR_RANKING, len(rows) // 6)
     like = export.samples[0].inputs
     return Calibration(
-        *(
-            _batches(data, part, like)
-            for part in (rows[half + few :][:_MOST_FOR_RANGES], rows[half : half + few], rows[:half])
-        )
+        for_ranges=_batches(data, rows[half + few :][:_MOST_FOR_RANGES], like),
+        for_ranking=_batches(data, rows[half : half + few], like),
+        held_out=_batches(data, rows[:half], like),
     )
 
 

@@ -8,10 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from accelc.graph.analysis import shape_arithmetic
-from accelc.graph.edits import attribute, constant, insert_before, nodes_of, set_attribute, static_shape
+from accelc.graph.edits import attribute, constant, nodes_of, set_attribute, sizes_of
 from accelc.graph.schemas import parameters_of, schema_of
 from accelc.graph.store import Graph
 from accelc.graph.tidy import sweep
+from accelc.graph.writer import Writer, write_after
 from accelc.precision.probing import Probe
 from accelc.runtime.tensors import Array, Arrays
 
@@ -100,7 +101,7 @@ def _fits(node: ir.Node, largest: dict[ir.Value, float]) -> bool:
     if node.op_type in _SQUARING:
         sizes.append(max(sizes[0], 1.0) ** 2)
     elif node.op_type in _AVERAGING:
-        given, made = (math.prod(static_shape(value) or ()) for value in (_floats_of(node)[0], node.outputs[0]))
+        given, made = (math.prod(sizes_of(value)) for value in (_floats_of(node)[0], node.outputs[0]))
         sizes.append(sizes[-1] * given / max(made, 1))
     # A weight that is all but zero does no harm by vanishing; an epsilon that guards a division does.
     tiny = [value for value in _floats_of(node) if 0 < largest[value] < _SMALLEST]
@@ -118,30 +119,19 @@ def _narrow(node: ir.Node, model: ir.Model, halves: dict[ir.Value, ir.Value]) ->
     schema = schema_of(node.op_type, model.opset_imports[""])
     for _, output, parameter in parameters_of(node.outputs, schema.outputs if schema else ()):
         if parameter.type_str in parameters.values():
-            wide = _followed_by_cast(output, node, FLOAT)
+            wide = write_after(output, "uncast", "Cast", to=FLOAT)
             output.type = ir.TensorType(HALF)
             halves[wide] = output
 
 
 def _as_half(value: ir.Value, user: ir.Node, model: ir.Model) -> ir.Value:
     if (array := constant(value)) is None:
-        half = insert_before(user, "Cast", [value], to=HALF)
+        half = Writer(user)("Cast", value, to=HALF)
     else:
         half = ir.Value(name=f"{value.name}.fp16", const_value=ir.tensor(array.astype(np.float16)))
         model.graph.register_initializer(half)
     half.type, half.shape = ir.TensorType(HALF), value.shape
     return half
-
-
-def _followed_by_cast(value: ir.Value, producer: ir.Node, to: ir.DataType) -> ir.Value:
-    """The cast takes over the value's name and users."""
-    result = ir.Value(name=value.name, type=ir.TensorType(to), shape=value.shape)
-    value.name = f"{value.name}.uncast"
-    value.replace_all_uses_with(result, replace_graph_outputs=True)
-    producer.append(
-        ir.node("Cast", [value], {"to": to}, outputs=[result], metadata_props=dict(producer.metadata_props))
-    )
-    return result
 
 
 def _emulate(model: ir.Model) -> None:
@@ -153,7 +143,7 @@ def _emulate(model: ir.Model) -> None:
         if node.op_type == "Cast" and attribute(node, "to") == HALF:
             set_attribute(node, "to", FLOAT)
         for value in [value for value in node.outputs if value.dtype == HALF]:
-            value.type = ir.TensorType(FLOAT)
-            rounded = _followed_by_cast(value, node, HALF)
-            _followed_by_cast(rounded, rounded.producer() or node, FLOAT)
+            rounded = write_after(value, "uncast", "Cast", to=HALF)
+            widened = write_after(rounded, "uncast", "Cast", to=FLOAT)
+            value.type = widened.type = ir.TensorType(FLOAT)
     sweep(model)

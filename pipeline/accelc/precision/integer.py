@@ -11,21 +11,13 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.edits import (
-    OPTIONAL_ROUNDING,
-    constant,
-    insert_before,
-    is_used_once,
-    made_by,
-    operand,
-    optional_operand,
-    set_constant,
-)
+from accelc.graph.edits import OPTIONAL_ROUNDING, constant, is_used_once, made_by, operand, optional_operand
 from accelc.graph.store import Graph, save_graph
 from accelc.graph.tidy import sweep
-from accelc.precision.equalising import equalise
+from accelc.graph.writer import Writer
+from accelc.precision.equalisation import equalise
 from accelc.precision.probing import Probe
-from accelc.precision.products import Product, join_biases, products_of
+from accelc.precision.products import WeightProduct, join_biases, products_of
 from accelc.runtime.tensors import Array, Arrays
 
 _LEVELS = 255
@@ -82,7 +74,7 @@ class Integer:
         sweep(model)
         return model
 
-    def _can_narrow(self, product: Product) -> bool:
+    def _can_narrow(self, product: WeightProduct) -> bool:
         """An integer convolution also gives integers, and the model's own outputs are not rounded."""
         gives_output = product.is_convolution and _activated(product.node.outputs[0]).is_graph_output()
         return product.source.name in self._grids and not gives_output
@@ -91,7 +83,7 @@ class Integer:
         return list(self._probe.run(self.narrowed(layers), batches))
 
 
-def _on_grids(model: ir.Model, products: Sequence[Product]) -> list[ir.Value]:
+def _on_grids(model: ir.Model, products: Sequence[WeightProduct]) -> list[ir.Value]:
     """What products read; and what convolutions make, with all that can be done to that without leaving integers."""
     values = dict.fromkeys(product.source for product in products)
     convolutions = {product.node for product in products if product.is_convolution}
@@ -112,7 +104,7 @@ def _activated(value: ir.Value) -> ir.Value:
 
 
 def _calibrate(
-    model: ir.Model, products: Sequence[Product], batches: Sequence[Arrays], probe: Probe
+    model: ir.Model, products: Sequence[WeightProduct], batches: Sequence[Arrays], probe: Probe
 ) -> tuple[dict[str, Grid], dict[str, Array]]:
     """A grid for each value that is always finite, and the mean of each input channel of each product."""
     values = _on_grids(model, products)
@@ -172,7 +164,7 @@ def _fills_its_range(value: ir.Value) -> bool:
     return value.is_graph_input() or made_by(value, "Sigmoid", "Softmax", "Tanh") is not None
 
 
-def _quantise_weights(product: Product, input_scale: float, means: Array, largest: int) -> None:
+def _quantise_weights(product: WeightProduct, input_scale: float, means: Array, largest: int) -> None:
     node, weights, axis = product.node, product.weights.copy(), product.output_axis
     view = product.grouped(weights)
     scales = np.abs(view).max(axis=(2, 3)).ravel() / largest
@@ -205,7 +197,7 @@ def _rounded_by_window(exact: Array) -> Array:
 
 
 def _dequantise_into(node: ir.Node, index: int, steps: Array, scales: Array, axis: int) -> None:
-    value = _insert(node, "DequantizeLinear", None, [steps, scales, np.zeros(scales.shape, steps.dtype)], axis=axis)
+    value = Writer(node)("DequantizeLinear", steps, scales, np.zeros(scales.shape, steps.dtype), axis=axis)
     node.resize_inputs(max(len(node.inputs), index + 1))
     node.replace_input_with(index, value)
 
@@ -221,19 +213,9 @@ def _snap(value: ir.Value, grid: Grid, narrow: Collection[ir.Node]) -> None:
         return
     order = {node: position for position, node in enumerate(value.graph or ())}
     first = min((user for user, _ in uses), key=order.__getitem__)
-    parameters: list[Array] = [np.array(grid.scale, np.float32), np.array(grid.zero, np.uint8)]
-    steps = _insert(first, "QuantizeLinear", value, parameters)
+    write, scale, zero = Writer(first), np.array(grid.scale, np.float32), np.array(grid.zero, np.uint8)
+    steps = write("QuantizeLinear", value, scale, zero)
     (steps.producer() or first).metadata_props[OPTIONAL_ROUNDING] = "1"
-    snapped = _insert(first, "DequantizeLinear", steps, parameters)
+    snapped = write("DequantizeLinear", steps, scale, zero)
     for user, index in uses:
         user.replace_input_with(index, snapped)
-
-
-def _insert(
-    before: ir.Node, op_type: str, source: ir.Value | None, constants: list[Array], **attributes: int
-) -> ir.Value:
-    inputs = [] if source is None else [source]
-    result = insert_before(before, op_type, inputs, **attributes)
-    for index, array in enumerate(constants, start=len(inputs)):
-        set_constant(result.producer() or before, index, array)
-    return result

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.edits import attribute, become, constant, insert_before, is_used_once, operand, set_constant
+from accelc.graph.edits import attribute, become, constant, is_used_once, operand
 from accelc.graph.tidy import infer_shapes
+from accelc.graph.writer import Writer
 from accelc.runtime.tensors import Array
 
 _LEAST_SHARE = 0.002
 
 
 @dataclass(frozen=True)
-class Product:
+class WeightProduct:
     node: ir.Node
 
     @property
@@ -64,7 +65,7 @@ class Product:
         return weights
 
 
-def as_product(node: ir.Node) -> Product | None:
+def as_product(node: ir.Node) -> WeightProduct | None:
     if node.domain != "" or node.op_type not in ("Conv", "Gemm", "MatMul") or operand(node, 0).is_initializer():
         return None
     weights = constant(node.inputs[1])
@@ -72,10 +73,11 @@ def as_product(node: ir.Node) -> Product | None:
         return None
     is_plain = not attribute(node, "transA") and attribute(node, "alpha", 1.0) == attribute(node, "beta", 1.0) == 1
     has_constant_bias = all(value is None or value.is_initializer() for value in node.inputs[2:])
-    return Product(node) if is_plain and has_constant_bias and (node.op_type == "Conv" or weights.ndim == 2) else None
+    fits = is_plain and has_constant_bias and (node.op_type == "Conv" or weights.ndim == 2)
+    return WeightProduct(node) if fits else None
 
 
-def products_of(model: ir.Model) -> list[Product]:
+def products_of(model: ir.Model) -> list[WeightProduct]:
     """Without the dense layers, such as a classifier's last, that are too small a share of the work to risk."""
     products = [product for node in model.graph if (product := as_product(node))]
     least = _LEAST_SHARE * sum(product.work for product in products)
@@ -89,18 +91,14 @@ def join_biases(model: ir.Model) -> None:
         node, result = product.node, product.node.outputs[0]
         if node.op_type != "MatMul" or not is_used_once(result) or (add := result.consumers()[0]).op_type != "Add":
             continue
-        bias, shape = (
-            add.inputs[add.inputs[0] is result],
-            [-1 if not isinstance(size, int) else size for size in result.shape or ()],
-        )
+        bias = add.inputs[add.inputs[0] is result]
+        shape = [size if isinstance(size, int) else -1 for size in result.shape or ()]
         inputs, outputs = product.weights.shape
         if not shape or shape.count(-1) > 1 or getattr(constant(bias), "shape", None) != (outputs,):
             continue
         if product.source not in rows:
-            flat = rows[product.source] = insert_before(node, "Reshape", [product.source])
-            set_constant(flat.producer() or node, 1, np.array([-1, inputs]))
+            rows[product.source] = Writer(node)("Reshape", product.source, np.array([-1, inputs]))
         become(node, "Gemm", [rows[product.source], node.inputs[1], bias])
         result.shape = None
-        become(add, "Reshape", [result])
-        set_constant(add, 1, np.array(shape))
+        become(add, "Reshape", [result, np.array(shape)])
     infer_shapes(model)

@@ -1,19 +1,23 @@
-"""The losses that `--loss` names, each a mean over the batch's real rows."""
+"""The losses that `--loss` names, each a mean over the batch's real rows, and the labels that they read."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import onnx_ir as ir
 
+from accelc.graph.edits import attribute, operand, static_shape
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import TensorSpec, format_shape
-from accelc.runtime.training.recipe import LABELS, Criterion, Recipe
+from accelc.runtime.training.recipe import LABELS, Classes, Criterion, Recipe
 from accelc.training.algebra import total
 from accelc.training.network import PENALTY
 from accelc.training.rules.activations import log_softmax, softplus
-from accelc.training.rules.base import Scene
-from accelc.training.rules.losses import negative_likelihood, one_hot
-from accelc.training.rules.reductions import real_mean
+from accelc.training.rules.base import StepContext
+from accelc.training.rules.reductions import negative_likelihood, one_hot, real_mean
 from accelc.training.symbols import FLOAT, Tensor, first, reshape, transpose
+
+_LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
+_KEEP_VALUES = ("Cast", "Flatten", "Identity", "Pad", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def choose_criterion(
@@ -49,16 +53,16 @@ def choose_criterion(
     return Criterion(name, labels, output.shape[axis], axis, probabilities)
 
 
-def loss_of(recipe: Recipe, criterion: Criterion, outputs: Mapping[str, Tensor], scene: Scene) -> Tensor:
-    loss = _measured(recipe, criterion, outputs[criterion.output], scene)
+def loss_of(recipe: Recipe, criterion: Criterion, outputs: Mapping[str, Tensor], context: StepContext) -> Tensor:
+    loss = _measured(recipe, criterion, outputs[criterion.output], context)
     return loss + outputs[PENALTY] if PENALTY in outputs else loss
 
 
-def _measured(recipe: Recipe, criterion: Criterion, output: Tensor, scene: Scene) -> Tensor:
+def _measured(recipe: Recipe, criterion: Criterion, output: Tensor, context: StepContext) -> Tensor:
     if criterion.labels is None:
         return reshape(output, ())
     labels = Tensor(tuple(map(int, criterion.labels.shape)), criterion.labels.dtype, name=LABELS)
-    rows, axes = scene.real_rows(output), range(output.rank)
+    rows, axes = context.real_rows(output), range(output.rank)
     if (axis := criterion.class_axis) is not None:
         scores = first(output) if criterion.probabilities else output
         chosen = one_hot(labels, scores, axis) * (rows or 1)
@@ -91,3 +95,21 @@ def _before_sigmoid(output: Tensor) -> Tensor | None:
         return None
     order = output.attributes.get("perm")
     return transpose(scores, order) if order else reshape(scores, output.shape)
+
+
+def own_labels(model: ir.Model) -> dict[str, Classes]:
+    """The inputs that a model's own loss reads as classes. One with any other use may hold other things too."""
+    found = {str(value.name): _uses(value) for value in model.graph.inputs}
+    return {name: only for name, uses in found.items() if len(uses) == 1 and (only := next(iter(uses)))}
+
+
+def _uses(value: ir.Value) -> set[Classes | None]:
+    uses: set[Classes | None] = set()
+    for node, index in value.uses():
+        if node.op_type in _KEEP_VALUES and index == 0:
+            uses |= _uses(node.outputs[0])
+        elif node.op_type in _LOSSES and index == 1 and (shape := static_shape(operand(node, 0))):
+            uses.add(Classes(shape[1], attribute(node, "ignore_index", None)))
+        else:
+            uses.add(None)
+    return uses

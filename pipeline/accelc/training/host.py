@@ -28,9 +28,9 @@ from accelc.sources.origins import Origin
 from accelc.support.files import File
 from accelc.support.memory import require_memory
 from accelc.support.timing import time_calls
+from accelc.training.criteria import own_labels
 from accelc.training.exports import PATCHES, StepExport
 from accelc.training.frameworks.onnx_file import OnnxTraining
-from accelc.training.labels import own_labels
 from accelc.training.network import Network
 from accelc.training.on_cpu import on_cpu
 from accelc.training.options import TrainingOptions

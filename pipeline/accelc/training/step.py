@@ -8,13 +8,11 @@ from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import TensorSpec
 from accelc.runtime.training.recipe import LOSS, NEXT, ROWS, WEIGHT, Criterion, Recipe
 from accelc.training import optimizers
-from accelc.training.backward import gradients
+from accelc.training.autodiff import gradients, trace
 from accelc.training.criteria import choose_criterion, loss_of
-from accelc.training.emitting import emit
 from accelc.training.network import Network
-from accelc.training.rules.base import Scene
-from accelc.training.symbols import FLOAT, Dims, Tensor, reshape
-from accelc.training.tracing import trace
+from accelc.training.rules.base import StepContext
+from accelc.training.symbols import FLOAT, Dims, Tensor, emit, reshape
 
 
 @dataclass(frozen=True)
@@ -32,14 +30,14 @@ class Step:
 
 def build_step(network: Network, recipe: Recipe, batch: int, patches: bool = False) -> Step:
     """Raises `InputError`, naming the operators, if some have no gradient rule."""
-    weights, scene = _weights(network), _scene(network, recipe, batch)
-    scene.patches = patches
-    outputs = trace(network.model, weights, scene)
+    weights, context = _weights(network), _context(network, recipe, batch)
+    context.patches = patches
+    outputs = trace(network.model, weights, context)
     inputs = [
         TensorSpec(str(value.name), value.shape.numpy(), FLOAT) for value in network.model.graph.inputs if value.shape
     ]
     criterion = choose_criterion(recipe, inputs, outputs, batch)
-    loss = loss_of(recipe, criterion, outputs, scene)
+    loss = loss_of(recipe, criterion, outputs, context)
     names = {weights[name]: name for name in network.unfrozen(recipe.freeze) if name in weights}
     found = gradients(loss, optimizers.gradient_of_loss(recipe), list(names))
     if not found:
@@ -47,7 +45,7 @@ def build_step(network: Network, recipe: Recipe, batch: int, patches: bool = Fal
             "There is nothing to train: the loss depends on no float32 weight that is free to change.",
             "Look at --freeze, and at what the model itself freezes.",
         )
-    state = {name: updates[-1] for name, updates in scene.statistics.items()}
+    state = {name: updates[-1] for name, updates in context.statistics.items()}
     for weight, gradient in found.items():
         state |= optimizers.update(recipe, names[weight], weight, gradient)
     return Step(
@@ -56,19 +54,19 @@ def build_step(network: Network, recipe: Recipe, batch: int, patches: bool = Fal
         batch,
         criterion,
         tuple(names[weight] for weight in found),
-        {name.removeprefix(WEIGHT): len(updates) for name, updates in scene.statistics.items()},
-        tuple(scene.draws),
-        scene.fewest_rows,
+        {name.removeprefix(WEIGHT): len(updates) for name, updates in context.statistics.items()},
+        tuple(context.draws),
+        context.fewest_rows,
     )
 
 
 def build_forward(network: Network, recipe: Recipe, batch: int, criterion: Criterion) -> ir.Model:
     """The model's own operators and the loss, with the weights as inputs."""
-    scene = _scene(network, recipe, batch)
-    outputs = trace(network.model, _weights(network), scene, for_gradients=False)
+    context = _context(network, recipe, batch)
+    outputs = trace(network.model, _weights(network), context, for_gradients=False)
     if criterion.output not in outputs:  # a model may give its loss only while it trains
         return emit(outputs)
-    return emit({LOSS: reshape(loss_of(recipe, criterion, outputs, scene), (1,)), **outputs})
+    return emit({LOSS: reshape(loss_of(recipe, criterion, outputs, context), (1,)), **outputs})
 
 
 def _weights(network: Network) -> dict[str, Tensor]:
@@ -80,8 +78,8 @@ def _weights(network: Network) -> dict[str, Tensor]:
     return tensors | {alias: tensors[name] for alias, name in network.aliases.items() if name in tensors}
 
 
-def _scene(network: Network, recipe: Recipe, batch: int) -> Scene:
-    return Scene(
+def _context(network: Network, recipe: Recipe, batch: int) -> StepContext:
+    return StepContext(
         Tensor((batch,), name=ROWS),
         momenta={WEIGHT + name: momentum for name, momentum in network.momenta.items()},
         unbiased=not recipe.keras,

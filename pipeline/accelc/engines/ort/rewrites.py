@@ -1,19 +1,22 @@
-"""The rewrites that make each GPU target's graph. All give standard operators, so the CPU can check the result."""
+"""The rewrites that suit a graph to ONNX Runtime's GPU providers, to its fused operators, or to tinygrad.
 
-from contextlib import suppress
+All but `fuse_transformer` give standard operators, so any engine on the CPU can check the result.
+"""
+
+import warnings
 
 import onnx_ir as ir
 
-from accelc.engines.ort.kernels import KernelTable, kernel_table
-from accelc.engines.ort.retype import retype, skip_round_trips
+from accelc.engines.ort.kernels import KernelTable, kernel_table, retype, skip_round_trips
 from accelc.graph.analysis import shape_arithmetic
-from accelc.graph.definitions import definition_of, inline
 from accelc.graph.edits import nodes_of
 from accelc.graph.fold import fold
 from accelc.graph.opsets import lower_opset
+from accelc.graph.schemas import definition_of, inline
 from accelc.graph.spellings import RULES, spell_out
 from accelc.graph.tidy import tidy
-from accelc.runtime.errors import EngineError
+from accelc.graph.writer import separate_output
+from accelc.runtime.errors import AccelcWarning, EngineError
 
 _MOST_ROUNDS = 6
 
@@ -48,14 +51,26 @@ def _lower(model: ir.Model, provider: str, opset: int, narrow: bool = False) -> 
     if table is None:
         raise FileNotFoundError(f"accelc was installed without its table of {provider} kernels")
     fold(model)
-    with suppress(EngineError):  # the graph is then at the lowest opset that can express it, which is the next best
+    refusal = None
+    try:
         lower_opset(model, opset)
+    except EngineError as error:  # the graph is at the lowest opset that can express it, which is the next best
+        refusal = error.message
     for _ in range(_MOST_ROUNDS):
         if not _replace_lacking(model, table, narrow):
             break
         for node in nodes_of(model, "Cast"):
             skip_round_trips(node)
         tidy(model)
+    if refusal and (names := ", ".join(_lost_kernels(model, table, opset))):
+        warnings.warn(f"With the {provider} provider, {names} will run on the CPU. {refusal}", AccelcWarning, 2)
+
+
+def _lost_kernels(model: ir.Model, table: KernelTable, wanted: int) -> list[str]:
+    """The operators that are left without a kernel, and have other kernels at the `wanted` opset."""
+    lacking = {node.op_type for node in {*table.lacking(model)} - shape_arithmetic(model)}
+    reached = model.opset_imports[""]
+    return sorted(name for name in lacking if table.types_of(name, wanted) not in (None, table.types_of(name, reached)))
 
 
 def _replace_lacking(model: ir.Model, table: KernelTable, narrow: bool) -> bool:
@@ -78,9 +93,7 @@ def _shield_outputs(graph: ir.Graph) -> None:
     for index, value in enumerate(graph.outputs):
         if value.uses() and value.producer() is not None:
             name, value.name = value.name, f"{value.name}.inner"
-            output = ir.Value(name=name, type=value.type, shape=value.shape)
-            graph.append(ir.node("Identity", [value], outputs=[output], name=f"{name}.shield"))
-            graph.outputs[index] = output
+            separate_output(graph, index, name).name = f"{name}.shield"
 
 
 def _can_run(function: ir.Function, table: KernelTable, opset: int) -> bool:

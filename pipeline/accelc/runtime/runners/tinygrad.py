@@ -26,7 +26,7 @@ with Context(DEV="PYTHON"):  # without a device named, this import would try to 
     from tinygrad.nn.onnx import OnnxRunner, required_input_python_consts
 
 # HIP and CUDA, and not its AMD and NV, which go round the vendor's libraries and may unbind the system's driver.
-_BACKENDS = {
+_DEVICE_KINDS = {
     "opencl": ("CL", gpu_drivers.opencl_devices),
     "amd": ("HIP", gpu_drivers.hip_devices),
     "nvidia": ("CUDA", gpu_drivers.cuda_devices),
@@ -37,7 +37,7 @@ _turn = threading.RLock()  # tinygrad's state is global
 
 
 @dataclass(frozen=True)
-class _Flat:
+class _FlatTensor:
     """The JIT wants each input in a plain buffer, which a scalar or a reshaped tensor is not."""
 
     tensor: Any
@@ -48,8 +48,8 @@ class TinygradRunner(Runner):
     def __init__(self, root: Path, plan: Plan) -> None:
         if unknown := plan.settings.keys() - {"beam_seconds"}:
             raise EngineError(f"tinygrad has no setting {min(unknown)!r}.")
-        self._backend = _open(plan.provider, plan.device_index)
-        self._device = f"{self._backend}:{plan.device_index}"
+        self._kind = _open(plan.provider, plan.device_index)
+        self._device = f"{self._kind}:{plan.device_index}"
         self._search_seconds = 0.0 if "cache" in plan.files else float(plan.settings.get("beam_seconds", 0))
         self._program = lru_cache(_MOST_SHAPES)(lambda shapes: TinyJit(lambda *flat: self._compute(shapes, flat)))
         with self._working("cannot load the graph"):
@@ -59,9 +59,9 @@ class TinygradRunner(Runner):
 
     @classmethod
     def devices(cls, provider: str) -> list[Device]:
-        if provider not in _BACKENDS:
+        if provider not in _DEVICE_KINDS:
             raise UnavailableError(f"This release of accelc has no provider {provider!r}.", "Upgrade accelc.")
-        devices = _BACKENDS[provider][1]({"tinygrad": package_version("tinygrad")})
+        devices = _DEVICE_KINDS[provider][1]({"tinygrad": package_version("tinygrad")})
         _open(provider, devices[0].index)
         return devices
 
@@ -78,7 +78,7 @@ class TinygradRunner(Runner):
         with self._working("failed while running"):
             # Copies, since the JIT writes to the same buffers each time.
             return {
-                name: _Flat(result.flatten().clone().realize(), result.shape)
+                name: _FlatTensor(result.flatten().clone().realize(), result.shape)
                 for name, result in self._run(feeds).items()
             }
 
@@ -90,10 +90,10 @@ class TinygradRunner(Runner):
         self._kernels.save(folder / "kernels.zip")
         return {"cache": folder / "kernels.zip"}
 
-    def _upload(self, array: Array) -> _Flat:
-        return _Flat(Tensor(array.flatten(), device=self._device).realize(), array.shape)
+    def _upload(self, array: Array) -> _FlatTensor:
+        return _FlatTensor(Tensor(array.flatten(), device=self._device).realize(), array.shape)
 
-    def _run(self, feeds: Mapping[str, _Flat]) -> dict[str, Any]:
+    def _run(self, feeds: Mapping[str, _FlatTensor]) -> dict[str, Any]:
         given = [feeds[name] for name in self._model.graph_inputs]
         tensors: list[Any] = []
         for item in given:  # the JIT refuses one buffer under two names
@@ -124,24 +124,24 @@ class TinygradRunner(Runner):
     @contextmanager
     def _working(self, doing: str) -> Iterator[None]:
         """Settings that the application or the environment may have given tinygrad do not reach this graph."""
-        settings = Context(DEV=self._backend, JIT=1, BEAM=0, PARALLEL=0, CACHELEVEL=0, ALLOW_TF32=0, IMAGE=0)
+        settings = Context(DEV=self._kind, JIT=1, BEAM=0, PARALLEL=0, CACHELEVEL=0, ALLOW_TF32=0, IMAGE=0)
         with _turn, settings, engine_errors(f"tinygrad {doing}"):
             yield
 
 
 def _open(provider: str, index: int) -> str:
-    backend = _BACKENDS[provider][0]
+    kind = _DEVICE_KINDS[provider][0]
     try:
         with _turn:
-            if backend == "CL":
+            if kind == "CL":
                 _offer_every_opencl_device()
-            tinygrad.Device[f"{backend}:{index}"].renderer  # noqa: B018 (finds the compiler)
+            tinygrad.Device[f"{kind}:{index}"].renderer  # noqa: B018 (finds the compiler)
     except UnavailableError:
         raise
     except Exception as error:
         causes = error.exceptions if isinstance(error, ExceptionGroup) else [error]
-        raise UnavailableError(f"tinygrad cannot open {backend} device {index}: {message_of(causes[0])}") from error
-    return backend
+        raise UnavailableError(f"tinygrad cannot open {kind} device {index}: {message_of(causes[0])}") from error
+    return kind
 
 
 def _offer_every_opencl_device() -> None:

@@ -8,6 +8,7 @@ import hashlib
 import json
 import math
 import time
+import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,6 +21,8 @@ from tinygrad.codegen.opt import Opt, OptOps, search
 from tinygrad.codegen.opt.postrange import Scheduler, apply_opts, args_from_ast
 from tinygrad.uop.ops import Ops
 
+from ..errors import AccelcWarning, message_of
+
 _BEAM_WIDTH = 2
 _WORTH_KEEPING = 0.97
 _MOST_INSTRUCTIONS = 3000
@@ -30,6 +33,8 @@ _SCHEDULES = "schedules.json"
 class _Timed:
     seconds: float
     scheduler: Any
+    problem: str | None = None
+    """Why it, or every schedule that the search made of it, could not be timed."""
 
 
 class Kernels:
@@ -69,14 +74,20 @@ class Kernels:
         until, in_use = time.monotonic() + seconds, set(self._in_use)
         starts = {key: _time(_scheduler(ast, renderer, opts)) for key, (ast, renderer, opts) in self._seen.items()}
         queue = sorted((key for key in starts if starts[key].seconds < math.inf), key=lambda key: starts[key].seconds)
+        problems = [start.problem for start in starts.values() if start.problem]
         while queue and (left := until - time.monotonic()) > 0:
             share = starts[queue[-1]].seconds / (sum(starts[key].seconds for key in queue) or 1)
             key = queue.pop()
             ast, renderer, _ = self._seen[key]
             best = _beam(starts[key], _scheduler(ast, renderer, ()), time.monotonic() + share * left)
-            if best is not starts[key]:
+            if best.problem:
+                problems.append(best.problem)
+            elif best is not starts[key]:
                 self.schedules[key] = [[opt.op.name, opt.axis, opt.arg] for opt in best.scheduler.applied_opts]
         self._in_use = in_use  # the binaries that were only tried need not travel
+        if problems:
+            message = f"tinygrad cannot search {len(problems)} of {len(starts)} kernels, which stay untuned"
+            warnings.warn(f"{message}: {problems[0]}", AccelcWarning, stacklevel=2)
 
     def _schedule(self, ast: Any, renderer: Any, beam: int = 0) -> Any:
         if ast.tag is not None:  # scheduled already
@@ -123,6 +134,8 @@ def _beam(start: _Timed, bare: Any, until: float) -> _Timed:
                 if time.monotonic() < until:
                     timed.append(_time(longer, give_up=3 * best.seconds))
         timed.sort(key=lambda item: item.seconds)
+        if best is start and timed and all(item.problem for item in timed) and time.monotonic() < until:
+            return replace(start, problem=timed[0].problem)
         if not timed or timed[0].seconds >= _WORTH_KEEPING * best.seconds:
             return best
         best, beam = timed[0], [item.scheduler for item in timed[:_BEAM_WIDTH]]
@@ -140,6 +153,6 @@ def _time(scheduler: Any, give_up: float | None = None) -> _Timed:
             return _Timed(math.inf, scheduler)
         buffers, sizes = args_from_ast(scheduler.ast, name)
         times = search._time_program(program, sizes, [buffer.ensure_allocated() for buffer in buffers], give_up)
-    except Exception:  # noqa: BLE001 (many schedules are too large for a device or its compiler, and simply lose)
-        return _Timed(math.inf, scheduler)
+    except Exception as error:  # noqa: BLE001 (many schedules are too large for a device or its compiler, and just lose)
+        return _Timed(math.inf, scheduler, message_of(error))
     return _Timed(min(times), scheduler)

@@ -11,18 +11,9 @@ import onnx_ir as ir
 import tensorflow as tf
 
 from accelc.graph.canonical import OPSET
-from accelc.graph.edits import (
-    MODULE,
-    attribute,
-    become,
-    constant,
-    insert_before,
-    made_by,
-    nodes_of,
-    operand,
-    set_attribute,
-)
+from accelc.graph.edits import MODULE, attribute, become, constant, made_by, nodes_of, set_attribute
 from accelc.graph.opsets import raise_opset
+from accelc.graph.writer import Writer
 from accelc.runtime.errors import InputError
 
 _NEWER = "accelc.newer"
@@ -33,51 +24,38 @@ _CARRIER = "PyFuncStateless"
 
 
 def onnx_operator(op_type: str, inputs: Sequence[Any], shapes: Sequence[Any], **attributes: Any) -> list[Any]:
-    """Stands for an ONNX node in a trace that is converted and never run. Its outputs have its first input's type."""
+    """An ONNX node, for a trace that is converted and never run. Its outputs have its first input's type."""
     tensors = [tf.convert_to_tensor(item) for item in inputs if item is not None]
     token = json.dumps([op_type, [item is not None for item in inputs], attributes])
     outputs = getattr(tf.raw_ops, _CARRIER)(input=tensors, token=token, Tout=[tensors[0].dtype] * len(shapes))
     return [tf.ensure_shape(output, shape) for output, shape in zip(outputs, shapes, strict=True)]
 
 
-class _Builder:
-    """Adds nodes before one that is being replaced. A number becomes a constant of that node's type."""
-
-    def __init__(self, node: ir.Node) -> None:
-        self.node = node
-
-    def __call__(self, op_type: str, *inputs: ir.Value | float | Sequence[float], **attributes: Any) -> ir.Value:
-        values = [item if isinstance(item, ir.Value) else self._number(item) for item in inputs]
-        return insert_before(self.node, op_type, values, **attributes)
-
-    def _number(self, number: float | Sequence[float]) -> ir.Value:
-        return self("CastLike", self("Constant", value=ir.tensor(np.array(number))), operand(self.node, 0))
+def _unless_zero(write: Writer, test: ir.Value, result: ir.Value) -> ir.Value:
+    return write("Where", write("Equal", test, 0.0), 0.0, result)
 
 
-def _unless_zero(op: _Builder, test: ir.Value, result: ir.Value) -> ir.Value:
-    return op("Where", op("Equal", test, 0.0), 0.0, result)
-
-
-def _near_zero(op: _Builder, x: ir.Value, sign: float, elsewhere: ir.Value) -> ir.Value:
+def _near_zero(write: Writer, x: ir.Value, sign: float, elsewhere: ir.Value) -> ir.Value:
     """Where adding or taking away one would lose the digits of a small x, the series x ± x²/2 has them."""
-    return op("Where", op("Less", op("Abs", x), 2e-3), op("Add", x, op("Mul", op("Mul", x, x), sign / 2)), elsewhere)
+    is_small = write("Less", write("Abs", x), 2e-3)
+    return write("Where", is_small, write("Add", x, write("Mul", write("Mul", x, x), sign / 2)), elsewhere)
 
 
-def _bucketize(op: _Builder, x: ir.Value) -> ir.Value:
-    last = op("Constant", value_ints=[-1])
-    passed = op("GreaterOrEqual", op("Unsqueeze", x, last), attribute(op.node, "boundaries"))
-    return op("ReduceSum", op("Cast", passed, to=ir.DataType.INT32), last, keepdims=0)
+def _bucketize(write: Writer, x: ir.Value) -> ir.Value:
+    last = np.array([-1], np.int64)
+    passed = write("GreaterOrEqual", write("Unsqueeze", x, last), attribute(write.node, "boundaries"))
+    return write("ReduceSum", write("Cast", passed, to=ir.DataType.INT32), last, keepdims=0)
 
 
 _SPELLINGS: dict[str, Callable[..., ir.Value]] = {
     "Bucketize": _bucketize,
-    "Erfc": lambda op, x: op("Sub", 1.0, op("Erf", x)),
-    "Expm1": lambda op, x: _near_zero(op, x, 1, op("Sub", op("Exp", x), 1.0)),
-    "Log1p": lambda op, x: _near_zero(op, x, -1, op("Log", op("Add", x, 1.0))),
-    "Inv": lambda op, x: op("Reciprocal", x),
-    "MulNoNan": lambda op, x, y: _unless_zero(op, y, op("Mul", x, y)),
-    "Xdivy": lambda op, x, y: _unless_zero(op, x, op("Div", x, y)),
-    "Xlogy": lambda op, x, y: _unless_zero(op, x, op("Mul", x, op("Log", y))),
+    "Erfc": lambda write, x: write("Sub", 1.0, write("Erf", x)),
+    "Expm1": lambda write, x: _near_zero(write, x, 1, write("Sub", write("Exp", x), 1.0)),
+    "Log1p": lambda write, x: _near_zero(write, x, -1, write("Log", write("Add", x, 1.0))),
+    "Inv": lambda write, x: write("Reciprocal", x),
+    "MulNoNan": lambda write, x, y: _unless_zero(write, y, write("Mul", x, y)),
+    "Xdivy": lambda write, x, y: _unless_zero(write, x, write("Div", x, y)),
+    "Xlogy": lambda write, x, y: _unless_zero(write, x, write("Mul", x, write("Log", y))),
     "PreventGradient": lambda _, x: x,
     "Snapshot": lambda _, x: x,
 }
@@ -95,7 +73,7 @@ def complete_operators(model: ir.Model) -> ir.Model:
         _restore_gelu(node)
     ir.passes.common.RemoveUnusedNodesPass()(model)
     for node in nodes_of(model, *_SPELLINGS):
-        become(node, "Identity", [_SPELLINGS[node.op_type](_Builder(node), *node.inputs)])
+        become(node, "Identity", [_SPELLINGS[node.op_type](Writer(node), *node.inputs)])
     for node in model.graph.all_nodes():
         if node.domain != _NEWER and not onnx.defs.has(node.op_type, node.domain):
             layer = node.metadata_props.get(MODULE)

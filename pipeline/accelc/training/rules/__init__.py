@@ -1,18 +1,10 @@
-"""One small rule for each operator: either its gradient, or its definition in operators that have one."""
+"""One small rule for each operator: either its gradient, or its definition in operators that have one.
 
-from . import (  # noqa: F401 (each enters its rules in the two tables)
-    activations,
-    arithmetic,
-    convolution,
-    dropout,
-    losses,
-    movement,
-    norms,
-    pooling,
-    products,
-    reductions,
-    resize,
-)
+docs/gradients.md says how to add one.
+"""
+
+# Each enters its rules in the two tables.
+from . import activations, arithmetic, dropout, movement, norms, products, reductions, windows  # noqa: F401
 from .base import DEFINITIONS, GRADIENTS
 
 __all__ = ["DEFINITIONS", "GRADIENTS"]

@@ -3,7 +3,7 @@
 import math
 
 from accelc.training.algebra import above, reduce, total
-from accelc.training.rules.base import GRADIENTS, Call, Shares, definition_of, gradient_of
+from accelc.training.rules.base import GRADIENTS, OperatorCall, Shares, definition_of, gradient_of
 from accelc.training.symbols import Operand, Tensor, apply, elementwise, first, with_gradient
 
 GRADIENTS.update(
@@ -24,7 +24,7 @@ def _(y: Tensor, g: Tensor) -> Shares:
 
 
 @definition_of("PRelu")
-def _prelu(call: Call) -> Tensor:
+def _prelu(call: OperatorCall) -> Tensor:
     x, slope = call[0], call[1]
     negative = x - elementwise("Relu", x)
     return x + negative * (slope - 1)
@@ -36,18 +36,18 @@ def _(y: Tensor, g: Tensor) -> Shares:
 
 
 @definition_of("Selu")
-def _selu(call: Call) -> Tensor:
+def _selu(call: OperatorCall) -> Tensor:
     return elementwise("Elu", call[0], alpha=call.get("alpha", 1.6732632)) * float(call.get("gamma", 1.050701))
 
 
 @definition_of("Celu")
-def _celu(call: Call) -> Tensor:
+def _celu(call: OperatorCall) -> Tensor:
     alpha: float = call.get("alpha", 1.0)
     return elementwise("Elu", call[0] / alpha) * alpha
 
 
 @definition_of("Clip")
-def _clip(call: Call) -> Tensor:
+def _clip(call: OperatorCall) -> Tensor:
     """At a bound itself there is no slope, as in PyTorch."""
     x, low, high = call[0], call.optional(1), call.optional(2)
 
@@ -58,7 +58,7 @@ def _clip(call: Call) -> Tensor:
 
 
 @definition_of("Gelu")
-def _gelu(call: Call) -> Tensor:
+def _gelu(call: OperatorCall) -> Tensor:
     x = call[0]
     if call.get("approximate") == "tanh":
         return x * elementwise("Sigmoid", x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
@@ -73,22 +73,22 @@ def softplus(x: Tensor) -> Tensor:
 
 
 @definition_of("Softplus")
-def _softplus(call: Call) -> Tensor:
+def _softplus(call: OperatorCall) -> Tensor:
     return softplus(call[0])
 
 
 @definition_of("Mish")
-def _mish(call: Call) -> Tensor:
+def _mish(call: OperatorCall) -> Tensor:
     return call[0] * elementwise("Tanh", softplus(call[0]))
 
 
 @definition_of("Softsign")
-def _softsign(call: Call) -> Tensor:
+def _softsign(call: OperatorCall) -> Tensor:
     return call[0] / (elementwise("Abs", call[0]) + 1)
 
 
 @definition_of("HardSwish")
-def _hard_swish(call: Call) -> Tensor:
+def _hard_swish(call: OperatorCall) -> Tensor:
     return call[0] * elementwise("HardSigmoid", call[0], alpha=1 / 6, beta=0.5)
 
 
@@ -104,5 +104,5 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
 
 
 @definition_of("LogSoftmax")
-def _log_softmax(call: Call) -> Tensor:
+def _log_softmax(call: OperatorCall) -> Tensor:
     return log_softmax(call[0], call.axis(-1))

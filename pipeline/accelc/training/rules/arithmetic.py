@@ -4,7 +4,7 @@ import math
 from functools import partial, reduce
 
 from accelc.training.algebra import above, as_float, equal
-from accelc.training.rules.base import GRADIENTS, Call, Shares, definition_of, gradient_of
+from accelc.training.rules.base import GRADIENTS, OperatorCall, Shares, definition_of, gradient_of
 from accelc.training.symbols import Tensor, detached, element_type, elementwise, first, operands
 
 GRADIENTS.update(
@@ -26,17 +26,17 @@ GRADIENTS.update(
 
 
 @definition_of("Floor", "Ceil", "Round", "Sign")
-def _steps(call: Call) -> Tensor:
+def _steps(call: OperatorCall) -> Tensor:
     return detached(call.unchanged())
 
 
 @definition_of("Cast")
-def _cast(call: Call) -> Tensor:
+def _cast(call: OperatorCall) -> Tensor:
     return call[0] if call.get("to") == element_type(call[0]) else call.unchanged()
 
 
 @definition_of("Pow")
-def _power(call: Call) -> Tensor:
+def _power(call: OperatorCall) -> Tensor:
     """GPUs raise to a power through a logarithm, which a negative base does not have."""
     base, exponent = call[0], call[1].value
     if exponent is not None and exponent.size == 1 and exponent.ndim <= base.rank and exponent.item() in (1, 2, 3, 4):
@@ -52,7 +52,7 @@ def _(y: Tensor, g: Tensor) -> Shares:
 
 
 @definition_of("Sum", "Mean", "Min", "Max")
-def _of_several(call: Call) -> Tensor:
+def _of_several(call: OperatorCall) -> Tensor:
     pairwise = partial(elementwise, call.operator if call.operator in ("Min", "Max") else "Add")
     result: Tensor = reduce(pairwise, [call[index] for index in range(len(call.inputs))])
     return result / len(call.inputs) if call.operator == "Mean" else result

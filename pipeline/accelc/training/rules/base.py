@@ -17,7 +17,7 @@ _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Relu", "LeakyRelu", "Elu", "Clip", 
 
 
 @dataclass
-class Scene:
+class StepContext:
     """What rules need to know beyond their own operator, and what they leave behind."""
 
     rows: Tensor
@@ -50,13 +50,13 @@ class Scene:
 
 
 @dataclass(frozen=True)
-class Call:
+class OperatorCall:
     """One node of the model."""
 
     operator: str
     inputs: Sequence[Tensor | None]
     attributes: dict[str, Any]
-    scene: Scene
+    context: StepContext
     results: int = 1
 
     def __getitem__(self, index: int) -> Tensor:
@@ -92,7 +92,7 @@ class Call:
 GRADIENTS: dict[str, Callable[[Tensor, Tensor], Shares]] = {}
 """From a result and its gradient to those of its operands, which may still be broadcast."""
 
-DEFINITIONS: dict[str, Callable[[Call], Tensor | Sequence[Tensor]]] = {}
+DEFINITIONS: dict[str, Callable[[OperatorCall], Tensor | Sequence[Tensor]]] = {}
 """What takes an operator's place in a training step."""
 
 

@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from accelc.graph.transposes import inverse
 from accelc.training.algebra import (
     NOWHERE,
     above,
@@ -18,13 +19,12 @@ from accelc.training.algebra import (
     total,
     widen,
 )
-from accelc.training.rules.base import GRADIENTS, Call, Shares, definition_of, gradient_of
+from accelc.training.rules.base import GRADIENTS, OperatorCall, Shares, definition_of, gradient_of
 from accelc.training.symbols import (
     Tensor,
     apply_for_several,
     constant,
     first,
-    inverse,
     operands,
     reshape,
     transpose,
@@ -39,17 +39,17 @@ GRADIENTS.update(
 
 
 @definition_of("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
-def _reshape(call: Call) -> Tensor:
+def _reshape(call: OperatorCall) -> Tensor:
     return reshape(call[0], call.unchanged().shape)
 
 
 @definition_of("Shape")
-def _shape(call: Call) -> Tensor:
+def _shape(call: OperatorCall) -> Tensor:
     return constant(call[0].shape[call.get("start") : call.get("end")], np.int64)
 
 
 @definition_of("Transpose")
-def _transpose(call: Call) -> Tensor:
+def _transpose(call: OperatorCall) -> Tensor:
     return transpose(call[0], call.get("perm", range(call[0].rank)[::-1]))
 
 
@@ -60,7 +60,7 @@ def _(y: Tensor, g: Tensor) -> Shares:
 
 
 @definition_of("Split")
-def _split(call: Call) -> list[Tensor]:
+def _split(call: OperatorCall) -> list[Tensor]:
     parts, axis = apply_for_several("Split", call.inputs, call.attributes, call.results), call.axis(0)
     return _pieces(call[0], axis, [part.shape[axis] for part in parts])
 
@@ -70,7 +70,7 @@ def _pieces(whole: Tensor, axis: int, sizes: list[int]) -> list[Tensor]:
 
 
 @definition_of("Slice")
-def _slice(call: Call) -> Tensor:
+def _slice(call: OperatorCall) -> Tensor:
     x, starts = call[0], call.known(1)
     axes, steps = call.known(3, range(len(starts))), call.known(4, [1] * len(starts))
     for axis, start, end, step in zip(axes, starts, call.known(2), steps, strict=True):
@@ -80,7 +80,7 @@ def _slice(call: Call) -> Tensor:
 
 
 @definition_of("Pad")
-def _pad(call: Call) -> Tensor:
+def _pad(call: OperatorCall) -> Tensor:
     x, pads, mode = call[0], call.known(1), call.get("mode", "constant")
     filling = float(np.sum(call.known(2, 0.0)))
     for axis, before, after in zip(call.known(3, range(x.rank)), pads, pads[len(pads) // 2 :], strict=False):
@@ -109,13 +109,13 @@ def _(y: Tensor, g: Tensor) -> Shares:
 
 
 @definition_of("Trilu")
-def _triangle(call: Call) -> Tensor:
+def _triangle(call: OperatorCall) -> Tensor:
     kept = (np.triu if call.get("upper", 1) else np.tril)(np.ones(call[0].shape[-2:]), call.known(1, 0))
     return with_gradient(call.unchanged(), [call[0]], lambda g: [g * constant(kept)])
 
 
 @definition_of("DepthToSpace")
-def _depth_to_space(call: Call) -> Tensor:
+def _depth_to_space(call: OperatorCall) -> Tensor:
     (batch, _, height, width), block = call[0].shape, call.get("blocksize")
     if call.get("mode") == "CRD":
         moved = transpose(reshape(call[0], (batch, -1, block, block, height, width)), (0, 1, 4, 2, 5, 3))
@@ -125,17 +125,17 @@ def _depth_to_space(call: Call) -> Tensor:
 
 
 @definition_of("Gather")
-def _gather(call: Call) -> Tensor:
+def _gather(call: OperatorCall) -> Tensor:
     """An embedding's gradient is a product with one-hot rows."""
     table, indices, axis = call[0], call[1], call.axis(0)
     size, y = table.shape[axis], call.unchanged()
-    if indices.value is not None and indices.size == 1 and table.name not in call.scene.padding_rows:
+    if indices.value is not None and indices.size == 1 and table.name not in call.context.padding_rows:
         position = int(indices.value.item()) % size
         return reshape(narrow(table, axis, position, position + 1), y.shape)
 
     def backward(g: Tensor) -> Shares:
         rows = np.arange(size)
-        rows[rows == call.scene.padding_rows.get(table.name or "")] = NOWHERE
+        rows[rows == call.context.padding_rows.get(table.name or "")] = NOWHERE
         one_hot = equal(constant(rows[:, None]), reshape(_from_the_front(indices, size), (1, -1)))
         outer = math.prod(table.shape[:axis])
         picked = reshape(swapped(reshape(g, (outer, indices.size, -1)), 0, 1), (indices.size, -1))

@@ -1,17 +1,21 @@
-"""Matrix products."""
+"""Matrix products, and resizing, whose gradient is one."""
 
 import math
 from string import ascii_letters
 
+import numpy as np
+import onnx_ir as ir
+
+from accelc.runtime.tensors import Array
 from accelc.training.algebra import matmul, swapped, total
-from accelc.training.rules.base import Call, Shares, cannot_train, definition_of, gradient_of
-from accelc.training.symbols import Tensor, operands, reshape, transpose
+from accelc.training.rules.base import OperatorCall, Shares, cannot_train, definition_of, gradient_of
+from accelc.training.symbols import Tensor, apply, constant, emit, integers, operands, reshape, transpose, with_gradient
 
 _FLAGS = ("transA", "transB")
 
 
 @definition_of("Gemm")
-def _gemm(call: Call) -> Tensor:
+def _gemm(call: OperatorCall) -> Tensor:
     left, right = (swapped(call[index]) if call.get(flag) else call[index] for index, flag in enumerate(_FLAGS))
     alpha: float = call.get("alpha", 1.0)
     return matmul(left * alpha, right, call.optional(2) and call[2] * float(call.get("beta", 1.0)))
@@ -31,7 +35,7 @@ def _(y: Tensor, g: Tensor) -> Shares:
 
 
 @definition_of("MatMul")
-def _matmul(call: Call) -> Tensor:
+def _matmul(call: OperatorCall) -> Tensor:
     left = reshape(call[0], (1, -1)) if call[0].rank == 1 else call[0]
     right = reshape(call[1], (-1, 1)) if call[1].rank == 1 else call[1]
     return reshape(matmul(left, right), call.unchanged().shape)
@@ -44,7 +48,7 @@ def _(y: Tensor, g: Tensor) -> Shares:
 
 
 @definition_of("Einsum")
-def _einsum(call: Call) -> Tensor:
+def _einsum(call: OperatorCall) -> Tensor:
     equation = call.get("equation").replace(" ", "")
     given, arrow, wanted = equation.partition("->")
     terms = given.split(",")
@@ -69,3 +73,34 @@ def _einsum(call: Call) -> Tensor:
     product = matmul(as_matrices(call[0], left, stack, rows, inner), as_matrices(call[1], right, stack, inner, columns))
     letters = stack + rows + columns
     return transpose(reshape(product, [sizes[letter] for letter in letters]), [*map(letters.index, wanted)])
+
+
+@definition_of("Resize")
+def _resize(call: OperatorCall) -> Tensor:
+    """In every mode it is linear and treats each axis alone, so a small matrix for each axis describes it."""
+    if call.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        raise cannot_train(["Resize with a crop"])
+    x, y = call[0], call.unchanged()
+    scales = dict(zip((axis % x.rank for axis in call.get("axes", range(x.rank))), call.known(2, ()), strict=False))
+
+    def backward(g: Tensor) -> Shares:
+        for axis, (old, new) in enumerate(zip(x.shape, y.shape, strict=True)):
+            if new != old or scales.get(axis, 1) != 1:
+                g = swapped(matmul(swapped(g, axis), constant(_resize_matrix(call, old, new, scales.get(axis)))), axis)
+        return [g]
+
+    return with_gradient(y, [x], backward)
+
+
+def _resize_matrix(call: OperatorCall, old: int, new: int, scale: float | None) -> Array:
+    """Found by resizing the identity, which spares spelling out each way to round and interpolate."""
+    import onnxruntime
+
+    attributes = {
+        key: value for key, value in call.attributes.items() if key not in ("axes", "keep_aspect_ratio_policy")
+    }
+    extent = [None, integers([1, 1, new, old])] if scale is None else [constant([1, 1, scale, 1])]
+    model = emit({"matrix": apply("Resize", Tensor((1, 1, old, old), name="identity"), None, *extent, **attributes)})
+    session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), providers=["CPUExecutionProvider"])
+    (matrix,) = session.run(None, {"identity": np.eye(old, dtype=np.float32)[None, None]})
+    return np.reshape(matrix, (new, old))

@@ -3,8 +3,7 @@
 import onnxruntime as ort
 
 from ...errors import UnavailableError
-from .base import Provider
-from .cpu import Cpu
+from .base import CpuProvider, Provider
 from .cuda import Cuda, TensorRt
 from .dml import DirectMl
 from .rocm import MiGraphX, Rocm
@@ -13,7 +12,7 @@ from .webgpu import WebGpu
 ort.disable_telemetry_events()  # for when the application imported it first
 
 PROVIDERS: dict[str, type[Provider]] = {
-    "cpu": Cpu,
+    "cpu": CpuProvider,
     "dml": DirectMl,
     "rocm": Rocm,
     "migraphx": MiGraphX,

@@ -1,4 +1,7 @@
-"""What all providers share: checked settings, and a session that is on the provider or does not exist."""
+"""What all providers share: checked settings, and a session that is on the provider or does not exist.
+
+The CPU's provider needs little more, and is here too.
+"""
 
 import io
 import tempfile
@@ -12,7 +15,7 @@ from typing import Any, ClassVar
 
 import onnxruntime as ort
 
-from ...devices import Device
+from ...devices import Device, cpu_device
 from ...errors import AccelcError, EngineError, UnavailableError
 from ...runner import Settings
 from ...tensors import Array, Arrays
@@ -23,6 +26,7 @@ from .messages import cause_in, native_output, plain
 Attachment = list[tuple[str, dict[str, str]]] | None
 """The `providers` argument of a session. None for a plugin, which is added to the session's options instead."""
 
+OUT_OF_MEMORY = "The GPU ran out of memory; a smaller batch may fit."
 _OPTIMISATION_LEVELS = {
     "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
     "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
@@ -68,6 +72,8 @@ class Provider(ABC):
     """What to do when this Python's ONNX Runtime lacks the provider."""
     start_hint: ClassVar[str | None] = None
     """What to do when it is there but will not start."""
+    error_hints: ClassVar[dict[str, str]] = {}
+    """What an error means, by words or a code in its message. The first that is found counts."""
 
     def __init__(self, index: int, settings: Settings) -> None:
         self.index = index
@@ -93,10 +99,6 @@ class Provider(ABC):
 
     def check_feeds(self, feeds: Arrays) -> None:  # noqa: B027
         """Raises for inputs that a GPU provider would get wrong without a word."""
-
-    def hint_for(self, message: str) -> str | None:
-        """What an error of this provider's means, where that is known."""
-        return None
 
     @property
     def cache(self) -> Path:
@@ -137,7 +139,8 @@ class Provider(ABC):
 
     def failure(self, doing: str, error: Exception) -> EngineError:
         message = plain(error)
-        return EngineError(f"{doing}: {message}", self.hint_for(message))
+        hint = next((hint for words, hint in self.error_hints.items() if words.lower() in message.lower()), None)
+        return EngineError(f"{doing}: {message}", hint)
 
     @classmethod
     def is_installed(cls) -> bool:
@@ -171,6 +174,21 @@ class Provider(ABC):
             except Exception as error:  # noqa: BLE001 (it is the answer)
                 return plain(error)
             return cause_in(logged() + printed.getvalue()) or "ONNX Runtime chose the CPU in its place."
+
+
+class CpuProvider(Provider):
+    """ONNX Runtime's own kernels for the processor."""
+
+    name = "CPUExecutionProvider"
+    title = "ONNX Runtime"
+    is_gpu = False
+
+    @classmethod
+    def devices(cls) -> list[Device]:
+        return [cpu_device(*build_versions())]
+
+    def attach(self, options: Any) -> Attachment:
+        return [(self.name, {})]
 
 
 @cache

@@ -12,11 +12,18 @@ import onnxruntime as ort
 from ...devices import Device
 from ..gpu_drivers import cuda_devices
 from ..ort_builds import build_versions
-from .base import Attachment, Memory, Provider, digit
+from .base import OUT_OF_MEMORY, Attachment, Memory, Provider, digit
+
+_LIBRARIES = "It needs CUDA's and cuDNN's libraries, which `accelc setup cuda` installs, and a driver to match."
 
 
 class _Nvidia(Provider):
     setup_hint = "With an NVIDIA GPU, run: accelc setup cuda"
+    error_hints: ClassVar[dict[str, str]] = {
+        "cuDNN is unavailable": _LIBRARIES,
+        "out of memory": OUT_OF_MEMORY,
+        "Failed to allocate memory": OUT_OF_MEMORY,
+    }
 
     @classmethod
     def devices(cls) -> list[Device]:
@@ -28,12 +35,6 @@ class _Nvidia(Provider):
     @cached_property
     def memory(self) -> Memory:
         return Memory("cuda", self.index)
-
-    def hint_for(self, message: str) -> str | None:
-        if "cuDNN is unavailable" in message:
-            return Cuda.start_hint
-        is_full = "out of memory" in message or "Failed to allocate memory" in message
-        return "The GPU ran out of memory; a smaller batch may fit." if is_full else None
 
     def _cuda_options(self) -> dict[str, str]:
         self.require_built_in()
@@ -50,7 +51,7 @@ class Cuda(_Nvidia):
         "fuse_conv_bias": (False, True),
         "graph_capture": (False, True),
     }
-    start_hint = "It needs CUDA's and cuDNN's libraries, which `accelc setup cuda` installs, and a driver to match."
+    start_hint = _LIBRARIES
 
     def attach(self, options: Any) -> Attachment:
         spelled = {

@@ -11,13 +11,13 @@ from ...errors import EngineError, UnavailableError
 from ...tensors import Array
 from ..ort_builds import build_versions
 from . import adapters
-from .base import Attachment, Memory, Provider, digit
+from .base import OUT_OF_MEMORY, Attachment, Memory, Provider, digit
 
 _OTHER_DRIVER = "Another driver version may help, or --target webgpu."
-_MEANINGS = {
+_ERROR_HINTS = {
     "80004005": f"The graphics driver refused a shader that this model needs. {_OTHER_DRIVER}",
     "80070057": f"DirectML refused the sizes or types of an operator. {_OTHER_DRIVER}",
-    "8007000E": "The GPU ran out of memory; a smaller batch may fit.",
+    "8007000E": OUT_OF_MEMORY,
     "887A0004": "This adapter or its driver lacks DirectX 12.",
     "887A0005": f"The GPU was reset or removed, which a faulty driver can cause. {_OTHER_DRIVER}",
     "887A0006": "The GPU took too long over one step, and Windows reset it; a smaller batch may help.",
@@ -40,6 +40,7 @@ class DirectMl(Provider):
         else "On Windows, run `accelc setup dml`; in WSL, `accelc setup dml --python` with Windows' python.exe."
     )
     start_hint = "Update the graphics driver. DirectML needs DirectX 12, on Windows 10 1903 or later."
+    error_hints = _ERROR_HINTS
 
     @classmethod
     def devices(cls) -> list[Device]:
@@ -69,6 +70,3 @@ class DirectMl(Provider):
         if self.index:  # Python's allocator always opens adapter 0, and its buffers crash a session on any other
             raise EngineError("DirectML can capture a graph only on adapter 0.")
         return super().allocate(session, array)
-
-    def hint_for(self, message: str) -> str | None:
-        return next((meaning for code, meaning in _MEANINGS.items() if code in message.upper()), None)

@@ -15,11 +15,12 @@ from ...devices import Device, package_version
 from ...errors import AccelcWarning, EngineError, UnavailableError
 from ..gpu_drivers import hip_devices
 from ..ort_builds import build_versions
-from .base import Attachment, Memory, Provider, digit, plugin_devices
+from .base import OUT_OF_MEMORY, Attachment, Memory, Provider, digit, plugin_devices
 from .messages import plain
 
 _AMD = 0x1002
 _PLUGIN = "onnxruntime_ep_migraphx"
+_NO_KERNELS = "This build holds no kernels for the card. `accelc doctor` may know a way round."
 # Each overrides the options: with lower precision, another search, or a cache that ignores the weights.
 _OVERRIDES = [
     f"ORT_MIGRAPHX_{name}"
@@ -33,11 +34,11 @@ _OVERRIDES = [
 class _Amd(Provider):
     setup_hint = "With an AMD GPU, run: accelc setup rocm"
     start_hint = "Install ROCm with MIOpen and MIGraphX, then run `accelc setup rocm` for the builds that match it."
-
-    def hint_for(self, message: str) -> str | None:
-        if "hipErrorNoBinaryForGpu" in message or "invalid device function" in message:
-            return "This build holds no kernels for the card. `accelc doctor` may know a way round."
-        return "The GPU ran out of memory; a smaller batch may fit." if "out of memory" in message else None
+    error_hints: ClassVar[dict[str, str]] = {
+        "hipErrorNoBinaryForGpu": _NO_KERNELS,
+        "invalid device function": _NO_KERNELS,
+        "out of memory": OUT_OF_MEMORY,
+    }
 
 
 class Rocm(_Amd):

@@ -1,9 +1,9 @@
-"""Cancels the transposes that a channels-last model has around each convolution and pooling.
+"""Merges transposes, and cancels those that a channels-last model has around each convolution and pooling.
 
 The transpose after such a node is moved down, past every node that does not mind, until it meets its inverse.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -11,6 +11,7 @@ import onnx_ir as ir
 from accelc.graph.edits import (
     attribute,
     become,
+    bypass,
     constant,
     graph_of,
     made_by,
@@ -23,7 +24,7 @@ from accelc.graph.edits import (
     set_constant,
     static_shape,
 )
-from accelc.graph.simplify import merge_transposes, permutation
+from accelc.graph.writer import write_after
 
 Order = list[int]
 
@@ -40,17 +41,41 @@ _ELEMENTWISE = (
 _REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
 
 
+def permutation(transpose: ir.Node) -> list[int] | None:
+    if (order := attribute(transpose, "perm")) is not None:
+        return list(order)
+    axes = rank(operand(transpose, 0))
+    return None if axes is None else list(reversed(range(axes)))
+
+
+def merge_transposes(node: ir.Node) -> bool:
+    order, source = permutation(node), operand(node, 0)
+    if order is None:
+        return False
+    if (earlier := made_by(source, "Transpose")) and (first := permutation(earlier)):
+        order, source = [first[axis] for axis in order], operand(earlier, 0)
+    elif order != sorted(order):
+        return False
+    if order == sorted(order):
+        bypass(node, source)
+    else:
+        become(node, "Transpose", [source], perm=order)
+    if earlier:
+        remove_if_unused(earlier)
+    return True
+
+
 def fold_transposes(model: ir.Model) -> None:
-    moving: set[ir.Node] = set()
+    moving: set[ir.Value] = set()
     for node in list(nodes_of(model, "Transpose", *_MOVES)):
         if node.op_type == "Transpose":
             merge_transposes(node)
             if node.graph and node.op_type == "Transpose" and made_by(node.inputs[0], *_CHANNELS_FIRST):
-                moving.add(node)
+                moving.add(node.outputs[0])
             continue
-        above = [source for value in node.inputs if (source := made_by(value, "Transpose")) in moving and source]
+        above = [source for value in node.inputs if value in moving and (source := made_by(value, "Transpose"))]
         if above and (order := permutation(above[0])) and (after := _MOVES[node.op_type](node, order)) is not None:
-            moving.update(_transpose_output(node, index, after) for index in range(len(node.outputs)))
+            moving.update(_transpose_output(value, after) for value in node.outputs)
             for transpose in above:
                 remove_if_unused(transpose)
     for node in nodes_of(model, "Transpose"):
@@ -58,23 +83,16 @@ def fold_transposes(model: ir.Model) -> None:
             _reshape_if_nothing_moves(node)
 
 
-def _transpose_output(node: ir.Node, index: int, order: Order) -> ir.Node:
-    """The node now computes in the old layout. A new transpose takes over its output's name and users."""
-    inner, graph = node.outputs[index], graph_of(node)
-    outer = ir.Value(name=inner.name, type=inner.type, shape=inner.shape)
-    inner.replace_all_uses_with(outer, replace_graph_outputs=True)
-    inner.name = f"{inner.name}.channels_first"
-    inner.shape = None if inner.shape is None else ir.Shape([inner.shape[axis] for axis in _inverse(order)])
+def _transpose_output(inner: ir.Value, order: Order) -> ir.Value:
+    """Its node now computes in the old layout, and a new transpose follows it."""
     if order == sorted(order):
-        transpose = ir.node("Identity", [inner], outputs=[outer])
-    else:
-        transpose = ir.node("Transpose", [inner], {"perm": order}, outputs=[outer])
-    transpose.metadata_props.update(node.metadata_props)
-    graph.insert_after(node, transpose)
-    return transpose
+        return write_after(inner, "channels_first", "Identity")
+    outer = write_after(inner, "channels_first", "Transpose", perm=order)
+    inner.shape = None if inner.shape is None else ir.Shape([inner.shape[axis] for axis in inverse(order)])
+    return outer
 
 
-def _inverse(order: Order) -> Order:
+def inverse(order: Sequence[int]) -> Order:
     return [order.index(axis) for axis in range(len(order))]
 
 
@@ -95,12 +113,12 @@ def _skip_transposes(node: ir.Node, order: Order, count: int) -> bool:
         if index not in others:
             node.replace_input_with(index, _before(value, order))
         elif (array := constant(value)) is None:
-            back = ir.node("Transpose", [value], {"perm": _inverse(order)})
+            back = ir.node("Transpose", [value], {"perm": inverse(order)})
             graph_of(node).insert_before(node, back)
             node.replace_input_with(index, back.outputs[0])
         elif array.size != 1 or node.op_type == "Concat":
             full = array.reshape((1,) * (len(order) - array.ndim) + array.shape)
-            set_constant(node, index, full.transpose(_inverse(order)))
+            set_constant(node, index, full.transpose(inverse(order)))
     return True
 
 
@@ -123,7 +141,7 @@ def _past_pad(node: ir.Node, order: Order) -> Order | None:
     widths = constant(node.inputs[1])
     if widths is None or optional_operand(node, 3) is not None or not _skip_transposes(node, order, 1):
         return None
-    set_constant(node, 1, widths.reshape(2, -1)[:, _inverse(order)].ravel())
+    set_constant(node, 1, widths.reshape(2, -1)[:, inverse(order)].ravel())
     return order
 
 
@@ -152,8 +170,7 @@ def _reshape_if_nothing_moves(node: ir.Node) -> None:
     if shape is not None and order is not None and 0 not in shape:
         longer = [axis for axis in order if shape[axis] != 1]
         if len(longer) == 1 or (longer == sorted(longer) and made_by(node.inputs[0], *_CHANNELS_FIRST)):
-            become(node, "Reshape", node.inputs)
-            set_constant(node, 1, np.array([shape[axis] for axis in order], np.int64))
+            become(node, "Reshape", [node.inputs[0], np.array([shape[axis] for axis in order], np.int64)])
 
 
 _MOVES: dict[str, Callable[[ir.Node, Order], Order | None]] = {

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.edits import constant, insert_before, operand, optional_operand, set_constant
+from accelc.graph.edits import constant, operand, optional_operand, set_constant
+from accelc.graph.writer import Writer
 from accelc.precision.probing import Probe
-from accelc.precision.products import Product, as_product, products_of
+from accelc.precision.products import WeightProduct, as_product, products_of
 from accelc.runtime.tensors import Array, Arrays
 
 _KEEP_SCALES = {"Add", "AveragePool", "GlobalAveragePool", "MaxPool", "Relu", "LeakyRelu"}
@@ -25,8 +26,8 @@ class _Stream:
     """Values whose channels can be scaled together, in the convolutions that make and read them."""
 
     values: list[ir.Value]
-    makers: list[Product]
-    readers: list[Product]
+    makers: list[WeightProduct]
+    readers: list[WeightProduct]
 
 
 def equalise(model: ir.Model, batches: Sequence[Arrays], probe: Probe) -> None:
@@ -52,23 +53,20 @@ def equalise(model: ir.Model, batches: Sequence[Arrays], probe: Probe) -> None:
             _divide_in_weights(stream, _factors(peak, stream.readers))
 
 
-def _factors(peaks: Array, readers: Sequence[Product]) -> Array:
+def _factors(peaks: Array, readers: Sequence[WeightProduct]) -> Array:
     gains = np.max([reader.gain_of_each_input() for reader in readers], axis=0)
     alive = np.isfinite(peaks) & (peaks > 0) & (gains > 0)
     if not alive.any():
         return np.ones_like(peaks)
-    peaks = np.maximum(
-        peaks, np.median(peaks[alive])
-    )  # a channel that was quiet on these samples may be loud on others
+    peaks = np.maximum(peaks, np.median(peaks[alive]))  # a channel that was quiet here may be loud on other samples
     factors = np.where(alive, peaks, 1) ** _STRENGTH / np.where(alive, gains, 1) ** (1 - _STRENGTH)
     factors = np.where(alive, factors / np.median(factors[alive]), 1)
     return factors.clip(1 / _WIDEST_SPREAD, _WIDEST_SPREAD).astype(np.float32)
 
 
-def _divide_in_graph(readers: Sequence[Product], factors: Array) -> None:
-    scaled = insert_before(readers[0].node, "Mul", [readers[0].source])
+def _divide_in_graph(readers: Sequence[WeightProduct], factors: Array) -> None:
+    scaled = Writer(readers[0].node)("Mul", readers[0].source, 1 / factors)
     scaled.type, scaled.shape = readers[0].source.type, readers[0].source.shape
-    set_constant(scaled.producer() or readers[0].node, 1, 1 / factors)
     for reader in readers:
         reader.node.replace_input_with(0, scaled)
         set_constant(reader.node, 1, reader.with_inputs_scaled(factors))
