@@ -1,10 +1,12 @@
 """Finds the model that a MODEL argument names, and loads it. No framework is imported until then."""
 
 import difflib
+import gc
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
@@ -138,6 +140,19 @@ def _load_live(model: object, example: object, options: SourceOptions) -> Framew
     return _adapt(model, None, example, options, is_ours=False)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A framework's import makes so many lasting objects that searching them for garbage is an eighth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def _load_builtin(builtin: Builtin, example: object, options: SourceOptions) -> FrameworkModel:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     module, _, function = builtin.builder.partition(":")
@@ -150,6 +165,7 @@ def _load_builtin(builtin: Builtin, example: object, options: SourceOptions) -> 
     return _adapt(*split_example(with_local_files_first(builtin.name, build, options)), example, options)
 
 
+@_collector_paused()
 def _load_from_hub(hub: str, name: str, example: object, options: SourceOptions) -> FrameworkModel:
     from accelc.sources.pytorch.hubs import build_hub_model
 

@@ -56,6 +56,17 @@ class TorchModel(FrameworkModel):
 
     @contextmanager
     def running(self) -> Iterator[Run]:
+        """On half the cores. With one busy elsewhere, every operator would wait for it, and take ten times as long."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(max(1, threads // 2))
+        try:
+            with self.serving() as run:
+                yield run
+        finally:
+            torch.set_num_threads(threads)
+
+    @contextmanager
+    def serving(self) -> Iterator[Run]:
         with self._evaluating():
             yield self._run
 
