@@ -10,6 +10,7 @@ from PIL import Image
 import accelc
 from accelc import AccelcWarning, InputError
 from accelc.data.samples import read_inputs
+from accelc.runtime.arrays import as_inputs, read_named
 from accelc.runtime.session import run_all
 from accelc.runtime.tensors import TensorSpec
 from conformance.models import Case, ints
@@ -72,6 +73,14 @@ def test_arrays_that_do_not_fit_are_explained(arrays, spec, words):
     np.savez("samples.npz", **arrays)
     with pytest.raises(InputError, match=words):
         read("samples.npz", spec)
+
+
+def test_a_packs_reader_keeps_scalars_text_and_empty_axes_as_the_session_takes_them():
+    specs = [TensorSpec("gain", (), FLOAT), TensorSpec("words", (2,), np.dtype(object)), X]
+    np.savez(path := Path("in.npz"), gain=3, words=["a", "bc"], x=rows(0))
+    gain, words, x = as_inputs(path, read_named(path, [spec.name for spec in specs]), specs).values()
+    np.testing.assert_array_equal(gain, np.float32(3), strict=True)
+    assert (words.dtype, words.tolist(), x.shape) == (object, ["a", "bc"], (0, 64))
 
 
 @pytest.mark.parametrize("name", ["cut.npz", "cut.npy", "cut.png"])

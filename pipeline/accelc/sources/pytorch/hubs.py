@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -18,6 +19,8 @@ from accelc.sources.files import needs_trust
 from accelc.sources.framework import model_errors
 from accelc.sources.options import SourceOptions
 from accelc.sources.pytorch.descriptions import PROCESSOR_FILE, processor_settings
+
+logger = logging.getLogger(__name__)
 
 Built = TypeVar("Built")
 
@@ -50,8 +53,8 @@ def with_local_files_first(what: str, build: Callable[[], Built], options: Sourc
         return build()
     except AccelcError:
         raise
-    except Exception:  # noqa: BLE001 (if the fault is not a missing file, it comes again below)
-        pass
+    except Exception:
+        logger.debug("%s cannot be built from local files alone", what, exc_info=True)
     finally:
         huggingface_hub.constants.HF_HUB_OFFLINE = was_offline
     with model_errors(f"{what} cannot be loaded"):
