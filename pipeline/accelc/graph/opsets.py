@@ -47,7 +47,7 @@ _NEW_VALUES = {
 
 @dataclass
 class _Form:
-    """What a node is to become. An array stands for a new constant."""
+    """What a node is to become. An array among its inputs becomes a new constant."""
 
     op_type: str
     inputs: list[Any]

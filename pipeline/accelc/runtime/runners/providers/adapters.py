@@ -9,13 +9,13 @@ from ...devices import Device
 _SOFTWARE_VENDORS = (0x1414, 0x10005)  # Microsoft's Basic Render Driver, and Mesa's llvmpipe
 
 
-def by_performance(entries: list[Any]) -> list[Any]:
+def by_performance(ep_devices: list[Any]) -> list[Any]:
     """Adapter 0 drives the display, and on a laptop is the weaker one."""
-    return sorted(entries, key=lambda entry: int(entry.device.metadata.get("DxgiHighPerformanceIndex", 0)))
+    return sorted(ep_devices, key=lambda item: int(item.device.metadata.get("DxgiHighPerformanceIndex", 0)))
 
 
-def describe(entry: Any, index: int, versions: dict[str, str]) -> Device:
-    hardware = entry.device
+def describe(ep_device: Any, index: int, versions: dict[str, str]) -> Device:
+    hardware = ep_device.device
     name = hardware.metadata.get("Description") or f"{hardware.vendor} GPU".strip()
     megabytes = re.match(r"\d+", hardware.metadata.get("DxgiVideoMemory", ""))
     software = hardware.vendor_id in _SOFTWARE_VENDORS or hardware.type.name == "CPU"

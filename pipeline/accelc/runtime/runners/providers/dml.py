@@ -47,10 +47,10 @@ class DirectMl(Provider):
         cls.require_built_in()
         if not hasattr(ort, "get_ep_devices"):
             raise UnavailableError(f"ONNX Runtime {ort.__version__} is too old to list adapters.", cls.setup_hint)
-        entries = adapters.by_performance([entry for entry in ort.get_ep_devices() if entry.ep_name == cls.name])
-        if not entries:
+        ep_devices = adapters.by_performance([item for item in ort.get_ep_devices() if item.ep_name == cls.name])
+        if not ep_devices:
             raise UnavailableError("DirectML finds no GPU.", cls.start_hint)
-        return [adapters.describe(entry, int(entry.ep_options["device_id"]), build_versions()) for entry in entries]
+        return [adapters.describe(item, int(item.ep_options["device_id"]), build_versions()) for item in ep_devices]
 
     def attach(self, options: Any) -> Attachment:
         self.require_built_in()

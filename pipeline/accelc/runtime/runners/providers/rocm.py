@@ -135,10 +135,10 @@ class MiGraphX(_Amd):
     def _plugin_device(self) -> Any:
         with suppress(ImportError):
             import_module("migraphx")  # loads the libraries, where pip and not the system installed them
-        entries = [entry for entry in plugin_devices(_PLUGIN, self.title) if entry.ep_name == self.name]
-        if not entries:
+        ep_devices = [item for item in plugin_devices(_PLUGIN, self.title) if item.ep_name == self.name]
+        if not ep_devices:
             raise UnavailableError("The MIGraphX plugin finds no GPU that it supports.", self.start_hint)
-        return next((entry for entry in entries if entry.ep_options.get("device_id") == str(self.index)), entries[0])
+        return next((item for item in ep_devices if item.ep_options.get("device_id") == str(self.index)), ep_devices[0])
 
 
 def _is_plugin() -> bool:

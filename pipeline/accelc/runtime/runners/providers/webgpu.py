@@ -34,11 +34,11 @@ class WebGpu(Provider):
     @classmethod
     def devices(cls) -> list[Device]:
         """Only one: the plugin picks the most capable GPU by itself, and cannot be given another."""
-        entry = cls._entry()
+        ep_device = cls._ep_device()
         cls(0, {}).start()
         versions = build_versions() | {"onnxruntime-ep-webgpu": package_version("onnxruntime-ep-webgpu")}
-        # The entry names a card on the bus, even where the only Vulkan driver is one that computes on the CPU.
-        return vulkan_devices(versions)[:1] if sys.platform == "linux" else [adapters.describe(entry, 0, versions)]
+        # ONNX Runtime names a card on the bus, even where the only Vulkan driver is one that computes on the CPU.
+        return vulkan_devices(versions)[:1] if sys.platform == "linux" else [adapters.describe(ep_device, 0, versions)]
 
     def attach(self, options: Any) -> Attachment:
         if self.index:
@@ -53,7 +53,7 @@ class WebGpu(Provider):
         }
         if not self.settings["validation"]:
             spelled["validationMode"] = "disabled"
-        options.add_provider_for_devices([self._entry()], spelled)
+        options.add_provider_for_devices([self._ep_device()], spelled)
         return None
 
     @cached_property
@@ -69,8 +69,8 @@ class WebGpu(Provider):
         require_32_bits(self.title, feeds)
 
     @classmethod
-    def _entry(cls) -> Any:
-        if entries := adapters.by_performance(plugin_devices("onnxruntime_ep_webgpu", cls.title)):
-            return entries[0]
+    def _ep_device(cls) -> Any:
+        if ep_devices := adapters.by_performance(plugin_devices("onnxruntime_ep_webgpu", cls.title)):
+            return ep_devices[0]
         software = "To allow a software adapter, good only for checks, set ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1."
         raise UnavailableError("The WebGPU plugin offers no device.", f"{cls.start_hint} {software}")
