@@ -50,7 +50,7 @@ def compile_layer(path, seconds):
     return Plan("tvm", "llvm", path.name, settings=space.default.settings, files=names)
 
 
-def race_layer(name, seconds, rounds):
+def time_layer(name, seconds, rounds):
     operator, *shapes = LAYERS[name]
     x, weights = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in shapes)
     with ExitStack() as stack:
@@ -77,7 +77,7 @@ def main():
     print(f"{cpu_device().label}, {cpu_device().threads} threads, milliseconds\n")
     print("| Layer | accelc | ONNX Runtime | OpenVINO | Over the faster |\n|---|---|---|---|---|")
     for name in LAYERS:
-        race_layer(name, arguments.search, arguments.rounds)
+        time_layer(name, arguments.search, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from accelc.engines.tvm.engine import cpu_space
+from accelc.engines.tvm.frontend import DeviceTraits
 from accelc.runtime.runner import Plan
 from accelc.runtime.runners.tvm import TvmRunner
 from accelc.runtime.runners.tvm_native import import_without_torch
@@ -58,26 +59,28 @@ class Workshop:
             np.testing.assert_allclose(result, wanted, rtol=0, atol=3e-5 * largest, strict=True)
 
     def check(self, body, feeds, constants=None, outputs="y"):
-        """Also gives the names of the kernels' classes, in order."""
-        from accelc.engines.tvm.lowering import lower
+        """Also gives the names of the operators' classes, in order."""
+        from accelc.engines.tvm.frontend.pipeline import lower
 
         graph = self.graph(body, feeds, constants, outputs)
         self.compare(graph, self.build(graph), feeds)
-        return [type(step.kernel).__name__ for step in lower(graph).steps]
+        return [type(launch.op).__name__ for launch in lower(graph, DeviceTraits()).launches]
 
     def wander(self, graph, feeds, cpu, moves, start=None):
         """Compares it a few moves from each kernel's default schedule, or from the one that `start` picks."""
-        from accelc.engines.tvm.linking import link
-        from accelc.engines.tvm.lowering import lower
+        from accelc.engines.tvm.cpu.linker import link
+        from accelc.engines.tvm.cpu.templates import template_for
+        from accelc.engines.tvm.frontend.pipeline import lower
 
-        network, schedules = lower(graph, cpu), {}
-        for kernel in dict.fromkeys(step.kernel for step in network.steps):
-            schedule = (start and start(kernel, cpu)) or kernel.default(cpu)
+        network, schedules = lower(graph, cpu.traits), {}
+        for op in dict.fromkeys(launch.op for launch in network.launches):
+            template = template_for(op, cpu)
+            schedule = (start and start(template)) or template.default()
             for _ in range(moves):
                 method = schedule.get("winograd")
-                options = [other for other in kernel.alternatives(schedule, cpu) if other.get("winograd") == method]
+                options = [other for other in template.alternatives(schedule) if other.get("winograd") == method]
                 schedule = options[self.random.integers(len(options))] if options else schedule
-            schedules[kernel] = schedule
+            schedules[op] = schedule
         self.compare(graph, link(network, schedules, cpu, self.folder), feeds)
         return network, schedules
 

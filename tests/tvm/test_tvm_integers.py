@@ -7,13 +7,12 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from accelc.engines.tvm.cpu import AVX2, AVX512, VNNI, Cpu
-from accelc.engines.tvm.kernels.arithmetic import FLOATS
-from accelc.engines.tvm.lowering import lower
+from accelc.engines.tvm.cpu import AVX2, AVX512, VNNI, Processor
+from accelc.engines.tvm.frontend.pipeline import lower
 from accelc.graph.edits import OPTIONAL_ROUNDING
 from accelc.runtime.devices import cpu_features
 
-HERE = Cpu.here(threads=3)
+HERE = Processor.here(threads=3)
 CPUS = [
     replace(HERE, instructions=family, cache=cache)
     for family, cache in ((VNNI, 1024), (AVX512, HERE.cache), (AVX2, 512))
@@ -42,7 +41,7 @@ def weights(workshop, name, shape, axis, largest=63):
 
 
 def in_integers(network):
-    return [step.operator for step in network.steps if getattr(step.kernel, "arithmetic", FLOATS) != FLOATS]
+    return [launch.op_type for launch in network.launches if getattr(launch.op, "integers", None)]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -96,7 +95,10 @@ def test_weights_that_would_overflow_without_vnni_are_multiplied_as_floats(works
     feeds = {"x": np.full((4, 8), 255, np.float32)}
     graph = workshop.graph(f"{rounded('x')} {stored('w', 1)} y = MatMul(x_rounded, w)", feeds, constants)
     network, _ = workshop.wander(graph, feeds, CPUS[-1], 0)
-    assert (in_integers(network), in_integers(lower(graph, replace(HERE, instructions=VNNI)))) == ([], ["MatMul"])
+    assert (in_integers(network), in_integers(lower(graph, replace(HERE, instructions=VNNI).traits))) == (
+        [],
+        ["MatMul"],
+    )
 
 
 def test_only_what_integer_kernels_read_is_rounded_and_a_block_is_one_kernel_a_layer(workshop):
@@ -122,7 +124,10 @@ def test_only_what_integer_kernels_read_is_rounded_and_a_block_is_one_kernel_a_l
         node.metadata_props.add(key=OPTIONAL_ROUNDING, value="1")
     onnx.save(model, graph)
     np.testing.assert_allclose(workshop.load(workshop.build(graph)).run(feeds)["y"], expected, atol=1e-5)
-    steps = [[node.op_type for node in step.nodes] for step in lower(graph, replace(HERE, instructions=VNNI)).steps]
+    steps = [
+        [node.op_type for node in launch.nodes]
+        for launch in lower(graph, replace(HERE, instructions=VNNI).traits).launches
+    ]
     layers = [["Conv", "Relu"], ["Conv", "QuantizeLinear"], ["Conv", "DequantizeLinear", "Add"]]
     assert [nodes for nodes in steps if len(nodes) > 1] == layers
 
@@ -137,4 +142,14 @@ def test_the_reshapes_around_a_gemm_hold_up_no_fusion(workshop):
     constants |= {"matrix": [-1, 32], "tokens": [2, 70, 32], "gain": np.float32([0.5, 2] * 16)}
     feeds = {"x": workshop.floats(2, 70, 32)}
     network, _ = workshop.wander(workshop.graph(body, feeds, constants), feeds, CPUS[0], 0)
-    assert [step.operator for step in network.steps] == ["Mul", "Gemm", "Gemm"]
+    assert [launch.op_type for launch in network.launches] == ["Mul", "Gemm", "Gemm"]
+
+
+def test_a_group_of_one_word_and_one_filter_is_not_taken_for_a_depthwise_convolution(workshop):
+    body = f"{rounded('x')} {stored('w', 0)} y = Conv<group=3>(x_rounded, w)"
+    feeds, constants = (
+        {"x": workshop.floats(1, 12, 5, 5)},
+        grid("x", 2**-6, 9) | weights(workshop, "w", (3, 4, 3, 3), 0),
+    )
+    network, _ = workshop.wander(workshop.graph(body, feeds, constants), feeds, CPUS[0], 0)
+    assert in_integers(network) == ["Conv"]

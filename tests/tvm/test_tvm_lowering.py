@@ -1,13 +1,15 @@
 """Graphs become few kernels, give the right results, or are refused by name."""
 
+import subprocess
+import sys
 from itertools import pairwise
 
 import numpy as np
 import onnx
 import pytest
 
-from accelc.engines.tvm.memory import plan_arena
-from accelc.engines.tvm.views import Block, View
+from accelc.engines.tvm.frontend.network import plan_arena
+from accelc.engines.tvm.frontend.views import Block, View
 from accelc.runtime.errors import EngineError
 
 
@@ -28,13 +30,13 @@ def test_a_residual_block_is_one_kernel_a_convolution_with_no_copies_between(wor
         "high": np.float32(6),
     }
     kernels = workshop.check(body, {"x": workshop.floats(2, 3, 9, 9)}, constants)
-    assert kernels == ["Convolution", "Convolution", "Reduce", "Product"]
+    assert kernels == ["Convolution", "Convolution", "Reduce", "MatrixProduct"]
 
 
 def test_values_that_are_needed_elsewhere_are_stored_on_the_way(workshop):
     body = "p = MatMul(x, w) r = Relu(p) s = Sigmoid(r) m = Less(s, p) y = Mul(r, s) z = MatMul(r, w)"
     kernels = workshop.check(body, {"x": workshop.floats(5, 9)}, {"w": workshop.floats(9, 9)}, outputs="y z p m")
-    assert kernels == ["Product", "Product"]
+    assert kernels == ["MatrixProduct", "MatrixProduct"]
 
 
 def test_an_optimiser_updates_its_state_in_the_kernel_that_makes_the_gradient(workshop):
@@ -45,7 +47,7 @@ def test_an_optimiser_updates_its_state_in_the_kernel_that_makes_the_gradient(wo
     feeds = {"error": workshop.floats(9, 70), "x": workshop.floats(9, 61), "rate": np.float32([0.1])}
     feeds |= {name: 1 + workshop.floats(70, 61) ** 2 for name in ("w", "momentum", "squares")}
     kernels = workshop.check(body, feeds, {"memory": np.float32(0.9)}, outputs="next_w next_momentum next_squares")
-    assert kernels == ["Product"]
+    assert kernels == ["MatrixProduct"]
 
 
 def test_results_go_straight_into_their_concatenation(workshop):
@@ -70,7 +72,7 @@ def test_attention_with_a_fully_masked_row_gives_zeros_for_it(workshop):
     feeds = {"x": workshop.floats(2, 11, 96), "mask": np.tri(11, k=-1, dtype=bool)}
     with np.errstate(invalid="ignore"):
         kernels = workshop.check(body, feeds, constants)
-    assert kernels.count("Product") == 2
+    assert kernels.count("MatrixProduct") == 2
     assert "Imported" not in kernels
 
 
@@ -125,6 +127,50 @@ def test_an_operator_that_cannot_be_compiled_is_named(workshop, body, operator):
         workshop.build(workshop.graph(body, {"x": workshop.floats(2, 3, 3)}))
 
 
+def notices(workshop, body, feeds, constants=None):
+    graph = workshop.graph(body, feeds, constants)
+    return workshop.space.compiler.build(graph, workshop.space.default, [], workshop.folder).notices
+
+
+def test_each_kind_of_costly_fallback_is_reported_once_with_its_reason(workshop):
+    body = "a = Conv(x, w) b = Conv(a, w) c = Relu(b) y = LogSoftmax(c)"
+    feeds, constants = {"x": workshop.floats(1, 4, 32, 32, 32)}, {"w": workshop.floats(4, 4, 1, 1, 1)}
+    convolution, softmax = notices(workshop, body, feeds, constants)
+    assert "runs Conv on a generic kernel" in convolution
+    assert convolution.endswith("its templates take only windows over one or two axes.")
+    assert "runs LogSoftmax on a generic kernel" in softmax
+    assert softmax.endswith("it has no template for this operator.")
+
+
+def test_a_costly_fallback_is_reported_though_it_cannot_be_tuned(workshop):
+    (notice,) = notices(workshop, "y = Add(x, x)", {"x": np.zeros((600, 600), np.int32)})
+    assert "runs Add on a generic kernel" in notice
+    assert "float32" in notice
+
+
+def test_a_fallback_that_costs_little_in_itself_or_beside_the_rest_is_not_reported(workshop):
+    assert notices(workshop, "y = Sin(x)", {"x": workshop.floats(9)}) == ()
+    feeds = {"x": workshop.floats(400, 400), "large": workshop.floats(1200, 1200)}
+    assert len(notices(workshop, "y = Sin(x)", feeds)) == 1
+    assert notices(workshop, "s = Sin(x) y = MatMul(large, large)", feeds) == ()
+
+
+def test_a_graph_is_lowered_without_anything_of_the_cpu(workshop):
+    body = "c = Conv(x, w) s = Sin(c) y = Softmax(s)"
+    graph = workshop.graph(body, {"x": workshop.floats(1, 3, 8, 8)}, {"w": workshop.floats(4, 3, 3, 3)})
+    script = """
+import sys
+from accelc.runtime.runners.tvm_native import import_without_torch
+import_without_torch("tvm")
+sys.modules["accelc.engines.tvm.cpu"] = None
+import accelc.engines.tvm.search
+from accelc.engines.tvm.frontend import DeviceTraits
+from accelc.engines.tvm.frontend.pipeline import lower
+print(*(type(launch.op).__name__ for launch in lower(sys.argv[1], DeviceTraits()).launches))"""
+    operators = subprocess.check_output([sys.executable, "-c", script, graph], text=True).split()
+    assert operators == ["Convolution", "Map", "Imported", "Softmax"]
+
+
 def test_a_dynamic_axis_is_refused_with_the_remedy(workshop):
     path = workshop.graph("y = Relu(x)", {"x": workshop.floats(2, 3)})
     model = onnx.load(path)
@@ -150,7 +196,7 @@ def test_blocks_share_memory_only_when_they_are_never_alive_together():
     random = np.random.default_rng(0)
     blocks = [Block(int(size)) for size in random.integers(1, 5000, 80)]
     moments = [[block, blocks[max(0, now - random.integers(1, 6))]] for now, block in enumerate(blocks)]
-    offsets = plan_arena(moments)
+    offsets = plan_arena(moments, 64)
     for now in range(len(moments)):
         alive = {b for past in moments[: now + 1] for b in past} & {b for later in moments[now:] for b in later}
         ordered = sorted(alive, key=offsets.get)

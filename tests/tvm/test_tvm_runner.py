@@ -30,7 +30,7 @@ def run_without_tools(script, folder):
 def test_building_and_running_need_no_compiler_and_import_no_framework(workshop):
     workshop.graph("s = Sin(x) y = Relu(s)", {"x": workshop.floats(4)})
     build = """
-from accelc.engines.tvm.space import cpu_space
+from accelc.engines.tvm.engine import cpu_space
 from accelc.runtime.devices import cpu_device
 space = cpu_space(cpu_device())
 print("tvm" in sys.modules)

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from accelc.engines.tvm.cpu import Cpu
+from accelc.engines.tvm.cpu import Processor
 
 BODY = """
     a = Conv<pads=[1, 1, 1, 1]>(x, first) b = Relu(a)
@@ -18,10 +18,10 @@ def test_a_batch_goes_through_large_layers_in_slices_that_share_their_weights(wo
     constants = {name: workshop.floats(*shape) for name, shape in shapes.items()}
     feeds = {"x": workshop.floats(6, 3, 16, 16)}
     graph = workshop.graph(BODY, feeds, constants, outputs="y b")
-    network, _ = workshop.wander(graph, feeds, replace(Cpu.here(threads=2), cache=cache), 0)
-    layers = Counter(step.nodes[0].outputs[0].name for step in network.steps if step.operator != "Concat")
+    network, _ = workshop.wander(graph, feeds, replace(Processor.here(threads=2), cache=cache), 0)
+    layers = Counter(launch.nodes[0].outputs[0].name for launch in network.launches if launch.op_type != "Concat")
     assert [layers[name] for name in "acf"] == [slices] * 3
-    assert sum(step.weights is not None for step in network.steps) == slices + 1
+    assert sum(launch.weights is not None for launch in network.launches) == slices + 1
     weights = (workshop.folder / "packed-weights.bin").read_bytes()
     assert weights.count(constants["first"][0, 0, 0, 0].tobytes()) == 1
 
@@ -30,5 +30,5 @@ def test_a_batch_goes_through_large_layers_in_slices_that_share_their_weights(wo
 def test_a_huge_batch_is_not_cut_into_a_huge_number_of_slices(workshop, batch, slices):
     feeds, constants = {"x": workshop.floats(batch, 1, 4, 4)}, {"w": workshop.floats(1, 1, 1, 1)}
     graph = workshop.graph("a = Conv(x, w) y = Conv(a, w)", feeds, constants)
-    network, _ = workshop.wander(graph, feeds, replace(Cpu.here(threads=2), cache=64), 0)
-    assert sum(step.operator == "Conv" for step in network.steps) == 2 * slices
+    network, _ = workshop.wander(graph, feeds, replace(Processor.here(threads=2), cache=64), 0)
+    assert sum(launch.op_type == "Conv" for launch in network.launches) == 2 * slices

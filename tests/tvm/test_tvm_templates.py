@@ -5,11 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from accelc.engines.tvm import codegen
-from accelc.engines.tvm.cpu import AVX2, AVX512, NEON, Cpu
-from accelc.engines.tvm.lowering import lower
+from accelc.engines.tvm import ops
+from accelc.engines.tvm.cpu import AVX2, AVX512, NEON, Processor, codegen
+from accelc.engines.tvm.cpu.epilogue import VECTOR_FUNCTIONS
+from accelc.engines.tvm.cpu.templates import TEMPLATES, template_for
+from accelc.engines.tvm.frontend import DeviceTraits
+from accelc.engines.tvm.frontend.pipeline import lower
 
-HERE = Cpu.here(threads=3)
+HERE = Processor.here(threads=3)
 # LLVM splits vectors that are too wide, so every family's tiles run on this processor. A tiny cache makes small tensors
 # split as large ones do.
 CPUS = [
@@ -23,8 +26,13 @@ def check_schedules(workshop, seed, body, feeds, constants=None, start=None):
     return workshop.wander(graph, feeds, CPUS[seed % len(CPUS)], seed % 4, start)[1]
 
 
+def test_the_cpu_has_a_template_for_every_operator_and_code_for_every_function():
+    assert set(TEMPLATES) == set(ops.Op.__subclasses__())
+    assert set(VECTOR_FUNCTIONS) == ops.FUNCTIONS
+
+
 def trained(seed, feeds, constants):
-    """For every other seed the weights are inputs, as they are in a training step."""
+    """For every other seed the weights are inputs, as they are in a training launch."""
     return (feeds | constants, {}) if seed % 2 else (feeds, constants)
 
 
@@ -48,8 +56,8 @@ def test_winograd_matches_numpy(workshop, seed, pick):
     feeds = {"x": workshop.floats(images, channels, height, width), "skip": workshop.floats(*shape)}
     constants = {"w": workshop.floats(filters, channels, 3, 3), "b": workshop.floats(filters)}
 
-    def start(kernel, cpu):
-        return next((o for o in kernel.alternatives(kernel.default(cpu), cpu) if o.get("winograd") == side), None)
+    def start(template):
+        return next((o for o in template.alternatives(template.default()) if o.get("winograd") == side), None)
 
     body = f"c = Conv<pads={pads}>(x, w, b) s = Add(c, skip) y = Relu(s)"
     schedules = check_schedules(workshop, seed, body, *trained(seed * (side <= 4), feeds, constants), start)
@@ -221,8 +229,9 @@ def test_functions_keep_their_relative_error_small_and_keep_nan(workshop, call):
 def test_kernels_and_the_pool_compile_for_other_processors(workshop, monkeypatch, family, triple, machine):
     body = "c = Conv<pads=[1, 1, 1, 1]>(x, w) g = Gelu(c) flags = Less(g, c) y = Softmax<axis=1>(g)"
     graph = workshop.graph(body, {"x": workshop.floats(1, 17, 12, 12)}, {"w": workshop.floats(19, 17, 3, 3)}, "y flags")
-    cpu = Cpu(family, threads=7, cache=4096)
+    cpu = Processor(family, threads=7, cache=4096)
     monkeypatch.setattr(codegen, "_triple", lambda: triple)
-    futures = codegen.compile_kernels([(step.kernel, step.kernel.default(cpu)) for step in lower(graph).steps], cpu)
+    lowered = [launch.op for launch in lower(graph, DeviceTraits()).launches]
+    futures = codegen.compile_kernels([(op, template_for(op, cpu).default()) for op in lowered], cpu)
     objects = [codegen.pool_code.__wrapped__(), *(code for done in futures for code in done.result().objects.values())]
     assert {int.from_bytes(code[18:20], "little") for code in objects} == {machine}  # in ELF's header

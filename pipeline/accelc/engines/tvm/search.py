@@ -1,218 +1,291 @@
-"""Finds a fast schedule for each kernel: a climb from its default, with most time for the kernels that take most."""
+"""Finds a fast schedule for each kernel: a climb from its default, with most time for the kernels that take most.
+
+It knows a kind of device only by its `Rig`.
+"""
 
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import islice
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+from typing import Any, Protocol
 
 import numpy as np
 
 from accelc.engines.base import KernelRecord, Share
 from accelc.runtime.tensors import Array
+from accelc.support.timing import Watch
 
-from .bench import Bench, Entrant, Rig
-from .codegen import compile_kernels, is_compiled
-from .cpu import Cpu
-from .kernels.base import Access, Kernel, Schedule
-from .kernels.epilogue import Epilogue
-from .network import Network, Step
-from .views import Block
+from .frontend.network import Launch, LoweredNetwork, first_line
+from .frontend.views import Block
+from .ops import Access, Epilogue, Op
+
+Schedule = dict[str, Any]
+"""A template's choices, as JSON."""
 
 _TOLERANCE = 5e-5
 """Of the largest result."""
 _SMALLEST_SHARE = 0.003
 """Of the network's time, for a kernel to be worth tuning."""
-_SMALLEST_GAIN = 0.015
+_SMALLEST_GAIN, _SMALLEST_BUSY_GAIN = 0.015, 0.1
 _CHALLENGERS = 3
 _ROUNDS, _FURTHER_ROUNDS = 12, 40
-_LONGEST_RACE_SECONDS = 0.5
-_USUAL_CONTEST_SECONDS = 2.0
-_CALLS_IN_A_CONTEST = 30
-_EFFORT_PER_SECOND = 4e10
-"""For each thread. Ranks the kernels that have not been measured."""
+_TURN_SECONDS, _LONGEST_TIMING_SECONDS = 1e-3, 0.5
+_ATTEMPTS = 3
+"""At a timing that other programs disturb."""
+_USUAL_COMPARISON_SECONDS = 2.0
+_CALLS_IN_A_COMPARISON = 30
 _COMPILE_SECONDS, _PACK_SECONDS = 0.25, 4e-8
 """What a build needs for each kernel and each weight, on a slow machine."""
+_RANDOM = np.random.default_rng(0)
+
+
+class Template:
+    """How one kind of device computes one operator, for any of a family of schedules."""
+
+    def default(self) -> Schedule:
+        """The best guess without measuring."""
+        return {}
+
+    def plain(self) -> Schedule:
+        """The simplest schedule, whose results the others must reproduce."""
+        return {}
+
+    def alternatives(self, best: Schedule) -> Iterator[Schedule]:
+        """What is worth measuring next, the most promising first."""
+        return iter(())
+
+
+class LoadedKernel(Protocol):
+    """One schedule, ready to run on made-up inputs."""
+
+    def result(self) -> Array:
+        """The memory of its output, as floats."""
+
+    def seconds(self, calls: int) -> float:
+        """For each of so many calls."""
+
+
+class Rig(Protocol):
+    """Compiles and runs single kernels on one device."""
+
+    effort_per_second: float
+    """Ranks the kernels that have not been measured."""
+
+    def template(self, op: Op) -> Template: ...
+
+    def is_compiled(self, op: Op, schedule: Schedule) -> bool:
+        """Whether a build would find its code ready."""
+
+    def load(self, launch: Launch, schedules: Sequence[Schedule]) -> Sequence[LoadedKernel | BaseException]:
+        """All on the same inputs. One that does not compile gives its error."""
 
 
 @dataclass
 class _Task:
-    """All the steps whose kernels share a name."""
+    """All the launches whose operators share a key."""
 
-    steps: list[Step]
+    launches: list[Launch]
     records: list[KernelRecord]
-    cpu: Cpu
+    rig: Rig
+    repeated: list[Schedule] = field(default_factory=list)
+    """Those with a busy record that this search has measured again."""
 
     @property
-    def kernel(self) -> Kernel:
-        return self.steps[0].kernel
+    def op(self) -> Op:
+        return self.launches[0].op
 
-    @cached_property
-    def effort(self) -> float:
-        return len(self.steps) * self.kernel.effort
+    @property
+    def doubtful(self) -> list[KernelRecord]:
+        """The busy records that no quiet one has replaced."""
+        settled = [record.schedule for record in self.records if not record.busy]
+        return [record for record in self.records if record.busy and record.schedule not in settled]
 
     @property
     def leader(self) -> KernelRecord | None:
-        timed = [record for record in self.records if record.seconds is not None]
-        return min(timed, key=lambda record: record.seconds or 0, default=None)
+        """Busy records count only while there is no quiet time at all."""
+        quiet = [record for record in self.records if record.seconds is not None and not record.busy]
+        return min(quiet or self.doubtful, key=lambda record: record.seconds or 0, default=None)
 
     @property
     def best(self) -> Schedule:
-        if self.leader is not None:
-            return dict(self.leader.schedule)
-        default = self.kernel.default(self.cpu)
-        return self.kernel.plain(self.cpu) if self.has_tried(default) else default
+        if (leader := self.leader) is not None:
+            return dict(leader.schedule)
+        template = self.rig.template(self.op)
+        return template.plain() if self.has_tried(default := template.default()) else default
+
+    @property
+    def call_seconds(self) -> float:
+        leader = self.leader
+        return (leader and leader.seconds) or self.op.effort / self.rig.effort_per_second
 
     @property
     def seconds(self) -> float:
-        measured = self.leader.seconds if self.leader else None
-        return len(self.steps) * measured if measured else self.effort / (_EFFORT_PER_SECOND * self.cpu.threads)
-
-    @property
-    def contest_seconds(self) -> float:
-        """What the calls of a contest take at least. Compiling comes on top."""
-        return _CALLS_IN_A_CONTEST * self.seconds / len(self.steps)
+        return len(self.launches) * self.call_seconds
 
     def has_tried(self, schedule: Schedule) -> bool:
         return any(record.schedule == schedule for record in self.records)
 
     def untried(self) -> Iterator[Schedule]:
-        seen = [self.best]
-        for schedule in self.kernel.alternatives(self.best, self.cpu):
-            if schedule not in seen and not self.has_tried(schedule):
-                seen.append(schedule)
-                yield schedule
+        best = self.best
+        others = self.rig.template(self.op).alternatives(best)
+        return (schedule for schedule in others if schedule != best and not self.has_tried(schedule))
+
+    def challengers(self, is_quiet: bool) -> list[Schedule]:
+        """On a quiet machine, what was measured on a busy one comes first."""
+        again = [record.schedule for record in self.doubtful if is_quiet and record.schedule not in self.repeated]
+        chosen = list(islice(_distinct(chain(again, self.untried())), _CHALLENGERS))
+        self.repeated += [schedule for schedule in chosen if schedule in again]
+        return chosen
 
 
 def best_schedules(
-    network: Network, cpu: Cpu, known: Sequence[KernelRecord], largest_winograd: float = math.inf
-) -> dict[Kernel, Schedule]:
+    network: LoweredNetwork, rig: Rig, known: Sequence[KernelRecord], largest_winograd: float = math.inf
+) -> dict[Op, Schedule]:
     """Winograd's rounding errors grow with the side of its squares. At 2 they are about those of direct convolution."""
 
     def is_allowed(schedule: Schedule) -> bool:
         return bool(schedule.get("winograd", 1) <= largest_winograd)
 
-    schedules: dict[Kernel, Schedule] = {}
-    for task in _tasks(network, cpu, known):
+    schedules: dict[Op, Schedule] = {}
+    for task in _tasks(network, rig, known):
         task.records = [record for record in task.records if is_allowed(record.schedule)]
         best = task.best if is_allowed(task.best) else next(filter(is_allowed, task.untried()))
-        schedules |= dict.fromkeys((step.kernel for step in task.steps), best)
+        schedules |= dict.fromkeys((launch.op for launch in task.launches), best)
     return schedules
 
 
 def search(
-    network: Network, cpu: Cpu, known: Sequence[KernelRecord], deadline: float, share: Share
+    network: LoweredNetwork, rig: Rig, known: Sequence[KernelRecord], deadline: float, share: Share
 ) -> Iterator[KernelRecord]:
     """Ends when nothing promising is left, or in time for a build to end by the monotonic `deadline`.
 
     With a `share` of (i, n) it takes every n-th kernel from the i-th on, and another machine does the build.
     """
-    tasks = _tasks(network, cpu, known)
+    tasks = _tasks(network, rig, known)
     first, machines = share
-    unfinished = sorted((task for task in tasks if task.effort), key=lambda task: -task.effort)[first::machines]
-    rig: Rig | None = None
-    overhead = _USUAL_CONTEST_SECONDS
+    tunable = (task for task in tasks if task.op.effort)
+    unfinished = sorted(tunable, key=lambda task: -len(task.launches) * task.op.effort)[first::machines]
+    stopwatch = _Stopwatch(is_quiet=not Watch().was_busy())
+    overhead = _USUAL_COMPARISON_SECONDS
     while True:
         total = sum(task.seconds for task in tasks)
         start = time.monotonic()
-        left = deadline - start - (_build_seconds(tasks, cpu) if machines == 1 else 0)
-        unfinished = [
-            task
-            for task in unfinished
-            if task.seconds >= _SMALLEST_SHARE * total and left > overhead + task.contest_seconds
-        ]
+        stopwatch.deadline = deadline - (_build_seconds(network, tasks) if machines == 1 else 0)
+        for_each_call = (stopwatch.deadline - start - overhead) / _CALLS_IN_A_COMPARISON
+        unfinished = [t for t in unfinished if t.seconds >= _SMALLEST_SHARE * total and t.call_seconds < for_each_call]
         if not unfinished:
             return
         task = max(unfinished, key=lambda task: task.seconds / (_CHALLENGERS + len(task.records)))
-        if challengers := list(islice(task.untried(), _CHALLENGERS)):
-            rig = rig or Rig(cpu)
-            for record in _contest(task, task.steps[0], challengers, rig):
+        if challengers := task.challengers(stopwatch.is_quiet):
+            for record in _compare(task, task.launches[0], challengers, stopwatch):
                 task.records.append(record)
                 yield record
-            overhead = max(overhead, time.monotonic() - start - task.contest_seconds)
+            overhead = max(overhead, time.monotonic() - start - _CALLS_IN_A_COMPARISON * task.call_seconds)
         else:
             unfinished = [other for other in unfinished if other is not task]
 
 
-def _tasks(network: Network, cpu: Cpu, known: Sequence[KernelRecord]) -> list[_Task]:
-    steps, records = defaultdict(list), defaultdict(list)
-    for step in network.steps:
-        steps[step.kernel.name].append(step)
+def _tasks(network: LoweredNetwork, rig: Rig, known: Sequence[KernelRecord]) -> list[_Task]:
+    launches, records = defaultdict(list), defaultdict(list)
+    for launch in network.launches:
+        launches[launch.op.key].append(launch)
     for record in known:
         records[record.kernel].append(record)
-    return [_Task(steps[name], records[name], cpu) for name in steps]
+    return [_Task(launches[key], records[key], rig) for key in launches]
 
 
-def _build_seconds(tasks: Sequence[_Task], cpu: Cpu) -> float:
-    arrays = (step.weights for task in tasks for step in task.steps if step.weights is not None)
-    weights = sum({array.ctypes.data: array.size for array in arrays}.values())  # slices of a batch share theirs
-    chosen = {step.kernel: best for task in tasks for best in [task.best] for step in task.steps}
-    uncompiled = sum(not is_compiled(kernel, schedule, cpu) for kernel, schedule in chosen.items())
+def _build_seconds(network: LoweredNetwork, tasks: Sequence[_Task]) -> float:
+    weights = sum(view.size for view in {launch.weights for launch in network.launches} if view)
+    chosen = {launch.op: (task.rig, best) for task in tasks for best in [task.best] for launch in task.launches}
+    uncompiled = sum(not rig.is_compiled(op, schedule) for op, (rig, schedule) in chosen.items())
     return 1 + _PACK_SECONDS * weights + _COMPILE_SECONDS * uncompiled
 
 
-def _contest(task: _Task, step: Step, challengers: Sequence[Schedule], rig: Rig) -> Iterator[KernelRecord]:
+@dataclass
+class _Stopwatch:
+    """Times kernels side by side, and again if other programs disturb that."""
+
+    is_quiet: bool
+    """Whether the machine was, when it was last watched."""
+    deadline: float = math.inf
+
+    def compare(self, kernels: Sequence[LoadedKernel]) -> tuple[float, list[float], bool]:
+        """The first's time, each one's ratio to it, and whether they stayed disturbed.
+
+        One that seems ahead must show it again, in fresh rounds.
+        """
+        once = [kernel.seconds(1) for kernel in kernels]
+        affordable = max(2, int(_LONGEST_TIMING_SECONDS / sum(once)))
+        calls = max(1, min(50, int(_TURN_SECONDS / min(once))))
+        times = self._times(kernels, min(_ROUNDS, affordable), calls)
+        ratios, busy = times / times[0], not self.is_quiet
+        if len(close := np.flatnonzero(ratios < 1.04).tolist()) > 1:
+            again = self._times([kernels[number] for number in close], min(_FURTHER_ROUNDS, affordable), calls)
+            ratios[close], busy = again / again[0], busy or not self.is_quiet
+        ratios[(ratios < 1) & (ratios > 1 - (_SMALLEST_BUSY_GAIN if busy else _SMALLEST_GAIN))] = 1
+        return float(times[0]), ratios.tolist(), busy
+
+    def _times(self, kernels: Sequence[LoadedKernel], rounds: int, calls: int) -> Array:
+        """Each one's seconds for a call: the lower quartile of short turns, in an order that changes by the round."""
+        turns = np.empty((rounds, len(kernels)))
+        for _ in range(_ATTEMPTS if self.is_quiet else 1):  # a burst passes, but a load that outlasted the last stays
+            start, watch = time.monotonic(), Watch()
+            for seconds in turns:
+                for number in _RANDOM.permutation(len(kernels)):
+                    seconds[number] = kernels[number].seconds(calls)
+            self.is_quiet = not watch.was_busy()
+            if self.is_quiet or time.monotonic() - start > self.deadline - time.monotonic():
+                break
+        return np.asarray(np.quantile(turns, 0.25, axis=0))
+
+
+def _compare(
+    task: _Task, launch: Launch, challengers: Sequence[Schedule], stopwatch: _Stopwatch
+) -> Iterator[KernelRecord]:
     """Checks the best schedule and its challengers against the plain one, and times those that are right.
 
     A machine's speed drifts, so a challenger's time is recorded as the leader's, times the ratio between the two.
     """
-    kernel, schedules = step.kernel, [task.best, *challengers]
-    plain = kernel.plain(rig.cpu)
-    reference, *results = compile_kernels([(kernel, schedule) for schedule in (plain, *schedules)], rig.cpu)
-    if (error := reference.exception()) is not None:
-        yield from (KernelRecord(kernel.name, schedule, None, _first_line(error)) for schedule in challengers)
+    key, leader, schedules = task.op.key, task.leader, list(_distinct([task.best, *challengers]))
+    plain, *loaded = task.rig.load(launch, [task.rig.template(launch.op).plain(), *schedules])
+    if isinstance(plain, BaseException):
+        yield from (KernelRecord(key, schedule, None, first_line(plain)) for schedule in challengers)
         return
-    bench = Bench(step, rig)
-    expected = bench.result(bench.enter(plain, reference.result()))
-    right: list[tuple[Schedule, Entrant]] = []
-    problems: list[tuple[Schedule, str]] = []
-    for schedule, result in zip(schedules, results, strict=True):
-        if (error := result.exception()) is not None:
-            problems.append((schedule, _first_line(error)))
-            continue
-        entrant = bench.enter(schedule, result.result())
-        if problem := _difference(bench.result(entrant), expected):
-            problems.append((schedule, problem))
+    expected = plain.result()
+    right, failures = [], []
+    for schedule, kernel in zip(schedules, loaded, strict=True):
+        if isinstance(kernel, BaseException):
+            failures.append(KernelRecord(key, schedule, None, first_line(kernel)))
+        elif problem := _difference(kernel.result(), expected):
+            failures.append(KernelRecord(key, schedule, None, problem))
         else:
-            right.append((schedule, entrant))
-    if problems and (bare := _without_operations(step)):
+            right.append((schedule, kernel))
+    if failures and (bare := _without_operations(launch)):
         # On made-up inputs, a threshold or a division can magnify rounding errors without bound.
-        yield from _contest(task, bare, challengers, rig)
+        yield from _compare(task, bare, challengers, stopwatch)
         return
-    yield from (KernelRecord(kernel.name, schedule, None, problem) for schedule, problem in problems)
+    yield from failures
     if right:
-        first, ratios = _race(bench, [entrant for _, entrant in right])
-        scale = (task.leader.seconds if task.leader and task.leader.schedule == right[0][0] else None) or first
+        scale, ratios, busy = stopwatch.compare([kernel for _, kernel in right])
+        if leader and leader.seconds and leader.schedule == right[0][0] and (busy or not leader.busy):
+            scale = leader.seconds  # but a busy time must not pass into quiet records
+        doubtful = [record.schedule for record in task.doubtful]
         for (schedule, _), ratio in zip(right, ratios, strict=True):
-            if not task.has_tried(schedule):
-                yield KernelRecord(kernel.name, schedule, scale * ratio)
+            if not task.has_tried(schedule) or (schedule in doubtful and not busy):
+                yield KernelRecord(key, schedule, scale * ratio, busy=busy)
 
 
-def _without_operations(step: Step) -> Step | None:
-    """The same step, storing its kernel's own results. None if it does so already."""
-    kernel: Any = step.kernel
-    if not hasattr(kernel, "epilogue") or not kernel.epilogue.operations:
+def _without_operations(launch: Launch) -> Launch | None:
+    """The same launch, storing its operator's own results. None if it does so already."""
+    op: Any = launch.op
+    if not hasattr(op, "epilogue") or not op.epilogue.operations:
         return None
-    output, (access, *others) = step.tensors[0], kernel.epilogue.tensors
+    output, (access, *others) = launch.tensors[0], op.epilogue.tensors
     floats = replace(output, block=Block(4 * output.block.size // output.dtype.itemsize), dtype=np.dtype(np.float32))
-    epilogue = Epilogue(kernel.epilogue.shape, (Access(access.strides), *others))
-    return replace(step, kernel=replace(kernel, epilogue=epilogue), tensors=(floats, *step.tensors[1:]))
-
-
-def _race(bench: Bench, entrants: Sequence[Entrant]) -> tuple[float, list[float]]:
-    """The first's time, and each one's ratio to it. One that seems ahead must show it again, in fresh rounds."""
-    once = bench.once(entrants)
-    affordable = max(2, int(_LONGEST_RACE_SECONDS / once.sum()))
-    times = bench.times(entrants, min(_ROUNDS, affordable), once.min())
-    ratios = times / times[0]
-    if len(close := np.flatnonzero(ratios < 1.04).tolist()) > 1:
-        again = bench.times([entrants[number] for number in close], min(_FURTHER_ROUNDS, affordable), once.min())
-        ratios[close] = again / again[0]
-    ratios[(ratios < 1) & (ratios > 1 - _SMALLEST_GAIN)] = 1
-    return float(times[0]), ratios.tolist()
+    epilogue = Epilogue(op.epilogue.shape, (Access(access.strides), *others))
+    return replace(launch, op=replace(op, epilogue=epilogue), tensors=(floats, *launch.tensors[1:]))
 
 
 def _difference(result: Array, expected: Array) -> str:
@@ -224,5 +297,9 @@ def _difference(result: Array, expected: Array) -> str:
     return "" if error <= _TOLERANCE * largest else f"wrong by {error:.2g}, in results of up to {largest:.2g}"
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
+def _distinct(schedules: Iterable[Schedule]) -> Iterator[Schedule]:
+    seen = []
+    for schedule in schedules:
+        if schedule not in seen:
+            seen.append(schedule)
+            yield schedule

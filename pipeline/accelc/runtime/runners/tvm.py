@@ -18,7 +18,7 @@ from ..devices import Device, cpu_device
 from ..errors import EngineError, InputError, UnavailableError
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
-from .tvm_native import Call, Library, Pool, Program, allocate
+from .tvm_native import Library, NativeCall, Pool, Program, aligned, allocate
 
 FORMAT_VERSION = 1
 LAYOUT = "layout.json"
@@ -41,7 +41,7 @@ class TvmRunner(Runner):
         self._workspaces = self._pool.workspaces(layout["workspace"])
         self._layers = layout["layers"]
         self._calls = [
-            Call(self._library.addresses[function], tasks, [0] * len(places))
+            NativeCall(self._library.addresses[function], tasks, [0] * len(places))
             for function, tasks, places in layout["calls"]
         ]
         self._program = Program(self._calls, self._workspaces)
@@ -77,9 +77,7 @@ class TvmRunner(Runner):
         return [(layer["results"], times) for layer, times in zip(self._layers, seconds, strict=True)]
 
     def upload(self, array: Array) -> Buffer:
-        buffer = allocate(array.nbytes).view(array.dtype).reshape(array.shape)
-        buffer[...] = array
-        return buffer
+        return aligned(array)
 
     def run_on_device(self, feeds: Mapping[str, Buffer]) -> dict[str, Buffer]:
         return self._run(feeds, {port.name: port.recycled() for port in self._outputs})

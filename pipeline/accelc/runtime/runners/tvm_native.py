@@ -48,6 +48,13 @@ def allocate(size: int) -> Array:
     return memory[start : start + size]
 
 
+def aligned(array: Array) -> Array:
+    """A copy that starts at a cache line."""
+    copy = allocate(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
 def _load(objects: Sequence[bytes]) -> Any:
     try:
         return import_without_torch("tvm_ffi_orcjit").default_session().load_module(objects)
@@ -66,7 +73,7 @@ class Library:
 
 
 @dataclass(frozen=True)
-class Call:
+class NativeCall:
     """A function to call once for each task, on any thread, after the call before it has ended."""
 
     function: int
@@ -78,7 +85,7 @@ class Call:
 class Program:
     """Calls, laid out as the pool reads them."""
 
-    def __init__(self, calls: Sequence[Call], workspaces: Array) -> None:
+    def __init__(self, calls: Sequence[NativeCall], workspaces: Array) -> None:
         self._workspaces = workspaces
         self.tensors = np.array([address for call in calls for address in call.tensors], np.int64)
         """The addresses of all the calls' tensors, which may be changed between runs."""

@@ -1,0 +1,76 @@
+"""Templates for processors, and what compiles, links and times them.
+
+This file describes the processor, and needs neither TVM nor ONNX.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from accelc.runtime.devices import cpu_features
+
+from ..frontend import DeviceTraits
+
+LINE = 16
+"""Floats in a cache line."""
+
+_CACHES_IN_A_SLICE = 4
+"""A core's share of the last level of the cache is a few times the size of its second."""
+_USUAL_CACHE_BYTES = 512 * 1024
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    llvm_cpu: str
+    lanes: int
+    """Floats in a vector register."""
+    registers: int
+    needs: frozenset[str] = frozenset()
+    dot: Literal["vnni", "pairs"] | None = None
+    """How bytes are multiplied and summed in fours: by one instruction, or by three that first add pairs in 16 bits."""
+    llvm_extensions: tuple[str, ...] = ()
+
+
+AVX512 = InstructionSet(
+    "avx512", "x86-64-v4", 16, 32, frozenset({"avx512f", "avx512bw", "avx512dq", "avx512vl"}), "pairs"
+)
+VNNI = replace(AVX512, needs=AVX512.needs | {"avx512vnni"}, dot="vnni", llvm_extensions=("+avx512vnni",))
+"""It keeps AVX-512's name, since their float kernels are the same, and so are those kernels' logs."""
+AVX2 = InstructionSet("avx2", "x86-64-v3", 8, 16, frozenset({"avx2", "fma3", "f16c"}), "pairs")
+NEON = InstructionSet("neon", "generic", 4, 32, frozenset({"asimd"}))
+BASELINE = InstructionSet("baseline", "generic", 4, 16)
+
+
+def instruction_set(features: Collection[str]) -> InstructionSet:
+    return next(family for family in (VNNI, AVX512, AVX2, NEON, BASELINE) if family.needs.issubset(features))
+
+
+@dataclass(frozen=True)
+class Processor:
+    instructions: InstructionSet
+    threads: int
+    cache: int
+    """Floats in one core's second-level cache."""
+
+    @classmethod
+    def here(cls, threads: int) -> "Processor":
+        return cls(instruction_set(cpu_features()), threads, _cache_bytes() // 4)
+
+    @property
+    def lanes(self) -> int:
+        return self.instructions.lanes
+
+    @property
+    def traits(self) -> DeviceTraits:
+        largest_pair = 2**15 // 255 if self.instructions.dot == "pairs" else math.inf
+        return DeviceTraits(self.instructions.dot, largest_pair, _CACHES_IN_A_SLICE * self.cache * self.threads, LINE)
+
+
+def _cache_bytes() -> int:
+    """Only Linux tells. Elsewhere the search makes up for a wrong guess."""
+    size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
+    kibibytes = size.read_text().strip().removesuffix("K") if size.exists() else ""
+    return int(kibibytes) * 1024 if kibibytes.isdigit() and int(kibibytes) else _USUAL_CACHE_BYTES

@@ -1,0 +1,29 @@
+"""The CPU's template for each operator."""
+
+from typing import Any
+
+from ... import ops
+from .. import Processor
+from ..code import CpuTemplate
+from .elementwise import GuardTemplate, MapTemplate, TakeTemplate
+from .imported import ImportedTemplate
+from .product import ProductTemplate
+from .reductions import ReduceTemplate, RowTemplate
+from .windows import ChannelwiseTemplate, ConvolutionTemplate
+
+TEMPLATES: dict[type[ops.Op], type[CpuTemplate[Any]]] = {
+    ops.Channelwise: ChannelwiseTemplate,
+    ops.Convolution: ConvolutionTemplate,
+    ops.Guard: GuardTemplate,
+    ops.Imported: ImportedTemplate,
+    ops.Map: MapTemplate,
+    ops.MatrixProduct: ProductTemplate,
+    ops.Normalize: RowTemplate,
+    ops.Reduce: ReduceTemplate,
+    ops.Softmax: RowTemplate,
+    ops.Take: TakeTemplate,
+}
+
+
+def template_for(op: ops.Op, cpu: Processor) -> CpuTemplate[Any]:
+    return TEMPLATES[type(op)](op, cpu)

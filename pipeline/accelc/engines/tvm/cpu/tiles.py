@@ -1,0 +1,173 @@
+"""The innermost part of every matrix product: a tile of results, summed in registers.
+
+Words of bytes, and their sums, travel as floats, so tiles, panels, padding and blocking serve both kinds.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from math import prod
+
+import numpy as np
+from tvm import tirx
+
+from accelc.runtime.tensors import Array
+
+from ..ops import TERMS, Bytes
+from ..search import Schedule
+from ..shapes import Axes, ceil_div, round_up
+from . import LINE, Processor
+from .code import Code, Expr, Pointer, bits_of, choose, lanes_of, offset_of, splat, typed
+
+_FIRST_CACHE = 8192
+"""Floats in the first-level cache of the processors that have least."""
+_STEPS_AHEAD = 8
+_PAIRWISE = {8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"), 16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")}
+"""By the lanes of a vector."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`rows` by `vectors` registers. The right factor is packed in panels that are as wide as the tile."""
+
+    rows: int
+    vectors: int
+    lanes: int
+    prefetch: bool = False
+    """Whether to fetch the panel into the first-level cache, a few steps ahead."""
+    integers: Bytes | None = None
+
+    @classmethod
+    def of(cls, schedule: Schedule, cpu: Processor, integers: Bytes | None = None) -> "Tile":
+        return cls(schedule["rows"], schedule["vectors"], cpu.lanes, schedule.get("prefetch", False), integers)
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def gains_by_prefetching(self, depth: int) -> bool:
+        """Only vectors as wide as a line of the cache use up a long panel faster than the processor fetches it."""
+        return self.lanes >= LINE and depth * self.width > 2 * _FIRST_CACHE
+
+    def multiply(
+        self,
+        code: Code,
+        rows: Sequence[Pointer],
+        depth: Axes,
+        panel: Pointer,
+        upcoming: "Upcoming",
+        target: Pointer,
+        adds: Expr = False,
+    ) -> None:
+        """Multiplies rows by a stretch of a panel. The result replaces what is at `target`, unless it `adds` to it."""
+        (*taps, run), (*tap_strides, stride) = depth.shape, depth.strides
+        panel, target, adds = code.at(panel), code.at(target), code.let(choose(adds, 1, 0))
+        unrolled = 4 if run % 4 == 0 and run >= 32 and self.rows * self.vectors <= 16 else 1
+        with code.apart():
+            sums = [[code.variable(splat(0.0, self.lanes)) for _ in range(self.vectors)] for _ in rows]
+            for tap in code.loop(prod(taps)):
+                skipped = code.let(offset_of(tap, tuple(taps), tuple(tap_strides)))
+                for position, steps in code.vectors(run, unrolled):
+                    step, along = code.let(tap * run + position), code.let(skipped + position * stride)
+                    upcoming.fetch(code, step, steps)
+                    for later in range(steps):
+                        column = [row + (along + later * stride) for row in rows]
+                        self._step(code, column, panel + (step + later) * self.width, sums)
+            places = [(target + number * self.lanes, total) for number, total in enumerate(chain(*sums))]
+            for _ in code.when(adds > 0):
+                for place, total in places:
+                    code.assign(total, self._add(total.load(), place.load(self.lanes)))
+            for place, total in places:
+                code.store(place, total.load())
+
+    def result(self, total: Expr) -> Expr:
+        """The floats that a finished sum means."""
+        return bits_of(total).astype(total.ty) if self.integers else total
+
+    def _step(self, code: Code, column: Sequence[Pointer], line: Pointer, sums: list[list[Pointer]]) -> None:
+        right = [code.let((line + vector * self.lanes).load(self.lanes)) for vector in range(self.vectors)]
+        for start in range(0, self.width * self.prefetch, LINE):
+            code.prefetch(line + (_STEPS_AHEAD * self.width + start), level=1)
+        for element, totals in zip(column, sums, strict=True):
+            left = code.let(element.load(self.lanes, 0))
+            for factor, total in zip(right, totals, strict=True):
+                code.assign(total, self._accumulate(total.load(), left, factor))
+
+    def _accumulate(self, total: Expr, left: Expr, right: Expr) -> Expr:
+        if not self.integers:
+            return left * right + total
+        lanes, sums = self.lanes, typed("int32", self.lanes)
+        left, right = (tirx.reinterpret(typed("int8", TERMS * lanes), words) for words in (left, right))
+        if self.integers.dot == "vnni":
+            return _as_words(_x86(sums, f"avx512.vpdpbusd.{32 * lanes}", bits_of(total), left, right))
+        in_twos, in_fours = _PAIRWISE[lanes]
+        pairs = _x86(typed("int16", 2 * lanes), in_twos, left, right)
+        return _as_words(bits_of(total) + _x86(sums, in_fours, pairs, splat(tirx.IntImm("int16", 1), 2 * lanes)))
+
+    def _add(self, total: Expr, other: Expr) -> Expr:
+        return _as_words(bits_of(total) + bits_of(other)) if self.integers else total + other
+
+
+@dataclass(frozen=True)
+class Upcoming:
+    """Weights come from main memory. Fetching the next block bit by bit, while this one is used, hides the wait."""
+
+    start: Pointer
+    pace: int
+    """Floats for each step."""
+
+    @classmethod
+    def share(cls, code: Code, start: Pointer, floats: int, number: Expr, sums: int, depth: int) -> "Upcoming":
+        """The part of `floats` that falls to one of `sums` sums, each of `depth` steps."""
+        pace = ceil_div(floats, sums * depth)
+        return cls(code.at(start + number * (depth * pace)), pace)
+
+    def fetch(self, code: Code, step: Expr, steps: int) -> None:
+        for line in range(0, self.pace * steps, LINE):
+            code.prefetch(self.start + (step * self.pace + line), level=2)
+
+
+def padding(integers: Bytes | None, lanes: int) -> Expr:
+    """A vector of what means zero in a left factor."""
+    if not integers:
+        return splat(0.0, lanes)
+    return _as_words(splat(tirx.IntImm("int32", int.from_bytes([integers.zero] * TERMS, signed=True)), lanes))
+
+
+def _x86(kind: str, name: str, *operands: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(kind, f"llvm.x86.{name}", *operands)
+
+
+def _as_words(sums: Expr) -> Expr:
+    return tirx.reinterpret(typed("float32", lanes_of(sums)), sums)
+
+
+def pack_panels(matrices: Array, width: int) -> Array:
+    """From the axes (..., depth, column) to (..., panel, depth, column), filling the last panel with zeros."""
+    *outer, columns = matrices.shape
+    if columns % width:
+        matrices = np.pad(matrices, [(0, 0)] * len(outer) + [(0, round_up(columns, width) - columns)])
+    return matrices.reshape(*outer, -1, width).swapaxes(-2, -3)
+
+
+def best_tiles(rows: int, columns: int, cpu: Processor, tallest: int = 14, spare_registers: int = 0) -> list[Schedule]:
+    """The tallest sensible tile of each width, ranked by a count of multiplications, loads and waste at the edges."""
+
+    def cost(height: int, vectors: int) -> float:
+        each = max(height * vectors, 8) + 0.3 * height + 0.6 * vectors  # 8 sums in flight hide the latency
+        return each * ceil_div(rows, height) * ceil_div(columns, vectors * cpu.lanes)
+
+    ranked = []
+    for vectors in range(1, min(8, ceil_div(columns, cpu.lanes)) + 1):
+        fitting = min(rows, tallest, (cpu.instructions.registers - 1 - spare_registers) // vectors - 1)
+        ranked += sorted((cost(height, vectors), height, vectors) for height in range(1, fitting + 1))[:2]
+    return [{"rows": height, "vectors": vectors} for _, height, vectors in sorted(ranked)]
+
+
+def even_parts(wanted: int, units: int, cpu: Processor) -> int:
+    """About `wanted` parts of `units`, so many that the threads get equal shares where that is possible."""
+    return max(1, min(round_up(wanted, cpu.threads), units))
+
+
+def nearby_parts(parts: int, units: int) -> list[int]:
+    return [other for other in (min(2 * parts, units), parts // 2) if other >= 1 and other != parts]

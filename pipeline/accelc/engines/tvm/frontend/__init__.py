@@ -1,0 +1,18 @@
+"""From an ONNX graph to operators on planned memory, for any kind of device."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DeviceTraits:
+    """All that the front end knows of a device."""
+
+    dot: str | None = None
+    """Its name for how it multiplies bytes. Without one, quantised products are done in floats."""
+    largest_pair: float = math.inf
+    """The most that two neighbouring 8-bit weights may add up to before that overflows."""
+    room: float = math.inf
+    """The most floats that a layer should read or write at a time. A larger batch goes through in slices."""
+    line: int = 16
+    """Floats that are fetched from memory together."""

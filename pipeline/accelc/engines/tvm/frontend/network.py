@@ -1,0 +1,98 @@
+"""A graph after lowering: operators in order, the tensors that they work on, and where in memory those lie."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from accelc.runtime.errors import EngineError
+
+from ..ops import ACCESS_EFFORT, Op
+from ..shapes import round_up
+from .views import Block, View
+
+_NOTABLE_SHARE, _NOTABLE_EFFORT = 0.02, 4e6
+"""Generic kernels that take less than this share of a network, or about a tenth of a millisecond, get no notice."""
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """One use of an operator."""
+
+    nodes: tuple[ir.Node, ...]
+    """The node that it comes from, and those that were fused with it."""
+    op: Op
+    tensors: tuple[View, ...]
+    """In the operator's order."""
+    weights: View | None = None
+    """A constant that is yet to be packed. Launches that share weights, as a batch's slices do, have equal views."""
+
+    @property
+    def op_type(self) -> str:
+        return self.nodes[0].op_type
+
+
+@dataclass(frozen=True)
+class IndexCheck:
+    """Where a call leaves an index that was out of range, for the runner to report."""
+
+    stray: View
+    op_type: str
+    size: int
+
+
+@dataclass
+class LoweredNetwork:
+    inputs: dict[str, View] = field(default_factory=dict)
+    outputs: dict[str, View] = field(default_factory=dict)
+    launches: list[Launch] = field(default_factory=list)
+    checks: list[IndexCheck] = field(default_factory=list)
+    fallbacks: dict[ir.Node, str] = field(default_factory=dict)
+    """The nodes that were left to Relax, and why."""
+
+    def notices(self) -> tuple[str, ...]:
+        """A sentence for each kind of fallback that costs enough to matter."""
+        efforts: dict[tuple[str, str | None], float] = defaultdict(float)
+        for launch in self.launches:
+            effort = launch.op.effort or ACCESS_EFFORT * sum(view.size for view in launch.tensors)
+            efforts[launch.op_type, self.fallbacks.get(launch.nodes[0])] += effort
+        notable = max(_NOTABLE_EFFORT, _NOTABLE_SHARE * sum(efforts.values()))
+        return tuple(
+            f"The tvm engine runs {op_type} on a generic kernel, which can be 20 times slower than its own: {reason}."
+            for (op_type, reason), effort in efforts.items()
+            if reason and effort >= notable
+        )
+
+
+def refusal(op_type: str, cause: object = None) -> EngineError:
+    reason = f": {first_line(cause).rstrip('.')}" if cause else ""
+    return EngineError(f"TVM cannot compile the operator {op_type}{reason}.", "Use another engine for this model.")
+
+
+def first_line(error: object) -> str:
+    """TVM's errors go on for pages."""
+    return (str(error).strip() or repr(error)).splitlines()[0]
+
+
+def plan_arena(moments: Sequence[Sequence[Block]], alignment: int) -> dict[Block, int]:
+    """Offsets in one arena for the blocks used at each moment, so that those never alive together share memory.
+
+    Each takes the lowest gap, which the cache is likeliest to hold.
+    """
+    last_use = {block: moment for moment, blocks in enumerate(moments) for block in blocks}
+    offsets: dict[Block, int] = {}
+    alive: list[Block] = []
+    for moment, blocks in enumerate(moments):
+        alive = [block for block in alive if last_use[block] >= moment]
+        for block in blocks:
+            if block in offsets:
+                continue
+            start = 0
+            for other in sorted(alive, key=offsets.__getitem__):
+                if start + block.size <= offsets[other]:
+                    break
+                start = max(start, round_up(offsets[other] + other.size, alignment))
+            offsets[block] = start
+            alive.append(block)
+    return offsets

@@ -1,0 +1,105 @@
+"""Lowers an ONNX graph: a few passes over the whole of it, and then a rule for each node."""
+
+from heapq import heappop, heappush
+from math import prod
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
+
+from accelc.runtime.errors import EngineError
+
+from . import DeviceTraits
+from .network import LoweredNetwork
+from .planner import NoTemplateError, Planner, known_shape, shape_of
+from .quantised import restore_row_axes, take_integer_products
+from .rules import RULES
+from .rules.arithmetic import lower_integer_product
+from .rules.movement import VIEWS
+from .rules.relax import import_node
+from .slices import slice_batches
+from .views import View
+
+_OLDEST_OPSET = 13
+_SMALL = 4096
+_TYPES = frozenset({"bool", "float32", "float64", "int8", "int16", "int32", "int64", "uint8"})
+
+
+def lower(graph: Path, traits: DeviceTraits) -> LoweredNetwork:
+    model = ir.load(graph)
+    opset = model.opset_imports[""]
+    if opset < _OLDEST_OPSET:
+        raise EngineError(f"TVM needs a graph of opset {_OLDEST_OPSET} or later, not {opset}.")
+    if any(value.shape is None or not value.shape.is_static() for node in model.graph for value in node.outputs):
+        ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    in_integers = take_integer_products(model, traits)
+    if in_integers:
+        restore_row_axes(model)
+    else:
+        slice_batches(model.graph, traits.room)
+    nodes = _small_first(model.graph)
+    planner = Planner(nodes, traits)
+    for value in model.graph.inputs:
+        if value.const_value is None:
+            planner.views[value] = planner.network.inputs[str(value.name)] = View.new(shape_of(value), _type_of(value))
+    for node in nodes:
+        planner.nodes = [node]
+        if node in in_integers:
+            lower_integer_product(planner, node, in_integers[node])
+        elif node not in planner.fused:
+            _lower_node(planner, node, opset)
+    for value in model.graph.outputs:
+        planner.nodes = [value.producer() or ir.node("Identity", [], outputs=[ir.Value(name=value.name)])]
+        planner.network.outputs[str(value.name)] = _alone_in_its_block(planner, planner.view(value))
+    return planner.network
+
+
+def _small_first(graph: ir.Graph) -> list[ir.Node]:
+    """Nodes that cost next to nothing come as soon as they can, so that none of them holds up a fusion."""
+    positions = {node: position for position, node in enumerate(graph)}
+    awaited = {node: len(node.predecessors()) for node in graph}
+
+    def urgency(node: ir.Node) -> tuple[bool, int]:
+        is_small = all((shape := known_shape(value)) is not None and prod(shape) <= _SMALL for value in node.outputs)
+        return not is_small and node.op_type not in VIEWS, positions[node]
+
+    ready = sorted((urgency(node), node) for node in graph if not awaited[node])
+    nodes = []
+    while ready:
+        nodes.append(node := heappop(ready)[1])
+        for user in node.successors():
+            if user in awaited:
+                awaited[user] -= 1
+                if not awaited[user]:
+                    heappush(ready, (urgency(user), user))
+    return nodes
+
+
+def _alone_in_its_block(planner: Planner, view: View) -> View:
+    """The runner gives each input and output a place of its own in each call."""
+    network = planner.network
+    is_taken = any(view.block is other.block for other in (*network.inputs.values(), *network.outputs.values()))
+    is_whole = view.is_dense and view.block.size == view.size * view.dtype.itemsize
+    return view if is_whole and not is_taken and not view.is_constant else planner.copy(view)
+
+
+def _lower_node(planner: Planner, node: ir.Node, opset: int) -> None:
+    for value in node.outputs:
+        if value.dtype is not None:
+            _type_of(value)
+    try:
+        if node.domain or node.op_type not in RULES:
+            raise NoTemplateError("it has no template for this operator")
+        RULES[node.op_type](planner, node)
+    except NoTemplateError as reason:
+        planner.network.fallbacks[node] = str(reason)
+        import_node(planner, node, opset)
+
+
+def _type_of(value: ir.Value) -> str:
+    name = "unknown" if value.dtype is None else value.dtype.numpy().name
+    if name not in _TYPES:
+        producer = value.producer()
+        what = f"The result of {producer.op_type}" if producer else f"Input {value.name!r}"
+        raise EngineError(f"{what} has the type {name}, which the tvm engine does not take.")
+    return name

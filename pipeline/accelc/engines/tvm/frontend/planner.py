@@ -1,0 +1,135 @@
+"""Keeps track, while a graph is lowered, of where each of its values lies."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from accelc.graph.edits import attribute
+from accelc.runtime.errors import EngineError
+from accelc.runtime.tensors import Array
+
+from ..ops import Access, Epilogue, Map, Op
+from ..shapes import Dims, coalesce
+from . import DeviceTraits
+from .network import Launch, LoweredNetwork
+from .views import View
+
+
+class NoTemplateError(Exception):
+    """A rule does not cover this form of its operator, which is left to Relax. The message tells the user why."""
+
+
+def require(condition: object, what: str) -> None:
+    if not condition:
+        raise NoTemplateError(f"its templates take only {what}")
+
+
+def shape_of(value: ir.Value) -> Dims:
+    if (shape := known_shape(value)) is not None and all(shape):
+        return shape
+    producer = value.producer()
+    what = f"the result of {producer.op_type}" if producer else f"input {value.name!r}"
+    raise EngineError(
+        f"TVM needs fixed shapes that are not empty, but {what} has the shape {value.shape}.",
+        "If an input has a dynamic axis, fix it with --shape or --batch.",
+    )
+
+
+def known_shape(value: ir.Value) -> Dims | None:
+    if value.const_value is not None:
+        return tuple(value.const_value.shape.numpy())
+    return value.shape.numpy() if value.shape is not None and value.shape.is_static() else None
+
+
+def is_float(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype == ir.DataType.FLOAT
+
+
+class Planner:
+    def __init__(self, nodes: Sequence[ir.Node], traits: DeviceTraits) -> None:
+        self.traits = traits
+        self.network = LoweredNetwork()
+        self.positions = {node: position for position, node in enumerate(nodes)}
+        self.views: dict[ir.Value, View] = {}
+        self.fused: set[ir.Node] = set()
+        """Nodes that an earlier kernel's epilogue has computed."""
+        self.scales: dict[ir.Value, float] = {}
+        """Factors that these values still lack, and that the products which use them will apply."""
+        self.nodes: list[ir.Node] = []
+        """The node being lowered, and those that have been fused with it."""
+        self._wholes: dict[ir.Node, View] = {}
+
+    def knows(self, value: ir.Value) -> bool:
+        return value in self.views or value.const_value is not None
+
+    def view(self, value: ir.Value | None) -> View:
+        assert value is not None
+        if value not in self.views:
+            assert value.const_value is not None
+            self.views[value] = View.of(value.const_value.numpy())
+        return self.views[value]
+
+    def floats(self, value: ir.Value | None) -> View:
+        require(is_float(value), "float32")
+        return self.view(value)
+
+    def is_constant(self, value: ir.Value | None) -> bool:
+        return value is not None and self.knows(value) and self.view(value).is_constant
+
+    def constant(self, value: ir.Value | None) -> Array:
+        require(self.is_constant(value), "parameters that are constant")
+        return self.view(value).array()
+
+    def scalar(self, value: ir.Value | None) -> float | None:
+        """The value of a constant with one element."""
+        return float(self.constant(value).item()) if self.is_constant(value) and self.view(value).size == 1 else None
+
+    def place(self, value: ir.Value, order: Sequence[int] | None = None) -> View:
+        """Makes room for a result. One that is to be concatenated goes straight into its part of the whole."""
+        assert value.dtype is not None
+        concat = next((node for node in value.consumers() if node.op_type == "Concat" and not node.domain), None)
+        if concat is None:
+            self.views[value] = View.new(shape_of(value), value.dtype.numpy(), order)
+        else:
+            self.views[value] = self.concatenation(concat, value.dtype.numpy(), order)[1][concat.inputs.index(value)]
+        return self.views[value]
+
+    def concatenation(self, concat: ir.Node, dtype: Any, order: Sequence[int] | None) -> tuple[View, list[View]]:
+        """The room for a Concat's result, and each input's part of it. The first to ask sets the order of the axes."""
+        axis = attribute(concat, "axis")
+        whole = self._wholes.setdefault(concat, View.new(shape_of(concat.outputs[0]), dtype, order))
+        return whole, whole.split(axis, [(known_shape(part) or shape_of(part))[axis] for part in concat.inputs if part])
+
+    def add(self, op: Op, tensors: Sequence[View], weights: View | None = None) -> None:
+        self.network.launches.append(Launch(tuple(self.nodes), op, tuple(tensors), weights))
+
+    def map(self, source: View, tensors: Sequence[View], epilogue: Epilogue | None = None) -> None:
+        """Passes `source` through an epilogue with these tensors, walking in the order of the first's memory."""
+        views = [view.permuted(tensors[0].order) for view in (*tensors, source)]
+        shape, *strides = coalesce(views[0].shape, *(view.strides for view in views))
+        axes = list(range(len(shape)))
+        if turned := [steps.index(1) for steps in strides if abs(steps[-1]) > 1 and 1 in steps]:
+            axes.insert(-1, axes.pop(turned[0]))
+        *accesses, own = (
+            Access(tuple(steps[axis] for axis in axes), view.dtype.name)
+            for steps, view in zip(strides, views, strict=True)
+        )
+        operations, further = (epilogue.operations, epilogue.further) if epilogue else ((), ())
+        walked = Epilogue(tuple(shape[axis] for axis in axes), tuple(accesses), operations, further)
+        self.add(Map(own, walked), (*tensors, source))
+
+    def copy(self, view: View, order: Sequence[int] | None = None) -> View:
+        copied = View.new(view.shape, view.dtype, order)
+        self.map(view, [copied])
+        return copied
+
+    def dense(self, view: View) -> View:
+        """The same values, laid out in the order of their axes, at the start of a block."""
+        if view.is_dense and not view.offset:
+            return view
+        return View.of(view.array()) if view.is_constant else self.copy(view)
+
+
+Rule = Callable[[Planner, ir.Node], None]
+"""Lowers a node, or raises `NoTemplateError` before it has added anything."""

@@ -1,0 +1,245 @@
+"""Operators that only move elements. Most become views, and no kernel at all.
+
+Gathering, resizing, and padding with the tensor's own values pick elements by a table of indices.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from accelc.graph.edits import attribute, optional_operand
+from accelc.runtime.errors import EngineError
+from accelc.runtime.tensors import Array
+
+from ...ops import Access, Epilogue, Guard, Take
+from ..fusion import Fusion
+from ..network import IndexCheck
+from ..planner import Planner, Rule, require, shape_of
+from ..views import View
+
+_Table = tuple[Array, Array | None]
+"""For each place along an axis, the indices of its taps, and their weights if there are several."""
+
+
+def _constant(planner: Planner, node: ir.Node) -> None:
+    tensor = ir.convenience.get_const_tensor(node.outputs[0])
+    assert tensor is not None
+    planner.views[node.outputs[0]] = View.of(tensor.numpy())
+
+
+def _shape(planner: Planner, node: ir.Node) -> None:
+    sizes = planner.view(node.inputs[0]).shape[attribute(node, "start") : attribute(node, "end")]
+    planner.views[node.outputs[0]] = View.of(np.array(sizes, np.int64))
+
+
+def _reshape(planner: Planner, node: ir.Node) -> None:
+    view, shape = planner.view(node.inputs[0]), shape_of(node.outputs[0])
+    planner.views[node.outputs[0]] = (view if view.can_reshape(shape) else planner.dense(view)).reshaped(shape)
+
+
+def _transpose(planner: Planner, node: ir.Node) -> None:
+    view = planner.view(node.inputs[0])
+    planner.views[node.outputs[0]] = view.permuted(attribute(node, "perm", range(len(view.shape))[::-1]))
+
+
+def _expand(planner: Planner, node: ir.Node) -> None:
+    planner.views[node.outputs[0]] = planner.view(node.inputs[0]).broadcast(shape_of(node.outputs[0]))
+
+
+def _slice(planner: Planner, node: ir.Node) -> None:
+    view = planner.view(node.inputs[0])
+    starts, ends = (planner.constant(value).tolist() for value in node.inputs[1:3])
+    axes = planner.constant(node.inputs[3]).tolist() if optional_operand(node, 3) else range(len(starts))
+    steps = planner.constant(node.inputs[4]).tolist() if optional_operand(node, 4) else [1] * len(starts)
+    require(min(steps) > 0, "steps that are positive")
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        view = view.sliced(axis, range(view.shape[axis])[start:end:step])
+    planner.views[node.outputs[0]] = view.reshaped(shape_of(node.outputs[0]))
+
+
+def _split(planner: Planner, node: ir.Node) -> None:
+    axis = attribute(node, "axis", 0)
+    parts = planner.view(node.inputs[0]).split(axis, [shape_of(value)[axis] for value in node.outputs])
+    planner.views.update(zip(node.outputs, parts, strict=True))
+
+
+def _concat(planner: Planner, node: ir.Node) -> None:
+    sources = [planner.view(value) for value in node.inputs]
+    largest = max(sources, key=lambda source: source.size)
+    axis = attribute(node, "axis")
+    order = largest.order if largest.shape[axis] > 1 or axis == 0 else None  # an axis of size 1 counts as outermost
+    planner.views[node.outputs[0]], parts = planner.concatenation(node, largest.dtype, order)
+    for source, part in zip(sources, parts, strict=True):
+        if source.size and source != part:
+            planner.map(source, [part])
+
+
+def _tile(planner: Planner, node: ir.Node) -> None:
+    repeats = planner.constant(node.inputs[1]).tolist()
+    _repeat(planner, node, repeats, [1] * len(repeats))
+
+
+def _repeat(planner: Planner, node: ir.Node, wholes: Sequence[int], elements: Sequence[int]) -> None:
+    """Repeats each axis as a whole, and each element along it, by copying a view that has them several times."""
+    view = planner.view(node.inputs[0])
+    split = tuple(size for sizes in zip(wholes, view.shape, elements, strict=True) for size in sizes)
+    repeated = view.reshaped(tuple(size for old in view.shape for size in (1, old, 1))).broadcast(split)
+    planner.map(repeated, [planner.place(node.outputs[0], view.order).reshaped(split)])
+
+
+def _depth_to_space(planner: Planner, node: ir.Node) -> None:
+    view, side = planner.view(node.inputs[0]), attribute(node, "blocksize")
+    images, channels, height, width = view.shape
+    channels //= side**2
+    if attribute(node, "mode", "DCR") == "DCR":
+        spread = view.reshaped((images, side, side, channels, height, width)).permuted((0, 3, 4, 1, 5, 2))
+    else:
+        spread = view.reshaped((images, channels, side, side, height, width)).permuted((0, 1, 4, 2, 5, 3))
+    planner.map(spread, [planner.place(node.outputs[0], view.order).reshaped(spread.shape)])
+
+
+def safe_indices(planner: Planner, node: ir.Node, sizes: Sequence[int]) -> View:
+    """TVM's kernels trust their indices, and would crash on one that is out of range."""
+    given = planner.dense(planner.view(node.inputs[1]))
+    if given.is_constant:
+        indices, limits = given.array(), np.array(sizes, given.dtype).squeeze()
+        if np.any((indices < -limits) | (indices >= limits)):
+            raise EngineError(f"A {node.op_type} in the graph has a constant index that is out of range.")
+        return View.of(indices % limits)
+    safe, parts = View.new(given.shape, given.dtype), len(sizes)
+    for part, size in enumerate(sizes):
+        stray = View.new((), np.int64)
+        target, source = (view.reshaped((view.size,)).sliced(0, range(part, view.size)) for view in (safe, given))
+        planner.add(Guard(given.size // parts, parts, size, given.dtype.name), [target, stray, source])
+        planner.network.checks.append(IndexCheck(stray, node.op_type, size))
+    return safe
+
+
+def _gather(planner: Planner, node: ir.Node) -> None:
+    source = planner.view(node.inputs[0])
+    axis = attribute(node, "axis", 0) % len(source.shape)
+    indices = safe_indices(planner, node, [source.shape[axis]])
+    if indices.is_constant and indices.size == 1:
+        index, shape = indices.array().item(), shape_of(node.outputs[0])
+        planner.views[node.outputs[0]] = source.sliced(axis, range(index, index + 1)).reshaped(shape)
+    else:
+        _take(planner, source, axis, indices.reshaped((*indices.shape, 1)), None, node.outputs[0])
+
+
+def _take(
+    planner: Planner, source: View, axis: int, indices: View, weights: View | None, result: ir.Value | None
+) -> View:
+    """The last axis of `indices` is the taps. The result keeps the source's layout, and is a new one if not given."""
+    *picked, taps = indices.shape
+    before, after = slice(axis), slice(axis + 1, None)
+    shape = (*source.shape[before], *picked, *source.shape[after])
+    new_axes = [[old + (len(picked) - 1) * (old > axis)] for old in range(len(source.shape))]
+    new_axes[axis] = list(range(axis, axis + len(picked)))
+    order = [new for old in source.order for new in new_axes[old]]
+
+    def arrange(view: View) -> View:
+        return view.permuted(order) if shape else view.reshaped((1,))
+
+    if result is None:
+        tensors = [arrange(target := View.new(shape, source.dtype, order))]
+        epilogue = Epilogue(tensors[0].shape, (Access(tensors[0].strides, source.dtype.name),))
+    else:
+        epilogue, tensors = Fusion(planner, result).finish(order, arrange)
+        target = tensors[0]
+    walks = (
+        (source, (*source.strides[before], *(0 for _ in picked), *source.strides[after])),
+        (indices, (*(0 for _ in source.shape[before]), *indices.strides[:-1], *(0 for _ in source.shape[after]))),
+    )
+    own, table = (Access(arrange(replace(v, shape=shape, strides=steps)).strides, v.dtype.name) for v, steps in walks)
+    op = Take(own, source.strides[axis], table, taps, epilogue)
+    planner.add(op, [*tensors, source, indices, *([weights] if weights else [])])
+    return target
+
+
+def _resample(planner: Planner, node: ir.Node, tables: dict[int, _Table]) -> None:
+    """One axis after another."""
+    view = planner.view(node.inputs[0])
+    if not tables:
+        planner.views[node.outputs[0]] = view
+    for left, (axis, (indices, weights)) in enumerate(tables.items(), 1 - len(tables)):
+        factors = None if weights is None else View.of(weights.astype(np.float32))
+        view = _take(planner, view, axis, View.of(indices.astype(np.int32)), factors, None if left else node.outputs[0])
+
+
+def _pad(planner: Planner, node: ir.Node) -> None:
+    source, mode = planner.view(node.inputs[0]), attribute(node, "mode", "constant")
+    rank, pads, axes = len(source.shape), planner.constant(node.inputs[1]), optional_operand(node, 3)
+    listed = range(rank) if axes is None else (planner.constant(axes) % rank).tolist()
+    sides = {axis: side for axis, side in zip(listed, pads.reshape(2, -1).T.tolist(), strict=True) if any(side)}
+    require(pads.min() >= 0, "pads that are not negative")
+    if mode != "constant":
+        indices = {axis: np.pad(np.arange(source.shape[axis]), side, mode) for axis, side in sides.items()}
+        _resample(planner, node, {axis: (table[:, None], None) for axis, table in indices.items()})
+        return
+    filler = planner.view(value) if (value := optional_operand(node, 2)) else View.of(np.zeros((), source.dtype))
+    inside = planner.place(node.outputs[0], source.order)
+    for axis, (before, after) in sides.items():
+        first, inside, last = inside.split(axis, [before, source.shape[axis], after])
+        for border in (first, last):
+            if border.size:
+                planner.map(filler.reshaped(()).broadcast(border.shape), [border])
+    planner.map(source, [inside])
+
+
+def _resize(planner: Planner, node: ir.Node) -> None:
+    source, shape = planner.floats(node.inputs[0]), shape_of(node.outputs[0])
+    require(attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch", "the policy 'stretch'")
+    require(not attribute(node, "antialias", 0), "resizing without antialias")
+    require(not attribute(node, "exclude_outside", 0), "resizing without exclude_outside")
+    scales = np.divide(shape, source.shape).astype(np.float32)
+    if (given := optional_operand(node, 2)) is not None and planner.constant(given).size:
+        scales[list(attribute(node, "axes", range(len(shape))))] = planner.constant(given)
+    sizes = enumerate(zip(source.shape, shape, scales, strict=True))
+    tables = {axis: _taps(node, _places(node, old, new, scale), old) for axis, (old, new, scale) in sizes if scale != 1}
+    repeats = [new // old for old, new in zip(source.shape, shape, strict=True)]
+    copies = [np.arange(size).repeat(count)[:, None] for size, count in zip(source.shape, repeats, strict=True)]
+    if all(np.array_equal(indices, copies[axis]) for axis, (indices, _) in tables.items()):
+        _repeat(planner, node, [1] * len(shape), repeats)
+    else:
+        _resample(planner, node, dict(reversed(tables.items())))
+
+
+def _places(node: ir.Node, old: int, new: int, scale: np.float32) -> Array:
+    """Where each place of the result lies in the source. In float32, so that ties fall as in other engines."""
+    mode, places = attribute(node, "coordinate_transformation_mode", "half_pixel"), np.arange(new, dtype=np.float32)
+    modes = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
+    require(mode in modes, f"the coordinate modes {', '.join(modes)}")
+    if mode == "align_corners" or (mode == "pytorch_half_pixel" and new == 1):
+        return places * (old - 1) / max(new - 1, 1)
+    return places / scale if mode == "asymmetric" else (places + 0.5) / scale - 0.5
+
+
+def _taps(node: ir.Node, places: Array, size: int) -> _Table:
+    mode, places = attribute(node, "mode", "nearest"), places[:, None]
+    if mode == "nearest":
+        rounded = {
+            "ceil": np.ceil(places),
+            "floor": np.floor(places),
+            "round_prefer_ceil": np.floor(places + 0.5),
+            "round_prefer_floor": np.ceil(places - 0.5),
+        }
+        return rounded[attribute(node, "nearest_mode", "round_prefer_floor")].clip(0, size - 1), None
+    indices = np.floor(places) + (np.arange(2) if mode == "linear" else np.arange(-1, 3))
+    distances, a = np.abs(indices - places), attribute(node, "cubic_coeff_a", -0.75)
+    near, far = np.polyval([a + 2, -a - 3, 0, 1], distances), a * np.polyval([1, -5, 8, -4], distances)
+    return indices.clip(0, size - 1), 1 - distances if mode == "linear" else np.where(distances <= 1, near, far)
+
+
+VIEWS: dict[str, Rule] = {
+    **dict.fromkeys(("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"), _reshape),
+    "Constant": _constant,
+    "Expand": _expand,
+    "Shape": _shape,
+    "Slice": _slice,
+    "Split": _split,
+    "Transpose": _transpose,
+}
+RULES = VIEWS | {"Concat": _concat, "DepthToSpace": _depth_to_space, "Tile": _tile}
+RULES |= {"Gather": _gather, "Pad": _pad, "Resize": _resize}

@@ -1,0 +1,148 @@
+"""Every other operator goes through TVM's own importer: ONNX to Relax to TIR, one node at a time."""
+
+import hashlib
+import warnings
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import lru_cache
+from io import StringIO
+from math import prod
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import tvm
+from tvm import relax, s_tir
+from tvm.relax.frontend.onnx import from_onnx
+
+from accelc.graph.edits import attribute
+
+from ...ops import Imported
+from ..network import refusal
+from ..planner import Planner, shape_of
+from ..views import View
+from .movement import safe_indices
+
+_SLOWER = 20
+"""Than a template, for each operation."""
+_LARGEST_PARAMETER = 32
+"""Constants up to this size may be shapes, axes or scales, which the importer must see."""
+
+# These read or write wherever their data says, and `safe_indices` does not know how to keep them in bounds.
+_UNGUARDED = frozenset({"EmbedLayerNormalization", "MaxRoiPool", "MaxUnpool", "RoiAlign", "Scatter"})
+
+
+def import_node(planner: Planner, node: ir.Node, opset: int) -> None:
+    has_graphs = any(item.type == ir.AttributeType.GRAPH for item in node.attributes.values())
+    if node.domain or has_graphs or node.op_type in _UNGUARDED:
+        raise refusal(f"{node.domain}.{node.op_type}" if node.domain else node.op_type)
+    inputs = [None if value is None else planner.dense(planner.view(value)) for value in node.inputs]
+    if node.op_type in ("Div", "Mod") and _may_trap(inputs[1]):
+        raise refusal(node.op_type, "an integer divisor that may be zero would crash the process")
+    if sizes := _indexed_sizes(node, inputs):
+        inputs[1] = safe_indices(planner, node, sizes)
+    variables = [view for view in inputs if view and not _is_parameter(view)]
+    try:
+        module = _legalized(_alone(node, inputs, opset))
+        results = _add_calls(planner, module, variables)
+    except Exception as error:  # the importer and its passes raise every kind of exception
+        raise refusal(node.op_type, error) from error
+    for value, view in zip((value for value in node.outputs if value.name), results, strict=True):
+        if value.uses() or value.is_graph_output():
+            if view.shape != shape_of(value) or (value.dtype and view.dtype != value.dtype.numpy()):
+                raise refusal(node.op_type, f"it gives {view.dtype} {view.shape}, not {value.type} {value.shape}")
+            planner.views[value] = view
+
+
+def _is_parameter(view: View) -> bool:
+    return view.is_constant and view.size <= _LARGEST_PARAMETER
+
+
+def _may_trap(divisor: View | None) -> bool:
+    """The lowest integer over -1 traps too."""
+    if divisor is None or divisor.dtype.kind == "f":
+        return False
+    return not divisor.is_constant or bool(np.isin(divisor.array(), (0, -1)).any())
+
+
+def _indexed_sizes(node: ir.Node, inputs: Sequence[View | None]) -> Sequence[int]:
+    """For an operator that takes indices, the size of the axis that each part of an index selects from."""
+    data, indices, *_ = *inputs, None, None
+    if data and node.op_type in ("Gather", "GatherElements", "ScatterElements"):
+        return [data.shape[attribute(node, "axis", 0)]]
+    if data and indices and node.op_type in ("GatherND", "ScatterND"):
+        return data.shape[attribute(node, "batch_dims", 0) :][: indices.shape[-1]]
+    return ()
+
+
+def _alone(node: ir.Node, inputs: Sequence[View | None], opset: int) -> bytes:
+    """A model of just this node, without its names, so that equal nodes give equal bytes."""
+    names = [f"input{position}" if view else "" for position, view in enumerate(inputs)]
+    results = [f"output{position}" if value.name else "" for position, value in enumerate(node.outputs)]
+    alone = onnx.helper.make_node(node.op_type, names, results)
+    alone.attribute.extend(ir.serde.serialize_attribute(item) for item in node.attributes.values())
+    graph = onnx.helper.make_graph([alone], "node", [], [onnx.ValueInfoProto(name=name) for name in results if name])
+    for name, view in zip(names, inputs, strict=True):
+        if view and _is_parameter(view):
+            graph.initializer.append(onnx.numpy_helper.from_array(view.array(), name))
+        elif view:
+            kind = onnx.helper.np_dtype_to_tensor_dtype(view.dtype)
+            graph.input.append(onnx.helper.make_tensor_value_info(name, kind, view.shape))
+    return bytes(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)]).SerializeToString())
+
+
+@lru_cache(maxsize=1024)
+def _legalized(model: bytes) -> Any:
+    passes = relax.transform
+    # The importer warns that the model's outputs have no types, and prints the errors that it also raises.
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(StringIO()):
+        module = from_onnx(onnx.load_from_string(model))
+    pipeline = [
+        passes.DecomposeOpsForInference(),
+        relax.backend.DispatchSortScan(),
+        passes.LegalizeOps(),
+        passes.AnnotateTIROpPattern(),
+        passes.FoldConstant(),
+        passes.FuseOps(),
+        passes.FuseTIR(),
+    ]
+    with tvm.target.Target("llvm"):
+        return tvm.transform.Sequential(pipeline)(module)
+
+
+def _add_calls(planner: Planner, module: Any, variables: Sequence[View]) -> list[View]:
+    """Follows a Relax function that does nothing but call TIR functions. Every value is a list of tensors."""
+    main = module["main"]
+    values = {parameter: [view] for parameter, view in zip(main.params, variables, strict=True)}
+
+    def evaluate(expression: Any) -> list[View]:
+        if isinstance(expression, tvm.ir.Var):
+            return values[expression]
+        if isinstance(expression, tvm.ir.GenericConst):
+            return [View.of(expression.value.numpy())]
+        if isinstance(expression, relax.Tuple):
+            return [view for field in expression.fields for view in evaluate(field)]
+        if isinstance(expression, relax.TupleGetItem):
+            return [evaluate(expression.tuple_value)[expression.index]]
+        if not isinstance(expression, relax.Call) or expression.op.name != "relax.call_tir":
+            raise NotImplementedError("it needs TVM's virtual machine, or shapes that depend on the data")
+        types = expression.ty.fields if isinstance(expression.ty, relax.TupleType) else [expression.ty]
+        results = [View.new(tuple(map(int, kind.shape.values)), str(kind.dtype)) for kind in types]
+        op = _imported(planner.nodes[0].op_type, module[expression.args[0]], len(results))
+        planner.add(op, [*results, *evaluate(expression.args[1])])
+        return results
+
+    for block in main.body.blocks:
+        for binding in block.bindings:
+            values[binding.var] = evaluate(binding.value)
+    return evaluate(main.body.body)
+
+
+def _imported(op_type: str, function: Any, outputs: int) -> Imported:
+    function = function.with_attr("global_symbol", "main")
+    effort = 0.0
+    if all(buffer.dtype == "float32" for buffer in function.params):  # made-up integers could be indices or divisors
+        sizes = sum(prod(map(int, buffer.shape)) for buffer in function.params)
+        effort = _SLOWER * (sizes + float(s_tir.analysis.estimate_tir_flops(tvm.IRModule({"main": function}))))
+    return Imported(op_type, hashlib.sha256(function.script().encode()).hexdigest()[:24], outputs, function, effort)

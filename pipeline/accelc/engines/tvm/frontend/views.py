@@ -1,0 +1,113 @@
+"""Tensors as strided views of blocks of memory, like NumPy's.
+
+Transposing, slicing and most reshaping thus cost nothing, and a layout is only a choice of strides.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from accelc.runtime.tensors import Array
+
+from ..shapes import Dims, coalesce, dense_strides
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    size: int
+    """In bytes."""
+    content: Array | None = None
+    """For a constant."""
+
+
+@dataclass(frozen=True)
+class View:
+    block: Block
+    dtype: np.dtype[Any]
+    shape: Dims
+    strides: Dims
+    """In elements, like `offset`."""
+    offset: int = 0
+
+    @classmethod
+    def new(cls, shape: Dims, dtype: Any = np.float32, order: Sequence[int] | None = None) -> "View":
+        """Of a block of its own, in which the axes lie in `order`, the outermost first."""
+        axes = range(len(shape)) if order is None else order
+        strides = dict(zip(axes, dense_strides([shape[axis] for axis in axes]), strict=True))
+        block = Block(prod(shape) * np.dtype(dtype).itemsize)
+        return cls(block, np.dtype(dtype), shape, tuple(strides[axis] for axis in range(len(shape))))
+
+    @classmethod
+    def of(cls, array: Array) -> "View":
+        array = np.asarray(array, order="C")
+        return cls(Block(array.nbytes, array), array.dtype, array.shape, dense_strides(array.shape))
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def start(self) -> int:
+        """In bytes, within its block."""
+        return self.offset * self.dtype.itemsize
+
+    @property
+    def is_constant(self) -> bool:
+        return self.block.content is not None
+
+    @property
+    def is_dense(self) -> bool:
+        return self.size == 1 or coalesce(self.shape, self.strides)[1] == (1,)
+
+    @property
+    def order(self) -> Dims:
+        """The axes as they lie in memory, the outermost first."""
+        return tuple(sorted(range(len(self.shape)), key=lambda axis: (self.shape[axis] > 1, -self.strides[axis])))
+
+    def array(self) -> Array:
+        """The values of a constant."""
+        assert self.block.content is not None
+        strides = [stride * self.dtype.itemsize for stride in self.strides]
+        return np.lib.stride_tricks.as_strided(self.block.content.reshape(-1)[self.offset :], self.shape, strides)
+
+    def permuted(self, axes: Sequence[int]) -> "View":
+        return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
+
+    def broadcast(self, shape: Dims) -> "View":
+        own = tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        return replace(self, shape=shape, strides=(0,) * (len(shape) - len(own)) + own)
+
+    def sliced(self, axis: int, indices: range) -> "View":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = len(indices), strides[axis] * indices.step
+        offset = self.offset + indices.start * self.strides[axis]
+        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
+
+    def split(self, axis: int, sizes: Sequence[int]) -> list["View"]:
+        return [self.sliced(axis, range(end - size, end)) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+    def can_reshape(self, shape: Dims) -> bool:
+        return self._strides_as(shape) is not None
+
+    def reshaped(self, shape: Dims) -> "View":
+        """Splitting an axis, or adding and dropping axes of size 1, is always possible. Merging axes may not be."""
+        strides = self._strides_as(shape)
+        assert strides is not None
+        return replace(self, shape=shape, strides=strides)
+
+    def _strides_as(self, shape: Dims) -> Dims | None:
+        runs = list(zip(*coalesce(self.shape, self.strides), strict=True))
+        left, stride = runs.pop()
+        strides = []
+        for size in reversed(shape):
+            if left == 1 and runs:
+                left, stride = runs.pop()
+            if left % size:
+                return None
+            strides.append(stride)
+            left, stride = left // size, stride * size
+        return tuple(reversed(strides))

@@ -1,1 +1,0 @@
-"""Kernel templates: each writes the TIR of one computation, for any of a family of schedules."""

@@ -1,0 +1,278 @@
+"""The operators that a graph is lowered to, as plain data: what is computed, on which shapes and strides.
+
+An operator's `key` names its records in every kernel log, those of users included, so it must never change. Neither
+must the `__str__` of its parts.
+"""
+
+import re
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, ClassVar, Literal
+
+from .shapes import Axes, Dims
+
+Pair = tuple[int, int]
+"""Down, then across."""
+ChannelwiseKind = Literal["convolve", "max", "mean", "mean with padding"]
+ReduceKind = Literal["sum", "max", "min"]
+
+FUNCTIONS = frozenset({
+    "Abs", "Add", "And", "Cast", "Clip", "DequantizeLinear", "Div", "Elu", "Equal", "Erf", "Exp", "Gelu", "Greater",
+    "GreaterOrEqual", "HardSigmoid", "HardSwish", "IsNaN", "LeakyRelu", "Less", "LessOrEqual", "Log", "Max", "Min",
+    "Mish", "Mul", "Neg", "Not", "Or", "Pow", "PRelu", "QuantizeLinear", "Reciprocal", "Relu", "Sigmoid", "Softplus",
+    "Sqrt", "Sub", "Sum", "Tanh", "Where",
+})  # fmt: skip
+"""What an epilogue can apply, under its ONNX name."""
+LOAD = "Load"
+"""Reads the tensor whose position is its attribute."""
+CONSTANT = "Constant"
+TERMS = 4
+"""Bytes in a word."""
+ACCESS_EFFORT = 20
+"""Reading or writing a number in main memory takes about as long as this many multiplications."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """How an operator walks one of its tensors."""
+
+    strides: Dims
+    dtype: str = "float32"
+
+    def __str__(self) -> str:
+        return f"Access(strides={self.strides},dtype='{self.dtype}')"
+
+
+@dataclass(frozen=True)
+class Operation:
+    function: str
+    operands: tuple[int, ...] = ()
+    """0 is the operator's own result, and n that of the n-th operation."""
+    attributes: tuple[float | str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """The elementwise operations that an operator applies to its results on their way to memory.
+
+    Its tensors are the first of its operator's: the output, the operands, and then any further outputs.
+    """
+
+    shape: Dims
+    """Of all its tensors. The last axis is the columns, and the others together are the rows."""
+    tensors: tuple[Access, ...]
+    operations: tuple[Operation, ...] = ()
+    """The result of the last is the output."""
+    further: tuple[int, ...] = ()
+    """The results that are stored besides, numbered as operands are."""
+
+    @property
+    def arity(self) -> int:
+        return len(self.tensors)
+
+
+@dataclass(frozen=True)
+class ImageWindow:
+    """A window that slides over images whose axes are (image, y, x, channel)."""
+
+    image: Dims
+    strides: Dims
+    """The image's, in memory."""
+    size: Pair
+    step: Pair
+    dilation: Pair
+    before: Pair
+    after: Pair
+    """Padding, like `before`."""
+    places: Pair
+    """The size of the result."""
+
+    def __str__(self) -> str:
+        parts = (self.image, self.strides, self.size, self.step, self.dilation, self.before, self.after, self.places)
+        return ";".join("x".join(map(str, part)) for part in parts)
+
+    def reach(self, axis: int) -> int:
+        """How many rows or columns, padding included, the window passes over."""
+        return (self.places[axis] - 1) * self.step[axis] + (self.size[axis] - 1) * self.dilation[axis] + 1
+
+
+@dataclass(frozen=True)
+class Factor:
+    """The strides of a right factor that is not constant. It is its operator's last tensor."""
+
+    batch: Axes
+    depth: Axes
+    across: int
+
+    def __str__(self) -> str:
+        return f"{self.batch};{self.depth};{self.across}"
+
+
+@dataclass(frozen=True)
+class Bytes:
+    """Makes each 32-bit word of a product's factors four terms of its sum: unsigned on the left, signed on the right.
+
+    Words travel as floats do, and their 32-bit integer sums become floats before the epilogue.
+    """
+
+    dot: str
+    """The device's name for how it multiplies them."""
+    zero: int = 0
+    """The left factor's byte for zero, with which images are padded."""
+
+    def __str__(self) -> str:
+        return self.dot
+
+
+@dataclass(frozen=True)
+class Op:
+    """Equal operators are compiled once."""
+
+    KEY: ClassVar[str]
+    """With fields in braces. It leaves the epilogue out, so operators that differ only in that share schedules."""
+
+    @property
+    def key(self) -> str:
+        key = re.sub(r"{(\w+)}", lambda match: str(getattr(self, match[1])).replace(" ", ""), self.KEY)
+        return key.replace(" arithmetic=None", "")
+
+    @property
+    def effort(self) -> float:
+        """Roughly how many multiplications could be done in its time, or 0 if it is not to be tuned."""
+        return 0
+
+
+@dataclass(frozen=True)
+class MatrixProduct(Op):
+    """result[batch, row, column] = Σ left[batch, row, k] · right[batch, k, column]"""
+
+    KEY = "Product(batch={batch} rows={rows} depth={depth} columns={columns} right={right} arithmetic={integers})"
+    batch: Axes
+    rows: Axes
+    depth: Axes
+    columns: int
+    epilogue: Epilogue
+    right: Factor | None = None
+    integers: Bytes | None = None
+
+    @property
+    def effort(self) -> float:
+        return self.batch.size * (self.rows.size + ACCESS_EFFORT) * self.depth.size * self.columns
+
+
+@dataclass(frozen=True)
+class Convolution(Op):
+    """Results have the axes (group, image, y, x, filter), and weights (group, y, x, channel, filter)."""
+
+    KEY = "Convolution(window={window} groups={groups} filters={filters} weights={weights} arithmetic={integers})"
+    window: ImageWindow
+    groups: int
+    filters: int
+    """In each group."""
+    epilogue: Epilogue
+    weights: Dims | None = None
+    """Their strides, if they are its last tensor and not constant."""
+    integers: Bytes | None = None
+
+    @property
+    def effort(self) -> float:
+        images, *_, channels = self.window.image
+        return (images * prod(self.window.places) + ACCESS_EFFORT) * prod(self.window.size) * channels * self.filters
+
+
+@dataclass(frozen=True)
+class Channelwise(Op):
+    """Depthwise convolution and pooling: windows that treat each channel alone.
+
+    Channels are contiguous. A convolution's last tensor is its weights, with the axes (y, x, channel).
+    """
+
+    KEY = "Channelwise(kind={kind} window={window})"
+    kind: ChannelwiseKind
+    window: ImageWindow
+    epilogue: Epilogue
+
+    @property
+    def effort(self) -> float:
+        return prod(self.epilogue.shape) * (prod(self.window.size) + 2 * ACCESS_EFFORT)
+
+
+@dataclass(frozen=True)
+class Map(Op):
+    """Passes a tensor through an epilogue. Without operations that is a copy, of any type, into another layout."""
+
+    KEY = "Map(source={source})"
+    source: Access
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True)
+class Take(Op):
+    """Picks elements along one axis by indices that are in range: a gather, or with several `taps`, an interpolation.
+
+    After the epilogue's, its tensors are the source, the indices, and if there are several taps, their weights.
+    Those of one element's taps are neighbours.
+    """
+
+    KEY = "Take(source={source} stride={stride} indices={indices} taps={taps})"
+    source: Access
+    stride: int
+    """The source's, along the axis. Its other strides are those for the axes of the result."""
+    indices: Access
+    taps: int
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True)
+class Guard(Op):
+    """Makes indices safe to use: negative ones count from the end, and those out of range become 0.
+
+    Its tensors are the safe indices, the last index out of range (or 0, which never is), and the given indices.
+    """
+
+    KEY = "Guard(count={count} stride={stride} size={size} dtype={dtype})"
+    count: int
+    stride: int
+    size: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    """Along the last axis."""
+
+    KEY = "Softmax(strides={strides})"
+    strides: Dims
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True)
+class Normalize(Op):
+    """To a mean of 0 and a variance of 1, along the last axis."""
+
+    KEY = "Normalize(strides={strides} epsilon={epsilon})"
+    strides: Dims
+    epilogue: Epilogue
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    KEY = "Reduce(kind={kind} strides={strides} reduced={reduced})"
+    kind: ReduceKind
+    strides: Dims
+    """Of the axes that stay."""
+    reduced: Axes
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True)
+class Imported(Op):
+    """A TIR function from Relax, with no schedule yet. Its tensors are its `outputs`, and then its inputs."""
+
+    KEY = "Imported({op_type} {digest})"
+    op_type: str
+    digest: str
+    outputs: int = field(compare=False)
+    function: Any = field(compare=False, repr=False)
+    effort: float = field(default=0, compare=False)
