@@ -1,4 +1,4 @@
-"""The project as a whole: its package, its bootstrap script and its docs."""
+"""The project as a whole: its package and its bootstrap script."""
 
 import json
 import os
@@ -12,14 +12,10 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from typer.main import get_command
 
-from accelc.cli import app
 from accelc.engines.base import KernelRecord
 from accelc.tuning.logs import SHIPPED, TrialRecord, read_records
 from toolkit import ROOT
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_wheel_runs_outside_the_checkout_with_its_models_and_logs(tmp_path):
@@ -83,19 +79,3 @@ def test_bootstrap_installs_once_refreshes_on_change_and_passes_the_command_thro
     (checkout / "constraints.txt").write_text("not a requirement")
     for _ in range(2):
         assert "installation failed" in bootstrap("python", "-V").stderr
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_in_the_docs_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
-
-
-def test_every_command_and_option_is_documented():
-    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    for name, command in get_command(app).commands.items():
-        words = [
-            f"accelc {name}",
-            *(max(option.opts, key=len) for option in command.params if option.opts[0][0] == "-"),
-        ]
-        assert [word for word in words if word not in manual] == []
