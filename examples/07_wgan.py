@@ -1,6 +1,6 @@
 """Trains the built-in WGAN on a folder of images, its critic and its generator in turn, on any target.
 
-    python examples/wgan.py PHOTOS --target dml --rounds 2000
+    python examples/07_wgan.py PHOTOS --target dml --rounds 2000
 
 Each network has a compiled step of its own, which holds a frozen copy of the other. The weights that it writes load
 into `accelc_models.wgan.Wgan`.
