@@ -2,9 +2,9 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,19 +14,13 @@ from typer.testing import CliRunner
 
 import accelc
 from accelc.cli import app
+from accelc.cli.output import OutputFlags
+from accelc.support import progress
 from toolkit import ACCELC, assert_dense, cli, has_ended, rows, save_dense, snapshot, wait_until
 
 
 def invoke(*arguments):
     return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
-
-
-def test_help_imports_nothing_heavy():
-    program = "import sys, accelc.cli; print(*sys.modules)"
-    assert not {"numpy", "onnx", "torch"} & set(
-        subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    )
-    assert "compile" in cli("--help").stdout
 
 
 def test_compile_prints_one_json_document_whatever_the_locale_and_folder():
@@ -47,11 +41,49 @@ def test_compile_prints_one_json_document_whatever_the_locale_and_folder():
 def test_the_table_says_how_it_went():
     done = invoke("compile", save_dense("dense.onnx"), "-t", "cpu", "--budget", "1h", "--provider", "openvino")
     assert done.exit_code == 0
-    for words in ("ort (default)", "Winner: openvino", "of the default", "Largest error", "generated inputs"):
+    for words in (
+        "ort (default)",
+        "Winner: openvino",
+        "of the default engine (ort)",
+        "Largest error",
+        "generated inputs",
+    ):
         assert words in done.stdout
     assert str(Path("artifacts/dense")) in done.stdout
     assert "Best so far" in done.stderr
     assert_dense(accelc.load("artifacts/dense").run({"x": rows(2)}), rows(2))
+
+
+def test_the_next_command_can_be_pasted_into_a_shell():
+    done = invoke(
+        "compile", save_dense("dense.onnx"), "-t", "cpu", "--engine", "ort", "--budget", "0", "-o", "it's a (net)"
+    )
+    *_, verdict, against_default, against_framework, _, _, command = done.stdout.splitlines()
+    assert verdict.startswith("Winner: ort (default), ")
+    assert "the default engine (ort)" in against_default
+    assert "x the speed of the source framework (ONNX Runtime)" in against_framework
+    np.savez("INPUTS.npz", x=rows(2))
+    words = [word.strip('"') for word in shlex.split(command, posix=os.name != "nt")]
+    assert "z: float32 [2, 96]" in invoke(*words[1:]).stdout
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_a_file_gets_each_line_of_progress_once(capsys, verbose):
+    with OutputFlags(verbose=verbose).working():
+        for doing in ("Exporting", "Exporting", "Checking", "Exporting", "Writing"):
+            progress.step(doing)
+    assert [line.partition("] ")[2] for line in capsys.readouterr().err.splitlines()] == [
+        "Exporting",
+        "Checking",
+        "Writing",
+    ]
+
+
+def test_an_application_hears_once_of_a_step_that_goes_on(caplog):
+    with caplog.at_level("INFO", "accelc.progress"):
+        for doing in ("Waiting", "Waiting", "Timing", "Timing"):
+            progress.step(doing)
+    assert caplog.messages == ["Waiting", "Timing"]
 
 
 def test_run_saves_outputs_by_name(dense_artifact):

@@ -18,7 +18,7 @@ def invoke():
     return lambda *arguments: CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
 
 
-def _race(batch, framework_ms, gpu_ms, **changes):
+def _timed(batch, framework_ms, gpu_ms, **changes):
     def row(milliseconds, **own):
         speedup = framework_ms / milliseconds
         return Row(
@@ -40,9 +40,9 @@ def _race(batch, framework_ms, gpu_ms, **changes):
 
 
 @pytest.fixture
-def race():
+def timed():
     """Made-up rows: a framework on the CPU, and a GPU, whose row takes any other fields."""
-    return _race
+    return _timed
 
 
 @pytest.fixture

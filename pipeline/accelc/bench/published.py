@@ -1,7 +1,49 @@
-"""What makers publish for their GPUs: fp32 TFLOPS of the shaders at the boost clock."""
+"""What others have published: times of the workloads that users quote, and the speed of GPUs."""
 
 import re
+from dataclasses import dataclass
 
+
+@dataclass(frozen=True)
+class Quotation:
+    """It is never a row, and in no ratio or chart."""
+
+    workload: str
+    definition: str
+    published: str
+    source: str
+
+
+_REPORTS = "users' reports"
+
+DENSE_NETWORK = Quotation(
+    "Dense network",
+    "Keras, 100 → 2500 → 2500 → 250 → 10, Adam, 3,000,000 random rows an epoch in batches of 150,000",
+    "24 s an epoch, or 125,000 samples a second, on a Radeon 7900 XTX with ROCm 5.5: about 5.3 of its 61 TFLOPS.",
+    "cprimozic.net",
+)
+RESNET_TRAINING = Quotation(
+    "ResNet-style training",
+    "batch 1000, small images; here ResNet-18 on 32×32",
+    "On one NVIDIA card, TensorFlow-DirectML was 3 times faster than the CPU and 12 times slower than "
+    "CUDA. On Intel HD 620 it crashed in the shader compiler. Small batches showed no gain.",
+    _REPORTS,
+)
+WGAN_TRAINING = Quotation(
+    "WGAN training",
+    "torch-directml; no size was published, so here the critic's step at the paper's batch of 64",
+    "It trained without trouble. Another user found DirectML at least 4 times slower than ROCm.",
+    _REPORTS,
+)
+DRIVER_UPDATE = Quotation(
+    "Driver and runtime update",
+    "to measure your own, bench before and after it, then run accelc compare",
+    "TensorFlow-DirectML 1.15.4 to 1.15.5, with Radeon driver 21.5.2 to 21.8.1, was up to 4.4 times faster "
+    "on an RX 6900 XT.",
+    _REPORTS,
+)
+
+# In fp32, of the shaders at the boost clock.
 _TFLOPS = {
     "radeon rx 6600": 8.9, "radeon rx 6600 xt": 10.6, "radeon rx 6700 xt": 13.2, "radeon rx 6800": 16.2,
     "radeon rx 6800 xt": 20.7, "radeon rx 6900 xt": 23.0, "radeon rx 6950 xt": 23.7,

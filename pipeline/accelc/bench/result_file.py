@@ -12,7 +12,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 from accelc.artifact.commit import sole_writer
-from accelc.bench.results import Quotation, Results, Row, read_results, results_document
+from accelc.bench.published import Quotation
+from accelc.bench.results import Results, Row, read_results, results_document
 from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.runtime.files import atomic_write
 from accelc.support import progress
@@ -81,12 +82,7 @@ def _replaces(new: Row, old: Row) -> bool:
     """Rows of other targets and engines stay, so that one file can be filled by several commands."""
     if (new.case, new.machine.id) != (old.case, old.machine.id):
         return False
-    alike = (new.target, new.engine, new.provider, new.precision) == (
-        old.target,
-        old.engine,
-        old.provider,
-        old.precision,
-    )
+    alike = all(getattr(new, name) == getattr(old, name) for name in ("target", "engine", "provider", "precision"))
     return alike or new.every_device or not (new.shapes and old.shapes)
 
 

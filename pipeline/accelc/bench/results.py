@@ -1,7 +1,8 @@
-"""The result file of a bench."""
+"""The results of a bench, how they are stored, and from which batch size they show that a device pays."""
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from accelc import __version__
-from accelc.bench.crossover import crossovers
+from accelc.bench.published import Quotation
 from accelc.runtime.errors import InputError
 from accelc.runtime.manifest import Outcome, Ratio
 from accelc.runtime.records import from_json, to_json
@@ -25,7 +26,7 @@ Role = Literal["framework", "default", "tuned", "artifact"]
 
 @dataclass(frozen=True, kw_only=True)
 class Row(Outcome):
-    """How one competitor did. Ratios are between rows of one race, on one machine."""
+    """How one engine, artifact or framework did. Ratios are between rows that were timed together, on one machine."""
 
     model: str
     mode: str
@@ -40,7 +41,7 @@ class Row(Outcome):
     recipe: str | None = None
     """For a training step, its optimiser and loss."""
     workload: str | None = None
-    """The quoted workload that this row stands for."""
+    """The quoted workload that this row measures."""
     scaled: str | None = None
     """How it differs from that workload as published."""
     random_weights: bool = False
@@ -49,7 +50,7 @@ class Row(Outcome):
     busy: bool = False
     """Whether other programs were using the processor."""
     every_device: bool = False
-    """Whether its race took every real device that was found, so that a device without a row was not."""
+    """Whether every real device that was found was timed with it, so that a device without a row was not found."""
     driver: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
     date: str = ""
@@ -88,16 +89,6 @@ class Row(Outcome):
 
 
 @dataclass(frozen=True)
-class Quotation:
-    """What someone else has published. It is never a row, and in no ratio or chart."""
-
-    workload: str
-    definition: str
-    published: str
-    source: str
-
-
-@dataclass(frozen=True)
 class Results:
     machine: Machine
     results: tuple[Row, ...]
@@ -105,6 +96,37 @@ class Results:
     finished: bool = True
     format_version: int = FORMAT_VERSION
     accelc_version: str = __version__
+
+
+@dataclass(frozen=True)
+class Crossover:
+    machine: str
+    model: str
+    mode: str
+    precision: str
+    target: str
+    device: str | None
+    batches: tuple[int, ...]
+    """The sizes at which both the device and the CPU ran."""
+    batch: int | None
+    """The smallest from which the device is ahead of everything on the CPU, beyond noise, and stays ahead."""
+
+
+def crossovers(rows: Sequence[Row]) -> list[Crossover]:
+    """One for each device that ran a model at several batch sizes."""
+    sweeps: dict[object, list[Row]] = defaultdict(list)
+    for row in rows:
+        if row.status == "ok" and row.over_cpu is not None:
+            sweeps[row.machine, row.job, row.sample_shapes, row.precision, row.target, row.device].append(row)
+    return [_crossover(sweep) for sweep in sweeps.values() if len({row.batch for row in sweep}) > 1]
+
+
+def _crossover(sweep: Sequence[Row]) -> Crossover:
+    batches = sorted({row.batch for row in sweep})
+    ahead = {row.batch for row in sweep if row.over_cpu and row.over_cpu.low > 1}
+    batch = next((size for index, size in enumerate(batches) if ahead.issuperset(batches[index:])), None)
+    row = sweep[0]
+    return Crossover(row.machine.id, row.model, row.mode, row.precision, row.target, row.device, tuple(batches), batch)
 
 
 def now() -> str:

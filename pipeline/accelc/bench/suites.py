@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 
 from accelc.bench.cases import Case, Matrix
-from accelc.bench.results import Quotation
+from accelc.bench.published import DENSE_NETWORK, DRIVER_UPDATE, RESNET_TRAINING, WGAN_TRAINING, Quotation
 from accelc.runtime.errors import InputError, did_you_mean
 from accelc.training.options import TrainingOptions
 
 _GFLOPS_OF_A_CORE = 60
-# The CPU always competes, and takes each step some fifty times. That is worth waiting for where there is a GPU.
+# The CPU is always timed, and takes each step some fifty times. That is worth waiting for where there is a GPU.
 _LONGEST_STEP_SECONDS = 2.0
 _LONGEST_BESIDE_A_GPU_SECONDS = 20.0
 _HOLDERS = 3
@@ -38,7 +38,7 @@ class Workload:
     quotation: Quotation | None = None
     gigaflops: float = 0.0
     megabytes: float = 0.0
-    """For each sample: the arithmetic of a step, and the memory that one competitor needs."""
+    """For each sample: the arithmetic of a step, and the memory that one engine needs."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def _fitting(workload: Workload, room: Room) -> int:
 
 
 _ADAM, _SGD = TrainingOptions(optimizer="adam"), TrainingOptions(optimizer="sgd", momentum=0.9)
-_REPORTS = "users' reports"
+_CRITIC = TrainingOptions("model", "rmsprop", 5e-5, clip=0.01)
 
 QUICK = Suite(
     (
@@ -98,47 +98,12 @@ QUICK = Suite(
 
 CLASSIC = Suite(
     (
-        Workload(
-            "keras-mlp", "train", (150_000,), training=_ADAM, gigaflops=0.0423, megabytes=0.06,
-            quotation=Quotation(
-                "Dense network",
-                "Keras, 100 → 2500 → 2500 → 250 → 10, Adam, 3,000,000 random rows an epoch in batches of 150,000",
-                "24 s an epoch, or 125,000 samples a second, on a Radeon 7900 XTX with ROCm 5.5: "
-                "about 5.3 of its 61 TFLOPS.",
-                "cprimozic.net",
-            ),
-        ),
-        Workload(
-            "resnet18", "train", (1000,), "3x32x32", _SGD, gigaflops=0.22, megabytes=0.8,
-            quotation=Quotation(
-                "ResNet-style training",
-                "batch 1000, small images; here ResNet-18 on 32×32",
-                "On one NVIDIA card, TensorFlow-DirectML was 3 times faster than the CPU and 12 times slower than "
-                "CUDA. On Intel HD 620 it crashed in the shader compiler. Small batches showed no gain.",
-                _REPORTS,
-            ),
-        ),
-        Workload(
-            "wgan", "train", (64,), training=TrainingOptions("model", "rmsprop", 5e-5, clip=0.01),
-            gigaflops=0.064, megabytes=1,
-            quotation=Quotation(
-                "WGAN training",
-                "torch-directml; no size was published, so here the critic's step at the paper's batch of 64",
-                "It trained without trouble. Another user found DirectML at least 4 times slower than ROCm.",
-                _REPORTS,
-            ),
-        ),
+        Workload("keras-mlp", "train", (150_000,), None, _ADAM, DENSE_NETWORK, gigaflops=0.0423, megabytes=0.06),
+        Workload("resnet18", "train", (1000,), "3x32x32", _SGD, RESNET_TRAINING, gigaflops=0.22, megabytes=0.8),
+        Workload("wgan", "train", (64,), None, _CRITIC, WGAN_TRAINING, gigaflops=0.064, megabytes=1),
     ),
-    (
-        Quotation(
-            "Driver and runtime update",
-            "to measure your own, bench before and after it, then run accelc compare",
-            "TensorFlow-DirectML 1.15.4 to 1.15.5, with Radeon driver 21.5.2 to 21.8.1, was up to 4.4 times faster "
-            "on an RX 6900 XT.",
-            _REPORTS,
-        ),
-    ),
-)  # fmt: skip
+    (DRIVER_UPDATE,),
+)
 
 SUITES = {"quick": QUICK, "classic": CLASSIC}
 
@@ -150,13 +115,8 @@ def suite_for(name: str | None, models: Sequence[str], matrix: Matrix) -> Suite:
             raise InputError("Give models or --suite, and not both.")
         return Suite(())
     options = matrix.options
-    if (
-        options.weights
-        or options.inputs
-        or matrix.calibration
-        or options.shapes
-        or matrix.training != TrainingOptions()
-    ):
+    own = options.weights or options.inputs or matrix.calibration or options.shapes
+    if own or matrix.training != TrainingOptions():
         raise InputError("A suite has its own weights, shapes, inputs and optimisers.", "Name a model to choose them.")
     matrix.check_precisions()
     if (suite := SUITES.get((name or "quick").lower())) is None:

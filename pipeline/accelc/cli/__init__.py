@@ -7,29 +7,28 @@ from typing import Annotated
 import typer
 
 from accelc import __version__
-from accelc.cli import fleet
-from accelc.cli.bench import bench
-from accelc.cli.compile import compile_model, tune
-from accelc.cli.doctor import doctor
-from accelc.cli.inspect import inspect, models
-from accelc.cli.pack import pack
-from accelc.cli.report import compare, report
-from accelc.cli.run import run
-from accelc.cli.setup import setup
-from accelc.cli.train import train
-from accelc.cli.verify import verify
+from accelc.cli import artifact, bench, compile, fleet, setup, train
+from accelc.cli.command import application
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+app = application(
+    """Find the fastest correct way to run a model on each device, prove it by measurement, and ship it.
+
+    Start with `accelc doctor`, then compile a model. `accelc COMMAND --help` has each command's options and examples.
+
+    Examples:
+        accelc doctor                   # see what works on this machine
+        accelc compile mlp              # compile a small built-in model
+        accelc compile net.py:Net --shape 1x3x224x224
+        accelc pack artifacts/mlp       # make a zip that runs without accelc
+    """,
+    {
+        "Compile a model": [compile.compile, compile.tune, compile.models],
+        "Use and ship an artifact": [artifact.run, train.train, artifact.inspect, artifact.verify, artifact.pack],
+        "Measure": [bench.bench, bench.report, bench.compare],
+        "Set up machines": [setup.doctor, setup.setup],
+    },
 )
-app.command("compile")(compile_model)
-for command in (tune, bench, report, compare, run, train, inspect, verify, pack, models, doctor, setup):
-    app.command()(command)
-app.add_typer(fleet.app, name="fleet")
+app.add_typer(fleet.app, name="fleet", rich_help_panel="Set up machines")
 
 
 def _print_version(asked: bool) -> None:
@@ -44,7 +43,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Find the fastest correct way to run a model on each device, prove it by measurement, and ship it."""
+    """Takes the options that come before a command."""
 
 
 def main() -> None:

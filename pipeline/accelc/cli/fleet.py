@@ -1,85 +1,108 @@
 """`accelc fleet`."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Typer
+from typer import Argument
 
-from accelc.cli import options
-from accelc.cli.output import console, print_json, reporting
+from accelc.cli.command import application
+from accelc.cli.options import CredentialsPath
+from accelc.cli.output import OutputFlags
 
-app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Tune and bench on other machines.")
+if TYPE_CHECKING:
+    from accelc.fleet.host import Advertisement
 
-Address = Annotated[str, Argument(help="The scheduler's HOST:PORT.")]
+Address = Annotated[str, Argument(metavar="HOST:PORT", help="The scheduler's address.")]
 
 
-@app.command()
-def init(
-    folder: Annotated[Path, Argument(metavar="DIR")], as_json: options.Json = False, verbose: options.Verbose = False
-) -> None:
-    """Write a certificate authority and the members' credentials."""
-    with reporting(verbose, as_json):
+def init(folder: Annotated[Path, Argument(metavar="DIR", help="A new folder for them.")], output: OutputFlags) -> None:
+    """Write a certificate authority and the members' credentials.
+
+    Examples:
+        accelc fleet init keys
+    """
+    with output.working():
         from accelc.fleet.credentials import write_credentials
 
         files = [str(path) for path in write_credentials(folder)]
     warning = "Keep them secret: a member can run code on every other."
-    _print({"files": files}, [f"Wrote {', '.join(files)}.", warning], as_json)
+    output.result({"files": files}, f"Wrote {', '.join(files)}.", warning)
 
 
-@app.command()
-def serve(
-    address: Address,
-    credentials: options.Credentials = None,
-    as_json: options.Json = False,
-    verbose: options.Verbose = False,
-) -> None:
-    """Run the scheduler, until interrupted."""
-    with reporting(verbose, as_json, resumable=False):
+def serve(address: Address, *, credentials: CredentialsPath = None, output: OutputFlags) -> None:
+    """Run the scheduler, until interrupted.
+
+    Examples:
+        accelc fleet serve lab-1:8786 --credentials keys
+    """
+    with output.working():
         from accelc.fleet import services
 
-        services.serve(address, credentials, lambda at: _print({"address": at}, [f"Serving at {at}"], as_json))
+        services.serve(address, credentials, lambda at: output.result({"address": at}, f"Serving at {at}"))
 
 
-@app.command()
-def join(
-    address: Address,
-    credentials: options.Credentials = None,
-    as_json: options.Json = False,
-    verbose: options.Verbose = False,
-) -> None:
-    """Offer this machine's devices to a fleet, until interrupted."""
-    with reporting(verbose, as_json, resumable=False):
-        from accelc.fleet import host, services
-        from accelc.reports.fleet import describe_member, member_lines
+def join(address: Address, *, credentials: CredentialsPath = None, output: OutputFlags) -> None:
+    """Offer this machine's devices to a fleet, until interrupted.
 
-        def announce(advertisement: host.Advertisement) -> None:
-            member = describe_member(advertisement)
-            _print(member, [f"Joined {address}.", *member_lines(member)], as_json)
+    Examples:
+        accelc fleet join lab-1:8786 --credentials keys
+    """
+
+    def announce(advertisement: "Advertisement") -> None:
+        member = _described(advertisement)
+        output.result(member, f"Joined {address}.", *_lines(member))
+
+    with output.working():
+        from accelc.fleet import services
 
         services.join(address, credentials, announce)
 
 
-@app.command()
-def status(
-    address: Address,
-    credentials: options.Credentials = None,
-    as_json: options.Json = False,
-    verbose: options.Verbose = False,
-) -> None:
-    """List a fleet's machines and their devices."""
-    with reporting(verbose, as_json, resumable=False):
+def status(address: Address, *, credentials: CredentialsPath = None, output: OutputFlags) -> None:
+    """List a fleet's machines and their devices.
+
+    Examples:
+        accelc fleet status lab-1:8786 --credentials keys
+    """
+    with output.working():
         from accelc.fleet.client import connect, find_members
-        from accelc.reports.fleet import describe_member, member_lines
 
         with connect(address, credentials) as client:
             members, refusals = find_members(client)
-    machines = [{"address": member.address, **describe_member(member.advertisement)} for member in members]
-    lines = [line for machine in machines for line in member_lines(machine)] + [f"Left out: {why}" for why in refusals]
-    _print({"machines": machines, "left_out": refusals}, lines or ["No machine has joined."], as_json)
+    machines = [{"address": member.address, **_described(member.advertisement)} for member in members]
+    lines = [line for machine in machines for line in _lines(machine)] + [f"Left out: {why}" for why in refusals]
+    output.result({"machines": machines, "left_out": refusals}, *lines or ["No machine has joined."])
 
 
-def _print(document: Any, lines: list[str], as_json: bool) -> None:
-    if as_json:
-        print_json(document)
-    else:
-        console().print("\n".join(lines))
+def _described(advertisement: "Advertisement") -> dict[str, Any]:
+    from accelc.runtime.records import to_json
+
+    targets = []
+    for name, offers in advertisement.targets.items():
+        if (device := offers[0].device) is None:
+            targets.append({"name": name, "available": False, "reason": offers[0].reason})
+        else:
+            engines = list(dict.fromkeys(offer.engine for offer in offers if offer.device))
+            targets.append({"name": name, "available": True, "device": device.label, "engines": engines})
+    return {"name": advertisement.name, **to_json(advertisement.machine), "targets": targets}
+
+
+def _lines(member: dict[str, Any]) -> Iterator[str]:
+    yield f"{member['name']} ({member['id'][:6]}): {member['cores']} cores, {member['system']}"
+    for target in member["targets"]:
+        if target["available"]:
+            yield f"  {target['name']}: {target['device']}, with {', '.join(target['engines'])}"
+
+
+app = application(
+    """Tune and bench on other machines.
+
+    Examples:
+        accelc fleet init keys  # then copy the folder to each machine
+        accelc fleet serve lab-1:8786 --credentials keys
+        accelc fleet join lab-1:8786 --credentials keys
+        accelc compile resnet --fleet lab-1:8786 --credentials keys
+    """,
+    {"Commands": [init, serve, join, status]},
+)

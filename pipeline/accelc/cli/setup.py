@@ -1,15 +1,14 @@
-"""`accelc setup`, and the offer of it that `compile` makes."""
+"""`accelc doctor`, `accelc setup`, and the offer to set up that `compile` makes."""
 
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Option
 
-from accelc.cli.doctor import checkup_json, print_checkup
-from accelc.cli.options import Json, Verbose, Yes
-from accelc.cli.output import console, hide_progress, print_json, reporting
+from accelc.cli.options import Yes
+from accelc.cli.output import OutputFlags, say
 from accelc.runtime.errors import AccelcWarning, InputError, UnavailableError
 from accelc.support import progress
 
@@ -19,22 +18,46 @@ if TYPE_CHECKING:
     from accelc.targets.wheels import Wheel
 
 
+def doctor(output: OutputFlags) -> None:
+    """Test each device, and say how to mend those that do not work.
+
+    Examples:
+        accelc doctor
+        accelc doctor --verbose  # also why each absent target cannot run
+    """
+    with output.working():
+        from accelc.reports.doctor import checkup_json, doctor_report
+        from accelc.targets.doctor import examine
+
+        progress.step("Computing on each device")
+        checkup = examine()
+    output.result(checkup_json(checkup), doctor_report(checkup, output.verbose))
+
+
 def setup(
-    name: Annotated[str, typer.Argument(metavar="TARGET", help="dml, rocm or cuda; or torch-rocm or torch-directml.")],
+    name: Annotated[str, Argument(metavar="TARGET", help="dml, rocm, cuda, torch-rocm or torch-directml.")],
+    *,
     python: Annotated[
-        str | None,
-        typer.Option(metavar="PATH", help="Use this Python, which has the vendor's build, and install nothing."),
+        str | None, Option(metavar="PATH", help="Use this Python, which has the vendor's build, and install nothing.")
     ] = None,
     index: Annotated[
-        str | None, typer.Option(metavar="URL", help="Take the build from this index or folder, such as the vendor's.")
+        str | None, Option(metavar="URL", help="Take the build from this index or folder, such as the vendor's.")
     ] = None,
-    tensorrt: Annotated[bool, typer.Option("--tensorrt", help="For cuda, add TensorRT, which is several GB.")] = False,
+    tensorrt: Annotated[bool, Option("--tensorrt", help="For cuda, add TensorRT, which is several GB.")] = False,
     yes: Yes = False,
-    as_json: Json = False,
-    verbose: Verbose = False,
+    output: OutputFlags,
 ) -> None:
-    """Give a vendor's build of ONNX Runtime, or of PyTorch, an environment of its own."""
-    with reporting(verbose, as_json):
+    """Install what a GPU target needs.
+
+    A vendor's build of ONNX Runtime, or of PyTorch, gets an environment of its own.
+
+    Examples:
+        accelc setup dml
+        accelc setup cuda --tensorrt
+        accelc setup rocm --python ~/rocm-env/bin/python
+    """
+    with output.working():
+        from accelc.reports.doctor import checkup_json, setup_report
         from accelc.targets.doctor import examine
         from accelc.targets.registry import parse_target
         from accelc.targets.setup import adopt
@@ -53,15 +76,9 @@ def setup(
             environments = [adopt(name, providers, python)]
         progress.step(f"Trying {name}")
         checkup = examine(targets)
-    if as_json:
-        made = [
-            {"python": str(item.python), "providers": item.providers, "builds": item.builds} for item in environments
-        ]
-        print_json({"environments": made, **checkup_json(checkup)})
-        return
-    for item in environments:
-        console().print(f"{' and '.join(item.providers)} will run in {item.python}", soft_wrap=True)
-    print_checkup(checkup)
+    made = [{"python": str(item.python), "providers": item.providers, "builds": item.builds} for item in environments]
+    lines = [f"{' and '.join(item.providers)} will run in {item.python}" for item in environments]
+    output.result({"environments": made, **checkup_json(checkup)}, *lines, setup_report(checkup))
 
 
 def offer_environments(names: Sequence[str] | None, yes: bool) -> None:
@@ -95,7 +112,7 @@ def _offer(target: "Target", yes: bool) -> None:
         if yes or _agrees(f"This machine has a GPU for {target.name}, but not the software. Install that now?"):
             _create(target.name, _providers(target), wheels)
         else:
-            console(stderr=True).print(f"To install that, add --yes or run: accelc setup {target.name}")
+            say(f"To install that, add --yes or run: accelc setup {target.name}", stderr=True)
     except UnavailableError as error:
         warnings.warn(f"{target.name} cannot be set up for you. {error}", AccelcWarning, stacklevel=2)
 
@@ -112,20 +129,19 @@ def _install(name: str, providers: list[str], wheels: list["Wheel"], yes: bool) 
 def _announce(name: str, wheels: list["Wheel"]) -> None:
     from accelc.targets.wheels import amd_index_hint, rocm_version
 
-    hide_progress()
     lines = [f"{name} needs {wheel.requirement}, from {wheel.publisher}." for wheel in wheels]
     if name == "rocm" and rocm_version() is None:
         lines.append("No ROCm was found in /opt/rocm or ROCM_PATH, so these are the builds for ROCm 7.0.")
     if not all(wheel.is_official for wheel in wheels):
         lines.append(amd_index_hint())
-    console(stderr=True).print("\n".join(lines), soft_wrap=True)
+    say(*lines, stderr=True)
 
 
 def _agrees(question: str) -> bool:
     """A script is never kept waiting."""
     if sys.stdin is None or not sys.stdin.isatty():
         return False
-    console(stderr=True).print(f"{question} [y/N] ", end="")
+    say(f"{question} [y/N] ", stderr=True, end="")
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 

@@ -5,39 +5,57 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 import accelc
-from accelc.cli import options
-from accelc.cli.output import console, hide_progress, print_json, reporting
+from accelc.cli.command import Flags
+from accelc.cli.options import ArtifactPath, OneTarget
+from accelc.cli.output import OutputFlags, say
 
 if TYPE_CHECKING:
     from accelc.training.epochs import Epoch
 
 
-def train(
-    folder: options.ArtifactFolder,
-    data: Annotated[Path, Option(help="An .npz file, a folder of .npy files, or a folder of images for each class.")],
-    out: Annotated[Path, Option("--out", "-o", help="The trained weights: .safetensors, .npz or .weights.h5.")],
-    validate: Annotated[Path | None, Option(help="Held-out data, to evaluate on after each epoch.")] = None,
-    epochs: Annotated[int, Option(min=1, help="How many in all, those before --resume included.")] = 1,
-    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint beside the weights.")] = False,
-    lr: Annotated[float | None, Option(help="In place of the learning rate that was compiled in.")] = None,
-    target: Annotated[str | None, Option("--target", "-t", help="Exactly this target.")] = None,
+@dataclass(frozen=True)
+class ScheduleFlags(Flags):
+    title = "Schedule"
+
+    epochs: Annotated[int, Option(metavar="N", min=1, help="How many in all, those before --resume included.")] = 1
+    lr: Annotated[float | None, Option(metavar="X", help="Learning rate.", show_default="as compiled")] = None
     batch: Annotated[
-        int | None, Option(help="Which of the artifact's batch sizes.", show_default="the largest")
-    ] = None,
-    shuffle: Annotated[bool, Option(help="Take the rows in a new order each epoch.")] = True,
-    seed: Annotated[int, Option(min=0, help="Settles that order.")] = 0,
-    checkpoint_every: Annotated[str, Option(help="Time between checkpoints within an epoch.")] = "60s",
-    as_json: options.Json = False,
-    verbose: options.Verbose = False,
+        int | None, Option(metavar="N", help="Which of the artifact's batch sizes.", show_default="the largest")
+    ] = None
+    shuffle: Annotated[bool, Option(help="Take the rows in a new order each epoch.")] = True
+    seed: Annotated[int, Option(metavar="N", min=0, help="Settles that order.")] = 0
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint beside the weights.")] = False
+    checkpoint_every: Annotated[str, Option(metavar="TIME", help="Time between checkpoints within an epoch.")] = "60s"
+
+
+def train(
+    folder: ArtifactPath,
+    *,
+    data: Annotated[
+        Path, Option(metavar="PATH", help="An .npz file, a folder of .npy files, or a folder of images for each class.")
+    ],
+    out: Annotated[
+        Path, Option("--out", "-o", metavar="FILE", help="The trained weights: .safetensors, .npz or .weights.h5.")
+    ],
+    validate: Annotated[Path | None, Option(metavar="PATH", help="Held-out data, evaluated after each epoch.")] = None,
+    target: OneTarget = None,
+    schedule: ScheduleFlags,
+    output: OutputFlags,
 ) -> None:
-    """Train an artifact that was compiled with --train, and write its weights."""
+    """Train an artifact that was compiled with --train.
+
+    Examples:
+        accelc train artifacts/mlp-train --data rows.npz -o weights.safetensors
+        accelc train artifacts/resnet-train --data photos/ -o weights.npz --epochs 5 --resume
+    """
     from accelc.artifact.archives import manifest_of
     from accelc.data.datasets import open_data
     from accelc.runtime.records import to_json
@@ -48,13 +66,13 @@ def train(
     from accelc.tuning.options import parse_duration
 
     checkpoint = out.parent / f"{out.name}.checkpoint"
-    with reporting(verbose, as_json, resumable=False), ExitStack() as stack:
-        every = parse_duration(checkpoint_every, "--checkpoint-every")
-        if lr is not None and not 0 <= lr < math.inf:
+    with output.working(), ExitStack() as stack:
+        every = parse_duration(schedule.checkpoint_every, "--checkpoint-every")
+        if (lr := schedule.lr) is not None and not 0 <= lr < math.inf:
             raise accelc.InputError(f"--lr cannot be {lr}.")
         if any(out.exists() and path.exists() and out.samefile(path) for path in filter(None, [data, validate])):
             raise accelc.InputError(f"The weights would overwrite the data in {out}.", "Choose another file with -o.")
-        trainer = stack.enter_context(accelc.load_trainer(folder, target, batch))
+        trainer = stack.enter_context(accelc.load_trainer(folder, target, schedule.batch))
         training, model = trainer.training, manifest_of(folder).model
         if not has_rows(trainer.inputs, training.batch):
             raise accelc.InputError(
@@ -69,35 +87,28 @@ def train(
             replace(training.recipe, lr=0.0),
             rows.fingerprint(),
             training.batch,
-            seed if shuffle else None,
+            schedule.seed if schedule.shuffle else None,
         )
         fit = Fit(trainer, rows, held_out, course, checkpoint, every)
-        (fit.resume if resume else fit.start)(lr)
-        screen = console(stderr=as_json)
+        (fit.resume if schedule.resume else fit.start)(lr)
+        tell = partial(say, stderr=output.as_json)
         where = f"{trainer.engine} on {trainer.target} ({trainer.device})"
-        screen.print(f"Training {model.name} with {where}: {rows.rows:,} rows, in batches of {training.batch}.")
-        if resume:
-            screen.print(f"Going on after step {trainer.steps:,}.")
+        tell(f"Training {model.name} with {where}: {rows.rows:,} rows, in batches of {training.batch}.")
+        if schedule.resume:
+            tell(f"Going on after step {trainer.steps:,}.")
         try:
             with _stopping_between_steps() as must_stop:
-                for epoch in fit.run(epochs, must_stop):
-                    hide_progress()
-                    screen.print(_describe(epoch, epochs))
+                for epoch in fit.run(schedule.epochs, must_stop):
+                    tell(_describe(epoch, schedule.epochs))
                 fit.finish(write)
         except (KeyboardInterrupt, OSError, accelc.AccelcError):
-            hide_progress()
-            console(stderr=True).print(f"The run is not finished. --resume goes on from {checkpoint}.")
+            say(f"The run is not finished. --resume goes on from {checkpoint}.", stderr=True)
             raise
-    if as_json:
-        facts = {"target": trainer.target, "engine": trainer.engine, "device": trainer.device, "steps": trainer.steps}
-        files = {"weights": str(out), "checkpoint": str(checkpoint)}
-        print_json(
-            {"format_version": 1, **facts, **files, "classes": rows.classes, "epochs": to_json(fit.record.epochs)}
-        )
-        return
-    if rows.classes:
-        screen.print(f"Classes, from 0: {', '.join(rows.classes)}")
-    screen.print(f"Weights: {out}")
+    facts = {"target": trainer.target, "engine": trainer.engine, "device": trainer.device, "steps": trainer.steps}
+    files = {"weights": str(out), "checkpoint": str(checkpoint)}
+    document = {"format_version": 1, **facts, **files, "classes": rows.classes, "epochs": to_json(fit.record.epochs)}
+    classes = [f"Classes, from 0: {', '.join(rows.classes)}"] if rows.classes else []
+    output.result(document, *classes, f"Weights: {out}")
 
 
 def _describe(epoch: "Epoch", epochs: int) -> str:

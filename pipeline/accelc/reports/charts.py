@@ -17,8 +17,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
 from accelc.reports import figures
-from accelc.reports.figures import one_line
-from accelc.reports.report import Entry, Report, Section
+from accelc.reports.report import Report, RunRow, Section
+from accelc.reports.text import number, one_line, times
 
 _WIDTH = 10.5
 _INK, _FAINT, _FRAMEWORK = "#1f2933", "#e4e7eb", "#9aa5b1"
@@ -47,25 +47,25 @@ class Chart:
 
 
 def speedup_bars(section: Section) -> Chart | None:
-    bars = [(entry, entry.row.over_framework) for entry in section.entries if entry.row.status == "ok"]
-    timed = [(entry, ratio) for entry, ratio in bars if ratio is not None]
+    bars = [(item, item.row.over_framework) for item in section.rows if item.row.status == "ok"]
+    timed = [(item, ratio) for item, ratio in bars if ratio is not None]
     if not timed:
         return None
     chart = Chart(f"Speed-ups for {section.title}")
     with _drawing(chart, 0.75 + 0.29 * len(timed)) as axes:
-        for position, (entry, ratio) in enumerate(timed):
-            row = entry.row
+        for position, (item, ratio) in enumerate(timed):
+            row = item.row
             is_baseline = (row.role, row.target) == ("framework", "cpu")
             colour = _FRAMEWORK if is_baseline else _TARGET_COLOURS.get(row.target, _INK)
             axes.barh(position, ratio.value, 0.68, color=colour, hatch="///" * row.software, edgecolor="white")
             if not is_baseline:
                 axes.plot([ratio.low, ratio.high], [position] * 2, "|-", color=_INK, linewidth=1.2, markersize=7)
-            text = f"{figures.times(ratio.value)}×"
+            text = f"{times(ratio.value)}×"
             axes.annotate(
                 text, (max(ratio.high, ratio.value), position), (6, 0), textcoords="offset points", va="center"
             )
         axes.axvline(1, color=_INK, linewidth=0.8, linestyle=":")
-        axes.set_yticks(range(len(timed)), [_label(entry.label) for entry, _ in timed])
+        axes.set_yticks(range(len(timed)), [_label(item.label) for item, _ in timed])
         axes.set(xlim=(0, 1.2 * max(1, *(ratio.high for _, ratio in timed))), ylim=(len(timed) - 0.4, -0.6))
         axes.set_xlabel("Times faster than the framework on the same machine's CPU, with 95% intervals")
         axes.tick_params(axis="y", length=0)
@@ -75,16 +75,16 @@ def speedup_bars(section: Section) -> Chart | None:
 
 def batch_curves(report: Report) -> Iterator[Chart]:
     """One for each model that was timed at several batch sizes."""
-    jobs: dict[object, list[Entry]] = defaultdict(list)
-    for entry in report.entries:
-        if entry.row.status == "ok" and entry.row.samples_per_second and entry.row.batch:
-            jobs[entry.row.job, entry.row.sample_shapes].append(entry)
-    for entries in jobs.values():
-        batches = sorted({entry.row.batch for entry in entries})
+    jobs: dict[object, list[RunRow]] = defaultdict(list)
+    for item in report.rows:
+        if item.row.status == "ok" and item.row.samples_per_second and item.row.batch:
+            jobs[item.row.job, item.row.sample_shapes].append(item)
+    for items in jobs.values():
+        batches = sorted({item.row.batch for item in items})
         if len(batches) < 2:
             continue
-        chart = Chart(one_line(figures.job(entries[0].row)))
-        curves = _curves(entries)
+        chart = Chart(one_line(figures.job(items[0].row)))
+        curves = _curves(items)
         with _drawing(chart, max(3.4, 0.6 + 0.24 * len(curves))) as axes:
             lines = []
             for points, colour, marker in zip(curves.values(), cycle(_PALETTE), cycle(_MARKERS)):
@@ -100,20 +100,20 @@ def batch_curves(report: Report) -> Iterator[Chart]:
 
 def rooflines(report: Report) -> Iterator[tuple[Chart, list[str]]]:
     """One for each device, with the fastest row of each model and batch size, and what holds each back."""
-    devices: dict[object, dict[str, Entry]] = defaultdict(dict)
-    for entry in report.entries:
-        row = entry.row
+    devices: dict[object, dict[str, RunRow]] = defaultdict(dict)
+    for item in report.rows:
+        row = item.row
         if row.status == "ok" and row.gflops and row.flops and row.bytes and row.peak_gflops:
-            best = devices[entry.run, row.target, row.device]
+            best = devices[item.run, row.target, row.device]
             name = figures.title(row) + f", {row.precision}" * (row.precision != "fp32")
-            best[name] = max(best.get(name, entry), entry, key=lambda item: item.row.gflops or 0)
+            best[name] = max(best.get(name, item), item, key=lambda item: item.row.gflops or 0)
     for best in devices.values():
-        yield _roofline(best), [one_line(f"{name}: {figures.limit(entry.row)}") for name, entry in best.items()]
+        yield _roofline(best), [one_line(f"{name}: {figures.limit(item.row)}") for name, item in best.items()]
 
 
-def _roofline(best: dict[str, Entry]) -> Chart:
+def _roofline(best: dict[str, RunRow]) -> Chart:
     first = next(iter(best.values()))
-    rows = [entry.row for entry in best.values()]
+    rows = [item.row for item in best.values()]
     peak = max(row.peak_gflops or 0 for row in rows)
     bandwidth = max(row.peak_gigabytes_per_second or 0 for row in rows)
     intensities = [(row.flops or 0) / (row.bytes or 1) for row in rows]
@@ -122,10 +122,10 @@ def _roofline(best: dict[str, Entry]) -> Chart:
     chart = Chart(one_line(" · ".join(filter(None, [first.run, f"{first.row.target}: {first.row.device}"]))))
     with _drawing(chart, max(3.6, 1 + 0.24 * len(best))) as axes:
         lines = axes.plot(span, np.minimum(peak, span * bandwidth if bandwidth else np.inf + span), color=_INK)
-        labels = [f"Measured: {figures.number(peak)} GFLOPS" + f", {figures.number(bandwidth)} GB/s" * bool(bandwidth)]
+        labels = [f"Measured: {number(peak)} GFLOPS" + f", {number(bandwidth)} GB/s" * bool(bandwidth)]
         if published := first.row.published_gflops:
             lines.append(axes.axhline(published, color=_FRAMEWORK, linestyle="--"))
-            labels.append(f"Published: {figures.number(published)} GFLOPS")
+            labels.append(f"Published: {number(published)} GFLOPS")
         for name, row, intensity, colour, marker in zip(best, rows, intensities, cycle(_PALETTE), cycle(_MARKERS)):
             lines += axes.plot([intensity], [row.gflops or 0], marker, color=colour, markersize=7)
             labels.append(f"{name}: {row.engine}")
@@ -135,13 +135,13 @@ def _roofline(best: dict[str, Entry]) -> Chart:
     return chart
 
 
-def _curves(entries: Sequence[Entry]) -> dict[str, dict[int, Entry]]:
+def _curves(items: Sequence[RunRow]) -> dict[str, dict[int, RunRow]]:
     """Each engine's best at each size, since its tuned settings differ from one size to the next."""
-    curves: dict[str, dict[int, Entry]] = defaultdict(dict)
-    for entry in sorted(entries, key=lambda entry: entry.row.samples_per_second or 0):
-        row = entry.row
+    curves: dict[str, dict[int, RunRow]] = defaultdict(dict)
+    for item in sorted(items, key=lambda item: item.row.samples_per_second or 0):
+        row = item.row
         engine = figures.engine(row) + f", {row.precision}" * (row.precision != "fp32")
-        curves[" · ".join(filter(None, [entry.run, f"{figures.place(row)}: {engine}"]))][row.batch] = entry
+        curves[" · ".join(filter(None, [item.run, f"{figures.place(row)}: {engine}"]))][row.batch] = item
     return dict(sorted(curves.items()))
 
 

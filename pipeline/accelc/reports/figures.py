@@ -1,47 +1,15 @@
 """The words and figures of a bench, which every format shows alike."""
 
 import math
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from accelc.bench.crossover import Crossover
-from accelc.bench.results import MODES, Row
-from accelc.runtime.manifest import Ratio
-from accelc.runtime.tensors import format_shape
+from accelc.bench.results import MODES, Crossover, Row
+from accelc.reports.text import candidate, counts, error, made_up, number, percent, ratio, shapes
 from accelc.tuning.lanes import engine_name
 
 _NEAR_THE_PEAK = 0.6
 _SHORT_CALL_MS = 1.0
-_UNPRINTABLE = ("Cc", "Cs", "Zl", "Zp")
-_REORDERING = frozenset(map(chr, (*range(0x202A, 0x202F), *range(0x2066, 0x206A))))
-
-
-def one_line(text: str) -> str:
-    """Without whatever would move a terminal's cursor, end a table's row or reverse the text that follows."""
-    printable = (" " if unicodedata.category(char) in _UNPRINTABLE or char in _REORDERING else char for char in text)
-    return " ".join("".join(printable).split())
-
-
-def number(value: float | None) -> str:
-    """Three significant digits, without an exponent."""
-    if value is None:
-        return ""
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 1e-4 else f"{value:.5f}"
-
-
-def times(factor: float) -> str:
-    return f"{factor:.{3 if factor < 0.1 else 2 if factor < 10 else 1}f}"
-
-
-def ratio(value: Ratio | None) -> str:
-    if value is None or value == Ratio(1, 1, 1):
-        return "" if value is None else "1"
-    return f"{times(value.value)} ({times(value.low)}-{times(value.high)})"
-
-
-def percent(share: float | None) -> str:
-    return "" if share is None else f"{share:.0%}" if share >= 0.01 else "<1%"
 
 
 def place(row: Row) -> str:
@@ -52,11 +20,8 @@ def engine(row: Row) -> str:
     return engine_name(row.engine, row.provider)
 
 
-def competitor(row: Row) -> str:
-    details = [row.label] if row.label and row.role != "framework" else []
-    if row.precision != "fp32" and row.precision not in row.label:
-        details.insert(0, row.precision)
-    return engine(row) + (f" ({', '.join(details)})" if details else "")
+def engine_and_settings(row: Row) -> str:
+    return candidate(row, row.precision)
 
 
 def job(row: Row) -> str:
@@ -67,16 +32,12 @@ def title(row: Row) -> str:
     return job(row) + f", batch {row.batch:,}" * bool(row.batch) + " (scaled)" * bool(row.scaled)
 
 
-def left_on_cpu(row: Row) -> str:
-    return ", ".join(f"{count} {name}" for name, count in row.cpu_nodes.items())
-
-
 def check(row: Row) -> str:
     if row.status != "ok":
         return row.status
     if row.error is None:
         return "source" if (row.role, row.target) == ("framework", "cpu") else "ok"
-    return f"ok, {row.error:.0e}" if row.error else "ok, exact"
+    return f"ok, {error(row.error)}" if row.error else "ok, exact"
 
 
 @dataclass(frozen=True)
@@ -90,7 +51,11 @@ def _figure(header: str, text: Callable[[Row], str]) -> Column:
     return Column(header, lambda row: text(row) if row.status == "ok" else "")
 
 
-WHO = (Column("Target", place, numeric=False), Column("Engine", competitor, numeric=False))
+WHO = (
+    Column("Target", place, numeric=False),
+    Column("Engine", engine_and_settings, numeric=False),
+    Column("Precision", lambda row: row.precision, numeric=False),
+)
 SPEED = (
     Column("Check", check, numeric=False),
     _figure("ms", lambda row: number(row.median_ms)),
@@ -106,16 +71,21 @@ COST = (
     _figure("Load ms", lambda row: number(row.load_ms)),
     _figure("First ms", lambda row: number(row.first_call_ms)),
     _figure("Peak MB", lambda row: number(row.peak_memory_mb)),
-    Column("On the CPU", left_on_cpu, numeric=False),
+    Column("On the CPU", lambda row: counts(row.cpu_nodes), numeric=False),
 )
 
 
-def filled(columns: Iterable[Column], rows: Sequence[Row]) -> list[Column]:
-    return [column for column in columns if any(map(column.text, rows))]
+def _conditions(row: Row) -> str:
+    return ", ".join(made_up(row.random_weights, row.generated_inputs) + ["a busy machine"] * row.busy)
 
 
-def made_up(row: Row) -> list[str]:
-    return ["random weights"] * row.random_weights + ["generated inputs"] * row.generated_inputs
+_IN_SUMMARY = ("ms", "Samples/s", "vs framework", "Of peak", "On the CPU")
+SUMMARY = (
+    Column("Workload", title, numeric=False),
+    *WHO,
+    *(column for column in (*SPEED, *COST) if column.header in _IN_SUMMARY),
+    Column("With", _conditions, numeric=False),
+)
 
 
 def limit(row: Row) -> str:
@@ -131,7 +101,7 @@ def limit(row: Row) -> str:
     elif share >= _NEAR_THE_PEAK:
         why = "Arithmetic is the limit."
     elif row.cpu_nodes:
-        why = f"Operators left on the CPU cost copies both ways: {left_on_cpu(row)}."
+        why = f"Operators left on the CPU cost copies both ways: {counts(row.cpu_nodes)}."
     elif row.median_ms < _SHORT_CALL_MS and share < allowed / 2:
         why = "The work is too small to hide the cost of a call; a larger batch helps."
     elif allowed < _NEAR_THE_PEAK:
@@ -147,10 +117,9 @@ def caveats(rows: Sequence[Row]) -> list[str]:
     """What must be read beside the figures of one model and batch size."""
 
     def each(row: Row) -> Iterator[str]:
-        labels = made_up(row)
-        inputs = ", ".join(f"{name} {format_shape(shape)}" for name, shape in row.shapes.items())
-        if inputs:
-            yield f"Inputs: {inputs}{'; ' * bool(labels)}{' and '.join(labels)}."
+        labels = made_up(row.random_weights, row.generated_inputs)
+        if row.shapes:
+            yield f"Inputs: {shapes(row.shapes)}{'; ' * bool(labels)}{' and '.join(labels)}."
         if row.workload:
             yield f"{row.workload}, " + (f"scaled: {row.scaled}." if row.scaled else "at full size.")
         if row.software and row.status == "ok":
@@ -171,10 +140,32 @@ def crossover_line(found: Crossover) -> str:
     return f"{who} overtakes the CPU at batch {found.batch:,}; at {behind:,} it is not yet ahead."
 
 
+# By a column's header. The first sentence is all that a forum post gets.
 LEGEND = {
-    "Check": "the largest error against the source framework, relative to its channel.",
-    "vs framework": "times faster than the source framework on that machine's CPU, with a 95% interval.",
-    "vs native": "the same, over the framework on the same GPU.",
-    "Of peak": "achieved FLOPS over those of a large fp32 matrix product on the same device.",
-    "Peak MB": "the most host memory that the process held.",
+    "Run": "The result file that the row comes from. Ratios are never taken across runs.",
+    "Workload": "The model, whether it runs inference or a training step, and the batch size.",
+    "Target": "The kind of device. A software adapter is a GPU interface that really computes on the CPU.",
+    "Engine": "What ran the model, with its settings in brackets. ort is ONNX Runtime, and tvm is accelc's own "
+    "kernels. The source framework's row is the baseline.",
+    "Precision": "The type that most of the model is computed in. The source framework runs in fp32.",
+    "Check": "Whether the outputs match the source framework's, and the largest error relative to its channel. "
+    "A row that is wrong or failed gets no time.",
+    "ms": "The median time of one call on a whole batch, in milliseconds. Lower is better.",
+    "p99 ms": "The time within which 99% of calls finished.",
+    "Samples/s": "The batch size over the median time. Higher is better.",
+    "vs framework": "Times faster than the source framework on that machine's CPU, with a 95% interval. "
+    "Where the interval holds 1, the difference may be noise.",
+    "vs native": "Times faster than the source framework on the same GPU, with a 95% interval.",
+    "GFLOPS": "Billions of operations a second, counted by the textbook.",
+    "Of peak": "GFLOPS as a share of the device's measured fp32 peak. A reduced precision can pass 100%.",
+    "Of published": "GFLOPS as a share of what the device's maker publishes for fp32.",
+    "Load ms": "The time to load the model.",
+    "First ms": "The time of the first call, which may include warming up.",
+    "Peak MB": "The most host memory that the process held.",
+    "On the CPU": "Operators that the GPU's engine left to the CPU. They cost copies both ways.",
+    "With": "Whatever weakens the figures: random weights, generated inputs, or other programs on the processor.",
+    "Status": "wrong (outputs beyond the tolerance), failed (an error or a crash) or unavailable (not installed here).",
+    "Peak GFLOPS": "The measured speed of a large fp32 matrix product on the device.",
+    "GB/s": "The measured bandwidth of the device's memory.",
+    "Published GFLOPS": "The fp32 speed that the device's maker publishes.",
 }

@@ -8,8 +8,7 @@ from rich.text import Text
 from accelc.artifact.pack import Pack
 from accelc.artifact.verify import Verification
 from accelc.artifact.write import requirements_of
-from accelc.reports.figures import one_line
-from accelc.reports.terminal import table
+from accelc.reports.text import Grid, command, error, lines, one_line
 from accelc.support.files import File
 from accelc.tuning.lanes import engine_name
 
@@ -25,33 +24,33 @@ def describe_pack(pack: Pack) -> dict[str, Any]:
     return described | ({"name": pack.wheel.name, "version": pack.wheel.version} if pack.wheel else {})
 
 
-def pack_report(pack: Pack) -> str:
+def pack_report(pack: Pack) -> RenderableType:
     manifest, wheel = pack.manifest, pack.wheel
     held = ", ".join(variant.name + " (prepared)" * (variant.status == "prepared") for variant in manifest.variants)
-    lines = [f"Wrote {pack.path}, {pack.path.stat().st_size / 1e6:.1f} MB, with {one_line(held)}."]
+    parts: list[RenderableType] = [lines(f"Wrote {pack.path}, {pack.path.stat().st_size / 1e6:.1f} MB, with {held}.")]
     if wheel:
+        if wheel.extras:
+            parts.append(lines("Its targets' engines cannot share an environment, so install one of them:"))
         extras = [f"[{extra}]" for extra in wheel.extras] or [""]
-        lines += ["Its targets' engines cannot share an environment, so install one of them:"] * bool(wheel.extras)
-        lines += [f'  pip install "{pack.path}{extra}"' for extra in extras]
-        lines.append(f"  import {wheel.name}; {wheel.name}.{'load_trainer' if manifest.trains else 'load'}()")
+        parts += [command("pip", "install", f"{pack.path}{extra}") for extra in extras]
+        parts.append(Text(f"  import {wheel.name}; {wheel.name}.{'load_trainer' if manifest.trains else 'load'}()"))
     elif not manifest.trains:
-        lines += ["Once it is unpacked:", f"  pip install -r {one_line(requirements_of(manifest.variants[-1]))}"]
-        lines.append("  python run.py --inputs IN.npz -o OUT.npz")
+        parts.append(lines("Once it is unpacked:"))
+        parts.append(command("pip", "install", "-r", one_line(requirements_of(manifest.variants[-1]))))
+        parts.append(command("python", "run.py", "--inputs", "IN.npz", "-o", "OUT.npz"))
     if not manifest.model.generated_inputs:
-        lines.append("It holds the samples that were given with --inputs.")
-    return "\n".join(lines)
+        parts.append(lines("It holds the samples that were given with --inputs."))
+    return Group(*parts)
 
 
 def verification_report(verification: Verification) -> RenderableType:
-    grid = table("Variant", "Engine", "Device", "Result", "Error", "Bound", numeric=("Error", "Bound"))
-    notes = []
+    rows, notes = [], []
     for replay in verification.variants:
+        names = [replay.name, engine_name(replay.engine, replay.provider), replay.device or ""]
         result = replay.status + ", untuned" * bool(replay.untuned_because)
-        error = "" if replay.error is None else f"{replay.error:.1e}"
-        cells = [replay.name, engine_name(replay.engine, replay.provider), replay.device or "", result, error]
-        grid.add_row(*(Text(one_line(cell)) for cell in (*cells, f"{replay.tolerance:g}")))
+        rows.append([*names, result, error(replay.error), f"{replay.tolerance:g}"])
         notes += [f"{replay.name}: {note}" for note in (replay.untuned_because, replay.reason) if note]
     if all(replay.status == "unavailable" for replay in verification.variants):
         notes.append("No variant runs here, so only the checksums were verified.")
-    heading = Text(f"All {verification.files} files have their checksums.")
-    return Group(heading, grid, *(Text(one_line(note)) for note in notes))
+    grid = Grid(["Variant", "Engine", "Device", "Result", "Error", "Bound"], rows, ("Error", "Bound"))
+    return Group(lines(f"All {verification.files} files have their checksums."), grid, lines(*notes))

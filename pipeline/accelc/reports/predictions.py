@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.session import Session
 from accelc.runtime.tensors import Array, Arrays, format_shape
 
@@ -14,14 +15,10 @@ _SAMPLES_SHOWN = 20
 
 
 def describe_outputs(
-    session: Session,
-    outputs: Arrays,
-    classes: Sequence[str],
-    images: Sequence[Path],
-    file: Path | None,
-    multi_label: bool = False,
+    session: Session, outputs: Arrays, model: ModelInfo, images: Sequence[Path], file: Path | None
 ) -> dict[str, Any]:
     """`images` are the files that the samples came from, if they did."""
+    classes = model.classes
     scores = next((array for array in outputs.values() if classes and array.shape[1:] == (len(classes),)), ())
     return {
         "target": session.target,
@@ -32,7 +29,7 @@ def describe_outputs(
         "file": file and str(file),
         "outputs": [{"name": name, "shape": array.shape, "dtype": array.dtype.name} for name, array in outputs.items()],
         "images": [str(image) for image in images],
-        "top_classes": [_top_classes(row, classes, multi_label) for row in scores],
+        "top_classes": [_top_classes(row, classes, model.multi_label) for row in scores],
     }
 
 

@@ -4,12 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
-from rich.text import Text
 
 from accelc.bench.layers import Layer
 from accelc.bench.profile import Profile
-from accelc.reports.figures import number, one_line, percent
-from accelc.reports.terminal import table
+from accelc.reports.text import Grid, lines, number, percent
 from accelc.tuning.lanes import engine_name
 
 _MOST_ROWS = 40
@@ -19,32 +17,32 @@ _RATES = ("GFLOPS", "Of peak", "GB/s")
 
 
 def profile_report(profile: Profile) -> RenderableType:
-    title = f"\n{profile.variant} on {profile.device}, {engine_name(profile.engine, profile.provider)}"
-    return Group(Text(title, "bold"), _layers(profile), *map(Text, _summary(profile)))
+    title = f"{profile.variant} on {profile.device}, {engine_name(profile.engine, profile.provider)}"
+    return Group(lines("", title, style="bold"), _layers(profile), lines(*_summary(profile)))
 
 
 def _layers(profile: Profile) -> RenderableType:
     """The slowest layers, in the order in which they run."""
     figures = _TIMES if profile.launches_only else _TIMES + _RATES
-    grid = table("Layer", "Operators", "Result", *figures, numeric=figures)
     ranked = sorted(range(len(profile.layers)), key=lambda position: -profile.layers[position].ms)
-    rows = [profile.layers[position] for position in sorted(ranked[:_MOST_ROWS])]
+    layers = [profile.layers[position] for position in sorted(ranked[:_MOST_ROWS])]
     if rest := ranked[_MOST_ROWS:]:
-        rows.append(Layer(f"{len(rest)} more", (), sum(profile.layers[position].ms for position in rest)))
-    for layer in rows:
+        layers.append(Layer(f"{len(rest)} more", (), sum(profile.layers[position].ms for position in rest)))
+    rows = []
+    for layer in layers:
         operators = " ".join(layer.operators[:_MOST_OPERATORS]) + " ..." * (len(layer.operators) > _MOST_OPERATORS)
         words = (layer.name, operators, "x".join(map(str, layer.shape or ())))
         gflops = _giga(layer.flops, layer.ms)
         rates = (number(gflops), _of_peak(profile, gflops), number(_giga(layer.bytes, layer.ms)))
         numbers = (number(layer.ms), _share(profile, layer.ms), *rates)
-        grid.add_row(*(Text(one_line(word)) for word in words), *numbers[: len(figures)])
-    return grid
+        rows.append([*words, *numbers[: len(figures)]])
+    return Grid(["Layer", "Operators", "Result", *figures], rows, figures)
 
 
 def _summary(profile: Profile) -> Iterator[str]:
     by_operator: dict[str, float] = defaultdict(float)
     for layer in profile.layers:
-        by_operator[one_line(layer.operators[0])] += layer.ms
+        by_operator[layer.operators[0]] += layer.ms
     slowest = sorted(by_operator.items(), key=lambda item: -item[1])[:6]
     yield f"By operator: {', '.join(f'{name} {_share(profile, ms)}' for name, ms in slowest)}."
     peak, gflops = profile.peak, _giga(profile.flops, profile.ms)

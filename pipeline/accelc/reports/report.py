@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from accelc.bench.crossover import crossovers
-from accelc.bench.results import Quotation, Results, Row
+from accelc.bench.results import Results, Row, crossovers
 from accelc.reports import figures
-from accelc.reports.figures import one_line
+from accelc.reports.text import Grid, number, one_line
+from accelc.support.machine import Machine
 
 
 @dataclass(frozen=True)
@@ -17,17 +17,19 @@ class Run:
 
     name: str
     results: Results
+    machine: Machine
     rows: Sequence[Row]
 
     @property
     def hardware(self) -> str:
-        machine = self.rows[0].machine if self.rows else self.results.machine
         devices = dict.fromkeys(row.device for row in self.rows if row.device and row.target != "cpu")
-        return one_line("; ".join([f"{machine.cpu}, {machine.cores} cores", *devices]))
+        return one_line("; ".join([f"{self.machine.cpu}, {self.machine.cores} cores", *devices]))
 
 
 @dataclass(frozen=True)
-class Entry:
+class RunRow:
+    """A row, and the name of its run."""
+
     run: str
     """Empty where the report has only one."""
     row: Row
@@ -35,69 +37,51 @@ class Entry:
     @property
     def label(self) -> str:
         placement = f", {sum(self.row.cpu_nodes.values())} ops on the CPU" if self.row.cpu_nodes else ""
-        who = f"{figures.place(self.row)}: {figures.competitor(self.row)}{placement}"
+        who = f"{figures.place(self.row)}: {figures.engine_and_settings(self.row)}{placement}"
         return f"{self.run} · {who}" if self.run else who
-
-
-@dataclass
-class Table:
-    headers: list[str]
-    rows: list[list[str]]
-    numeric: set[str] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        """Columns with nothing in them are left out."""
-        kept = [index for index in range(len(self.headers)) if any(row[index] for row in self.rows)]
-        self.headers = [self.headers[index] for index in kept]
-        self.rows = [[one_line(row[index]) for index in kept] for row in self.rows]
 
 
 @dataclass(frozen=True)
 class Section:
     """One model, mode and batch size."""
 
-    entries: list[Entry]
+    rows: list[RunRow]
 
     @property
     def title(self) -> str:
-        return one_line(figures.title(self.entries[0].row))
+        return one_line(figures.title(self.rows[0].row))
 
     @property
     def notes(self) -> list[str]:
-        notes = {run: figures.caveats([entry.row for entry in self.entries if entry.run == run]) for run in self._runs}
+        notes = {run: figures.caveats([item.row for item in self.rows if item.run == run]) for run in self._runs}
         lines = dict.fromkeys(line for own in notes.values() for line in own)
         runs = {line: [run for run, own in notes.items() if line in own] for line in lines}
         return [
             one_line(line if len(runs[line]) == len(notes) else f"{', '.join(runs[line])}: {line}") for line in lines
         ]
 
-    def table(self, columns: Sequence[figures.Column] = (*figures.SPEED, *figures.COST)) -> Table:
-        columns = [*figures.WHO, *columns]
-        return Table(
-            ["Run", *(column.header for column in columns)],
-            [[entry.run, *(column.text(entry.row) for column in columns)] for entry in self.entries],
-            {column.header for column in columns if column.numeric},
-        )
+    def table(self, columns: Sequence[figures.Column] = (*figures.SPEED, *figures.COST)) -> Grid:
+        return _grid(self.rows, (*figures.WHO, *columns))
 
     @property
     def _runs(self) -> list[str]:
-        return list(dict.fromkeys(entry.run for entry in self.entries))
+        return list(dict.fromkeys(item.run for item in self.rows))
 
 
 class Report:
-    """Nothing here is divided across runs: each ratio is one that its own race measured."""
+    """Nothing here is divided across runs: each ratio is one of rows that were timed together."""
 
     def __init__(self, files: Sequence[tuple[Path, Results]]) -> None:
         self.runs = list(_runs(files))
         several = len(self.runs) > 1
-        self.entries = [Entry(run.name if several else "", row) for run in self.runs for row in run.rows]
-        self.quotations: list[Quotation] = list(dict.fromkeys(item for _, found in files for item in found.quotations))
+        self.rows = [RunRow(run.name if several else "", row) for run in self.runs for row in run.rows]
+        self.quotations = list(dict.fromkeys(item for _, found in files for item in found.quotations))
 
     @property
     def sections(self) -> list[Section]:
-        jobs: dict[object, dict[int, list[Entry]]] = defaultdict(lambda: defaultdict(list))
-        for entry in self.entries:
-            jobs[entry.row.job, entry.row.sample_shapes][entry.row.batch].append(entry)
+        jobs: dict[object, dict[int, list[RunRow]]] = defaultdict(lambda: defaultdict(list))
+        for item in self.rows:
+            jobs[item.row.job, item.row.sample_shapes][item.row.batch].append(item)
         return [Section(batches[size]) for batches in jobs.values() for size in sorted(batches)]
 
     @property
@@ -113,77 +97,76 @@ class Report:
     def unfinished(self) -> list[str]:
         return [run.name for run in self.runs if not run.results.finished]
 
-    def fastest(self) -> Table:
+    def legend(self, *more: Grid) -> dict[str, str]:
+        """The meaning of each column of the tables that every format has, and of these."""
+        grids = [*more, self.failures(), self.devices(), *(section.table() for section in self.sections)]
+        headers = {header for grid in grids for header in grid.headers}
+        return {header: meaning for header, meaning in figures.LEGEND.items() if header in headers}
+
+    def fastest(self) -> Grid:
         """For each model, batch size and precision, the best of each run."""
         best = []
         for section in self.sections:
-            groups: dict[object, list[Entry]] = defaultdict(list)
-            for entry in section.entries:
-                if entry.row.status == "ok":
-                    groups[entry.run, entry.row.precision].append(entry)
-            best += [min(group, key=lambda entry: entry.row.median_ms or 0) for group in groups.values()]
-        columns = [*figures.WHO, *(c for c in (*figures.SPEED, *figures.COST) if c.header in _IN_SUMMARY)]
-        columns.append(figures.Column("With", _conditions, numeric=False))
-        return Table(
-            ["Workload", "Run", *(column.header for column in columns)],
-            [[figures.title(entry.row), entry.run, *(column.text(entry.row) for column in columns)] for entry in best],
-            {column.header for column in columns if column.numeric},
-        )
+            groups: dict[object, list[RunRow]] = defaultdict(list)
+            for item in section.rows:
+                if item.row.status == "ok":
+                    groups[item.run, item.row.precision].append(item)
+            best += [min(group, key=lambda item: item.row.median_ms or 0) for group in groups.values()]
+        return _grid(best, figures.SUMMARY)
 
-    def failures(self) -> Table:
-        """A cause that stopped several workloads stands once."""
+    def failures(self) -> Grid:
+        """A cause that stopped several workloads is listed once."""
         causes: dict[tuple[str, ...], list[str]] = defaultdict(list)
-        for entry in self.entries:
-            if (row := entry.row).status != "ok":
-                cause = (entry.run, figures.place(row), figures.competitor(row), row.status, row.reason or "")
+        for item in self.rows:
+            if (row := item.row).status != "ok":
+                cause = (item.run, figures.place(row), figures.engine_and_settings(row), row.status, row.reason or "")
                 causes[cause].append(figures.title(row))
         rows = [[*cause, "; ".join(titles)] for cause, titles in causes.items()]
-        return Table(["Run", "Target", "Engine", "Status", "Cause", "Workloads"], rows)
+        return Grid(["Run", "Target", "Engine", "Status", "Cause", "Workloads"], rows)
 
-    def machines(self) -> Table:
+    def machines(self) -> Grid:
         rows = []
         for run in self.runs:
-            machine = run.rows[0].machine if run.rows else run.results.machine
-            date = max((row.date[:10] for row in run.rows), default="")
+            machine, date = run.machine, max((row.date[:10] for row in run.rows), default="")
             facts = [machine.cpu, str(machine.cores), machine.system, machine.python, run.results.accelc_version, date]
             rows.append([run.name, *facts])
-        return Table(["Run", "CPU", "Cores", "System", "Python", "accelc", "Date"], rows, {"Cores"})
+        return Grid(["Run", "CPU", "Cores", "System", "Python", "accelc", "Date"], rows, {"Cores"})
 
-    def devices(self) -> Table:
+    def devices(self) -> Grid:
         devices: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
-        for entry in self.entries:
-            if entry.row.device:
-                devices[entry.run, entry.row.target, entry.row.device].append(entry.row)
+        for item in self.rows:
+            if item.row.device:
+                devices[item.run, item.row.target, item.row.device].append(item.row)
         rows = [
             [
                 *device,
                 ", ".join(dict.fromkeys(row.driver for row in found if row.driver)),
                 ", ".join(dict.fromkeys(" ".join(item) for row in found for item in row.versions.items())),
-                *(
-                    figures.number(max((getattr(row, name) or 0 for row in found), default=0) or None)
-                    for name in _PEAKS
-                ),
+                *(number(max((getattr(row, name) or 0 for row in found), default=0) or None) for name in _PEAKS),
             ]
             for device, found in devices.items()
         ]
-        return Table(["Run", "Target", "Device", "Driver", "Versions", *_PEAKS.values()], rows, {*_PEAKS.values()})
+        return Grid(["Run", "Target", "Device", "Driver", "Versions", *_PEAKS.values()], rows, {*_PEAKS.values()})
 
 
-_IN_SUMMARY = ("ms", "Samples/s", "vs framework", "Of peak", "On the CPU")
 _PEAKS = {"peak_gflops": "Peak GFLOPS", "peak_gigabytes_per_second": "GB/s", "published_gflops": "Published GFLOPS"}
 
 
-def _conditions(row: Row) -> str:
-    return ", ".join(figures.made_up(row) + ["a busy machine"] * row.busy)
+def _grid(items: Sequence[RunRow], columns: Sequence[figures.Column]) -> Grid:
+    if all(item.row.precision == "fp32" for item in items):
+        columns = [column for column in columns if column.header != "Precision"]
+    rows = [[item.run, *(column.text(item.row) for column in columns)] for item in items]
+    numeric = {column.header for column in columns if column.numeric}
+    return Grid(["Run", *(column.header for column in columns)], rows, numeric)
 
 
 def _runs(files: Sequence[tuple[Path, Results]]) -> Iterator[Run]:
     """Named after their files. The same results, given twice, count once."""
     distinct = [item for index, item in enumerate(files) if all(item[1] != other for _, other in files[:index])]
     stems = [path.stem for path, _ in distinct]
-    for number, (path, results) in enumerate(distinct, 1):
-        stem = path.stem if stems.count(path.stem) == 1 else f"{path.stem} {number}"
+    for place, (path, results) in enumerate(distinct, 1):
+        stem = path.stem if stems.count(path.stem) == 1 else f"{path.stem} {place}"
         machines = list(dict.fromkeys(row.machine for row in results.results)) or [results.machine]
         for machine in machines:
             name = " ".join(filter(None, [stem, machine.id[:6] if len(machines) > 1 else None]))
-            yield Run(one_line(name), results, [row for row in results.results if row.machine == machine])
+            yield Run(one_line(name), results, machine, [row for row in results.results if row.machine == machine])

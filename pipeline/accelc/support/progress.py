@@ -3,7 +3,12 @@
 import logging
 
 logger = logging.getLogger("accelc.progress")
+_last = ""
 
 
 def step(doing: str) -> None:
-    logger.info(doing)
+    """A step that is still under way is not told again, so a loop may call this as often as it likes."""
+    global _last
+    if doing != _last:
+        _last = doing
+        logger.info(doing)

@@ -35,13 +35,9 @@ class Move:
     def row(self) -> Row:
         return next(row for row in (self.new, self.old) if row is not None)
 
-    @property
-    def is_regression(self) -> bool:
-        return self.verdict in ("slower", "broken")
-
 
 @dataclass(frozen=True)
-class Comparison:
+class Differences:
     changes: list[Change]
     moves: list[Move]
     finished: bool
@@ -51,17 +47,21 @@ class Comparison:
     def pairs(self) -> list[Move]:
         return [move for move in self.moves if move.old and move.new]
 
+    @property
+    def regressions(self) -> int:
+        return sum(move.verdict in ("slower", "broken") for move in self.moves)
 
-def compare(old: Results, new: Results, threshold: float) -> Comparison:
+
+def differences_between(old: Results, new: Results, threshold: float) -> Differences:
     """A time has moved if it differs by more than `threshold`, a fraction, and by more than the noise of both runs."""
     pairs, removed, added = _paired(old.results, new.results)
-    drifts = {_race(after): drift for before, after in pairs if (drift := _drift(before, after))}
-    moves = [_move(before, after, threshold, drifts.get(_race(after), 1.0)) for before, after in pairs]
+    drifts = {_timed_together(after): drift for before, after in pairs if (drift := _drift(before, after))}
+    moves = [_move(before, after, threshold, drifts.get(_timed_together(after), 1.0)) for before, after in pairs]
     moves += [Move("added", None, row) for row in added] + [Move("removed", row, None) for row in removed]
     facts = [("accelc", old.accelc_version, new.accelc_version), *_machine_facts(old, new)]
     facts += [fact for before, after in pairs for fact in (*_machine_facts(before, after), *_facts(before, after))]
     facts += _device_facts(old.results, new.results)
-    return Comparison([Change(*fact) for fact in dict.fromkeys(facts) if fact[1] != fact[2]], moves, new.finished)
+    return Differences([Change(*fact) for fact in dict.fromkeys(facts) if fact[1] != fact[2]], moves, new.finished)
 
 
 def _paired(old: Sequence[Row], new: Sequence[Row]) -> tuple[list[tuple[Row, Row]], list[Row], list[Row]]:
@@ -78,13 +78,13 @@ def _paired(old: Sequence[Row], new: Sequence[Row]) -> tuple[list[tuple[Row, Row
                 partners[number] = found
                 waiting.remove(found)
     pairs = [(partners[number], row) for number, row in enumerate(new) if number in partners]
-    stand_ins = [(row, _stand_in(row, new)) for row in waiting]
-    pairs += [(row, found) for row, found in stand_ins if found]
-    removed = [row for row, found in stand_ins if not found]
+    successors = [(row, _successor(row, new)) for row in waiting]
+    pairs += [(row, found) for row, found in successors if found]
+    removed = [row for row, found in successors if not found]
     return pairs, removed, [row for row in new if all(row is not after for _, after in pairs)]
 
 
-def _stand_in(before: Row, new: Sequence[Row]) -> Row | None:
+def _successor(before: Row, new: Sequence[Row]) -> Row | None:
     """What answers for a row that is gone through no choice of the user's."""
     alike = [
         row for row in new if (row.model, row.mode) == (before.model, before.mode) and row.batch in (0, before.batch)
@@ -103,7 +103,7 @@ def _identity(row: Row) -> Hashable:
     return row.job, row.batch, row.sample_shapes, row.target, row.precision, row.engine, row.provider, row.role
 
 
-def _race(row: Row) -> Hashable:
+def _timed_together(row: Row) -> Hashable:
     return row.machine.id, row.job, row.batch, row.sample_shapes
 
 
@@ -154,7 +154,7 @@ def _facts(before: Row, after: Row) -> Iterator[Fact]:
         yield f"{after.model} with {engine_name(after.engine, after.provider)}", before.label, after.label
 
 
-def comparison_document(comparison: Comparison) -> dict[str, Any]:
+def differences_document(differences: Differences) -> dict[str, Any]:
     rows = [
         {
             **{name: getattr(move.row, name) for name in _NAMING},
@@ -166,8 +166,7 @@ def comparison_document(comparison: Comparison) -> dict[str, Any]:
                 for side, row in (("old", move.old), ("new", move.new))
             },
         }
-        for move in comparison.moves
+        for move in differences.moves
     ]
-    regressions = sum(move.is_regression for move in comparison.moves)
-    changes = [asdict(change) for change in comparison.changes]
-    return {"changes": changes, "rows": rows, "regressions": regressions, "finished": comparison.finished}
+    changes = [asdict(change) for change in differences.changes]
+    return {"changes": changes, "rows": rows, "regressions": differences.regressions, "finished": differences.finished}

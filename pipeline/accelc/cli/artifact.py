@@ -1,0 +1,137 @@
+"""`accelc run`, `accelc inspect`, `accelc verify` and `accelc pack`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+import accelc
+from accelc.cli.options import PRECISIONS, TARGETS, ArtifactPath, OneTarget
+from accelc.cli.output import OutputFlags
+from accelc.runtime.errors import CheckError, InputError, UnavailableError
+
+
+def run(
+    folder: ArtifactPath,
+    *,
+    inputs: Annotated[
+        Path, Option(metavar="PATH", help="Samples along the first axis: .npz, .npy, images or ONNX test data.")
+    ],
+    out: Annotated[Path | None, Option("--out", "-o", metavar="FILE", help="An .npz file for the outputs.")] = None,
+    target: OneTarget = None,
+    precision: Annotated[str | None, Option(metavar="NAME", help=f"Use this precision: {PRECISIONS}.")] = None,
+    output: OutputFlags,
+) -> None:
+    """Run an artifact on inputs from a file.
+
+    Examples:
+        accelc run artifacts/resnet --inputs photo.jpg
+        accelc run artifacts/mlp --inputs rows.npz -o outputs.npz -t cpu
+    """
+    from accelc.artifact.archives import manifest_of
+    from accelc.data.samples import image_files, read_inputs
+    from accelc.reports.predictions import describe_outputs, outputs_report
+    from accelc.runtime.files import atomic_write, write_arrays
+    from accelc.runtime.session import run_all
+
+    with output.working():
+        if out is not None and out.exists() and inputs.exists() and out.samefile(inputs):
+            raise InputError(f"The outputs would overwrite the inputs in {inputs}.", "Choose another file with -o.")
+        manifest = manifest_of(folder)
+        feeds = read_inputs(inputs, manifest.inputs, manifest.model.preprocessing)
+        for spec in manifest.inputs:
+            if not spec.shape and feeds[spec.name].size == 1:  # read as a list of one sample
+                feeds[spec.name] = feeds[spec.name].reshape(())
+        with accelc.load(folder, target, precision) as session:
+            outputs = run_all(session, feeds)
+        if out is not None:
+            with atomic_write(out) as partial:
+                write_arrays(partial, outputs)
+    description = describe_outputs(session, outputs, manifest.model, image_files(inputs), out)
+    output.result(description, outputs_report(description))
+
+
+def inspect(
+    folder: ArtifactPath,
+    *,
+    profile: Annotated[bool, Option("--profile", help="Time each layer here, against the device's peak.")] = False,
+    output: OutputFlags,
+) -> None:
+    """Show what an artifact holds, and how each variant did.
+
+    Examples:
+        accelc inspect artifacts/resnet
+        accelc inspect artifacts/resnet --profile
+    """
+    from accelc.artifact.archives import manifest_of
+    from accelc.reports.variants import artifact_report
+    from accelc.runtime.records import to_json
+
+    with output.working():
+        manifest = manifest_of(folder)
+        document, text = to_json(manifest), [artifact_report(folder, manifest)]
+        if profile:
+            from accelc.bench.profile import profile_artifact
+            from accelc.reports.profile import profile_report
+
+            profiles = profile_artifact(folder)
+            document["profiles"] = to_json(profiles)
+            text += map(profile_report, profiles)
+    output.result(document, *text)
+
+
+def verify(
+    folder: ArtifactPath,
+    *,
+    require_device: Annotated[bool, Option("--require-device", help="Fail unless each variant runs as tuned.")] = False,
+    output: OutputFlags,
+) -> None:
+    """Check that an artifact is whole, and computes correctly here.
+
+    It checks the files' checksums, then replays the artifact's samples on each variant that runs on this machine.
+
+    Examples:
+        accelc verify artifacts/resnet
+        accelc verify resnet.zip --require-device
+    """
+    from accelc.artifact.verify import verify
+    from accelc.reports.packs import verification_report
+
+    with output.working():
+        verification = verify(folder)
+    output.result(asdict(verification), verification_report(verification))
+    replays = verification.variants
+    if any(replay.status in ("wrong", "failed") for replay in replays):
+        raise Exit(CheckError.exit_status)
+    if require_device and any(replay.status == "unavailable" or replay.untuned_because for replay in replays):
+        raise Exit(UnavailableError.exit_status)
+
+
+def pack(
+    folder: ArtifactPath,
+    *,
+    out: Annotated[Path, Option("--out", "-o", metavar="PATH", help="A .zip file, or a folder.")] = Path("dist"),
+    kind: Annotated[str, Option("--format", metavar="zip|wheel", help="A wheel is for pip to install.")] = "zip",
+    targets: Annotated[
+        list[str] | None, Option("--target", "-t", metavar="NAME", help=f"Keep only this: {TARGETS}. Repeatable.")
+    ] = None,
+    name: Annotated[str | None, Option(metavar="TEXT", help="The wheel's package.", show_default="the model")] = None,
+    version: Annotated[
+        str | None, Option(metavar="TEXT", help="The wheel's version.", show_default="1.0, with a hash")
+    ] = None,
+    output: OutputFlags,
+) -> None:
+    """Make a zip or a wheel that runs without accelc.
+
+    Examples:
+        accelc pack artifacts/resnet
+        accelc pack artifacts/resnet --format wheel --name classifier -t cpu
+    """
+    from accelc.artifact.pack import pack
+    from accelc.reports.packs import describe_pack, pack_report
+
+    with output.working():
+        packed = pack(folder, out, kind.lower(), targets or (), name, version)
+    document = describe_pack(packed) if output.as_json else None  # it hashes the whole file
+    output.result(document, pack_report(packed))

@@ -1,0 +1,186 @@
+"""How an artifact's variants did, for `compile`, `tune` and `inspect`."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from accelc.precision.reduction import PRECISIONS
+from accelc.reports import text
+from accelc.reports.text import BASELINE, Grid, candidate, command, lines
+from accelc.runtime.loading import proven_gain
+from accelc.runtime.manifest import Manifest, Measurements, Narrowing, Outcome, Ratio, Variant
+from accelc.runtime.training.recipe import Training
+from accelc.tuning.lanes import engine_name
+
+_KEY = "ms is the median time of a call. A column 'vs' is how many times faster, with a 95% interval."
+
+
+def compile_report(folder: Path, manifest: Manifest, variants: Sequence[Variant]) -> RenderableType:
+    return Group(*_results(folder, manifest, variants), *_next_steps(folder, manifest, variants))
+
+
+def artifact_report(folder: Path, manifest: Manifest) -> RenderableType:
+    model, size = manifest.model, sum(file.size for file in manifest.files.values())
+    contents = [
+        f"{model.name}, from {model.framework} {model.framework_version}",
+        f"Format {manifest.format_version}, written by accelc {manifest.accelc_version}, {size / 1e6:.1f} MB",
+        *(f"Input   {spec}" for spec in manifest.inputs),
+        *(f"Output  {spec}" for spec in manifest.outputs),
+        *(f"Axis    {name}: {limits}" for name, limits in manifest.ranges.items()),
+        "",
+    ]
+    return Group(*map(Text, contents), compile_report(folder, manifest, manifest.variants))
+
+
+def _results(folder: Path, manifest: Manifest, variants: Sequence[Variant]) -> Iterator[RenderableType]:
+    for variant in variants:
+        yield from _section(manifest, variant)
+    if any(variant.measurements for variant in variants):
+        yield lines(_KEY, style="dim")
+    if made_up := text.made_up(manifest.model.random_weights, manifest.model.generated_inputs):
+        yield lines(f"Checked and timed with {' and '.join(made_up)}.")
+    yield Text(f"Artifact: {folder}\n")
+    for variant in variants:
+        if variant.measurements:
+            yield from _verdict(manifest, variant, variant.measurements, _distinction(variant, variants))
+
+
+def _section(manifest: Manifest, variant: Variant) -> Iterator[RenderableType]:
+    yield _heading(manifest, variant, variant.precision)
+    if step := manifest.export_of(variant).training:
+        yield lines(_recipe(step.training))
+    if variant.reduction:
+        yield lines(_narrowing(variant.precision, variant.reduction.narrowing))
+    error = f"error {text.error(variant.error)} (bound {variant.tolerance:g})."
+    if (measured := variant.measurements) is None:
+        yield lines(f"Prepared, and not yet run on {variant.target}. Checked on the CPU: largest {error}")
+        yield lines(f"Operators expected on the CPU: {text.counts(variant.cpu_node_counts) or 'none'}.", "")
+        return
+    yield from _comparison(manifest, measured, variant.precision)
+    placement = f" Operators on the CPU: {text.counts(measured.winner.cpu_nodes) or 'none'}."
+    yield lines(f"Largest {error}" + placement * (variant.target != "cpu"), "")
+    if variant.precision == "fp32":
+        kept = {other.precision for other in _on_same_device(manifest, variant) if other.shapes == variant.shapes}
+        for precision in sorted({*map(_precision, (*measured.finalists, *measured.eliminated))} - kept):
+            yield _heading(manifest, variant, f"{precision} (tried, and not kept)")
+            yield from (*_comparison(manifest, measured, precision), lines(""))
+
+
+def _heading(manifest: Manifest, variant: Variant, precision: str) -> RenderableType:
+    where = f"{variant.target} ({variant.device})" if variant.device else variant.target
+    return lines(f"{manifest.model.name} on {where}, {precision}, {text.shapes(variant.shapes)}", style="bold")
+
+
+def _comparison(manifest: Manifest, measured: Measurements, precision: str) -> Iterator[RenderableType]:
+    """The candidates of one precision. Beside those of a reduced one are the rows in fp32 that they are judged by."""
+    winners = [variant.measurements.winner for variant in manifest.variants if variant.measurements]
+    framework, default = measured.framework, _default(measured)
+    timed = sorted((measured.winner, *measured.finalists), key=lambda outcome: outcome.median_ms or 0)
+    everything = [*filter(None, [framework]), *timed, *measured.eliminated]
+    rows: list[list[str]] = []
+    best = None
+    for outcome in sorted(everything, key=lambda outcome: _precision(outcome) == precision):
+        roles = {"framework": outcome is framework, "default": outcome is default, "winner": outcome in winners}
+        role, own = ", ".join(name for name, has in roles.items() if has), _precision(outcome)
+        if outcome.median_ms and (own == precision or (own == "fp32" and role)):
+            best = len(rows) if own == precision and roles["winner"] else best
+            names = [candidate(outcome), role if own == precision else f"fp32 {role}"]
+            ratios = [text.ratio(outcome.over_framework), text.ratio(outcome.over_default)]
+            figures = [text.number(outcome.median_ms), *ratios, text.error(outcome.error)]
+            rows.append([*names, *figures, text.counts(outcome.cpu_nodes)])
+    numeric = ["ms", f"vs {manifest.model.framework}", "vs default", "Error"]
+    yield Grid(["Engine", "Role", *numeric, "On the CPU"], rows, numeric, best)
+    yield lines(*_untimed([item for item in everything if item.median_ms is None and _precision(item) == precision]))
+
+
+def _untimed(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    for status, heading in (("ok", "Dropped in the search"), ("skipped", "Skipped for time")):
+        if names := [candidate(outcome) for outcome in outcomes if outcome.status == status]:
+            yield f"{heading}: {'; '.join(names)}"
+    for outcome in outcomes:
+        if outcome.status not in ("ok", "skipped"):
+            yield f"{candidate(outcome)} {'is ' * (outcome.status != 'failed')}{outcome.status}: {outcome.reason}"
+
+
+def _verdict(manifest: Manifest, variant: Variant, measured: Measurements, which: str) -> Iterator[RenderableType]:
+    winner, default = measured.winner, _default(measured)
+    yield lines(f"Winner{which}: {candidate(winner)}, {text.number(winner.median_ms)} ms", style="bold green")
+    if default is None:
+        facts = ["The default engine gave no time to compare with."]
+    elif default is winner:
+        facts = [f"It is the default engine ({engine_name(winner.engine, winner.provider)}), which nothing beat."]
+    else:
+        facts = _gain(winner.over_default, f"the default engine ({engine_name(default.engine, default.provider)})")
+    facts += _gain(winner.over_framework, f"the source framework ({manifest.model.framework})")
+    if measured.over_fp32:
+        facts += [*_gain(measured.over_fp32, "the winner in fp32"), _choice(manifest, variant)]
+    yield from (Text(f"  {text.one_line(fact)}") for fact in facts)
+
+
+def _gain(ratio: Ratio | None, baseline: str) -> list[str]:
+    if ratio is None:
+        return []
+    return [f"{text.times(ratio.value)}x the speed of {baseline}{', within noise' * (ratio.low <= 1 <= ratio.high)}."]
+
+
+def _distinction(variant: Variant, variants: Sequence[Variant]) -> str:
+    """Whatever tells one of these variants from the others."""
+
+    def traits(item: Variant) -> tuple[str, ...]:
+        twins = {other.device for other in variants if other.target == item.target}
+        where = f" on {item.target}" + f" ({item.device})" * (len(twins) > 1)
+        return where, f" in {item.precision}", f" for {text.shapes(item.shapes)}"
+
+    columns = zip(traits(variant), *map(traits, variants), strict=True)
+    return "".join(own for own, *others in columns if {*others} != {own})
+
+
+def _next_steps(folder: Path, manifest: Manifest, variants: Sequence[Variant]) -> Iterator[RenderableType]:
+    if any(variant.measurements for variant in variants):
+        yield lines("", f"Next, {'train' if manifest.trains else 'run'} it on your own data:")
+        if manifest.trains:
+            yield command("accelc", "train", folder, "--data", "DATA.npz", "-o", "weights.safetensors")
+        else:
+            takes_images = "scale" in manifest.model.preprocessing
+            yield command("accelc", "run", folder, "--inputs", "PHOTO.jpg" if takes_images else "INPUTS.npz")
+    for target in dict.fromkeys(variant.target for variant in variants if not variant.measurements):
+        yield lines(f"Next, tune it on a machine that has a device for {target}:")
+        yield command("accelc", "tune", folder, "--target", target)
+
+
+def _default(measured: Measurements) -> Outcome | None:
+    return next((item for item in (measured.winner, *measured.finalists) if item.over_default == BASELINE), None)
+
+
+def _precision(outcome: Outcome) -> str:
+    """A manifest has it only in the label."""
+    return next((word for word in outcome.label.split(", ") if word in PRECISIONS), "fp32")
+
+
+def _on_same_device(manifest: Manifest, variant: Variant) -> list[Variant]:
+    return [other for other in manifest.variants if (other.target, other.device) == (variant.target, variant.device)]
+
+
+def _choice(manifest: Manifest, variant: Variant) -> str:
+    alike = _on_same_device(manifest, variant)
+    group, in_fp32 = ([other for other in alike if other.precision == name] for name in (variant.precision, "fp32"))
+    if proven_gain(group, in_fp32):
+        return "`load` takes it in place of fp32."
+    return f"It is not faster {'at every shape' if variant.beats_fp32 else 'beyond noise'}, so `load` takes fp32."
+
+
+def _narrowing(precision: str, narrowing: Narrowing) -> str:
+    line = f"Layers: {narrowing.narrow_layers} in {precision}, and {len(narrowing.float_layers)} left in fp32."
+    if found := narrowing.agreement:
+        line += f" On held-out samples, top-1 agrees with fp32 on {found.agreed} of {found.rows}"
+        line += f", and on {found.confident_agreed} of the {found.confident_rows} where fp32 is confident."
+    return line
+
+
+def _recipe(training: Training) -> str:
+    recipe = training.recipe
+    numbers = {"lr": recipe.lr, "momentum": recipe.momentum, "weight decay": recipe.weight_decay, "clip": recipe.clip}
+    parts = [f"loss {recipe.loss}", recipe.optimizer, *(f"{name} {x:g}" for name, x in numbers.items() if x)]
+    return f"A training step of {len(training.trained)} weights: {', '.join(parts)}."
