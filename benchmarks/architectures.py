@@ -18,8 +18,7 @@ from pathlib import Path
 
 import accelc
 from accelc.artifact.exports import read_export
-from accelc.measure.statistics import percentile_ms, speedup
-from accelc.measure.timing import Race
+from accelc.measure.rounds import Rounds, percentile_ms, speedup
 from accelc.runtime.manifest import read_manifest
 from accelc.support.timing import time_calls
 
@@ -133,14 +132,16 @@ def time_one(artifact: Path, file: str | None) -> dict:
         for name, folder in {"artifact": artifact, **({"twin": twin} if twin != artifact else {})}.items():
             if folder.exists():
                 calls[name] = partial(stack.enter_context(accelc.load(folder)).run, first_sample(folder))
-        race = Race({name: partial(time_calls, call) for name, call in calls.items()})
+        timing = Rounds({name: partial(time_calls, call) for name, call in calls.items()})
         for _ in range(3):  # longer where the result is noisy, whichever way it points
-            race.run(ROUNDS)
-            ratio = speedup(race.rounds["artifact"], race.rounds["ratio"])
+            timing.run(ROUNDS)
+            ratio = speedup(timing.times["artifact"], timing.times["ratio"])
             if ratio.high / ratio.low < 1.1:
                 break
-    ours = race.rounds.pop("artifact")
-    return {"ms": percentile_ms(ours, 50)} | {name: asdict(speedup(ours, rival)) for name, rival in race.rounds.items()}
+    ours = timing.times.pop("artifact")
+    return {"ms": percentile_ms(ours, 50)} | {
+        name: asdict(speedup(ours, rival)) for name, rival in timing.times.items()
+    }
 
 
 def tables(results: dict[Architecture, dict], folder: Path) -> str:

@@ -19,16 +19,16 @@ import psutil
 from accelc.engines.base import Tweak
 from accelc.fleet.credentials import write_credentials
 from accelc.fleet.member import Member
+from accelc.fleet.search import SharedSearch
 from accelc.fleet.site import Fleet, open_fleet
 from accelc.sources.export import Export
 from accelc.sources.options import SourceOptions
 from accelc.sources.source import open_source
 from accelc.support.files import File
 from accelc.support.machine import usable_processors
-from accelc.targets.cpu import CPU
+from accelc.targets.registry import CPU
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import TuningOptions
-from accelc.tuning.shared_search import SharedSearch
 from accelc.tuning.tuner import Tuner
 
 ROUNDS = 3
@@ -89,7 +89,7 @@ def overheads(fleet: Fleet, scheduler: psutil.Process, folder: Path) -> None:
     member, calls, megabytes = fleet.members[0], 300, 128
     (folder / "noise").write_bytes(os.urandom(megabytes << 20))
     noise = {"noise": File.at(folder / "noise")}
-    with fleet.claimed([member]), member.survey(CPU, None).backends[0].interpreter.start(60) as worker:
+    with fleet.claimed([member]), member.survey(CPU, None).working[0].interpreter.start(60) as worker:
         worker.call(os.getpid)
         for what, count, work in (
             ("call", calls, lambda: [worker.call(os.getpid) for _ in range(calls)]),

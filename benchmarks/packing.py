@@ -20,8 +20,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from accelc.measure.statistics import percentile_ms, speedup
-from accelc.measure.timing import Race
+from accelc.measure.rounds import Rounds, percentile_ms, speedup
 from accelc.runtime.compare import DEFAULT_TOLERANCE, compare
 from accelc.support.timing import Timer
 from accelc_models.resnet import resnet50
@@ -115,14 +114,14 @@ def main() -> None:
                 with ExitStack() as brief:
                     starts.append(serve(name, *way, folder, brief)[1])
             timers[name], loads[name] = serve(name, *way, folder, stack)[0], statistics.median(starts)
-        race = Race(timers)
-        race.run(asked.rounds)
+        timing = Rounds(timers)
+        timing.run(asked.rounds)
         missed = error_of(folder / "run.npz", expected) > DEFAULT_TOLERANCE
         print(
             f"The zip has {archive['size'] / 1e6:.0f} MB. run.py's error: {error_of(folder / 'run.npz', expected):.1e}"
         )
-        for name, rounds in race.rounds.items():
-            error, ratio = error_of(folder / f"{name}.npz", expected), speedup(race.rounds["accelc"], rounds)
+        for name, rounds in timing.times.items():
+            error, ratio = error_of(folder / f"{name}.npz", expected), speedup(timing.times["accelc"], rounds)
             print(
                 f"{name:7} loads in {loads[name]:.2f} s, error {error:.1e}, {percentile_ms(rounds, 50):.1f} ms: "
                 f"{ratio.value:.3f} ({ratio.low:.3f}-{ratio.high:.3f}) of accelc.load's time"

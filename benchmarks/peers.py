@@ -15,8 +15,7 @@ import numpy as np
 import accelc
 import contenders
 import real_data
-from accelc.measure.statistics import percentile_ms, speedup
-from accelc.measure.timing import Race
+from accelc.measure.rounds import Rounds, percentile_ms, speedup
 from accelc.precision.accuracy import agreement
 from accelc.runtime.files import read_samples
 from accelc.runtime.session import run_all
@@ -45,13 +44,13 @@ def race(model: str, artifact: accelc.Artifact, precision: str, rounds: int) -> 
                 for given, expected in zip(outputs, sample.outputs.values(), strict=True):
                     np.testing.assert_allclose(given, expected, atol=1e-3 * np.abs(expected).max(), err_msg=name)
             timers[name] = partial(contender.call, Contender.time)
-        timing = Race(timers)
+        timing = Rounds(timers)
         timing.run(rounds)
     if timing.failures:
         raise SystemExit(f"{model}: {timing.failures}")
-    ratios = {name: speedup(timing.rounds["accelc"], timing.rounds[name]) for name in field if name != "accelc"}
+    ratios = {name: speedup(timing.times["accelc"], timing.times[name]) for name in field if name != "accelc"}
     fastest = min(ratios, key=lambda name: ratios[name].value)
-    ratio, times = ratios[fastest], " | ".join(f"{percentile_ms(timing.rounds[name], 50):.3g}" for name in field)
+    ratio, times = ratios[fastest], " | ".join(f"{percentile_ms(timing.times[name], 50):.3g}" for name in field)
     return f"{times} | {ratio.value:.2f} ({ratio.low:.2f}-{ratio.high:.2f}) over {fastest}"
 
 

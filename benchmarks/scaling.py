@@ -8,8 +8,7 @@ from pathlib import Path
 
 import accelc
 import contenders
-from accelc.measure.statistics import percentile_ms, speedup
-from accelc.measure.timing import Race
+from accelc.measure.rounds import Rounds, percentile_ms, speedup
 from accelc.runtime.files import read_samples
 from accelc.workers.worker import Worker
 from contenders import Contender
@@ -26,12 +25,12 @@ def compare(artifacts: list[accelc.Artifact]) -> str:
             feeds = read_samples(artifact.path / artifact.manifest.exports[0].samples)[0].inputs
             contender = worker.keep(Contender, contenders.artifact, (artifact.path, "fp32"), feeds)
             timers[number] = partial(contender.call, Contender.time)
-        race = Race(timers)
-        race.run(_ROUNDS)
+        timing = Rounds(timers)
+        timing.run(_ROUNDS)
         held = [worker.call(contenders.resident_bytes) - start for worker, start in zip(workers, before, strict=True)]
-    if race.failures:
-        raise SystemExit(str(race.failures))
-    small, large = race.rounds.values()
+    if timing.failures:
+        raise SystemExit(str(timing.failures))
+    small, large = timing.times.values()
     growth = speedup(small, large)
     times = f"{percentile_ms(small, 50):.3g} | {percentile_ms(large, 50):.3g}"
     memory = f"{held[0] / 1e6:.0f} | {held[1] / 1e6:.0f} | {held[1] / held[0]:.1f}"

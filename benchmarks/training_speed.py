@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import training_contenders as contenders
-from accelc.measure.statistics import percentile_ms, speedup
-from accelc.measure.timing import Race
+from accelc.measure.rounds import Rounds, percentile_ms, speedup
 from accelc.runtime.manifest import MANIFEST, read_manifest
 from accelc.workers.worker import Worker
 from training_contenders import Loop, Workload
@@ -30,12 +29,12 @@ def compare(workload: Workload, folder: Path, long_run: int) -> None:
         ours = one.keep(Loop, contenders.artifact, (folder, "cpu"), batches)
         theirs = other.keep(Loop, contenders.framework, (workload,), batches)
         np.testing.assert_allclose(ours.call(Loop.losses, 3), theirs.call(Loop.losses, 3), rtol=0.01)
-        race = Race({loop: partial(loop.call, Loop.time) for loop in (ours, theirs)})
-        race.run(ROUNDS)
-        for error in race.failures.values():
+        timing = Rounds({loop: partial(loop.call, Loop.time) for loop in (ours, theirs)})
+        timing.run(ROUNDS)
+        for error in timing.failures.values():
             raise error
-        ratio = speedup(race.rounds[ours], race.rounds[theirs])
-        our_ms, their_ms = (percentile_ms(race.rounds[loop], 50) for loop in (ours, theirs))
+        ratio = speedup(timing.times[ours], timing.times[theirs])
+        our_ms, their_ms = (percentile_ms(timing.times[loop], 50) for loop in (ours, theirs))
         (before, our_peak), (_, their_peak) = (loop.call(Loop.memory) for loop in (ours, theirs))
         print(
             f"{workload.model} with {manifest.variants[0].engine}: {our_ms:.0f} ms, against {their_ms:.0f} ms: "

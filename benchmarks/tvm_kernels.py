@@ -6,6 +6,7 @@ Each layer reads and writes ONNX's layout, which in a network only the first and
 import argparse
 import tempfile
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,9 +14,8 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from accelc.engines.tvm.engine import cpu_space
-from accelc.measure.statistics import percentile_ms, speedup
-from accelc.measure.timing import Race
+from accelc.engines.tvm.engine import TvmEngine
+from accelc.measure.rounds import Rounds, percentile_ms, speedup
 from accelc.runtime.compare import DEFAULT_TOLERANCE, compare
 from accelc.runtime.devices import cpu_device
 from accelc.runtime.runner import Plan, runner_class
@@ -43,7 +43,7 @@ def save_layer(path, operator, x, weights):
 
 
 def compile_layer(path, seconds):
-    space = cpu_space(cpu_device())
+    space = TvmEngine().space(replace(TvmEngine.routes[0], device=cpu_device()), {})
     records = list(space.compiler.search(path, space.default, [], seconds))
     files = space.compiler.build(path, space.default, records, path.parent).files
     names = {role: file.name for role, file in files.items()}
@@ -61,10 +61,10 @@ def time_layer(name, seconds, rounds):
         calls = {engine: partial(runner.run, {"x": x}) for engine, runner in runners.items()}
         if problem := compare([calls["tvm"]()], [calls["ort"]()], DEFAULT_TOLERANCE).problem:
             raise SystemExit(f"{name}: {problem}")
-        race = Race({engine: partial(time_calls, call) for engine, call in calls.items()})
-        race.run(rounds)
-    times = {engine: percentile_ms(race.rounds[engine], 50) for engine in calls}
-    gain = speedup(race.rounds["tvm"], race.rounds[min(PEERS, key=times.get)])
+        timing = Rounds({engine: partial(time_calls, call) for engine, call in calls.items()})
+        timing.run(rounds)
+    times = {engine: percentile_ms(timing.times[engine], 50) for engine in calls}
+    gain = speedup(timing.times["tvm"], timing.times[min(PEERS, key=times.get)])
     cells = [name, *(f"{ms:.2f}" for ms in times.values()), f"{gain.value:.2f} ({gain.low:.2f}-{gain.high:.2f})"]
     print(f"| {' | '.join(cells)} |", flush=True)
 

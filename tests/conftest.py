@@ -1,11 +1,13 @@
 import os
 import shutil
+import time
 
 import pytest
 from hypothesis import settings
 
 import accelc
-from accelc.measure import timing
+from accelc.measure import rounds
+from accelc.support import timing
 from toolkit import save_dense
 
 pytest_plugins = ["target_options"]
@@ -24,12 +26,32 @@ def _own_home(tmp_path_factory, request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _short_races():
-    """No test judges a time, so none needs the long turns that steady one."""
+def _short_rounds():
+    """No test judges a time, so none needs the long turns that steady one, or minds the tests that run beside it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(timing, "_PAUSE_SECONDS", 0.0)
-        patch.setattr(timing, "_TURN_SECONDS", 0.005)
+        patch.setattr(rounds, "_PAUSE_SECONDS", 0.0)
+        patch.setattr(rounds, "_TURN_SECONDS", 0.005)
+        patch.setattr(timing, "_SHORTEST_WATCH_SECONDS", 0.0001)
+        patch.setattr(timing, "_seconds_of_others", lambda: 0.0)
         yield
+
+
+@pytest.fixture
+def neighbour(monkeypatch):
+    """Stands in for other programs. It takes a function that says how many processors they are using."""
+
+    def start(processors):
+        used, last = 0.0, time.monotonic()
+
+        def seconds_of_others():
+            nonlocal used, last
+            now = time.monotonic()
+            used, last = used + processors() * (now - last), now
+            return used
+
+        monkeypatch.setattr(timing, "_seconds_of_others", seconds_of_others)
+
+    return start
 
 
 @pytest.fixture(autouse=True)

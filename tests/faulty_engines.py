@@ -8,6 +8,7 @@ import os
 import sys
 import time
 
+from accelc.engines.base import Compiled
 from accelc.runtime.errors import EngineError
 from accelc.runtime.runner import RUNNERS
 from accelc.runtime.runners.ort import OrtRunner
@@ -45,6 +46,20 @@ class FaultyRunner(OrtRunner):
             return {}
         (folder / "kernels.bin").write_bytes(b"tuned")
         return {"kernels": folder / "kernels.bin"}
+
+
+class Compiler:
+    """Says which records it was given by the notice that it leaves."""
+
+    def kind_of(self, device):
+        return "kind"
+
+    def search(self, *_):
+        yield from ()
+
+    def build(self, graph, candidate, known, folder):
+        (folder / "code").write_text(repr(known))
+        return Compiled({"code": folder / "code"}, ("own",), (f"Built with {len(known)} records.",))
 
 
 if __name__ == "__main__":

@@ -8,29 +8,26 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from typer.testing import CliRunner
 
 from accelc import AccelcWarning
-from accelc.bench import bench as running
-from accelc.bench import machines as stands
-from accelc.bench import rows as racing
-from accelc.bench import suites
+from accelc.bench import bench, machines, suites
+from accelc.bench import rows as bench_rows
 from accelc.bench import torch_on_gpu as on_gpu
-from accelc.bench.cases import Matrix
+from accelc.bench.cases import Matrix, batch_size
 from accelc.bench.published import published_gflops
 from accelc.bench.result_file import ResultFile
 from accelc.bench.results import Row, read_results
 from accelc.cli import app
 from accelc.measure import peak
 from accelc.runtime.devices import cpu_device
+from accelc.runtime.tensors import Signature, TensorSpec
 from accelc.sources.builtins import find_builtin
 from accelc.sources.options import SourceOptions
-from accelc.support import timing
 from accelc.support.machine import this_machine
-from accelc.targets.base import Backend, Survey
-from accelc.targets.cpu import CPU
+from accelc.targets.registry import CPU
+from accelc.targets.survey import Survey
 from accelc.training.options import TrainingOptions
 from accelc.tuning.sites import Site
 from accelc.workers.interpreter import Interpreter
@@ -40,14 +37,13 @@ from toolkit import ROOT, edit_manifest, rows, save_dense
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr(stands, "measure_peak", lambda *_: peak.Peak(100, 10))
-    monkeypatch.setattr(racing, "is_busy", lambda: 0)
+    monkeypatch.setattr(peak, "measure_peak", lambda *_: peak.Peak(100, 10))
 
 
 @pytest.fixture
 def only_ort(monkeypatch):
     """Saves looking for the engines that a test does not use."""
-    monkeypatch.setattr(Site, "survey", lambda *_: stands.own_cpu())
+    monkeypatch.setattr(Site, "survey", lambda *_: machines.own_cpu())
 
 
 def invoke(*arguments):
@@ -108,7 +104,7 @@ def test_a_precision_that_an_artifact_lacks_is_a_row(dense_artifact):
 
 def test_pytorch_s_own_way_to_a_gpu_joins_the_race(monkeypatch):
     """The CPU plays the GPU's part, for both PyTorch and ONNX Runtime."""
-    monkeypatch.setattr(Site, "survey", lambda *_: replace(stands.own_cpu(), target=replace(CPU, name="cuda")))
+    monkeypatch.setattr(Site, "survey", lambda *_: replace(machines.own_cpu(), target=replace(CPU, name="cuda")))
     monkeypatch.setitem(on_gpu.PROVIDERS, "cuda", "cpu")
     Path("net.py").write_text(
         "import torch\ndef net():\n    torch.manual_seed(0)\n    return torch.nn.Linear(4, 3), (torch.randn(2, 4),)"
@@ -129,10 +125,10 @@ def test_a_batch_that_cannot_fit_is_a_row_and_the_rest_go_on():
 @pytest.mark.parametrize(
     ("fault", "status", "words", "exit_status"), [("segfault", "failed", "died", 0), ("wrong", "wrong", "should be", 1)]
 )
-def test_a_fault_in_the_middle_of_a_race_is_a_row(dense_artifact, monkeypatch, fault, status, words, exit_status):
+def test_a_fault_in_the_middle_of_the_rounds_is_a_row(dense_artifact, monkeypatch, fault, status, words, exit_status):
     faulty = Interpreter("faulty", (sys.executable, str(ROOT / "tests" / "faulty_engines.py")))
-    backend = Backend(CPU.routes[0], cpu_device("onnxruntime"), faulty)
-    monkeypatch.setattr(Site, "survey", lambda *_: Survey(CPU, (backend,), ()))
+    route = replace(CPU.routes[0], device=cpu_device("onnxruntime"), interpreter=faulty)
+    monkeypatch.setattr(Site, "survey", lambda *_: Survey(CPU, (route,)))
     edit_manifest(dense_artifact, lambda found: found["variants"][0].update(settings={"fault": fault, "after": 12}))
     done = invoke(shutil.make_archive("net", "zip", dense_artifact), "--json")
     _, default, artifact = json.loads(done.stdout)["results"]
@@ -144,13 +140,13 @@ def test_a_fault_in_the_middle_of_a_race_is_a_row(dense_artifact, monkeypatch, f
 def test_an_interrupted_run_resumes_and_a_changed_model_is_measured_anew(monkeypatch):
     arguments, opened = [save_dense("dense.onnx", batch="N"), "-t", "cpu", "--batch", "1,2"], []
 
-    def open_subject(case, stack, real=running.open_subject):
+    def open_subject(case, stack, real=bench.open_subject):
         opened.append(case.batch)
         if opened == [1, 2]:
             raise KeyboardInterrupt
         return real(case, stack)
 
-    monkeypatch.setattr(running, "open_subject", open_subject)
+    monkeypatch.setattr(bench, "open_subject", open_subject)
     assert invoke(*arguments).exit_code == 130
     (path,) = Path("bench_results").iterdir()
     interrupted = json.loads(path.read_text())
@@ -168,10 +164,10 @@ def test_an_interrupted_run_resumes_and_a_changed_model_is_measured_anew(monkeyp
 
 
 @pytest.mark.usefixtures("only_ort")
-def test_a_busy_machine_earns_a_warning(dense_artifact, monkeypatch):
-    monkeypatch.setattr(racing, "is_busy", timing.is_busy)
-    for percent, busy in ((2, False), (70, True)):
-        monkeypatch.setattr(psutil, "cpu_percent", lambda *_, load=percent, **__: [load] * os.cpu_count())
+def test_a_busy_machine_earns_a_warning(dense_artifact, monkeypatch, neighbour):
+    monkeypatch.setattr(bench_rows, "_PATIENCE_SECONDS", 0)
+    for percent, busy in ((2, False), (170, True)):
+        neighbour(lambda load=percent: load / 100 * os.cpu_count())
         done = invoke(dense_artifact, "--json", "-o", f"{percent}.json")
         assert ("This machine is busy" in done.stderr, json.loads(done.stdout)["results"][1]["busy"]) == (busy, busy)
 
@@ -246,3 +242,12 @@ def test_the_classic_suite_keeps_its_published_sizes_where_they_fit_and_says_whe
 )
 def test_a_published_peak_belongs_to_one_very_name(device, gflops):
     assert published_gflops(device) == gflops
+
+
+def test_the_channels_of_a_detector_s_one_image_are_no_batch():
+    def batch(shape, *outputs):
+        specs = [TensorSpec("x", each, np.dtype("float32")) for each in (shape, *outputs)]
+        return batch_size(Signature(tuple(specs[:1]), tuple(specs[1:])), {"x": np.zeros(shape)})
+
+    assert batch((3, 32, 32), ("boxes", 4), ("boxes",)) == 1
+    assert batch((3, 32, 32), (3, 10)) == batch((3, 1, 32, 32), ("boxes", 7)) == 3

@@ -59,6 +59,6 @@ def test_the_peak_is_measured_on_the_device(target, monkeypatch):
         installed("lavapipe")
     for name, value in {"_SQUARES": (64,), "_STREAMED": 512, "_SECONDS_FOR_EACH": 0}.items():
         monkeypatch.setattr(peak, name, value)
-    found = peak.measure_peak(survey(*parse_target(target)).backends[0], 60)
+    found = peak.measure_peak(survey(*parse_target(target)).working[0], 60)
     assert np.isfinite([found.gflops, found.gigabytes_per_second]).all()
     assert found.gflops > 0

@@ -15,7 +15,7 @@ import accelc
 from accelc.bench.results import MODES
 from accelc.bench.suites import SUITES
 from accelc.cli import app
-from accelc.precision.reduction import PRECISIONS
+from accelc.precision.accuracy import PRECISIONS
 from accelc.runtime.training.recipe import Loss, Optimizer
 from accelc.targets.registry import TARGETS
 from accelc.targets.wheels import BUILDS, TORCH_ENVIRONMENTS

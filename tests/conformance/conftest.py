@@ -32,10 +32,10 @@ def look_for(request, tmp_path_factory):
     @cache
     def look(name):
         found = survey(*parse_target(name))
-        if not found.backends:
-            reason = f"{name} is not available. {found.obstacles[0].reason}"
+        if not found.working:
+            reason = f"{name} is not available. {found.failing[0].reason}"
             if is_asked_for:
-                pytest.fail(f"{reason} {found.obstacles[0].hint or ''}", pytrace=False)
+                pytest.fail(f"{reason} {found.failing[0].hint or ''}", pytrace=False)
             missing(reason)
         return found
 
@@ -56,7 +56,7 @@ def target(request, look_for):
 def rig(request, look_for, tmp_path):
     name, route = request.param
     found = look_for(name)
-    for obstacle in found.obstacles:
-        if obstacle.route is route:
-            pytest.skip(obstacle.reason)
-    return Rig(next(backend for backend in found.backends if backend.route is route), tmp_path)
+    (route,) = (surveyed for surveyed in found.routes if surveyed.key == route.key)
+    if route.reason:
+        pytest.skip(route.reason)
+    return Rig(route, tmp_path)

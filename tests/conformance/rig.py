@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from accelc.graph.rewrites import rewrite
+from accelc.engines.base import Route
+from accelc.engines.registry import engines, rewrite
 from accelc.graph.store import Graph, save_graph
 from accelc.runtime.errors import AccelcError
 from accelc.runtime.runner import Plan
 from accelc.support.files import File
-from accelc.targets.base import Backend
 from accelc.workers.runner import RemoteRunner
 from conformance import in_worker
 
@@ -20,26 +20,26 @@ _HELPERS = {"conformance/in_worker.py": File.at(Path(in_worker.__file__))}
 
 @dataclass(frozen=True)
 class Rig:
-    """Loads graphs on one backend, as the tuner does."""
+    """Loads graphs on one route, as the tuner does."""
 
-    backend: Backend
+    route: Route
     folder: Path
 
     @property
     def is_under_wine(self):
-        return self.backend.route.provider == "dml" and self.backend.device.name.startswith("llvmpipe")
+        return self.route.provider == "dml" and self.route.device.name.startswith("llvmpipe")
 
     def graph(self, case):
         return case if isinstance(case, Graph) else save_graph(case.model(), self.folder)
 
     def space(self, case):
-        return self.backend.route.space(self.backend.device, self.graph(case).operators)
+        return engines()[self.route.engine].space(self.route, self.graph(case).operators)
 
     def candidate(self, case, **settings):
         return replace(self.space(case).default, settings=settings)
 
     def directml_placement(self, graph):
-        with self.backend.interpreter.start(600) as worker:
+        with self.route.interpreter.start(600) as worker:
             worker.put(graph.files | _HELPERS)
             return worker.call(in_worker.directml_placement, graph.name)
 
@@ -49,10 +49,10 @@ class Rig:
         graph = rewrite(self.graph(case), candidate.rewrites, self.folder)
         files = graph.files | {file.path.name: file for file in (caches or {}).values()}
         roles = {role: file.path.name for role, file in (caches or {}).items()}
-        index = self.backend.device.index
+        index = self.route.device.index
         plan = Plan(candidate.engine, candidate.provider, graph.name, index, candidate.settings, roles, tuple(files))
         try:
-            with RemoteRunner(plan, files | _HELPERS, self.backend.interpreter) as runner:
+            with RemoteRunner(plan, files | _HELPERS, self.route.interpreter) as runner:
                 yield runner
         except AccelcError as error:
             if self.is_under_wine and WINES_REFUSAL in error.message:

@@ -5,11 +5,11 @@ from contextlib import closing
 import pytest
 
 from accelc.precision.accuracy import bound_for
-from accelc.precision.reducing import reduce
-from accelc.precision.reduction import gains_from
+from accelc.precision.reduce import reduce
 from accelc.runtime.compare import check
 from accelc.sources.options import SourceOptions
 from accelc.sources.source import open_source
+from accelc.tuning.spaces import gains_from
 
 pytestmark = pytest.mark.skipif("not config.getoption('--target')", reason="Only with --target.")
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif("not config.getoption('--target')", reason="Only
 def test_a_built_in_model_in_fp16_stays_on_the_device_and_within_the_bound(rig, model, tmp_path):
     with closing(open_source(model, None, SourceOptions())) as source:
         (export,) = source.exports
-    if not gains_from("fp16", rig.space(export.graph).default, rig.backend.device):
+    if not gains_from("fp16", rig.route):
         pytest.skip("fp16 is not tried on this engine.")
     bound = bound_for("fp16", None)
     with rig.load(reduce(export, "fp16", bound, None, tmp_path, 600).graph) as runner:

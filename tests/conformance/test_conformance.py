@@ -86,7 +86,7 @@ def test_a_captured_graph_sees_each_calls_inputs(rig):
 
 
 def test_a_compiled_artifact_loads_on_its_device(target, look_for):
-    backend = look_for(target).backends[0]
+    backend = look_for(target).working[0]
     model = CONVOLUTIONAL.save("model.onnx")
     artifact = accelc.compile(model, target=target, engine=backend.route.engine, budget=0, out="artifact")
     (variant,) = artifact.manifest.variants

@@ -20,8 +20,8 @@ from accelc.fleet import client as connecting
 from accelc.fleet.credentials import full_address, write_credentials
 from accelc.fleet.site import open_fleet
 from accelc.support.machine import usable_processors
-from accelc.targets.cpu import CPU
 from accelc.targets.environments import interpreters_for
+from accelc.targets.registry import CPU
 from target_options import DEVICES, installed
 from toolkit import ACCELC, assert_dense, cli, has_ended, rows, save_dense, wait_until
 
@@ -164,7 +164,7 @@ def test_weights_travel_once_and_a_machine_serves_one_run_at_a_time(cluster):
         with member.held():
             assert not rival.claim()
             for _ in range(2):
-                with member.survey(CPU, None).backends[0].interpreter.start(60) as worker:
+                with member.survey(CPU, None).working[0].interpreter.start(60) as worker:
                     worker.put(files)
                     assert worker.get("weights", Path("back")).sha256 == files["weights"].sha256
         assert member.bytes_sent == 5 << 20

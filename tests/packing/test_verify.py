@@ -11,8 +11,8 @@ import onnx
 import pytest
 
 import accelc
-from accelc.api.load import WorkerHost
 from accelc.artifact import verify as verifying
+from accelc.targets.environments import WorkerHost
 from accelc.workers.interpreter import Interpreter
 from toolkit import ROOT, edit_manifest
 

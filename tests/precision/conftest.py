@@ -3,9 +3,10 @@ import onnx
 import pytest
 
 from accelc.graph.store import save_graph
-from accelc.precision.probing import Probe
+from accelc.precision.probe import Probe
+from accelc.runtime.functions import MAIN
 from accelc.runtime.tensors import Sample, Signature, TensorSpec
-from accelc.sources.export import Export
+from accelc.sources.export import Export, Function
 
 
 @pytest.fixture
@@ -33,6 +34,6 @@ def export_of(tmp_path, probe):
             tuple(TensorSpec(name, array.shape, array.dtype) for name, array in side.items())
             for side in (samples[0].inputs, samples[0].outputs)
         )
-        return Export(save_graph(model, tmp_path / "graphs"), Signature(inputs, outputs), samples)
+        return Export({MAIN: Function(save_graph(model, tmp_path / "graphs"), samples)}, Signature(inputs, outputs))
 
     return make

@@ -5,7 +5,7 @@ import pytest
 import accelc
 from accelc.precision.accuracy import bound_for
 from accelc.precision.half import Half
-from accelc.precision.reducing import reduce
+from accelc.precision.reduce import reduce
 from accelc.runtime.compare import compare
 
 random = np.random.default_rng(0)

@@ -10,7 +10,7 @@ from accelc.precision.calibration import read_calibration
 from accelc.precision.equalisation import equalise
 from accelc.precision.integer import Integer
 from accelc.precision.products import join_biases
-from accelc.precision.reducing import reduce
+from accelc.precision.reduce import reduce
 from accelc.runtime.compare import compare
 from accelc.runtime.devices import cpu_features
 from accelc.runtime.tensors import Sample

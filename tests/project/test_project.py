@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from accelc.engines.base import KernelRecord
-from accelc.tuning.logs import SHIPPED, TrialRecord, read_records
+from accelc.tuning.logs import SHIPPED, Result, read_records
 from toolkit import ROOT
 
 
@@ -37,7 +37,7 @@ def test_the_wheel_runs_outside_the_checkout_with_its_models_and_logs(tmp_path):
 
 @pytest.mark.filterwarnings("error")
 def test_the_shipped_logs_are_readable_and_cover_the_built_ins():
-    trials = [record for path in SHIPPED.glob("cpu/*.jsonl") for record in read_records(path, TrialRecord)]
+    trials = [record for path in SHIPPED.glob("cpu/*.jsonl") for record in read_records(path, Result)]
     tuned = {record.model for record in trials if record.status == "ok"}
     assert tuned >= {"resnet", "resnet18", "mobilenet", "distilbert", "mlp"}
     assert [record for path in SHIPPED.glob("kernels/*.jsonl") for record in read_records(path, KernelRecord)]

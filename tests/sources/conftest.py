@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 import pytest
 
+from accelc.graph import reference
 from accelc.runtime.runner import runner_class
-from accelc.sources import check as checking
 from accelc.sources import source as opening
 from accelc.sources.options import SourceOptions
 from accelc.support.files import copy_files
@@ -38,7 +38,7 @@ def runner_here(plan, files, timeout):
 def opened(monkeypatch, tmp_path):
     """Opens a model as `accelc compile` does, with real frameworks and engines, but all in this process."""
     monkeypatch.setattr(opening, "Worker", ThisProcess)
-    monkeypatch.setattr(checking, "RemoteRunner", runner_here)
+    monkeypatch.setattr(reference, "RemoteRunner", runner_here)
     # Loading a model changes these, as it may in a worker.
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setattr(sys, "argv", [*sys.argv])

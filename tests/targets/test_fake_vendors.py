@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -9,7 +10,6 @@ import pytest
 
 import accelc
 from accelc.runtime.errors import AccelcWarning, EngineError, UnavailableError
-from accelc.targets.base import Backend
 from accelc.targets.doctor import examine
 from accelc.targets.environments import interpreter_at, register
 from accelc.targets.registry import parse_target
@@ -60,7 +60,7 @@ def rig_for(tmp_path_factory):
             build, target, provider, _ = VENDORS[case]
             interpreter = interpreter_at(make_python(tmp_path_factory.mktemp(case), build))
             route = next(route for route in parse_target(target)[0].routes if route.provider == provider)
-            made[case] = Backend(route, find_devices("ort", provider, interpreter)[0], interpreter)
+            made[case] = replace(route, device=find_devices("ort", provider, interpreter)[0], interpreter=interpreter)
         python = Path(made[case].interpreter.name)
         (python.parents[1] / "events.jsonl").unlink(missing_ok=True)
         return Rig(made[case], Path.cwd()), python
@@ -87,7 +87,7 @@ def test_every_candidate_is_spelled_as_its_provider_wants_and_in_full_precision(
         {key: value for key, value in options.items() - default.items() if "/" not in value} for options in tweaked
     ]
     assert changes == CHANGES[case]
-    assert (rig.backend.device.name, default["device_id"]) == ("Fake Card", "1")
+    assert (rig.route.device.name, default["device_id"]) == ("Fake Card", "1")
     if CUDA in sessions[0]:
         assert sessions[0][CUDA]["use_tf32"] == "0"
     assert (sessions[0]["NVIDIA_TF32_OVERRIDE"] == "0") == (case == "tensorrt")

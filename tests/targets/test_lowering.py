@@ -7,15 +7,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+from accelc.targets.prepare import expected_cpu_nodes
 
-from accelc.graph.rewrites import rewrite
+from accelc.engines.registry import rewrite
 from accelc.graph.spellings import RULES, spell_out
 from accelc.graph.store import save_graph
 from accelc.graph.tidy import tidy
 from accelc.runtime.errors import AccelcWarning, EngineError, InputError, UnavailableError
 from accelc.runtime.runner import Plan
 from accelc.runtime.runners.ort import OrtRunner
-from accelc.targets.prepare import expected_cpu_nodes
 from accelc.targets.registry import parse_target
 from conformance.models import ATTENTION, Case, ints, on_cpu
 from target_options import missing
@@ -69,7 +69,7 @@ def feeds_of(chosen):
 
 def graph_for(name, chosen):
     target = parse_target(name)[0]
-    return target, rewrite(save_graph(chosen.model(), Path()), target.untuned.rewrites, Path())
+    return target, rewrite(save_graph(chosen.model(), Path()), target.routes[0].rewrites, Path())
 
 
 @pytest.mark.parametrize("operator", RULES)

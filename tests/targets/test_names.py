@@ -2,11 +2,11 @@ import os
 
 import pytest
 
+from accelc.engines.registry import engines
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import EngineError, InputError, UnavailableError
 from accelc.targets import hardware, survey
-from accelc.targets.registry import TARGETS, parse_target
-from accelc.targets.rocm import ROCM
+from accelc.targets.registry import ROCM, TARGETS, parse_target
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,9 @@ def test_makers_and_interfaces_get_a_suggestion_that_fits_the_machine(monkeypatc
 
 def test_every_target_is_prepared_with_its_first_route():
     for target in TARGETS:
-        default = target.routes[0].space(Device("any", threads=2), {}).default
-        assert default == target.untuned
+        route = target.routes[0]
+        default = engines()[route.engine].space(route, {}).default
+        assert default == route.default
         assert default.target == target.name
 
 
@@ -107,9 +108,9 @@ def test_every_route_is_taken_to_the_same_device(reachable):
     card, integrated = Device("card", 1), Device("integrated", 0)
     reachable.update(rocm=[card, integrated], migraphx=[integrated, card], amd=[integrated])
     best = survey.survey(ROCM)
-    assert [backend.device for backend in best.backends] == [card, card]
-    assert [obstacle.route.provider for obstacle in best.obstacles] == ["amd"]
-    assert [backend.device for backend in survey.survey(ROCM, 0).backends] == [integrated] * 3
+    assert [route.device for route in best.working] == [card, card]
+    assert [route.provider for route in best.failing] == ["amd"]
+    assert [route.device for route in survey.survey(ROCM, 0).working] == [integrated] * 3
 
 
 def test_an_index_that_cannot_be_honoured_is_refused(reachable):
@@ -132,6 +133,6 @@ def test_the_override_is_suggested_for_cards_that_need_it_and_never_set(
 ):
     monkeypatch.delenv("HSA_OVERRIDE_GFX_VERSION", raising=False)
     monkeypatch.setattr(hardware, "radeon_architectures", lambda: [architecture])
-    hint = survey.survey(ROCM).obstacles[0].hint or ""
+    hint = survey.survey(ROCM).failing[0].hint or ""
     assert ("export HSA_OVERRIDE_GFX_VERSION=10.3.0" in hint) == is_advised
     assert "HSA_OVERRIDE_GFX_VERSION" not in os.environ

@@ -14,7 +14,6 @@ from accelc.engines.base import Candidate
 from accelc.runtime.errors import AccelcWarning
 from accelc.runtime.runner import Plan
 from accelc.support.files import files_in
-from accelc.targets.base import Backend
 from accelc.targets.environments import interpreter_at, register
 from accelc.targets.registry import parse_target
 from accelc.workers.runner import RemoteRunner, find_devices
@@ -41,7 +40,9 @@ def over_stub(provider):
     stubs = {"LD_LIBRARY_PATH": str(installed(f"{provider}/stubs"))}
     interpreter = replace(plain, environment=plain.environment | stubs)
     route = next(route for route in parse_target(TARGET_OF[provider])[0].routes if route.provider == provider)
-    return Rig(Backend(route, find_devices("ort", provider, interpreter)[0], interpreter), Path.cwd())
+    return Rig(
+        replace(route, device=find_devices("ort", provider, interpreter)[0], interpreter=interpreter), Path.cwd()
+    )
 
 
 def test_doctor_and_bench_say_unavailable_and_why_and_give_no_time(wheels):
@@ -96,7 +97,7 @@ def test_buffers_go_to_the_real_providers_memory_and_back(provider):
 
 
 def test_the_real_migraphx_starts_with_its_options():
-    assert over_stub("migraphx").backend.device.driver == "HIP 7.0.0"
+    assert over_stub("migraphx").route.device.driver == "HIP 7.0.0"
 
 
 @pytest.mark.parametrize("build", ["migraphx", "cuda"])

@@ -1,11 +1,11 @@
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from accelc.runtime.errors import AccelcWarning, EngineError, UnavailableError
-from accelc.targets.base import Backend
-from accelc.targets.opencl import OPENCL
+from accelc.targets.registry import OPENCL
 from accelc.workers.interpreter import THIS_PYTHON
 from accelc.workers.runner import find_devices
 from conformance import in_worker
@@ -17,7 +17,7 @@ from target_options import missing
 @pytest.fixture(scope="module")
 def backend():
     try:
-        return Backend(OPENCL.routes[0], find_devices("tinygrad", "opencl")[0], THIS_PYTHON)
+        return replace(OPENCL.routes[0], device=find_devices("tinygrad", "opencl")[0], interpreter=THIS_PYTHON)
     except UnavailableError as error:
         missing(error.message)
 

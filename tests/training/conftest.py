@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 import accelc
-from accelc.runtime.training.checkpoints import read_weights
+from accelc.graph.reference import in_this_process
+from accelc.runtime.files import read_weights
 from accelc.runtime.training.step import Stepper
 from accelc.sources.options import SourceOptions
-from accelc.training.on_cpu import on_cpu
 from accelc.training.options import TrainingOptions
 from accelc.training.source import open_training
 
@@ -32,8 +32,8 @@ def stepper_of():
         source = open_training(model, example, options or SourceOptions(), TrainingOptions(**recipe))
         source.close()
         (export,) = source.exports
-        stepper = Stepper(export.training, stack.enter_context(on_cpu(export.graph)))
-        stepper.start(read_weights(export.weights.path))
+        stepper = Stepper(export.training, stack.enter_context(in_this_process(export.graph)))
+        stepper.start(read_weights(export.state.path))
         return stepper
 
     with ExitStack() as stack:

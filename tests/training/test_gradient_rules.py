@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import gradient_cases
+from accelc.engines.ort import rewrites
 from accelc.engines.ort.kernels import kernel_table
-from accelc.graph.rewrites import rewrite_named
 from accelc.runtime.errors import InputError
 from accelc.runtime.training import recipe
 from accelc.training.autodiff import gradients
@@ -96,7 +96,7 @@ def test_rules_need_no_operator_that_the_provider_lacks(provider):
     for operator in CASES.keys() - {"Round", "Sign"}:  # WebGPU lacks these themselves, with or without training
         model = differentiated(operator, seed=0)[0]
         if any(kernel_table(provider).lacking(model)):
-            rewrite_named(f"for-{provider}")(model)
+            getattr(rewrites, f"for_{provider}")(model)
             lacking |= {(operator, node.op_type) for node in kernel_table(provider).lacking(model)}
     assert not lacking
 

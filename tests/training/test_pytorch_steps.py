@@ -48,7 +48,7 @@ def assert_follows(stepper, model, optimizer, loss_of, batch_of, clip=None):
             weight.data.clamp_(-clip, clip)
         arrays = {name: tensor.numpy() for name, tensor in batch.items()}
         assert stepper.step(arrays, number, lr) == pytest.approx(loss.item(), rel=1e-3, abs=1e-5), number
-    names = [name.removeprefix(WEIGHT) for name in stepper.state_names if name.startswith(WEIGHT)]
+    names = [name.removeprefix(WEIGHT) for name in stepper.training.state_names if name.startswith(WEIGHT)]
     for name, weight in stepper.read(WEIGHT, names).items():
         np.testing.assert_allclose(weight, model.state_dict()[name], atol=2e-4, rtol=1e-3, err_msg=name)
 

@@ -12,11 +12,11 @@ import pytest
 import torch
 
 import accelc
-from accelc.api.load import WorkerHost
 from accelc.runtime.functions import Traffic
 from accelc.runtime.runner import runner_class
 from accelc.runtime.runners.ort_buffers import Binding
 from accelc.runtime.training import loading
+from accelc.targets.environments import WorkerHost
 from accelc.targets.registry import parse_target
 from accelc.targets.survey import survey
 from accelc.tuning.search import Search
@@ -163,7 +163,7 @@ def test_the_tuner_tries_the_other_form_of_convolution(digits_artifact, monkeypa
 
 
 def require(target):
-    if not survey(*parse_target(target)).backends:
+    if not survey(*parse_target(target)).working:
         missing(f"There is no {target} device.")
 
 

@@ -1,23 +1,31 @@
 """The tuner against real ONNX Runtime, with faults and delays injected where a test needs to know who should win."""
 
 import json
+import logging
+import os
+import re
 import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 import accelc
 import faulty_engines
 from accelc import AccelcWarning, CheckError
-from accelc.engines.base import Candidate, Space, Tweak
-from accelc.measure import arena
+from accelc.engines.base import Candidate, KernelRecord, Route, Space, Tweak
+from accelc.engines.ort.engine import OrtEngine
+from accelc.measure import trials
 from accelc.runtime.devices import cpu_device
+from accelc.runtime.runner import Plan
 from accelc.sources.options import SourceOptions
 from accelc.sources.source import open_source
-from accelc.targets.base import Backend, Route, Survey, Target
-from accelc.tuning import search
+from accelc.targets.registry import CPU
+from accelc.targets.survey import Survey
+from accelc.tuning import final, search
+from accelc.tuning.builds import Builder
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import TuningOptions
 from accelc.tuning.tuner import Tuner
@@ -39,22 +47,34 @@ def export(tmp_path_factory):
     return export_of(save_dense(tmp_path_factory.mktemp("model") / "dense.onnx"))
 
 
-def tune(export, default, *tweaks, rival=None, device=None, **options):
-    spaces = [Space(Candidate("cpu", "ort", "cpu", settings=default), tuple(map(Tweak, tweaks)))]
-    spaces += [rival] if rival else []
-    routes = [Route("ort", space.default.provider, (), lambda *_, space=space: space) for space in spaces]
-    backends = tuple(Backend(route, device or cpu_device(), FAULTY) for route in routes)
-    survey = Survey(Target("cpu", tuple(routes), Candidate("cpu", "ort", "cpu")), backends, ())
+def space(provider, settings, *tweaks, **more):
+    route = Route("cpu", "ort", provider, device=cpu_device(), interpreter=FAULTY)
+    return Space(route, Candidate("cpu", "ort", provider, settings=settings), tuple(map(Tweak, tweaks)), **more)
+
+
+def tune(export, default, *tweaks, rivals=(), device=None, **options):
+    spaces = {each.route.provider: each for each in (space("cpu", default, *tweaks), *rivals)}
+    survey = Survey(CPU, tuple(replace(each.route, device=device or cpu_device()) for each in spaces.values()))
     options = TuningOptions(**{"budget": 3600} | options)
-    return (
-        Tuner("dense", export, None, Path.cwd(), Logs(options.logs, options.fresh), options)
-        .variants_for(survey)[0]
-        .variant
-    )
+    with patch.object(OrtEngine, "space", lambda _, route, *__: replace(spaces[route.provider], route=route)):
+        tuner = Tuner("dense", export, None, Path.cwd(), Logs(options.logs, options.fresh), options)
+        return tuner.variants_for(survey)[0].variant
 
 
-def logged():
-    return [json.loads(line) for path in Path("tuning_logs").rglob("*.jsonl") for line in path.read_text().splitlines()]
+def logged(final=False):
+    paths = Path("tuning_logs/cpu").glob("*.jsonl")
+    records = (json.loads(line) for path in paths for line in path.read_text().splitlines())
+    return [record for record in records if final in (None, record["final"])]
+
+
+def forge(provider, keep_final=False, **changes):
+    """Makes the logs say otherwise of what the search measured."""
+    records = [
+        record | changes if record["candidate"]["provider"] == provider and not record["final"] else record
+        for record in logged(None if keep_final else False)
+    ]
+    (path,) = Path("tuning_logs/cpu").glob("*.jsonl")
+    path.write_text("".join(f"{json.dumps(record)}\n" for record in records))
 
 
 def losers(variant):
@@ -73,8 +93,7 @@ def test_a_clearly_faster_candidate_wins_and_tweaks_build_on_it(export):
 
 def test_the_default_stays_when_a_logged_lead_does_not_hold_up(export):
     tune(export, FAST, SLOW)
-    (path,) = Path("tuning_logs").rglob("*.jsonl")
-    path.write_text("".join(json.dumps(record | {"speedup": 9.0}) + "\n" for record in logged()))
+    forge("cpu", speedup=9.0)
     variant = tune(export, FAST, SLOW)
     assert variant.settings == FAST
     assert variant.measurements.finalists[0].over_default.high < 1
@@ -110,7 +129,7 @@ def test_a_hang_is_logged_and_not_tried_again_under_the_same_deadline(export):
 
 @pytest.mark.parametrize("fault", [{"fault": "segfault"}, {"fault": "removed", "after": 10, **SLOW}])
 def test_another_engine_takes_over_when_the_default_fails(export, fault):
-    variant = tune(export, fault, rival=Space(Candidate("cpu", "ort", "rival")))
+    variant = tune(export, fault, rivals=[space("rival", {})])
     assert variant.provider == "rival"
     assert [loser.status for loser in losers(variant)] == ["failed"]
 
@@ -125,7 +144,7 @@ def test_when_everything_is_wrong_the_check_fails_and_names_the_node(export):
 
 
 def test_an_engine_far_behind_gets_no_tweaks(export):
-    tune(export, FAST, rival=Space(Candidate("cpu", "ort", "rival", settings=SLOW), (Tweak({"after": 1}),)))
+    tune(export, FAST, rivals=[space("rival", SLOW, {"after": 1})])
     assert [record["candidate"]["settings"] for record in logged()] == [FAST, SLOW]
 
 
@@ -153,19 +172,19 @@ def test_caches_that_do_not_load_are_left_out(export):
         assert tune(export, {"caches": "poisoned"}).files == {}
 
 
-def test_competitors_that_do_not_fit_together_take_turns_in_memory(export):
-    plan = arena.Plan("ort", "cpu", export.graph.name)
-    entry = arena.Entry(plan, export.graph.files, FAULTY, replace(cpu_device(), memory=1))
-    with arena.Arena(export.samples, 1e-4, 60) as small:
-        first = small.admit(entry)
-        before = small.runner(first)
-        small.admit(entry)
+def test_trials_that_do_not_fit_together_take_turns_in_memory(export):
+    route = Route("cpu", "ort", "cpu", device=replace(cpu_device(), memory=1), interpreter=FAULTY)
+    built = route, route.default, "", Plan("ort", "cpu", export.graph.name), export.graph.files
+    with trials.Trials(export, 1e-4, 60) as small:
+        first = small.start(*built)
+        before = first.runner
+        small.start(*built)
         assert len(first.time(2)) == 2
-        assert small.runner(first) is not before
+        assert first.runner is not before
 
 
 def test_a_model_too_large_to_hold_twice_is_tuned_without_its_framework(monkeypatch):
-    monkeypatch.setattr(arena, "_LARGEST_BYTES_IN_COMPANY", 1000)
+    monkeypatch.setattr(trials, "_LARGEST_BYTES_IN_COMPANY", 1000)
     (variant,) = accelc.compile(save_dense("dense.onnx"), target="cpu", engine="ort", budget=0).variants
     assert (variant.status, variant.measurements.framework) == ("tuned", None)
 
@@ -184,5 +203,58 @@ def test_no_ratio_is_called_the_defaults_when_the_default_did_not_run(export):
 
 
 def test_an_engine_whose_default_is_wrong_gets_its_remedy(export):
-    rival = Space(Candidate("cpu", "ort", "other", settings={"fault": "wrong"}), remedy=Tweak({"fault": "none"}))
-    assert tune(export, {"fault": "wrong"}, rival=rival, budget=0).settings == {"fault": "none"}
+    rival = space("other", {"fault": "wrong"}, remedy=Tweak({"fault": "none"}))
+    assert tune(export, {"fault": "wrong"}, rivals=[rival], budget=0).settings == {"fault": "none"}
+
+
+RIVALS = [space("best", FAST), space("middling", {"delay": 0.015})]
+
+
+@pytest.mark.parametrize(("provider", "speedup"), [("middling", 1e6), ("best", 0.01)])
+def test_one_false_sample_drops_no_engine_and_does_not_stay_the_truth(export, provider, speedup):
+    tune(export, SLOW, rivals=RIVALS)
+    forge(provider, speedup=speedup, interval=[speedup, speedup])
+    assert tune(export, SLOW, rivals=RIVALS).provider == "best"
+    latest = {record["candidate"]["provider"]: record["speedup"] for record in logged(None)}
+    assert 1e6 > latest["best"] > latest["middling"] > 1
+
+
+def test_an_engine_is_left_out_once_it_has_lost_twice_beyond_its_interval(export):
+    timed = []
+    for _ in range(2):
+        variant = tune(export, SLOW, rivals=RIVALS)
+        timed.append({loser.provider: loser.median_ms is not None for loser in losers(variant)})
+    assert timed == [{"cpu": True, "middling": True}, {"cpu": True, "middling": False}]
+
+
+def test_what_a_busy_machine_measured_is_measured_again_once_it_is_quiet(export, neighbour, monkeypatch):
+    monkeypatch.setattr(search, "_SHARE_FOR_WAITING", 0)
+    monkeypatch.setattr(final, "_SHARE_FOR_WAITING", 0)
+    neighbour(lambda: 2 * os.cpu_count())
+    for _ in range(2):
+        with pytest.warns(AccelcWarning, match="Other programs kept using the processor"):
+            assert tune(export, SLOW, FAST).measurements.busy
+    forge("cpu", keep_final=True, seconds=3600)  # time that was lost to them does not count
+    neighbour(lambda: 0)
+    for _ in range(2):
+        assert not tune(export, SLOW, FAST, budget=8000).measurements.busy
+    assert [record["busy"] for record in logged() if record["candidate"]["settings"] == FAST] == [True, False]
+
+
+def test_progress_never_counts_past_the_budget(export, caplog):
+    tune(export, SLOW, FAST)
+    forge("cpu", seconds=12)
+    with caplog.at_level(logging.INFO, "accelc.progress"):
+        tune(export, SLOW, FAST, budget=5)
+    assert "trying" in caplog.text
+    assert not re.search(r"\d+ of 5 s", caplog.text)
+
+
+def test_only_a_record_of_its_own_kernels_has_a_model_built_again(export):
+    options = TuningOptions()
+    compiler = faulty_engines.Compiler()
+    compiling = Space(replace(CPU.routes[0], device=cpu_device()), CPU.routes[0].default, compiler=compiler)
+    for kernel, records in (("another", 1), ("another", 1), ("own", 3), ("another", 3)):
+        (logs := Logs(options.logs)).add_kernel("kind", KernelRecord(kernel, {}, 1.0))
+        with pytest.warns(AccelcWarning, match=f"Built with {records} records"):
+            Builder(export, Path.cwd(), logs, options).plan(compiling, compiling.default)

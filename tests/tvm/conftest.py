@@ -1,4 +1,4 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +7,7 @@ import onnx.parser
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from accelc.engines.tvm.engine import cpu_space
+from accelc.engines.tvm.engine import TvmEngine
 from accelc.engines.tvm.frontend import DeviceTraits
 from accelc.runtime.runner import Plan
 from accelc.runtime.runners.tvm import TvmRunner
@@ -22,7 +22,7 @@ class Workshop:
 
     folder: Path
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
-    space = cpu_space(TvmRunner.devices("llvm")[0])
+    space = TvmEngine().space(replace(TvmEngine.routes[0], device=TvmRunner.devices("llvm")[0]), {})
 
     def floats(self, *shape):
         return self.random.standard_normal(shape).astype(np.float32)

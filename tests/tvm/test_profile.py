@@ -8,14 +8,13 @@ import onnx.parser
 import pytest
 from rich.console import Console
 
-from accelc.bench.layers import Layer, layers_of
-from accelc.bench.profile import Profile
+from accelc.bench.profile import Layer, Profile, layers_of
 from accelc.graph.store import open_graph
+from accelc.measure import kernels as profiler
 from accelc.measure.flops import sized
 from accelc.measure.peak import Peak
 from accelc.reports.profile import profile_report
 from accelc.runtime.runner import Plan
-from accelc.workers import profilers
 from toolkit import cli, edit_manifest
 
 NETWORK = """
@@ -40,15 +39,15 @@ def save_network(path):
 def test_each_engine_gives_the_layers_with_their_work(workshop, monkeypatch, engine, provider):
     path = save_network(workshop.folder / "graph.onnx")
     plan = workshop.plan(workshop.build(path)) if engine == "tvm" else Plan(engine, provider, path.name)
-    monkeypatch.setattr(profilers, "scratch_folder", lambda: workshop.folder)
-    monkeypatch.setattr(profilers, "_MOST_RUNS", 3)
-    timings = profilers.time_kernels(plan, FEEDS)
-    layers = {layer.name: layer for layer in layers_of(sized(open_graph(path), {}), timings.kernels, engine)}
+    monkeypatch.setattr(profiler, "scratch_folder", lambda: workshop.folder)
+    monkeypatch.setattr(profiler, "_MOST_RUNS", 3)
+    _, _, kernels = profiler.time_kernels(plan, FEEDS)
+    layers = {layer.name: layer for layer in layers_of(sized(open_graph(path), {}), kernels, engine)}
     assert [name for name in layers if name in ("wide", "pool", "head")] == ["wide", "pool", "head"]
     wide = layers["wide"]
     assert (wide.operators, wide.shape, wide.flops) == (("Conv", "Relu"), (1, 32, 64, 64), CONV_FLOPS + RELU_FLOPS)
     assert wide.ms > 0
-    assert sum(layer.ms for layer in layers.values()) == pytest.approx(1e3 * sum(k.seconds for k in timings.kernels))
+    assert sum(layer.ms for layer in layers.values()) == pytest.approx(1e3 * sum(k.seconds for k in kernels))
 
 
 def test_the_command_adds_profiles_to_the_manifest(dense_artifact):

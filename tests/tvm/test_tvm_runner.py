@@ -30,9 +30,10 @@ def run_without_tools(script, folder):
 def test_building_and_running_need_no_compiler_and_import_no_framework(workshop):
     workshop.graph("s = Sin(x) y = Relu(s)", {"x": workshop.floats(4)})
     build = """
-from accelc.engines.tvm.engine import cpu_space
+from dataclasses import replace
+from accelc.engines.tvm.engine import TvmEngine
 from accelc.runtime.devices import cpu_device
-space = cpu_space(cpu_device())
+space = TvmEngine().space(replace(TvmEngine.routes[0], device=cpu_device()), {})
 print("tvm" in sys.modules)
 space.compiler.build(folder / "graph.onnx", space.default, [], folder)
 print("torch" in sys.modules)"""

@@ -131,3 +131,13 @@ def test_killing_the_caller_ends_a_worker_stuck_in_native_code_and_its_children(
         family = [psutil.Process(int(pid)) for pid in (tmp_path / "ready").read_text().split()]
         caller.send_signal(signal.SIGKILL)
     wait_until(lambda: all(map(has_ended, family)))
+
+
+@posix
+@pytest.mark.parametrize(("stop", "error"), [("SIGKILL", WorkerDiedError), ("SIGSTOP", DeadlineError)])
+def test_a_request_larger_than_the_pipe_does_not_wait_for_a_worker_that_cannot_read_it(stop, error):
+    with Worker() as worker:
+        os.kill(worker.call(os.getpid), getattr(signal, stop))
+        worker.timeout = 1 if error is DeadlineError else 3600
+        with pytest.raises(error):
+            worker.call(len, bytes(8 << 20))

@@ -2,8 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,20 +13,19 @@ from accelc.artifact.commit import earlier_manifest
 from accelc.artifact.exports import read_export
 from accelc.artifact.pack import editing
 from accelc.artifact.write import write_artifact
-from accelc.measure.arena import is_loaded_alone
-from accelc.precision.request import PrecisionRequest
+from accelc.measure.trials import is_loaded_alone
 from accelc.runtime.errors import AccelcError, InputError, file_errors
 from accelc.runtime.manifest import ModelInfo, read_manifest
-from accelc.sources.export import Export, Source
+from accelc.sources.export import Export
 from accelc.sources.options import SourceOptions
+from accelc.sources.source import Source
 from accelc.support import progress
-from accelc.targets.base import Survey
+from accelc.targets.survey import Survey
 from accelc.training.options import TrainingOptions
-from accelc.tuning.final import Framework
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import DEFAULT_LOGS, TuningOptions, tuning_options
-from accelc.tuning.selection import select_for_artifact, select_targets
-from accelc.tuning.sites import Site, open_site
+from accelc.tuning.sites import Site, select_for_artifact, select_targets
+from accelc.tuning.spaces import PrecisionRequest
 from accelc.tuning.tuner import Tuner
 from accelc.tuning.variants import NewVariant
 
@@ -202,8 +201,7 @@ def _tune_into(
                 export = request.applied_to(
                     export, surveys, model.preprocessing, Path(workspace), options.trial_timeout, options.admits
                 )
-            framework = Framework(model.framework, source.timer(export.samples[0].inputs)) if source else None
-            tuner = Tuner(model.name, export, framework, Path(workspace), logs, options)
+            tuner = Tuner(model.name, export, source, Path(workspace), logs, options)
             for survey in surveys:
                 try:
                     made = site.variants_for(tuner, survey)
@@ -213,12 +211,25 @@ def _tune_into(
         if not variants:
             raise failures[0]
         progress.step(f"Writing {folder}")
-        artifact = write_artifact(folder, model, exports, variants, options.logs)
+        manifest = write_artifact(folder, model, exports, variants, options.logs)
     if failures:
         lines = [*dict.fromkeys(error.message for error in failures), f"{folder} has the variants that did work."]
         raise type(failures[0])("\n".join(lines), failures[0].hint) from failures[0]
-    return artifact
+    return Artifact(folder, manifest, tuple(new.variant for new in variants))
 
 
 def _several(value: str | Sequence[str]) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(value)
+
+
+@contextmanager
+def open_site(fleet: str | None, credentials: str | os.PathLike[str] | None) -> Iterator[Site]:
+    if fleet is None:
+        if credentials is not None:
+            raise InputError("--credentials is for use with --fleet.")
+        yield Site()
+        return
+    from accelc.fleet.site import open_fleet
+
+    with open_fleet(fleet, None if credentials is None else Path(credentials)) as site:
+        yield site

@@ -1,4 +1,4 @@
-"""`accelc.load` and `accelc.load_trainer`: the runtime's loaders, with vendor environments to fall back on."""
+"""`accelc.load`, `accelc.load_trainer` and `Artifact`: the runtime's loaders, with vendor environments behind them."""
 
 import os
 from dataclasses import dataclass
@@ -6,18 +6,12 @@ from pathlib import Path
 
 from accelc.artifact.archives import artifact_folder
 from accelc.runtime import loading
-from accelc.runtime.devices import Device
-from accelc.runtime.loading import Host, ThisProcess
+from accelc.runtime.loading import Host
 from accelc.runtime.manifest import Manifest, Variant
-from accelc.runtime.runner import Plan
 from accelc.runtime.session import Session
 from accelc.runtime.training import loading as training
 from accelc.runtime.training.trainer import Trainer
-from accelc.support.files import files_in
-from accelc.targets.environments import interpreters_for
-from accelc.workers.interpreter import Interpreter
-from accelc.workers.runner import RemoteRunner, find_devices
-from accelc.workers.steps import RemoteResident
+from accelc.targets.environments import WorkerHost, interpreters_for
 
 
 def load(path: str | os.PathLike[str], target: str | None = None, precision: str | None = None) -> Session:
@@ -57,20 +51,6 @@ def load_trainer(path: str | os.PathLike[str], target: str | None = None, batch:
         return training.load_trainer(folder, target, batch, device_index=index, hosts=_hosts)
 
 
-@dataclass(frozen=True)
-class WorkerHost:
-    interpreter: Interpreter
-
-    def devices(self, engine: str, provider: str) -> list[Device]:
-        return find_devices(engine, provider, self.interpreter)
-
-    def open(self, folder: Path, manifest: Manifest, plan: Plan) -> RemoteRunner:
-        return RemoteRunner(plan, files_in(folder, manifest, plan.needs), self.interpreter)
-
-    def open_resident(self, folder: Path, manifest: Manifest, plan: Plan) -> RemoteResident:
-        return RemoteResident(self.open(folder, manifest, plan))
-
-
 def _parsed(target: str | None) -> tuple[str | None, int | None]:
     if target is None:
         return None, None
@@ -81,7 +61,7 @@ def _parsed(target: str | None) -> tuple[str | None, int | None]:
 
 
 def _hosts(target: str, provider: str) -> list[Host]:
-    return [ThisProcess(), *map(WorkerHost, interpreters_for(target, provider))]
+    return [Host(), *map(WorkerHost, interpreters_for(target, provider))]
 
 
 @dataclass(frozen=True)

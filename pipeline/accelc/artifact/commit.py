@@ -70,11 +70,14 @@ def commit(folder: Path, manifest: Manifest, files: Files, earlier: Manifest | N
         shutil.rmtree(staging, ignore_errors=True)
 
 
+def manifest_bytes(manifest: Manifest) -> bytes:
+    return f"{json.dumps(to_json(manifest), indent=2, allow_nan=False)}\n".encode()
+
+
 def _write(folder: Path, manifest: Manifest, files: Files) -> None:
     # Nothing is renamed until everything is written; the manifest, entered first, is renamed last.
     with ExitStack() as renames:
-        text = json.dumps(to_json(manifest), indent=2, allow_nan=False)
-        renames.enter_context(atomic_write(folder / MANIFEST)).write_bytes(f"{text}\n".encode())
+        renames.enter_context(atomic_write(folder / MANIFEST)).write_bytes(manifest_bytes(manifest))
         for name, file in files.items():
             path = folder / name
             if not path.is_file() or File.at(path).sha256 != file.sha256:

@@ -1,39 +1,37 @@
 """Exports as an artifact keeps them, from which it can be tuned and timed without its source model."""
 
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from accelc.graph.store import Graph, open_graph
 from accelc.precision.accuracy import Bound
-from accelc.precision.reduction import Reduction
-from accelc.runtime.files import read_samples, write_samples
-from accelc.runtime.manifest import Manifest, StoredExport, verify_files
-from accelc.runtime.tensors import Sample, Signature, TensorSpec
-from accelc.runtime.training.recipe import StoredTraining
-from accelc.sources.export import Export
-from accelc.support.files import File, files_in, short_hash
-from accelc.training.exports import StepExport
+from accelc.runtime.files import read_samples
+from accelc.runtime.functions import MAIN
+from accelc.runtime.manifest import Manifest, StoredExport, StoredFunction, verify_files
+from accelc.runtime.tensors import Signature, TensorSpec
+from accelc.runtime.training.recipe import EVALUATION, StoredTraining
+from accelc.sources.export import Export, Function
+from accelc.support.files import File, files_in
+from accelc.tuning.variants import store_samples
 
 
 def store_export(export: Export, workspace: Path) -> tuple[StoredExport, dict[str, File]]:
-    files = export.graph.files
-
-    def store(samples: Sequence[Sample]) -> str:
-        path = workspace / f"samples-{short_hash(repr((export.signature, len(files))))}.npz"
-        write_samples(path, samples)
-        file = File.at(path)
-        files[name := f"samples/{file.sha256[:16]}.npz"] = file
-        return name
-
-    samples, training = store(export.samples), None
-    if isinstance(export, StepExport):
-        files[weights := f"weights/{export.weights.sha256}.npz"] = export.weights
-        for graph in export.graphs.values():
+    files, functions, state, step = {}, {}, None, None
+    for name, function in export.functions.items():
+        samples, file = store_samples(function.samples, Path(tempfile.mkdtemp(dir=workspace)))
+        files[samples] = file
+        for graph in (function.graph, *function.forms.values()):
             files |= graph.files
-        graphs = {name: graph.name for name, graph in export.graphs.items()}
-        evaluation_samples = store(export.evaluation_samples)
-        training = StoredTraining(export.training, weights, graphs, evaluation_samples, export.working_bytes)
-    return StoredExport(export.graph.name, samples, export.signature, training), files
+        forms = {form: graph.name for form, graph in function.forms.items()}
+        functions[name] = StoredFunction(function.graph.name, samples, forms, function.driver.state_names)
+    if export.state:
+        files[state := f"weights/{export.state.sha256}.npz"] = export.state
+    main = functions[MAIN]
+    if export.training and state:
+        graphs = {EVALUATION: functions[EVALUATION].graph, **main.forms}
+        step = StoredTraining(export.training, state, graphs, functions[EVALUATION].samples, export.working_bytes)
+    return StoredExport(main.graph, main.samples, export.signature, step, functions, state, export.working_bytes), files
 
 
 def read_export(folder: Path, manifest: Manifest, stored: StoredExport) -> Export:
@@ -43,20 +41,21 @@ def read_export(folder: Path, manifest: Manifest, stored: StoredExport) -> Expor
         return found
 
     verify_files(folder, manifest, stored.files)
-    common = graph(stored.graph), stored.signature, read_samples(folder / stored.samples)
-    if (step := stored.training) is None:
-        reductions = {}
-        for variant in manifest.variants:
-            if (kept := variant.reduction) and manifest.export_of(variant) is stored:
-                verify_files(folder, manifest, (kept.graph, kept.samples))
-                # The few samples that are kept can show an error, and not a rate of agreement.
-                samples, bound = read_samples(folder / kept.samples), Bound(variant.tolerance)
-                reductions[variant.precision] = Reduction(graph(kept.graph), samples, bound, kept.narrowing)
-        return Export(*common, reductions=reductions)
-    (weights,) = files_in(folder.absolute(), manifest, [step.weights]).values()
-    graphs = {name: graph(path) for name, path in step.graphs.items()}
-    evaluation_samples = read_samples(folder / step.evaluation_samples)
-    return StepExport(*common, step.training, weights, graphs, evaluation_samples, step.working_bytes)
+    functions, reduced = {}, {}
+    for name, item in stored.functions.items():
+        forms = {form: graph(path) for form, path in item.forms.items()}
+        functions[name] = Function(graph(item.graph), read_samples(folder / item.samples), stored.driver(name), forms)
+    for variant in manifest.variants:
+        if (kept := variant.reduction) and manifest.export_of(variant) is stored:
+            verify_files(folder, manifest, (kept.graph, kept.samples))
+            # The few samples that are kept can show an error, and not a rate of agreement.
+            samples, bound = read_samples(folder / kept.samples), Bound(variant.tolerance)
+            reduced[variant.precision] = Function(
+                graph(kept.graph), samples, bound, {}, bound.tolerance, kept.narrowing
+            )
+    state = files_in(folder.absolute(), manifest, [stored.state])[stored.state] if stored.state else None
+    training = stored.training.training if stored.training else None
+    return Export(functions, stored.signature, state, stored.working_bytes, reduced, training)
 
 
 def most_general(exports: Sequence[StoredExport]) -> StoredExport:

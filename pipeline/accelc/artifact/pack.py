@@ -1,6 +1,5 @@
 """Packs an artifact as a zip or a wheel, whose bytes depend on the artifact alone."""
 
-import json
 import os
 import shutil
 import zipfile
@@ -11,12 +10,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from accelc.artifact.archives import artifact_folder, other_files
+from accelc.artifact.commit import manifest_bytes
 from accelc.artifact.contents import Content, keeping_only
 from accelc.artifact.wheels import Wheel, wheel_of
 from accelc.runtime.errors import InputError, did_you_mean
 from accelc.runtime.files import atomic_write
 from accelc.runtime.manifest import MANIFEST, Manifest, Variant, read_manifest
-from accelc.runtime.records import to_json
 from accelc.support import progress
 from accelc.targets.registry import parse_target
 
@@ -84,8 +83,7 @@ def _chosen(manifest: Manifest, targets: Sequence[str]) -> list[Variant]:
 
 def _members(folder: Path, whole: Manifest, variants: Sequence[Variant]) -> tuple[Manifest, dict[str, Content]]:
     manifest, contents = keeping_only(folder, whole, variants)
-    text = json.dumps(to_json(manifest), indent=2, allow_nan=False)
-    return manifest, {MANIFEST: f"{text}\n".encode(), **dict(sorted(contents.items()))}
+    return manifest, {MANIFEST: manifest_bytes(manifest), **dict(sorted(contents.items()))}
 
 
 def _stem(manifest: Manifest) -> str:

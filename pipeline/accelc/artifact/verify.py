@@ -4,18 +4,16 @@ import math
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from accelc.api.load import WorkerHost
 from accelc.artifact.archives import artifact_folder
 from accelc.artifact.contents import checked_contents
-from accelc.runtime.errors import AccelcError, CheckError, EngineError, InputError, UnavailableError
+from accelc.runtime.errors import AccelcError, EngineError, InputError, one_line
+from accelc.runtime.functions import Stateful
 from accelc.runtime.loading import Host, Opener
-from accelc.runtime.manifest import Status, Variant, read_manifest
+from accelc.runtime.manifest import Manifest, Status, Variant, read_manifest, status_of
 from accelc.runtime.runner import Plan
-from accelc.runtime.training.loading import StepOpener
 from accelc.support import progress
-from accelc.targets.environments import interpreters_for
+from accelc.targets.environments import WorkerHost, interpreters_for
 from accelc.workers.interpreter import THIS_PYTHON
 
 
@@ -45,16 +43,12 @@ class _LoadingError(Exception):
     """No `AccelcError`, or the opener would go on to another way, as `load` does, and hide it."""
 
 
-class _WatchedOpener(Opener):
-    def start(self, host: Host, plan: Plan) -> Any:
+class _WatchedHost(WorkerHost):
+    def open(self, folder: Path, manifest: Manifest, plan: Plan) -> Stateful:
         try:
-            return super().start(host, plan)
+            return super().open(folder, manifest, plan)
         except EngineError as error:
             raise _LoadingError from error
-
-
-class _WatchedStepOpener(_WatchedOpener, StepOpener):
-    pass
 
 
 def verify(path: Path) -> Verification:
@@ -63,13 +57,13 @@ def verify(path: Path) -> Verification:
         manifest = read_manifest(folder)
         progress.step("Checking the files")
         checked_contents(folder, manifest)
-        opener = (_WatchedStepOpener if manifest.trains else _WatchedOpener)(folder.absolute(), manifest, _workers)
+        opener = Opener(folder.absolute(), manifest, _workers)
         return Verification(len(manifest.files), [_replay(opener, variant) for variant in manifest.variants])
 
 
 def _workers(target: str, provider: str) -> list[Host]:
     """Never this process, so that a driver's crash costs one variant."""
-    return [WorkerHost(interpreter) for interpreter in (THIS_PYTHON, *interpreters_for(target, provider))]
+    return [_WatchedHost(interpreter) for interpreter in (THIS_PYTHON, *interpreters_for(target, provider))]
 
 
 def _replay(opener: Opener, variant: Variant) -> Replay:
@@ -83,20 +77,14 @@ def _replay(opener: Opener, variant: Variant) -> Replay:
             replay, engine=opened.plan.engine, provider=opened.plan.provider, device=opened.device.label,
             untuned_because=opened.untuned_because,
         )  # fmt: skip
-        with closing(opened.runner):
-            verdict = opener.verdict(opened.runner, variant)
+        with closing(opened.function):
+            verdict = opener.verdict(opened.function, variant)
     except InputError:
         raise
     except (AccelcError, _LoadingError) as error:
         cause = error.__cause__ if isinstance(error.__cause__, AccelcError) else error
-        return replace(replay, status=_status(cause), reason=" ".join(str(cause).splitlines()))
+        return replace(replay, status=status_of(cause), reason=one_line(cause))
     size = verdict.error if math.isfinite(verdict.error) else None
     if verdict.problem:
         return replace(replay, status="wrong", error=size, reason=f"Wrong result: {verdict.problem}.")
     return replace(replay, error=size)
-
-
-def _status(error: Exception) -> Status:
-    return (
-        "wrong" if isinstance(error, CheckError) else "unavailable" if isinstance(error, UnavailableError) else "failed"
-    )

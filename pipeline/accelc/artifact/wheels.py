@@ -15,10 +15,11 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
 
 from accelc.artifact.contents import Content
-from accelc.artifact.write import TEMPLATES, requirements_of
+from accelc.artifact.write import TEMPLATES
 from accelc.runtime.errors import InputError
 from accelc.runtime.manifest import MANIFEST, Manifest
 from accelc.targets.registry import parse_target
+from accelc.tuning.variants import requirements_of
 
 _TAG = "py3-none-any"  # native code is checked when it is loaded, and has a graph to fall back on
 _TAKEN = {*sys.stdlib_module_names, "accelc", "numpy", "onnx", "onnxruntime", "pip", "tinygrad", "tvm_ffi"}
@@ -90,7 +91,7 @@ def _packages_by_target(manifest: Manifest, artifact: Mapping[str, Content]) -> 
     """What each variant was tuned with, and what it falls back on elsewhere. The newest variant's versions stand."""
     found: dict[str, dict[str, str]] = {}
     for variant in manifest.variants:
-        routes = {(route.engine, route.provider): route.packages for route in parse_target(variant.target)[0].routes}
+        routes = {route.key: route.packages for route in parse_target(variant.target)[0].routes}
         own = list(_requirements(artifact.get(requirements_of(variant), b""), requirements_of(variant)))
         packages = found.setdefault(variant.target, {})
         packages |= {item.name: str(item.specifier) for item in own}

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import accelc
-from accelc.api.load import Artifact
+from accelc import __version__, runtime
 from accelc.artifact.commit import commit, earlier_manifest, sole_writer
 from accelc.artifact.exports import merged_signature, most_general, store_export
 from accelc.graph.store import open_graph
@@ -15,7 +14,7 @@ from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.runtime.manifest import FORMAT_VERSION, Checksum, Manifest, ModelInfo, StoredExport, Variant, verify_files
 from accelc.sources.export import Export
 from accelc.support.files import File, files_in
-from accelc.tuning.variants import VARIANTS, NewVariant
+from accelc.tuning.variants import NewVariant, requirements_of
 
 PORTABLE_GRAPH = "model.onnx"
 RUNTIME = "accelc_runtime"
@@ -24,7 +23,7 @@ TEMPLATES = Path(__file__).with_name("templates")
 
 def write_artifact(
     folder: Path, model: ModelInfo, exports: Sequence[Export], new: Sequence[NewVariant], logs: Path
-) -> Artifact:
+) -> Manifest:
     with sole_writer(folder), tempfile.TemporaryDirectory(prefix="accelc-") as temporary:
         earlier = earlier_manifest(folder, logs)
         files = _runtime_files()
@@ -43,20 +42,18 @@ def write_artifact(
                     stored += [] if exported_again else [own]
                     files = kept | files
         for item in new:
-            requirements = Path(temporary, item.variant.name)
-            requirements.write_bytes(item.requirements.encode())
             variants.append(item.variant)
-            files |= item.files | {requirements_of(item.variant): File.at(requirements)}
+            files |= item.files
         stored = [entry for entry in stored if any(entry.signature.shapes == variant.shapes for variant in variants)]
         files[PORTABLE_GRAPH] = files[most_general(stored).graph]
         signature = merged_signature(stored)
         checksums = {name: Checksum(file.sha256, file.path.stat().st_size) for name, file in sorted(files.items())}
         manifest = Manifest(
-            FORMAT_VERSION, accelc.__version__, model, signature.inputs, signature.outputs, signature.ranges,
+            FORMAT_VERSION, __version__, model, signature.inputs, signature.outputs, signature.ranges,
             tuple(stored), tuple(variants), checksums,
         )  # fmt: skip
         commit(folder, manifest, files, earlier)
-    return Artifact(folder, manifest, tuple(item.variant for item in new))
+    return manifest
 
 
 def _survivors(
@@ -114,11 +111,7 @@ def _files_to_keep(folder: Path, earlier: Manifest, variant: Variant, export: St
     return files_in(folder, earlier, names) | extra
 
 
-def requirements_of(variant: Variant) -> str:
-    return f"{VARIANTS}/{variant.name}/requirements.txt"
-
-
 def _runtime_files() -> dict[str, File]:
-    runtime = Path(accelc.__file__).with_name("runtime")
-    files = {f"{RUNTIME}/{path.relative_to(runtime).as_posix()}": File.at(path) for path in runtime.rglob("*.py")}
+    folder = Path(runtime.__file__).parent
+    files = {f"{RUNTIME}/{path.relative_to(folder).as_posix()}": File.at(path) for path in folder.rglob("*.py")}
     return files | {"run.py": File.at(TEMPLATES / "run.py.txt")}

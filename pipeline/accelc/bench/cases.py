@@ -8,7 +8,6 @@ from pathlib import Path
 
 from accelc.artifact.archives import artifact_folder, is_artifact
 from accelc.bench.results import MODES
-from accelc.precision.request import PrecisionRequest
 from accelc.runtime.errors import AccelcWarning, InputError, did_you_mean
 from accelc.runtime.files import read_samples
 from accelc.runtime.manifest import Manifest, read_manifest, verify_files
@@ -17,6 +16,7 @@ from accelc.sources.builtins import find_builtin
 from accelc.sources.options import SourceOptions
 from accelc.support.files import short_hash
 from accelc.training.options import TrainingOptions
+from accelc.tuning.spaces import PrecisionRequest
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Matrix:
             message = f"{model} is an artifact, and is timed with its own weights, shapes and samples."
             warnings.warn(message, AccelcWarning, stacklevel=2)
         verify_files(folder, manifest, [export.samples for export in manifest.exports])
-        sizes = [batch_size(read_samples(folder / export.samples)[0].inputs) for export in manifest.exports]
+        sizes = [batch_size(item.signature, read_samples(folder / item.samples)[0].inputs) for item in manifest.exports]
         wanted = [(index, size) for index, size in enumerate(sizes) if size in (self.options.batch or sizes)]
         for size in self.options.batch:
             if size not in sizes:
@@ -142,8 +142,12 @@ def choices(option: str, given: Sequence[str], known: Iterable[str]) -> tuple[st
     return names
 
 
-def batch_size(inputs: Arrays) -> int:
-    return next((len(array) for array in inputs.values() if array.ndim), 1)
+def batch_size(signature: Signature, inputs: Arrays) -> int:
+    """A detector takes one image, whose first axis is no batch: it leads none of the outputs."""
+    if (first := next((spec for spec in signature.inputs if spec.shape), None)) is None:
+        return 1
+    is_batch = len(first.shape) != 3 or any(spec.shape[:1] in ((), first.shape[:1]) for spec in signature.outputs)
+    return len(inputs[first.name]) if is_batch else 1
 
 
 def _takes_batch(signature: Signature, size: int) -> bool:

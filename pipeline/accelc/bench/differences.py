@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from accelc.bench.results import Results, Row
-from accelc.tuning.lanes import engine_name
+from accelc.engines.base import engine_name
 
 _MOST_DRIFT = 0.25
 _NAMING = ("model", "mode", "batch", "target", "device", "engine", "provider", "precision", "label")

@@ -1,35 +1,45 @@
-"""Profiles the variants of an artifact that this machine can run as they were tuned."""
+"""Where the time of an artifact's variants goes, layer by layer, against the peak of their device."""
 
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-import numpy as np
+import onnx_ir as ir
 
 from accelc.artifact.archives import artifact_folder
 from accelc.artifact.exports import read_export
-from accelc.bench.layers import Layer, layers_of
+from accelc.engines.base import Route
+from accelc.engines.kernel_times import KernelTime, NamedNodes
+from accelc.engines.registry import engines
+from accelc.graph.edits import MODULE, static_shape
 from accelc.graph.store import open_graph
-from accelc.measure.flops import graph_work, sized
-from accelc.measure.peak import Peak, measure_peak
-from accelc.runtime.errors import AccelcError, AccelcWarning, EngineError, InputError, UnavailableError
+from accelc.measure.flops import graph_work, node_work, sized
+from accelc.measure.kernels import time_kernels
+from accelc.measure.peak import Peak, peak_of
+from accelc.runtime.errors import AccelcWarning, EngineError, InputError, UnavailableError
+from accelc.runtime.files import read_weights
 from accelc.runtime.manifest import Manifest, Variant, read_manifest, verify_files
-from accelc.runtime.tensors import Array, Arrays
-from accelc.runtime.training.check import TIMING_LR, batch_of
-from accelc.runtime.training.checkpoints import read_weights
-from accelc.runtime.training.recipe import MOMENTUM, SQUARES, WEIGHT
-from accelc.runtime.training.step import filled, only
-from accelc.sources.export import Export
 from accelc.support import progress
 from accelc.support.files import files_in
-from accelc.support.timing import is_busy
-from accelc.targets.base import Backend, Survey
+from accelc.support.timing import BUSY, is_busy
 from accelc.targets.registry import parse_target
-from accelc.targets.survey import survey
-from accelc.training.exports import StepExport
-from accelc.workers.profilers import time_kernels
+from accelc.targets.survey import Survey, survey
 from accelc.workers.worker import DEFAULT_TIMEOUT
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A node with those that its engine fused with it, or else a kernel of the engine's own."""
+
+    name: str
+    operators: tuple[str, ...]
+    ms: float
+    shape: tuple[int, ...] | None = None
+    flops: int | None = None
+    bytes: int | None = None
+    """Those that its main node cannot avoid reading and writing."""
 
 
 @dataclass(frozen=True)
@@ -53,17 +63,16 @@ class Profile:
 
 def profile_artifact(path: Path) -> list[Profile]:
     """Warns of each variant that cannot run here as it was tuned, and raises if that is true of them all."""
-    surveyed, peak_of = cache(_survey), cache(lambda *device: _peak(surveyed(*device).backends[0]))
+    surveyed = cache(_survey)
+    peak = cache(lambda *device: peak_of(surveyed(*device).working[0], DEFAULT_TIMEOUT))
     profiles, problems = [], []
     with artifact_folder(path) as folder:
         manifest = read_manifest(folder)
         for variant in manifest.variants:
             try:
-                if variant.tuned_on is None:
-                    raise UnavailableError("It was prepared without its device.")
-                device = variant.target, variant.tuned_on.index
-                backend = _backend(variant, surveyed(*device))
-                profiles.append(_profile(folder.absolute(), manifest, variant, backend, peak_of(*device)))
+                device = variant.target, variant.tuned_on.index if variant.tuned_on else None
+                route = surveyed(*device).route_of(variant)
+                profiles.append(_profile(folder.absolute(), manifest, variant, route, peak(*device)))
             except (UnavailableError, EngineError) as error:
                 problems.append(f"{variant.name} cannot be profiled here. {error.message}")
     if not profiles:
@@ -73,7 +82,7 @@ def profile_artifact(path: Path) -> list[Profile]:
     return profiles
 
 
-def _survey(target: str, index: int) -> Survey:
+def _survey(target: str, index: int | None) -> Survey:
     progress.step("Looking for devices")
     try:
         return survey(parse_target(target)[0], index)
@@ -81,59 +90,51 @@ def _survey(target: str, index: int) -> Survey:
         raise UnavailableError(error.message) from error
 
 
-def _backend(variant: Variant, found: Survey) -> Backend:
-    assert variant.tuned_on is not None
-    route = variant.engine, variant.provider
-    for backend in found.backends:
-        if (backend.route.engine, backend.route.provider) == route:
-            if changes := backend.device.changes_since(variant.tuned_on):
-                raise UnavailableError(f"Since it was tuned: {'; '.join(changes)}.")
-            return backend
-    reasons = (item.reason for item in found.obstacles if (item.route.engine, item.route.provider) == route)
-    raise UnavailableError(next(reasons, f"This release of accelc has no provider {variant.provider!r}."))
-
-
-def _peak(backend: Backend) -> Peak | None:
-    if backend.device.software:
-        return None
-    progress.step(f"Measuring the peak of {backend.device.label}")
-    try:
-        return measure_peak(backend, DEFAULT_TIMEOUT)
-    except AccelcError as error:
-        warnings.warn(f"The peak of {backend.device.label} cannot be measured. {error.message}", AccelcWarning, 2)
-        return None
-
-
-def _profile(folder: Path, manifest: Manifest, variant: Variant, backend: Backend, peak: Peak | None) -> Profile:
+def _profile(folder: Path, manifest: Manifest, variant: Variant, route: Route, peak: Peak | None) -> Profile:
     progress.step(f"Profiling {variant.name}")
     if is_busy():
-        message = "This machine is busy: other programs are using the processor, so times are slower and less sure."
-        warnings.warn(message, AccelcWarning, stacklevel=2)
-    plan = variant.plan(backend.device)
+        warnings.warn(BUSY, AccelcWarning, stacklevel=2)
+    plan = variant.plan(route.device)
     verify_files(folder, manifest, {plan.graph, *plan.needs})
     export, graph = read_export(folder, manifest, manifest.export_of(variant)), open_graph(folder / plan.graph)
-    feeds = _feeds(export)
-    with backend.interpreter.start(DEFAULT_TIMEOUT) as worker:
+    driver, start = export.main().driver, read_weights(export.state.path) if export.state else {}
+    feeds = {**dict(driver.state(start)), **driver.feeds(export.samples[0].inputs)}  # as the tuner timed it
+    with route.interpreter.start(DEFAULT_TIMEOUT) as worker:
         worker.put(files_in(folder, manifest, plan.needs))
-        timings = worker.call(time_kernels, plan, feeds)
+        seconds, runs, kernels = worker.call(time_kernels, plan, feeds)
     shapes = {name: array.shape for name, array in feeds.items()}
     work = graph_work(export.graph, shapes)
     return Profile(
-        variant.name, backend.device.label, plan.engine, plan.provider, variant.precision,
-        timings.runs, 1e3 * timings.seconds, work.flops if work else None, peak, backend.device.software,
-        launches_only=plan.engine == "ort" and variant.target != "cpu",
-        layers=layers_of(sized(graph, shapes), timings.kernels, plan.engine),
+        variant.name, route.device.label, plan.engine, plan.provider, variant.precision,
+        runs, 1e3 * seconds, work.flops if work else None, peak, route.device.software,
+        launches_only=engines()[plan.engine].times_only_launches(route),
+        layers=layers_of(sized(graph, shapes), kernels, plan.engine),
     )  # fmt: skip
 
 
-def _feeds(export: Export) -> Arrays:
-    """The sample that the tuner timed. A training step also takes its state, as it is before the first step."""
-    inputs = export.samples[0].inputs
-    if not isinstance(export, StepExport):
-        return dict(inputs)
-    training = export.training
-    state: dict[str, Array] = {}
-    for name, weight in read_weights(export.weights.path).items():
-        state |= {WEIGHT + name: weight} | dict.fromkeys((MOMENTUM + name, SQUARES + name), np.zeros_like(weight))
-    given = filled(batch_of(inputs), training.batch) | training.recipe.hyperparameters(1, TIMING_LR)
-    return only(state | given, training.step_inputs)
+def layers_of(model: ir.Model, kernels: Iterable[KernelTime], engine: str) -> list[Layer]:
+    """In the order in which they run. The kernels that make up one node count as one layer."""
+    named = NamedNodes(model.graph)
+    layers: dict[object, Layer] = {}
+    for number, kernel in enumerate(kernels):
+        found = engines()[engine].nodes_of(kernel, named)
+        nodes = sorted(set(found), key=named.positions.__getitem__)
+        if not nodes:
+            flops, moved = kernel.work or (None, None)
+            layers[number] = Layer(kernel.names[-1], (kernel.kind or "copy",), 1e3 * kernel.seconds, None, flops, moved)
+            continue
+        main = found[0]
+        layer, earlier = _layer(main, nodes, 1e3 * kernel.seconds), layers.get(main)
+        if earlier:
+            layer = replace(max(layer, earlier, key=lambda item: len(item.operators)), ms=layer.ms + earlier.ms)
+        layers[main] = layer
+    return list(layers.values())
+
+
+def _layer(main: ir.Node, nodes: Sequence[ir.Node], ms: float) -> Layer:
+    operators = (main.op_type, *(node.op_type for node in nodes if node is not main))
+    name = main.metadata_props.get(MODULE) or main.name or main.outputs[0].name or ""
+    layer = Layer(name, operators, ms, static_shape(nodes[-1].outputs[0]))
+    if (work := node_work(main)) is None:
+        return layer
+    return replace(layer, flops=sum(each.flops for each in map(node_work, nodes) if each), bytes=work.bytes)

@@ -1,4 +1,4 @@
-"""One race, from its competitors to its rows."""
+"""Times the pending rows of one case against each other, and fills them in."""
 
 import time
 import warnings
@@ -8,137 +8,116 @@ from dataclasses import replace
 
 import numpy as np
 
-from accelc.bench.competitors import Competitor, Running
-from accelc.bench.machines import Stand
+from accelc.bench.machines import BenchMachine
+from accelc.bench.pending import Framework, PendingRow, peak_memory_of
 from accelc.bench.published import published_gflops
 from accelc.bench.results import Row
 from accelc.bench.subjects import Subject
-from accelc.measure import outcomes
 from accelc.measure.peak import Peak
-from accelc.measure.statistics import percentile_ms, speedup
-from accelc.measure.timing import Race, Rounds
-from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError
-from accelc.runtime.manifest import Outcome
+from accelc.measure.rounds import Rounds, Times, percentile_ms, rounded
+from accelc.measure.trials import Trial, outcome_of
+from accelc.runtime.errors import AccelcError, AccelcWarning
 from accelc.support import progress
-from accelc.support.timing import Timer, is_busy
+from accelc.support.timing import BUSY
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 9
-_LONG_RACE_SECONDS = 20.0
+_LONG_CASE_SECONDS = 20.0
+_PATIENCE_SECONDS = 5.0
 
 
-def race(subject: Subject, field: Sequence[Competitor], stand: Stand, blank: Row) -> list[Row]:
+def measure_rows(subject: Subject, pending: Sequence[PendingRow], machine: BenchMachine, blank: Row) -> list[Row]:
     """`blank` has what all the rows share."""
-    heat = _Heat(subject, field, stand)
-    heat.run()
-    rows = {competitor: heat.row(competitor, blank) for competitor in field}
-    devices: dict[object, list[Competitor]] = defaultdict(list)
-    for competitor, row in rows.items():
+    measurement = _Measurement(subject, pending, machine)
+    measurement.run()
+    rows = {each: measurement.row(each, blank) for each in pending}
+    devices: dict[object, list[PendingRow]] = defaultdict(list)
+    for each, row in rows.items():
         if row.status == "ok":
-            devices[row.target, competitor.device and competitor.device.index].append(competitor)
+            devices[row.target, each.device and each.device.index].append(each)
     for timed in devices.values():
-        achieved = max(rows[competitor].gflops or 0 for competitor in timed)
-        peak = stand.peak(timed[-1].survey, rows[timed[0]].busy, achieved)
-        rows |= {competitor: _beside_peaks(rows[competitor], peak) for competitor in timed}
+        achieved = max(rows[each].gflops or 0 for each in timed)
+        peak = machine.peak(timed[-1].survey, rows[timed[0]].busy, achieved)
+        rows |= {each: _beside_peaks(rows[each], peak) for each in timed}
     return list(rows.values())
 
 
-class _Heat:
-    def __init__(self, subject: Subject, field: Sequence[Competitor], stand: Stand) -> None:
+class _Measurement:
+    def __init__(self, subject: Subject, pending: Sequence[PendingRow], machine: BenchMachine) -> None:
         self._subject = subject
-        self._field = field
-        self._stand = stand
-        self._running: dict[Competitor, Running] = {}
-        self._timers: dict[Competitor, Timer] = {}
-        self._race = Race(self._timers)
-        self._memory: dict[Competitor, int | None] = {}
-        self._busy = False
+        self._pending = pending
+        self._started: dict[PendingRow, Trial | Framework] = {}
+        self._rounds: Rounds[PendingRow] = Rounds({}, _PATIENCE_SECONDS if machine.is_here else None)
+        self._memory: dict[PendingRow, int | None] = {}
 
     def run(self) -> None:
         name = f"{self._subject.model.name}, batch {self._subject.batch}"
-        for competitor in self._field:
-            progress.step(f"{name}: checking {competitor.engine} ({competitor.label}) on {competitor.target}")
-            self._attempt(competitor, self._start)
-        self._watch_machine()
+        for pending in self._pending:
+            progress.step(f"{name}: checking {pending.engine} ({pending.label}) on {pending.target}")
+            self._attempt(pending, self._start)
         progress.step(f"{name}: timing in alternating rounds")
         started = time.monotonic()
-        self._race.run(_FEWEST_ROUNDS)
-        if time.monotonic() - started < _LONG_RACE_SECONDS:
-            self._race.run(_MOST_ROUNDS - _FEWEST_ROUNDS)
-        for competitor in list(self._race.rounds):
-            self._attempt(competitor, self._finish)
-        self._watch_machine()
+        self._rounds.run(_FEWEST_ROUNDS)
+        if time.monotonic() - started - self._rounds.waited < _LONG_CASE_SECONDS:
+            self._rounds.run(_MOST_ROUNDS - _FEWEST_ROUNDS)
+        for pending in list(self._rounds.times):
+            self._attempt(pending, self._finish)
+        if self._rounds.busy:
+            warnings.warn(BUSY, AccelcWarning, stacklevel=2)
 
-    def row(self, competitor: Competitor, blank: Row) -> Row:
-        running = self._running.get(competitor)
-        device = (running and running.device) or competitor.device
+    def row(self, pending: PendingRow, blank: Row) -> Row:
+        rounds, started = self._rounds, self._started.get(pending)
+        framework = self._fastest(lambda other: (other.role, other.target) == ("framework", "cpu"))
+        names, device = (pending.engine, pending.provider, pending.label), pending.device
+        if isinstance(started, Trial):
+            first = next(other for other in self._pending if other.role == "default" and other.survey is pending.survey)
+            outcome = started.described(outcome_of(rounds, pending, (*names[:2], started.label), framework, first))
+        else:
+            outcome = outcome_of(rounds, pending, names, framework, None)
+            if started:
+                outcome, device = replace(outcome, cpu_nodes=started.cpu_nodes), started.device
         row = replace(
-            blank, **vars(self._outcome(competitor)),
-            target=competitor.target, precision=competitor.precision, role=competitor.role,
+            blank, **vars(outcome), target=pending.target, precision=pending.precision, role=pending.role,
             device=device.label if device else None, software=bool(device and device.software),
             driver=device.driver or None if device else None, versions=device.versions if device else {},
         )  # fmt: skip
-        if (rounds := self._race.rounds.get(competitor)) is None:
+        if (times := rounds.times.get(pending)) is None:
             return row
-        native = self._find(lambda other: other.role == "framework" and other.survey is competitor.survey)
-        on_cpu = self._find(lambda other: other.target == "cpu" and other.precision in (competitor.precision, "fp32"))
-        is_gpu, memory = competitor.target != "cpu", self._memory[competitor]
-        work, milliseconds = self._subject.work, percentile_ms(rounds, 50)
+        native = self._fastest(lambda other: other.role == "framework" and other.survey is pending.survey)
+        on_cpu = self._fastest(lambda other: other.target == "cpu" and other.precision in (pending.precision, "fp32"))
+        is_gpu, memory = pending.target != "cpu", self._memory[pending]
+        work, milliseconds = self._subject.work, percentile_ms(times, 50)
         return replace(
             row,
-            busy=self._busy,
-            calls=sum(map(len, rounds)),
-            noise=_noise(rounds),
-            samples_per_second=_rounded(1000 * row.batch / milliseconds),
-            over_native=speedup(rounds, native) if native and is_gpu else None,
-            over_cpu=speedup(rounds, on_cpu) if on_cpu and is_gpu else None,
+            busy=rounds.busy,
+            calls=sum(map(len, times)),
+            noise=_noise(times),
+            samples_per_second=rounded(1000 * row.batch / milliseconds),
+            over_native=rounds.speedup(pending, native) if is_gpu else None,
+            over_cpu=rounds.speedup(pending, on_cpu) if is_gpu else None,
             peak_memory_mb=round(memory / 1e6, 1) if memory else None,
             flops=work.flops if work else None,
             bytes=work.bytes if work else None,
-            gflops=_rounded(work.flops / milliseconds / 1e6) if work and work.flops else None,
+            gflops=rounded(work.flops / milliseconds / 1e6) if work and work.flops else None,
         )
 
-    def _start(self, competitor: Competitor) -> None:
-        self._running[competitor] = competitor.start()
-        self._timers[competitor] = self._running[competitor].timer
+    def _start(self, pending: PendingRow) -> None:
+        self._started[pending] = pending.start()
+        self._rounds.timers[pending] = self._started[pending].time
 
-    def _finish(self, competitor: Competitor) -> None:
-        running = self._running[competitor]
-        self._memory[competitor] = running.peak_memory()
-        if running.entrant:
-            running.entrant.arena.check_again(running.entrant)
+    def _finish(self, pending: PendingRow) -> None:
+        self._memory[pending] = peak_memory_of(started := self._started[pending])
+        if isinstance(started, Trial):
+            started.check()
 
-    def _attempt(self, competitor: Competitor, action: Callable[[Competitor], None]) -> None:
+    def _attempt(self, pending: PendingRow, action: Callable[[PendingRow], None]) -> None:
         try:
-            action(competitor)
+            action(pending)
         except AccelcError as error:
-            self._race.disqualify(competitor, error)
+            self._rounds.disqualify(pending, error)
 
-    def _watch_machine(self) -> None:
-        if self._stand.is_here and self._timers and not self._busy and is_busy():
-            self._busy = True
-            message = "This machine is busy: other programs are using the processor, so times are slower and less sure."
-            warnings.warn(message, AccelcWarning, stacklevel=2)
-
-    def _find(self, fits: Callable[[Competitor], bool]) -> Rounds | None:
-        """The rounds of the fastest that fits."""
-        found = [rounds for competitor, rounds in self._race.rounds.items() if fits(competitor)]
-        return min(found, key=lambda rounds: percentile_ms(rounds, 50), default=None)
-
-    def _outcome(self, competitor: Competitor) -> Outcome:
-        names = competitor.engine, competitor.provider, competitor.label
-        if competitor in self._race.failures:
-            error = self._race.failures[competitor]
-            outcome = outcomes.stopped(*names, error)
-            return replace(outcome, status="wrong") if isinstance(error, CheckError) else outcome
-        rounds, running = self._race.rounds[competitor], self._running[competitor]
-        framework = self._find(lambda other: (other.role, other.target) == ("framework", "cpu"))
-        if (entrant := running.entrant) is None:
-            return replace(
-                outcomes.of_framework(competitor.engine, rounds), provider=competitor.provider,
-                over_framework=speedup(rounds, framework) if framework else None, cpu_nodes=running.cpu_nodes,
-            )  # fmt: skip
-        first = next(other for other in self._field if other.role == "default" and other.survey is competitor.survey)
-        return outcomes.finished(entrant, competitor.label, rounds, framework, self._race.rounds.get(first))
+    def _fastest(self, fits: Callable[[PendingRow], bool]) -> PendingRow | None:
+        times = self._rounds.times
+        return min(filter(fits, times), key=lambda pending: percentile_ms(times[pending], 50), default=None)
 
 
 def _beside_peaks(row: Row, peak: Peak | None) -> Row:
@@ -148,16 +127,12 @@ def _beside_peaks(row: Row, peak: Peak | None) -> Row:
         peak_gflops=peak.gflops if peak else None,
         peak_gigabytes_per_second=peak.gigabytes_per_second if peak else None,
         published_gflops=published,
-        share_of_peak=_rounded(row.gflops / peak.gflops) if row.gflops and peak else None,
-        share_of_published=_rounded(row.gflops / published) if row.gflops and published else None,
+        share_of_peak=rounded(row.gflops / peak.gflops) if row.gflops and peak else None,
+        share_of_published=rounded(row.gflops / published) if row.gflops and published else None,
     )
 
 
-def _noise(rounds: Rounds) -> float:
-    medians = [np.median(seconds) for seconds in rounds]
+def _noise(times: Times) -> float:
+    medians = [np.median(seconds) for seconds in times]
     low, middle, high = np.percentile(medians, [10, 50, 90])
     return round(float((high - low) / 2 / middle), 4)
-
-
-def _rounded(value: float) -> float:
-    return float(f"{value:.4g}")

@@ -10,16 +10,16 @@ from pathlib import Path
 from accelc.artifact.exports import read_export
 from accelc.bench.cases import Case, Stored, batch_size
 from accelc.measure.flops import Work, graph_work
-from accelc.precision.request import PrecisionRequest
 from accelc.runtime.errors import AccelcError, AccelcWarning, EngineError, UnavailableError, engine_errors
 from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.tensors import Array, Arrays, Sample, Shape
-from accelc.sources.export import Export, Source
+from accelc.sources.export import Export
 from accelc.sources.options import SourceOptions
+from accelc.sources.source import Source
 from accelc.support.memory import require_room_for_inputs
-from accelc.targets.base import Survey
-from accelc.training.exports import StepExport
+from accelc.targets.survey import Survey
 from accelc.training.options import TrainingOptions
+from accelc.tuning.spaces import PrecisionRequest
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Subject:
     origin: tuple[str, SourceOptions] | None = None
     """What opens the model again."""
     notices: tuple[str, ...] = ()
-    """What came up while its narrower precisions were made."""
+    """What came up while its reduced precisions were made."""
 
     @property
     def feeds(self) -> Arrays:
@@ -44,13 +44,12 @@ class Subject:
 
     @property
     def batch(self) -> int:
-        return batch_size({name: self.feeds[name] for name in self.shapes})
+        return self.case.batch or batch_size(self.export.signature, self.feeds)
 
     @property
     def recipe(self) -> str | None:
-        if not isinstance(self.export, StepExport):
-            return None
-        return f"{self.export.training.recipe.optimizer}, {self.export.training.recipe.loss} loss"
+        training = self.export.training
+        return f"{training.recipe.optimizer}, {training.recipe.loss} loss" if training else None
 
     @cached_property
     def work(self) -> Work | None:
@@ -94,8 +93,8 @@ def open_subject(case: Case, stack: ExitStack) -> Subject:
 def _of_artifact(case: Case, stored: Stored, stack: ExitStack) -> Subject:
     manifest = stored.manifest
     export = read_export(stored.folder, manifest, manifest.exports[stored.index])
-    if export.signature.is_dynamic and case.batch not in (None, batch_size(export.samples[0].inputs)):
-        export = replace(export, samples=(_repeated(export.samples[0], case.batch or 1), *export.samples))
+    if export.signature.is_dynamic and case.batch not in (None, batch_size(export.signature, export.samples[0].inputs)):
+        export = export.with_samples((_repeated(export.samples[0], case.batch or 1), *export.samples))
     own = (variant.tolerance for variant in manifest.variants if not variant.reduction)
     tolerance = case.tolerance or max(own, default=case.options.tolerance)
     source = _source_of(manifest.model, export, stack)
@@ -118,7 +117,7 @@ def _source_of(model: ModelInfo, export: Export, stack: ExitStack) -> Source | A
     if model.spec is None or Path(model.spec.partition(":")[0]).suffix or Path(model.spec).is_file():
         return UnavailableError("An artifact does not hold its source model.", "Bench the model itself to time it.")
     options, training = SourceOptions(random_weights=model.random_weights), None
-    if isinstance(export, StepExport):
+    if export.training:
         own = [spec for spec in export.signature.inputs if spec != export.training.criterion.labels]
         options = replace(options, shapes=tuple(f"{spec.name}={'x'.join(map(str, spec.shape))}" for spec in own))
         training = TrainingOptions.of(export.training.recipe)

@@ -1,4 +1,4 @@
-"""A PyTorch model in PyTorch's own build for a GPU, as a competitor in a bench.
+"""A PyTorch model in PyTorch's own build for a GPU, to be timed in a bench.
 
 That build lives in an environment without the model's code or its libraries, so the model goes there as a trace.
 """
@@ -15,9 +15,8 @@ from accelc.sources.export import Export
 from accelc.sources.options import SourceOptions
 from accelc.sources.origins import Origin, locate
 from accelc.support.timing import Timer
-from accelc.targets.base import Survey
 from accelc.targets.environments import interpreters_for
-from accelc.training.exports import StepExport
+from accelc.targets.survey import Survey
 from accelc.training.frameworks.traced import Traced, open_device
 from accelc.workers.interpreter import THIS_PYTHON
 from accelc.workers.worker import Worker
@@ -45,8 +44,8 @@ def torch_on_gpu(survey: Survey, model: str | Path, options: SourceOptions, expo
     """For a target in `PROVIDERS`. Raises `UnavailableError` if PyTorch cannot reach its device, and `CheckError` if
     it computes something else there.
     """
-    provider, wanted = PROVIDERS[survey.target.name], survey.backends[0].device if survey.backends else None
-    training = export.training if isinstance(export, StepExport) else None
+    provider, wanted = PROVIDERS[survey.target.name], survey.device
+    training = export.training
     (interpreter,) = interpreters_for(f"torch-{provider}", "torch") or [THIS_PYTHON]
     with ExitStack() as undo:
         worker = undo.enter_context(Worker(interpreter, timeout=options.timeout))

@@ -7,8 +7,9 @@ from typing import Annotated
 from typer import Exit, Option
 
 import accelc
-from accelc.cli.options import PRECISIONS, TARGETS, ArtifactPath, OneTarget
+from accelc.cli.options import TARGETS, ArtifactPath, OneTarget
 from accelc.cli.output import OutputFlags
+from accelc.precision.accuracy import PRECISIONS
 from accelc.runtime.errors import CheckError, InputError, UnavailableError
 
 

@@ -8,8 +8,9 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from accelc.cli.command import Flags, keywords
-from accelc.cli.options import PRECISIONS, CalibrationPath, FleetFlags, ModelFlags, RecipeFlags, TrialFlags
+from accelc.cli.options import CalibrationPath, FleetFlags, ModelFlags, RecipeFlags, TrialFlags
 from accelc.cli.output import OutputFlags, console, say
+from accelc.precision.accuracy import PRECISIONS
 from accelc.runtime.errors import CheckError, InputError
 
 
@@ -54,19 +55,19 @@ def bench(
         accelc bench mlp --mode train --optimizer sgd
     """
     with output.working(resumable=True), ExitStack() as stack:
+        from accelc.api.compile import open_site
         from accelc.bench.bench import Bench
         from accelc.bench.cases import Matrix, choices
         from accelc.bench.result_file import default_path, result_file
         from accelc.bench.results import MODES, Results, results_document
         from accelc.bench.suites import suite_for
-        from accelc.precision.reduction import PRECISIONS
+        from accelc.precision.accuracy import PRECISIONS
         from accelc.reports.bench import case_report, closing_report
         from accelc.sources.options import SourceOptions, parse_batch
         from accelc.support.files import short_hash
         from accelc.support.machine import this_machine
         from accelc.training.options import TrainingOptions
         from accelc.tuning.options import tuning_options
-        from accelc.tuning.sites import open_site
 
         tuning = tuning_options(
             trial.engine, trial.provider, 0, trial.trial_timeout, trial.logs, trial.fresh, trial.tolerance

@@ -13,7 +13,7 @@ from accelc.runtime.errors import AccelcWarning, InputError, UnavailableError
 from accelc.support import progress
 
 if TYPE_CHECKING:
-    from accelc.targets.base import Target
+    from accelc.targets.registry import Target
     from accelc.targets.setup import Environment
     from accelc.targets.wheels import Wheel
 

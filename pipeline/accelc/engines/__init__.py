@@ -1,1 +1,1 @@
-"""What each engine can be asked to try, and how it builds ahead of time."""
+"""One `Engine` for each, which holds all that is known about it but for how the runtime runs it."""

@@ -1,12 +1,23 @@
-"""Candidates, the spaces that they are drawn from, and engines that compile ahead of time."""
+"""What an engine is: its routes to devices, the candidates that it offers, and how it builds and profiles them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+from accelc.engines.kernel_times import KernelTime, NamedNodes
 from accelc.runtime.devices import Device
-from accelc.runtime.runner import Settings
+from accelc.runtime.errors import UnavailableError
+from accelc.runtime.runner import Plan, Settings
+from accelc.runtime.tensors import Arrays
+from accelc.workers.interpreter import THIS_PYTHON, Interpreter
+
+if TYPE_CHECKING:  # workers in vendors' environments import this module, and have no ONNX
+    import onnx_ir as ir
+
+    from accelc.graph.store import Graph
+
+NO_DEVICE = Device("")
 
 Share = tuple[int, int]
 """Which part of a search one machine takes, out of how many."""
@@ -22,8 +33,39 @@ class Candidate:
     provider: str
     precision: str = "fp32"
     rewrites: tuple[str, ...] = ()
-    """The passes that make its variant of the canonical graph, in order; see `accelc.graph.rewrites`."""
+    """The passes that make its variant of the canonical graph, in order; see `Engine.rewrites`."""
     settings: Settings = field(default_factory=dict)
+
+    def in_precision(self, precision: str) -> "Candidate":
+        if precision == self.precision:
+            return self
+        return replace(self, precision=precision, rewrites=(precision, *self.rewrites))
+
+
+@dataclass(frozen=True)
+class Route:
+    """An engine's way to a target's device. Engines declare theirs, and a survey adds what it found by each."""
+
+    target: str
+    engine: str
+    provider: str
+    packages: tuple[str, ...] = ()
+    """What an application must install, beside NumPy, to run a variant made this way."""
+    rewrites: tuple[str, ...] = ()
+    """Those that every graph needs on this route."""
+    device: Device = NO_DEVICE
+    interpreter: Interpreter = THIS_PYTHON
+    reason: str | None = None
+    """Why it does not work on the machine that was surveyed. `hint` says what would mend that."""
+    hint: str | None = None
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.engine, self.provider
+
+    @property
+    def default(self) -> Candidate:
+        return Candidate(self.target, self.engine, self.provider, rewrites=self.rewrites)
 
 
 @dataclass(frozen=True)
@@ -86,13 +128,71 @@ class Compiler(Protocol):
         """Compiles with the best known schedules into `folder`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Space:
-    """What one provider of one engine can be asked to try."""
+    """The candidates of one route, for one graph."""
 
+    route: Route
     default: Candidate
     tweaks: tuple[Tweak, ...] = ()
     """The most promising first. Each that helps is kept while the later ones are tried."""
-    compiler: Compiler | None = None
     remedy: Tweak | None = None
     """Slower and more exact: tried, whatever the budget, only if the default is wrong."""
+    compiler: Compiler | None = None
+
+    def label(self, candidate: Candidate, tuned_kernels: bool = False) -> str:
+        """How a candidate differs from the default."""
+        default = self.default
+        changes = [name for name in candidate.rewrites if name not in default.rewrites or name == default.precision]
+        changes += [
+            f"{key}={str(value).lower() if isinstance(value, bool) else value}"
+            for key, value in candidate.settings.items()
+            if default.settings.get(key) != value
+        ]
+        return ", ".join(changes) or ("tuned kernels" if tuned_kernels else "default")
+
+    def name(self, candidate: Candidate) -> str:
+        return f"{engine_name(candidate.engine, candidate.provider)} ({self.label(candidate)})"
+
+
+class Engine:
+    """All that accelc knows of an engine. Only `routes` is required, with a `Runner` under the same name."""
+
+    routes: ClassVar[tuple[Route, ...]]
+    rewrites: ClassVar[Mapping[str, str]] = {"fold": "accelc.graph.fold:fold"}
+    """Functions that change a model in place. Their names are stored in tuning logs, so they never change meaning."""
+
+    def space(self, route: Route, operators: Mapping[str, int], stateful: bool = False) -> Space:
+        """What to try on the route's device, given how many operators of each type the graph has."""
+        return Space(route, route.default)
+
+    def gains_from(self, precision: str, route: Route) -> bool:
+        """Whether it has kernels in a reduced precision, for a device that may not be here."""
+        return False
+
+    def expected_cpu_nodes(self, route: Route, graph: "Graph") -> dict[str, int]:
+        """How many operators of each type it would leave on the CPU, as far as is known without the device."""
+        return {}
+
+    def time_kernels(self, runner: Any, root: Path, plan: Plan, feeds: Arrays, runs: int) -> Iterator[KernelTime]:
+        """Called in a worker, with this engine's runner of the plan, which has been warmed up."""
+        raise UnavailableError(f"The {plan.engine} engine has no profiler.")
+
+    def times_only_launches(self, route: Route) -> bool:
+        """Whether its kernels' times are the host's, which does not wait for the device."""
+        return False
+
+    def nodes_of(self, kernel: KernelTime, nodes: NamedNodes) -> "list[ir.Node]":
+        """The nodes that a kernel computes, its main one first. Empty for a kernel of the engine's own."""
+        return []
+
+
+def thread_tweaks(device: Device) -> list[Tweak]:
+    """Engines count the machine's cores and not a container's, and small graphs run fastest on few."""
+    counts = {device.threads, max(1, device.threads // 2), 1}
+    return [Tweak({"threads": count}) for count in sorted(counts, reverse=True)]
+
+
+def engine_name(engine: str, provider: str) -> str:
+    """As users read it. An engine's one way to the CPU needs no name of its own."""
+    return engine if provider in (engine, "cpu", "llvm") else f"{engine}/{provider}"

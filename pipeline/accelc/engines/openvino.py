@@ -1,12 +1,54 @@
-"""What OpenVINO can be asked to try."""
+"""OpenVINO, on the CPU."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from accelc.engines.base import Candidate, Space, Tweak
-from accelc.engines.ort.engine import thread_tweaks
-from accelc.runtime.devices import Device
+from accelc.engines.base import Engine, Route, Space, Tweak, thread_tweaks
+from accelc.engines.kernel_times import WARM_UPS, KernelTime, NamedNodes
+from accelc.runtime.runner import Plan
+from accelc.runtime.tensors import Arrays
+from accelc.support.timing import time_calls
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
-def cpu_space(device: Device, operators: Mapping[str, int]) -> Space:
-    tweaks = (Tweak(rewrites=("fold",)), *thread_tweaks(device), Tweak({"pinning": False}))
-    return Space(Candidate("cpu", "openvino", "openvino"), tweaks)
+class OpenVinoEngine(Engine):
+    routes = (Route("cpu", "openvino", "openvino", ("openvino",)),)
+
+    def space(self, route: Route, operators: Mapping[str, int], stateful: bool = False) -> Space:
+        tweaks = (Tweak(rewrites=("fold",)), *thread_tweaks(route.device), Tweak({"pinning": False}))
+        return Space(route, route.default, tweaks)
+
+    def gains_from(self, precision: str, route: Route) -> bool:
+        return precision == "int8"
+
+    def time_kernels(self, runner: Any, root: Path, plan: Plan, feeds: Arrays, runs: int) -> Iterator[KernelTime]:
+        """Its counters give only the mean of all calls so far, from which those that warm up are taken out."""
+        from accelc.runtime.runners.openvino import ov
+
+        config = {"PERF_COUNT": True, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+        config["INFERENCE_NUM_THREADS"] = plan.settings.get("threads", 0)
+        model = ov.Core().compile_model(root / plan.graph, "CPU", config)
+        inputs = [feeds[port.node.friendly_name] for port in model.inputs]
+
+        def means_after(calls: int) -> dict[tuple[tuple[str, ...], str], float]:
+            time_calls(lambda: model(inputs), calls)
+            means = {}
+            for operation in model.get_runtime_model().get_ordered_ops():
+                facts = {name: value.astype(str) for name, value in operation.get_rt_info().items()}
+                if facts["execTimeMcs"].isdigit():
+                    names = (*filter(None, facts["originalLayersNames"].split(",")), operation.friendly_name)
+                    means[names, facts["layerType"]] = int(facts["execTimeMcs"]) / 1e6
+            return means
+
+        early = means_after(WARM_UPS)
+        for (names, kind), mean in means_after(runs).items():
+            yield KernelTime(names, max(0.0, mean + (mean - early.get((names, kind), 0.0)) * WARM_UPS / runs), kind)
+
+    def nodes_of(self, kernel: KernelTime, nodes: NamedNodes) -> "list[ir.Node]":
+        found = [nodes.by_any_name[name] for name in kernel.names if name in nodes.by_any_name]
+        if found and not any(nodes.is_kind(node, kernel.kind) for node in found):
+            found += nodes.back_to(kernel.kind, found[0])
+        return sorted(found, key=nodes.positions.__getitem__)

@@ -16,12 +16,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from accelc.runtime.devices import Device
+from accelc.engines.base import Route
 from accelc.runtime.errors import EngineError
-from accelc.support.cache import cache_folder
+from accelc.support.cache import cache_folder, evict
 from accelc.support.files import File
 from accelc.support.machine import Machine, this_machine, usable_processors
-from accelc.targets.registry import TARGETS, parse_target
+from accelc.targets.registry import all_targets, parse_target
 from accelc.targets.survey import survey
 from accelc.workers.connection import CHUNK_BYTES
 from accelc.workers.interpreter import Interpreter
@@ -37,23 +37,11 @@ Emit = Callable[[Any], None]
 
 
 @dataclass(frozen=True)
-class Offer:
-    """What one route of a target reaches, without the functions that keep a `Survey` from being sent."""
-
-    engine: str
-    provider: str
-    device: Device | None = None
-    interpreter: Interpreter | None = None
-    reason: str = ""
-    hint: str | None = None
-
-
-@dataclass(frozen=True)
 class Advertisement:
     name: str
     machine: Machine
     processors: list[int]
-    targets: dict[str, list[Offer]]
+    targets: dict[str, tuple[Route, ...]]
 
 
 class LeaseLostError(Exception):
@@ -133,21 +121,17 @@ async def poll(job: str) -> list[Reply]:
 
 
 def advertise(_: Emit | None = None) -> Advertisement:
-    targets = {target.name: offers(None, target.name) for target in TARGETS}
+    targets = {target.name: _routes(target.name) for target in all_targets()}
     return Advertisement(platform.node(), this_machine(), usable_processors(), targets)
 
 
-def offers(_: Emit | None, target: str) -> list[Offer]:
-    return _offers(target)
+def routes(_: Emit, target: str) -> tuple[Route, ...]:
+    return _routes(target)
 
 
 @cache  # looking for devices would disturb whatever the machine is timing
-def _offers(target: str) -> list[Offer]:
-    found = survey(*parse_target(target))
-    working = [Offer(item.route.engine, item.route.provider, item.device, item.interpreter) for item in found.backends]
-    return working + [
-        Offer(item.route.engine, item.route.provider, reason=item.reason, hint=item.hint) for item in found.obstacles
-    ]
+def _routes(target: str) -> tuple[Route, ...]:
+    return survey(*parse_target(target)).routes
 
 
 def start_worker(_: Emit, caller: str, interpreter: Interpreter) -> str:
@@ -187,8 +171,7 @@ def lacking(_: Emit, hashes: Iterable[str]) -> list[str]:
         if path.name in wanted:
             path.touch()
             wanted.remove(path.name)
-        elif time.time() - path.stat().st_mtime > _FILES_KEPT_SECONDS:
-            path.unlink()
+    evict(_store(), _FILES_KEPT_SECONDS)
     return sorted(wanted)
 
 

@@ -6,19 +6,19 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from distributed import Client
 
 from accelc.fleet import host
-from accelc.fleet.host import Advertisement, LeaseLostError, Offer
+from accelc.fleet.host import Advertisement, LeaseLostError
 from accelc.runtime.files import atomic_write
 from accelc.support.files import File, Files
 from accelc.support.machine import Machine
-from accelc.targets.base import Backend, Obstacle, Survey, Target
-from accelc.targets.registry import TARGETS
+from accelc.targets.registry import Target, all_targets
+from accelc.targets.survey import Survey
 from accelc.tuning.sites import Site
 from accelc.workers.connection import CHUNK_BYTES, Connection
 from accelc.workers.interpreter import Interpreter
@@ -46,22 +46,15 @@ class Member(Site):
         return f"{self.advertisement.name} ({self.advertisement.machine.id[:6]})"
 
     def survey(self, target: Target, index: int | None) -> Survey:
-        offers: list[Offer] = self.advertisement.targets[target.name]
+        routes = self.advertisement.targets[target.name]
         if index is not None:
-            offers = self.perform(host.offers, f"{target.name}:{index}")
-        routes = {(route.engine, route.provider): route for route in target.routes}
-        backends, obstacles = [], []
-        for offer in offers:
-            route = routes[offer.engine, offer.provider]
-            if offer.device and offer.interpreter:
-                backends.append(Backend(route, offer.device, MemberInterpreter(member=self, there=offer.interpreter)))
-            else:
-                obstacles.append(Obstacle(route, offer.reason, offer.hint))
-        return Survey(target, tuple(backends), tuple(obstacles))
+            routes = self.perform(host.routes, f"{target.name}:{index}")
+        here = (replace(route, interpreter=MemberInterpreter(member=self, there=route.interpreter)) for route in routes)
+        return Survey(target, tuple(here))
 
     def present_targets(self) -> list[Survey]:
-        surveys = [self.survey(target, None) for target in TARGETS]
-        return [found for found in surveys if found.backends and not found.backends[0].device.software]
+        surveys = [self.survey(target, None) for target in all_targets() if target.name in self.advertisement.targets]
+        return [found for found in surveys if found.is_real]
 
     def claim(self) -> bool:
         return bool(self._send(host.claim, self.caller))

@@ -6,18 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from distributed import Client
 
 from accelc.fleet.client import ask_scheduler, connect, find_members
 from accelc.fleet.member import Member, MemberLostError
+from accelc.fleet.search import Claims, SharedSearch
 from accelc.runtime.errors import AccelcError, AccelcWarning, UnavailableError
 from accelc.support import progress
 from accelc.support.machine import Machine
-from accelc.targets.base import Survey, Target
-from accelc.tuning.shared_search import Claims, SharedSearch
-from accelc.tuning.sites import Result, Site
+from accelc.targets.registry import Target
+from accelc.targets.survey import Survey
+from accelc.tuning.sites import Answer, Site
 from accelc.tuning.tuner import Tuner
 from accelc.tuning.variants import NewVariant
 
@@ -51,19 +53,17 @@ class Fleet(Site):
             except (AccelcError, MemberLostError) as error:
                 reasons.append(f"{member.name}: {error.args[0]}")
                 continue
-            if found.backends:
-                hardware = [
-                    (item.route.engine, item.route.provider, replace(item.device, index=0)) for item in found.backends
-                ]
+            if found.device:
+                hardware = [(route.key, replace(route.device, index=0)) for route in found.working]
                 kinds.setdefault(repr(hardware), []).append((member, found))
             else:
-                reasons.append(f"{member.name}: {found.obstacles[0].reason}")
+                reasons.append(f"{member.name}: {found.routes[0].reason}")
         if not kinds:
             raise UnavailableError(
                 "\n".join([f"No machine in the fleet has {target.name}.", *reasons[:5]]),
                 "Run `accelc doctor` on the machine that should have it, then `accelc fleet join` again.",
             )
-        alike = max(kinds.values(), key=lambda kind: (not kind[0][1].backends[0].device.software, len(kind)))
+        alike = max(kinds.values(), key=lambda kind: (kind[0][1].is_real, len(kind)))
         self._holders[id(alike[0][1])] = alike
         return alike[0][1]
 
@@ -72,7 +72,7 @@ class Fleet(Site):
         return [self.survey(target, None) for target in targets.values()]
 
     def variants_for(self, tuner: Tuner, found: Survey) -> list[NewVariant]:
-        """Spreads the search over all machines alike. One of them finishes it and runs the final race."""
+        """Spreads the search over all machines alike. One of them finishes it and runs the final comparison."""
         surveys = dict(self._holders[id(found)])
         while alive := [member for member in surveys if not member.lost]:
             with self.claimed(alive) as members:
@@ -88,12 +88,13 @@ class Fleet(Site):
         claims, members = Claims(), list(surveys)
 
         def take_part(member: Member) -> None:
-            with tuner.shared_search(surveys[member], claims, (members.index(member), len(members))) as search:
+            share = members.index(member), len(members)
+            with tuner.search(surveys[member], partial(SharedSearch, claims, share)) as search:
                 work(search)
 
         self._each(members, take_part)
 
-    def on_each_machine(self, work: Callable[[Site, Machine], Result]) -> list[Result]:
+    def on_each_machine(self, work: Callable[[Site, Machine], Answer]) -> list[Answer]:
         waiting, results = list(self.members), []
         while waiting := [member for member in waiting if not member.lost]:
             with self.claimed(waiting) as members:
@@ -103,7 +104,7 @@ class Fleet(Site):
             raise self._all_lost("Every machine")
         return results
 
-    def _each(self, members: Sequence[Member], work: Callable[[Member], Result]) -> list[Result]:
+    def _each(self, members: Sequence[Member], work: Callable[[Member], Answer]) -> list[Answer]:
         """Works on all at once, and gives the results of those that were not lost."""
         results = []
         with ThreadPoolExecutor(max(1, len(members))) as pool:

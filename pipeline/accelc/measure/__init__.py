@@ -1,1 +1,1 @@
-"""Timing, and the statistics that turn times into ratios."""
+"""Checks candidates on their devices, times them against each other, and counts their work."""

@@ -1,23 +1,23 @@
 """The most that a device does in practice, which every other rate is a share of."""
 
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from accelc.runtime.errors import CheckError
+from accelc.engines.base import Route
+from accelc.measure.rounds import rounded
+from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError
 from accelc.runtime.runner import Plan, runner_class
+from accelc.support import progress
 from accelc.support.files import File
 from accelc.support.timing import time_calls
 from accelc.workers.server import scratch_folder
-
-if TYPE_CHECKING:
-    from accelc.targets.base import Backend
 
 _MATRICES = 4
 _FEWEST_CALLS = 3
@@ -35,17 +35,29 @@ class Peak:
     gigabytes_per_second: float
 
 
-def measure_peak(backend: "Backend", timeout: float) -> Peak:
+def peak_of(route: Route, timeout: float) -> Peak | None:
+    """None for a software adapter, whose peak would say nothing, and with a warning if it cannot be measured."""
+    if route.device.software:
+        return None
+    progress.step(f"Measuring the peak of {route.device.label}")
+    try:
+        return measure_peak(route, timeout)
+    except AccelcError as error:
+        warnings.warn(f"The peak of {route.device.label} cannot be measured. {error.message}", AccelcWarning, 2)
+        return None
+
+
+def measure_peak(route: Route, timeout: float) -> Peak:
     """The fastest of several calls: products of square matrices for arithmetic, and of a row by them for bandwidth.
 
-    The operands stay on the device. `backend` is one whose engine needs no compiler, such as a survey's first.
+    The operands stay on the device. `route` is one whose engine needs no compiler, such as a survey's first.
     """
-    with TemporaryDirectory(prefix="accelc-") as folder, backend.interpreter.start(timeout) as worker:
+    with TemporaryDirectory(prefix="accelc-") as folder, route.interpreter.start(timeout) as worker:
 
         def seconds(rows: int, side: int) -> float:
             name = f"products-{rows}-{side}.onnx"
             worker.put({name: _save_products(Path(folder, name), rows, side)})
-            plan = Plan(backend.route.engine, backend.route.provider, name, backend.device.index, needs=(name,))
+            plan = Plan(route.engine, route.provider, name, route.device.index, needs=(name,))
             return worker.call(_fastest_call, plan, rows, side, _SECONDS_FOR_EACH)
 
         def rates() -> Iterator[float]:
@@ -98,4 +110,4 @@ def _fastest_call(plan: Plan, rows: int, side: int, seconds: float) -> float:
 
 
 def _giga(rate: float) -> float:
-    return float(f"{rate / 1e9:.4g}")
+    return rounded(rate / 1e9)

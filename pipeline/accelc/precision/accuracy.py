@@ -1,4 +1,4 @@
-"""How near to fp32 a narrower precision must come."""
+"""How near to fp32 a reduced precision must come."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,16 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from accelc.runtime.compare import Verdict, compare, relative_errors
+from accelc.runtime.functions import Driver, Stateful
 from accelc.runtime.manifest import Agreement
 from accelc.runtime.tensors import Array, Arrays, Sample
 
+PRECISIONS = ("fp32", "fp16", "int8")
 TOLERANCES = {"fp16": 0.03, "int8": 0.25}
 
 _STORED_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
-class Bound:
+class Bound(Driver):
+    """Checks a function in reduced precision against fp32's outputs."""
+
     tolerance: float
     top1: float = 0.0
     confident_top1: float = 0.0
@@ -24,6 +28,9 @@ class Bound:
         """What the search aims for, so that another engine, and other data, still meet the bound itself."""
         shares = (1 - 0.6 * (1 - share) if share else 0.0 for share in (self.top1, self.confident_top1))
         return Bound(0.8 * self.tolerance, *shares)
+
+    def check(self, function: Stateful, start: Arrays, samples: Sequence[Sample], tolerance: float) -> Verdict:
+        return self.judge([function.run(sample.inputs) for sample in samples], samples)
 
     def judge(self, results: Sequence[Arrays], samples: Sequence[Sample]) -> Verdict:
         # Channels take their scales from the samples, so the few that an artifact keeps must pass by themselves too.

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from accelc.graph.edits import constant, operand, optional_operand, set_constant
 from accelc.graph.writer import Writer
-from accelc.precision.probing import Probe
+from accelc.precision.probe import Probe
 from accelc.precision.products import WeightProduct, as_product, products_of
 from accelc.runtime.tensors import Array, Arrays
 

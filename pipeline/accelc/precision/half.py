@@ -13,7 +13,7 @@ from accelc.graph.schemas import parameters_of, schema_of
 from accelc.graph.store import Graph
 from accelc.graph.tidy import sweep
 from accelc.graph.writer import Writer, write_after
-from accelc.precision.probing import Probe
+from accelc.precision.probe import Probe
 from accelc.runtime.tensors import Array, Arrays
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16

@@ -16,7 +16,7 @@ from accelc.graph.store import Graph, save_graph
 from accelc.graph.tidy import sweep
 from accelc.graph.writer import Writer
 from accelc.precision.equalisation import equalise
-from accelc.precision.probing import Probe
+from accelc.precision.probe import Probe
 from accelc.precision.products import WeightProduct, join_biases, products_of
 from accelc.runtime.tensors import Array, Arrays
 

@@ -6,10 +6,10 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from accelc.engines.base import engine_name
 from accelc.reports.text import command, lines
 from accelc.runtime.records import to_json
 from accelc.targets.doctor import Checkup, Diagnosis
-from accelc.tuning.lanes import engine_name
 
 _WORKS, _FAILS, _ABSENT = "Works here", "Does not work", "Not on this machine (`accelc compile -t` can prepare for it)"
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from accelc.bench.results import MODES, Crossover, Row
+from accelc.engines.base import engine_name
 from accelc.reports.text import candidate, counts, error, made_up, number, percent, ratio, shapes
-from accelc.tuning.lanes import engine_name
 
 _NEAR_THE_PEAK = 0.6
 _SHORT_CALL_MS = 1.0

@@ -7,10 +7,9 @@ from rich.text import Text
 
 from accelc.artifact.pack import Pack
 from accelc.artifact.verify import Verification
-from accelc.artifact.write import requirements_of
 from accelc.reports.text import Grid, command, error, lines, one_line
 from accelc.support.files import File
-from accelc.tuning.lanes import engine_name
+from accelc.tuning.variants import requirements_of
 
 
 def describe_pack(pack: Pack) -> dict[str, Any]:

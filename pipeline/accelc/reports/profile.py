@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 
-from accelc.bench.layers import Layer
-from accelc.bench.profile import Profile
+from accelc.bench.profile import Layer, Profile
+from accelc.engines.base import engine_name
 from accelc.reports.text import Grid, lines, number, percent
-from accelc.tuning.lanes import engine_name
 
 _MOST_ROWS = 40
 _MOST_OPERATORS = 3

@@ -13,9 +13,9 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from accelc.engines.base import engine_name
 from accelc.runtime.manifest import Outcome, Ratio
 from accelc.runtime.tensors import Shape, format_shape
-from accelc.tuning.lanes import engine_name
 
 BASELINE = Ratio(1, 1, 1)
 """What was timed against itself."""

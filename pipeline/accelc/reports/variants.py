@@ -6,13 +6,13 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from accelc.precision.reduction import PRECISIONS
+from accelc.engines.base import engine_name
+from accelc.precision.accuracy import PRECISIONS
 from accelc.reports import text
 from accelc.reports.text import BASELINE, Grid, candidate, command, lines
 from accelc.runtime.loading import proven_gain
 from accelc.runtime.manifest import Manifest, Measurements, Narrowing, Outcome, Ratio, Variant
 from accelc.runtime.training.recipe import Training
-from accelc.tuning.lanes import engine_name
 
 _KEY = "ms is the median time of a call. A column 'vs' is how many times faster, with a 95% interval."
 

@@ -98,3 +98,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(word.lower(), names, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(names)}."
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).splitlines())

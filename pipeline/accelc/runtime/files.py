@@ -54,3 +54,9 @@ def read_samples(path: Path) -> tuple[Sample, ...]:
             number, side, name = key.split("/", 2)
             getattr(samples[number], side)[name] = array.astype(object) if array.dtype.kind == "U" else array
     return tuple(samples.values())
+
+
+def read_weights(path: Path) -> dict[str, Array]:
+    """The arrays that an export's state starts from."""
+    with np.load(path) as arrays:
+        return dict(arrays)

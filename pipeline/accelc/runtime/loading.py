@@ -6,36 +6,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
 
-from .compare import Verdict, check
+from .compare import Verdict
 from .devices import Device, cpu_device
 from .errors import AccelcError, AccelcWarning, CheckError, InputError, UnavailableError, file_errors
-from .files import read_samples
-from .functions import Resident, Stateful
+from .files import read_samples, read_weights
+from .functions import MAIN, Resident, Stateful
 from .manifest import Manifest, Variant, read_manifest, verify_files
 from .runner import Plan, runner_class
-from .session import OpenVariant, Running, Session
+from .session import OpenVariant, Session
+from .tensors import Array
 
 
-class Host(Protocol):
-    """A process in which engines can be loaded."""
+class Host:
+    """A process in which engines can be loaded: this one, unless a subclass says otherwise."""
 
-    def devices(self, engine: str, provider: str) -> list[Device]: ...
-
-    def open(self, folder: Path, manifest: Manifest, plan: Plan) -> Running: ...
-
-    def open_resident(self, folder: Path, manifest: Manifest, plan: Plan) -> Stateful: ...
-
-
-class ThisProcess:
     def devices(self, engine: str, provider: str) -> list[Device]:
         return runner_class(engine).devices(provider)
 
-    def open(self, folder: Path, manifest: Manifest, plan: Plan) -> Running:
-        return runner_class(plan.engine)(folder, plan)
-
-    def open_resident(self, folder: Path, manifest: Manifest, plan: Plan) -> Stateful:
+    def open(self, folder: Path, manifest: Manifest, plan: Plan) -> Stateful:
         return Resident(runner_class(plan.engine)(folder, plan))
 
 
@@ -44,7 +33,7 @@ Hosts = Callable[[str, str], Sequence[Host]]
 
 
 def in_this_process(target: str, provider: str) -> list[Host]:
-    return [ThisProcess()]
+    return [Host()]
 
 
 def load(
@@ -96,13 +85,14 @@ class Opener:
     manifest: Manifest
     hosts: Hosts
     device_index: int | None = None
+    function: str = MAIN
 
     def open_all(self, variants: Sequence[Variant], real_only: bool) -> list[OpenVariant]:
         opened = []
         with ExitStack() as undo:
             for variant in variants:
                 opened.append(self.open(variant, real_only))
-                undo.callback(opened[-1].runner.close)
+                undo.callback(opened[-1].function.close)
             undo.pop_all()
         return opened
 
@@ -116,38 +106,49 @@ class Opener:
                 continue
             verify_files(self.folder, self.manifest, plan.needs)
             try:
-                runner = self.start(host, plan)
+                function = host.open(self.folder, self.manifest, plan)
                 if is_tuned:
-                    return OpenVariant(variant, signature, plan, device, runner)
-                self._check(runner, variant)
+                    return OpenVariant(variant, signature, plan, device, function)
+                self._check(function, variant)
             except InputError:
                 raise
             except AccelcError as error:
                 problems.append(error)
             else:
-                because = problems[0].message if variant.tuned_on else "It was prepared without this device."
-                return OpenVariant(variant, signature, plan, device, runner, because)
+                because = (
+                    problems[0].message if variant.tuned_on and problems else "It was prepared without this device."
+                )
+                return OpenVariant(variant, signature, plan, device, function, because)
         last = problems[-1]
         kind = CheckError if isinstance(last, CheckError) else UnavailableError
         raise kind(f"The {variant.target} variant cannot run here: {last.message}", last.hint) from last
 
-    def start(self, host: Host, plan: Plan) -> Running:
-        return host.open(self.folder, self.manifest, plan)
+    def start(self, variant: Variant) -> dict[str, Array]:
+        """The arrays that its state starts from."""
+        state = self.manifest.export_of(variant).state
+        return read_weights(self._verified(state)) if state else {}
 
-    def verdict(self, runner: Running, variant: Variant) -> Verdict:
-        samples = (variant.reduction or self.manifest.export_of(variant)).samples
-        verify_files(self.folder, self.manifest, [samples])
-        return check(runner.run, read_samples(self.folder / samples), variant.tolerance)
+    def verdict(self, function: Stateful, variant: Variant) -> Verdict:
+        export = self.manifest.export_of(variant)
+        samples = read_samples(self._verified((variant.reduction or export.functions[self.function]).samples))
+        return export.driver(self.function).check(function, self.start(variant), samples, variant.tolerance)
+
+    def _verified(self, name: str) -> Path:
+        verify_files(self.folder, self.manifest, [name])
+        return self.folder / name
 
     def _ways(self, variant: Variant, problems: list[AccelcError]) -> Iterator[tuple[Host, Device, Plan, bool]]:
         """Yields the ways to run a variant, best first, and adds to `problems` why others are closed."""
-        if variant.tuned_on is not None:
+        is_main = self.function == MAIN
+        if is_main and variant.tuned_on is not None:
             for host, device in self._devices(variant, variant.engine, variant.provider, problems):
-                if changes := device.changes_since(variant.tuned_on):
-                    problems.insert(0, UnavailableError(f"Since it was tuned: {'; '.join(changes)}."))
+                try:
+                    variant.require_tuned_for(device)
+                except UnavailableError as error:
+                    problems.insert(0, error)
                 else:
                     yield host, device, variant.plan(device), True
-        for plan in variant.untuned:
+        for plan in variant.untuned if is_main else variant.functions[self.function]:
             for host, device in self._devices(variant, plan.engine, plan.provider, problems):
                 yield host, device, replace(plan, device_index=device.index), False
 
@@ -171,10 +172,10 @@ class Opener:
             else:
                 yield host, max(devices, key=lambda found: (found.name == own.name) * (1 + (found.index == own.index)))
 
-    def _check(self, runner: Running, variant: Variant) -> None:
+    def _check(self, function: Stateful, variant: Variant) -> None:
         with ExitStack() as undo:
-            undo.callback(runner.close)
-            if problem := self.verdict(runner, variant).problem:
+            undo.callback(function.close)
+            if problem := self.verdict(function, variant).problem:
                 raise CheckError(f"With default settings, {problem}.")
             undo.pop_all()
 
@@ -208,7 +209,7 @@ def _ranked(variants: Sequence[Variant]) -> list[list[Variant]]:
             and device is not None
             and bool(cpu_device().changes_since(replace(device, versions={})))
         )
-        # A narrower precision stands before or after its device's fp32, as the race between them came out.
+        # A narrower precision stands before or after its device's fp32, as the comparison between them came out.
         in_fp32 = groups.get((group[0].target, "fp32", group[0].device), group)
         gain = 1.0 if group is in_fp32 else 0.0 if elsewhere else proven_gain(group, in_fp32)
         times = [variant.measurements.winner.median_ms or 0.0 for variant in in_fp32 if variant.measurements]

@@ -8,14 +8,17 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from .devices import Device
-from .errors import InputError
+from .errors import CheckError, InputError, UnavailableError
+from .functions import MAIN, Driver
 from .records import from_json
 from .runner import Plan, Settings
 from .tensors import AxisRange, Shape, Signature, TensorSpec
-from .training.recipe import StoredTraining
+from .training.check import drivers_of
+from .training.recipe import EVALUATION, StoredTraining
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+_TUNE_HERE = "`accelc tune` tunes it here."
 
 Status = Literal["ok", "wrong", "failed", "unavailable", "skipped"]
 
@@ -40,19 +43,47 @@ class ModelInfo:
 
 
 @dataclass(frozen=True)
+class StoredFunction:
+    graph: str
+    samples: str
+    forms: dict[str, str] = field(default_factory=dict)
+    """Other graphs that compute the same, by name."""
+    state_names: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class StoredExport:
-    """The canonical graph for one set of shapes, and the samples that its variants are checked on."""
+    """A model's functions for one set of shapes. `graph` and `samples` are those of the main one."""
 
     graph: str
     samples: str
     signature: Signature
     training: StoredTraining | None = None
-    """Present where the graph is a training step."""
+    """Present where the main function is a training step."""
+    functions: dict[str, StoredFunction] = field(default_factory=dict)
+    state: str | None = None
+    """The arrays that the functions' state starts from."""
+    working_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        """The first release wrote no `functions`, `state` or `working_bytes`."""
+        if not self.functions:
+            main = self.functions[MAIN] = StoredFunction(self.graph, self.samples)
+            if step := self.training:
+                main.forms.update(step.graphs)
+                self.functions[EVALUATION] = StoredFunction(main.forms.pop(EVALUATION, ""), step.evaluation_samples)
+                vars(self).update(state=step.weights, working_bytes=step.working_bytes)
 
     @property
     def files(self) -> tuple[str, ...]:
         """Without the weights that its graphs name."""
-        return (self.graph, self.samples, *(self.training.files if self.training else ()))
+        names = [name for item in self.functions.values() for name in (item.graph, item.samples, *item.forms.values())]
+        return (*names, *filter(None, [self.state]))
+
+    def driver(self, function: str) -> Driver:
+        if self.training:
+            return drivers_of(self.training.training)[function]
+        return Driver(state_names=self.functions[function].state_names)
 
 
 @dataclass(frozen=True)
@@ -66,7 +97,7 @@ class Ratio:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How one competitor did. Times and ratios are present only if it was right."""
+    """How one candidate, or the framework, did. Times and ratios are present only if it was right."""
 
     engine: str
     provider: str
@@ -87,7 +118,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Measurements:
-    """The final race, whose times can be compared with each other and with nothing else."""
+    """The final comparison, whose times can be compared with each other and with nothing else."""
 
     date: str
     machine: str
@@ -95,11 +126,13 @@ class Measurements:
     winner: Outcome
     framework: Outcome | None = None
     finalists: tuple[Outcome, ...] = ()
-    """The others in the final race, the default among them unless it won."""
+    """The others in the final comparison, the default among them unless it won."""
     eliminated: tuple[Outcome, ...] = ()
     """Those that lost, failed or were skipped before it."""
     over_fp32: Ratio | None = None
     """For a narrower precision, the winner's speed-up over the best in fp32."""
+    busy: bool = False
+    """Whether other programs disturbed these times."""
 
 
 @dataclass(frozen=True)
@@ -156,9 +189,15 @@ class Variant:
     tuned_on: Device | None = None
     measurements: Measurements | None = None
     evaluation: tuple[Plan, ...] = ()
-    """For a training step, ways to run the model as for inference, with default settings."""
+    """The same as in `functions`, under the key that the first release reads."""
     reduction: StoredReduction | None = None
     """Present unless the precision is fp32."""
+    functions: dict[str, tuple[Plan, ...]] = field(default_factory=dict)
+    """Ways to run each function but the main one, with default settings."""
+
+    def __post_init__(self) -> None:
+        if self.evaluation:
+            self.functions.setdefault(EVALUATION, self.evaluation)
 
     @property
     def beats_fp32(self) -> bool:
@@ -168,7 +207,13 @@ class Variant:
     @property
     def plans(self) -> tuple[Plan, ...]:
         """Every way in which it may run."""
-        return (self.plan(), *self.untuned, *self.evaluation)
+        return (self.plan(), *self.untuned, *(plan for plans in self.functions.values() for plan in plans))
+
+    def require_tuned_for(self, device: Device) -> None:
+        if self.tuned_on is None:
+            raise UnavailableError("It was prepared without its device.", _TUNE_HERE)
+        if changes := device.changes_since(self.tuned_on):
+            raise UnavailableError(f"Since it was tuned: {'; '.join(changes)}.", _TUNE_HERE)
 
     def plan(self, device: Device | None = None) -> Plan:
         index = device.index if device else 0
@@ -199,6 +244,12 @@ class Manifest:
 
     def export_of(self, variant: Variant) -> StoredExport:
         return next(export for export in self.exports if export.signature.shapes == variant.shapes)
+
+
+def status_of(error: Exception) -> Status:
+    if isinstance(error, CheckError):
+        return "wrong"
+    return "unavailable" if isinstance(error, UnavailableError) else "failed"
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -237,6 +288,8 @@ def _check_references(manifest: Manifest) -> None:
             raise ValueError(f"the path {name!r} leaves the artifact")
     if not manifest.variants:
         raise ValueError("it has no variant")
+    if any(MAIN not in export.functions for export in manifest.exports):
+        raise ValueError(f"an export has no function {MAIN!r}")
     used = [name for export in manifest.exports for name in export.files]
     for variant in manifest.variants:
         if all(export.signature.shapes != variant.shapes for export in manifest.exports):

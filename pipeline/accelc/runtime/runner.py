@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from .devices import Device
 from .errors import UnavailableError
@@ -85,11 +85,14 @@ RUNNERS = {
 
 
 def runner_class(engine: str) -> type[Runner]:
-    if engine not in RUNNERS:
-        raise UnavailableError(f"This release of accelc has no engine {engine!r}.", "Upgrade accelc.")
-    module, _, name = RUNNERS[engine].partition(":")
+    """One of `RUNNERS`, or one that a package offers under the entry point `accelc.runners`."""
     try:
-        found: type[Runner] = getattr(import_module(module, __package__), name)
+        if engine in RUNNERS:
+            module, _, name = RUNNERS[engine].partition(":")
+            return cast(type[Runner], getattr(import_module(module, __package__), name))
+        for plugin in metadata.entry_points(group="accelc.runners", name=engine):
+            return cast(type[Runner], plugin.load())
     except ImportError as error:
         raise UnavailableError(f"The {engine} engine cannot be imported: {error}") from error
-    return found
+    hint = "Upgrade accelc, or install the package that adds it."
+    raise UnavailableError(f"This release of accelc has no engine {engine!r}.", hint)

@@ -2,24 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
 
 from .devices import Device
 from .errors import InputError
+from .functions import Stateful
 from .manifest import Manifest, Variant
 from .runner import Plan
 from .tensors import Array, Arrays, Signature, TensorSpec, format_shape
-
-
-class Running(Protocol):
-    """As much of a `Runner` as a session needs, which one in another process can offer too."""
-
-    def run(self, feeds: Arrays) -> dict[str, Array]: ...
-
-    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -28,7 +21,7 @@ class OpenVariant:
     signature: Signature
     plan: Plan
     device: Device
-    runner: Running
+    function: Stateful
     untuned_because: str | None = None
 
 
@@ -56,8 +49,8 @@ class Session:
         self.signatures = tuple(variant.signature for variant in variants)
         """The sets of shapes that `run` takes."""
         self._variants = sorted(variants, key=lambda variant: variant.signature.is_dynamic)
-        self._by_shapes: dict[tuple[Any, ...], Running] = {
-            tuple(variant.signature.shapes.values()): variant.runner for variant in variants
+        self._by_shapes: dict[tuple[Any, ...], Stateful] = {
+            tuple(variant.signature.shapes.values()): variant.function for variant in variants
         }
 
     def __enter__(self) -> Self:
@@ -87,21 +80,21 @@ class Session:
                     f"Input {spec.name!r} has the wrong type: expected {spec.dtype}, given {array.dtype}.",
                     f"Convert it with .astype({spec.dtype.name!r}).",
                 )
-        runner = self._by_shapes.get(tuple([array.shape for array in feeds.values()])) or self._runner_for(feeds)
-        return runner.run(feeds)
+        function = self._by_shapes.get(tuple([array.shape for array in feeds.values()])) or self._function_for(feeds)
+        return function.run(feeds)
 
     def close(self) -> None:
         """Frees the device now rather than when the session is collected."""
         variants, self._variants, self._by_shapes = self._variants, [], {}
         for variant in variants:
-            variant.runner.close()
+            variant.function.close()
 
-    def _runner_for(self, feeds: Arrays) -> Running:
+    def _function_for(self, feeds: Arrays) -> Stateful:
         shapes = {name: array.shape for name, array in feeds.items()}
         problem: str | None = "This session is closed."
         for variant in self._variants:
             if (problem := variant.signature.misfit(shapes)) is None:
-                return variant.runner
+                return variant.function
         options = [" and ".join(map(format_shape, variant.signature.shapes.values())) for variant in self._variants]
         raise InputError(str(problem), f"This artifact takes {', or '.join(options)}." if len(options) > 1 else None)
 
@@ -116,7 +109,7 @@ class Session:
 
 
 def run_all(session: Session, inputs: Arrays) -> dict[str, Array]:
-    """Samples lie along the first axis. Inputs that cannot be cut to fit get the session's own error."""
+    """Runs any number of samples, along the first axis. Those that cannot be cut to fit get the session's error."""
     shapes = {name: array.shape for name, array in inputs.items()}
     lengths = {shape[:1] for shape in shapes.values()}
     named_rightly = shapes.keys() == {spec.name for spec in session.inputs}

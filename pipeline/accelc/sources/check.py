@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,18 +11,17 @@ import onnx_ir as ir
 
 from accelc.graph.divergence import describe_node, with_outputs
 from accelc.graph.edits import MODULE
+from accelc.graph.reference import in_worker
 from accelc.graph.store import Graph
 from accelc.runtime.compare import compare
 from accelc.runtime.errors import AccelcError, CheckError, EngineError, InputError
-from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Array, Arrays, Sample
-from accelc.sources.export import UNOPTIMISED, Export
+from accelc.sources.export import Export
 from accelc.sources.framework import ModuleCall
 from accelc.sources.host import Unchecked
 from accelc.sources.layouts import Layout
 from accelc.sources.options import SourceOptions
 from accelc.sources.samples import Sizes, not_dynamic
-from accelc.workers.runner import RemoteRunner
 from accelc.workers.worker import DeadlineError
 
 _BEYOND_ROUNDING = 100  # times the tolerance
@@ -38,7 +37,7 @@ class Problem:
 
 def first_problem(export: Export, options: SourceOptions) -> Problem | None:
     results = []
-    with _runner(export.graph, options) as runner:
+    with in_worker(export.graph, options.timeout) as runner:
         for sample in export.samples:
             try:
                 results.append(runner.run(sample.inputs))
@@ -78,7 +77,7 @@ def _blame_an_axis(problem: Problem, unchecked: Unchecked, options: SourceOption
     sizes = _dynamic_sizes(layout, problem.sample)
     for other in dict.fromkeys(tuple(_dynamic_sizes(layout, sample).items()) for sample in export.samples):
         alike = tuple(sample for sample in export.samples if _dynamic_sizes(layout, sample) == dict(other))
-        if dict(other) != sizes and first_problem(replace(export, samples=alike), options) is None:
+        if dict(other) != sizes and first_problem(export.with_samples(alike), options) is None:
             name = next(name for name, size in other if size != sizes[name])
             return not_dynamic(layout, name, f"at size {sizes[name]}, {problem.text}")
     return None
@@ -92,17 +91,13 @@ def _dynamic_sizes(layout: Layout, sample: Sample) -> Sizes:
     }  # fmt: skip
 
 
-def _runner(graph: Graph, options: SourceOptions) -> RemoteRunner:
-    return RemoteRunner(Plan("ort", "cpu", graph.name, settings=UNOPTIMISED), graph.files, timeout=options.timeout)
-
-
 def _first_divergence(graph: Graph, feeds: Arrays, calls: list[ModuleCall], options: SourceOptions) -> str:
     """The first module whose result is nowhere among the results of its own nodes."""
     model = graph.load()
     tensors = [value for node in model.graph for value in node.outputs if isinstance(value.type, ir.TensorType)]
     with tempfile.TemporaryDirectory(prefix="accelc-") as folder:
         exposed = with_outputs(graph, [str(value.name) for value in tensors], Path(folder))
-        with _runner(exposed, options) as runner:
+        with in_worker(exposed, options.timeout) as runner:
             computed = runner.run(feeds)
     results = [(node, computed[str(value.name)]) for value in tensors if (node := value.producer())]
 

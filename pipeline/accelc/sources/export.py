@@ -1,47 +1,63 @@
-"""What the rest of accelc asks of a model, whatever its kind."""
+"""The one form in which the tuner and the artifact see a model: named functions that share weights and state.
 
-from dataclasses import dataclass, field
-from typing import Protocol
+Inference has one function and no state. Training has a step and an evaluation, and its state is the weights and the
+optimiser's.
+"""
+
+from dataclasses import dataclass, field, replace
 
 from accelc.graph.store import Graph
-from accelc.precision.reduction import Reduction
-from accelc.runtime.manifest import ModelInfo
-from accelc.runtime.runner import Settings
-from accelc.runtime.tensors import Arrays, Sample, Signature
-from accelc.support.timing import Timer
-from accelc.workers.worker import Worker
+from accelc.runtime.functions import MAIN, Driver
+from accelc.runtime.manifest import Narrowing
+from accelc.runtime.tensors import Sample, Signature
+from accelc.runtime.training.recipe import Training
+from accelc.support.files import File
 
-UNOPTIMISED: Settings = {"optimisation": "none", "spinning": False}
-"""How ONNX Runtime runs a graph that is checked and not timed, so that no fault of an optimisation is blamed on it."""
+
+@dataclass(frozen=True)
+class Function:
+    graph: Graph
+    samples: tuple[Sample, ...]
+    """The first is the one that is timed. Where an axis is dynamic, they cover several sizes."""
+    driver: Driver = field(default_factory=Driver)
+    forms: dict[str, Graph] = field(default_factory=dict)
+    """Other graphs that compute the same, between which the tuner chooses."""
+    tolerance: float | None = None
+    """In reduced precision, its own bound. `narrowing` then says how much of it is reduced."""
+    narrowing: Narrowing | None = None
 
 
 @dataclass(frozen=True)
 class Export:
-    """The canonical graph for one set of shapes."""
+    """A model for one set of shapes. Graphs are stored by content, which is how its functions share their weights."""
 
-    graph: Graph
+    functions: dict[str, Function]
     signature: Signature
-    samples: tuple[Sample, ...]
-    """The first is the one that is timed. Where an axis is dynamic, they cover several sizes."""
-    reductions: dict[str, Reduction] = field(default_factory=dict, kw_only=True)
-    """The narrower precisions that compete with it."""
-
-
-class Source(Protocol):
-    """A model that is loaded in its own framework."""
-
-    @property
-    def info(self) -> ModelInfo: ...
+    state: File | None = None
+    """The arrays that the state starts from."""
+    working_bytes: int = 0
+    """About how much memory a call takes beyond what its files suggest, its state included."""
+    reduced: dict[str, Function] = field(default_factory=dict)
+    """The main function in each reduced precision that competes."""
+    training: Training | None = None
+    """What the artifact tells `load_trainer`. The tuner has no use for it."""
 
     @property
-    def exports(self) -> tuple[Export, ...]:
-        """One for each set of shapes that was asked for, each already checked against the framework."""
+    def graph(self) -> Graph:
+        return self.functions[MAIN].graph
 
     @property
-    def worker(self) -> Worker | None:
-        """The process that holds the model, unless that is this one."""
+    def samples(self) -> tuple[Sample, ...]:
+        return self.functions[MAIN].samples
 
-    def timer(self, feeds: Arrays) -> Timer:
-        """Times the framework itself, on the CPU, NumPy in and out."""
+    @property
+    def graphs(self) -> dict[str, Graph]:
+        """Every graph, under the name by which a candidate's first rewrite picks it."""
+        named = self.functions | self.reduced
+        return {name: function.graph for name, function in named.items()} | self.functions[MAIN].forms
 
-    def close(self) -> None: ...
+    def main(self, precision: str = "fp32") -> Function:
+        return self.functions[MAIN] if precision == "fp32" else self.reduced[precision]
+
+    def with_samples(self, samples: tuple[Sample, ...]) -> "Export":
+        return replace(self, functions=self.functions | {MAIN: replace(self.main(), samples=samples)})

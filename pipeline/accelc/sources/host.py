@@ -14,10 +14,11 @@ from accelc.graph.analysis import has_sizes_from_data, index_limits, peak_bytes
 from accelc.graph.canonical import make_canonical
 from accelc.graph.store import Graph, save_graph
 from accelc.runtime.errors import AccelcWarning, InputError, engine_errors
+from accelc.runtime.functions import MAIN
 from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.tensors import Array, Arrays, Sample, Signature, TensorSpec
 from accelc.sources.cache import Entry, ExportCache
-from accelc.sources.export import Export
+from accelc.sources.export import Export, Function
 from accelc.sources.framework import FrameworkModel, ModuleCall, model_errors
 from accelc.sources.layouts import BATCH, Layout, plan_layouts
 from accelc.sources.options import SourceOptions
@@ -98,7 +99,7 @@ class Host:
                 "timing. Give real ones with --inputs.", AccelcWarning, 2,
             )  # fmt: skip
         kept = tuple(self._without_dropped(sample, signature) for sample in samples)
-        return Unchecked(Export(graph, signature, kept), layout, cached is not None)
+        return Unchecked(Export({MAIN: Function(graph, kept)}, signature), layout, cached is not None)
 
     def hold(self, feeds: Arrays) -> int:
         """Keeps inputs here for `time`, under the number that it gives."""
@@ -148,8 +149,8 @@ class Host:
             if item.name not in used
         ]
         graph = save_graph(model, self._cache.folder)
-        entry = Entry(graph.file.sha256, graph.name, conversion.doubtful_sizes, [*conversion.notices, *notices])
-        self._cache.add(layout, entry)
+        entry = Entry(graph.name, conversion.doubtful_sizes, [*conversion.notices, *notices])
+        self._cache.add(layout, graph, entry)
         return graph, entry
 
     def _without_dropped(self, sample: Sample, signature: Signature) -> Sample:

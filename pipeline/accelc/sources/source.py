@@ -4,14 +4,15 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar, TypeVarTuple
+from typing import Protocol, TypeVar, TypeVarTuple
 
 from accelc.runtime.compare import weaknesses
 from accelc.runtime.errors import AccelcWarning
+from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.tensors import Arrays
 from accelc.sources.check import explain_failure, first_problem
 from accelc.sources.examples import portable
-from accelc.sources.export import Export, Source
+from accelc.sources.export import Export
 from accelc.sources.framework import ModuleCall
 from accelc.sources.host import Host
 from accelc.sources.options import SourceOptions, parse_dynamic, parse_shape
@@ -20,10 +21,31 @@ from accelc.sources.origins import locate
 from accelc.support.memory import require_room_for_inputs
 from accelc.support.progress import step
 from accelc.support.timing import Timer
-from accelc.workers.worker import Remote, Worker
+from accelc.workers.connection import Remote
+from accelc.workers.worker import Worker
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
+
+
+class Source(Protocol):
+    """A model that is loaded in its own framework."""
+
+    @property
+    def info(self) -> ModelInfo: ...
+
+    @property
+    def exports(self) -> tuple[Export, ...]:
+        """One for each set of shapes that was asked for, each already checked against the framework."""
+
+    @property
+    def worker(self) -> Worker | None:
+        """The process that holds the model, unless that is this one."""
+
+    def timer(self, feeds: Arrays) -> Timer:
+        """Times the framework itself, on the CPU, NumPy in and out."""
+
+    def close(self) -> None: ...
 
 
 def open_source(model: object, example_inputs: object | None, options: SourceOptions) -> Source:

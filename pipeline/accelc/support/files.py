@@ -20,6 +20,9 @@ class File:
         with path.open("rb") as stream:
             return cls(path, hashlib.file_digest(stream, "sha256").hexdigest())
 
+    def is_whole(self) -> bool:
+        return self.path.is_file() and File.at(self.path) == self
+
 
 Files = Mapping[str, File]
 """A folder in waiting: each relative name, with forward slashes, and where its content lies now."""

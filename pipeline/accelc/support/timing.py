@@ -10,6 +10,8 @@ from accelc.support.machine import usable_processors
 Timer = Callable[[int], list[float]]
 """Makes a number of calls, and gives the seconds that each took."""
 
+BUSY = "This machine is busy: other programs are using the processor, so times are slower and less sure."
+
 _SHORTEST_WATCH_SECONDS = 0.1
 """The system counts processor time in hundredths of a second."""
 _BUSY_PROCESSORS = 0.35

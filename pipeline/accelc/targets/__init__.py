@@ -1,1 +1,1 @@
-"""Kinds of device, as users name them."""
+"""Kinds of device, which engines reach each on this machine, and the environments that vendors' builds need."""

@@ -10,15 +10,16 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from accelc.engines.base import Route
+from accelc.engines.registry import engines
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import AccelcError, CheckError
 from accelc.runtime.runner import Plan
 from accelc.runtime.runners.ort_builds import installed_builds
 from accelc.support.files import File
-from accelc.targets.base import Target
 from accelc.targets.environments import interpreters_for
-from accelc.targets.registry import TARGETS
-from accelc.targets.survey import Reach, explore
+from accelc.targets.registry import Target, all_targets
+from accelc.targets.survey import explore
 from accelc.workers.interpreter import THIS_PYTHON, Interpreter
 from accelc.workers.runner import RemoteRunner
 from accelc.workers.worker import Worker
@@ -36,8 +37,8 @@ _TIMEOUT = 120.0
 
 
 @dataclass(frozen=True)
-class Finding:
-    """How one provider did on one device, or why it has none."""
+class RouteReport:
+    """How one route did on one device, or why it has none."""
 
     engine: str
     provider: str
@@ -53,17 +54,17 @@ class Finding:
 @dataclass(frozen=True)
 class Diagnosis:
     target: str
-    findings: list[Finding]
+    findings: list[RouteReport]
     """Those that found a device come first."""
     absence: str | None = None
     """Why this machine cannot have a real device of the kind."""
 
     @property
-    def working(self) -> Finding | None:
+    def working(self) -> RouteReport | None:
         return next((finding for finding in self.findings if finding.computed), None)
 
     @property
-    def cause(self) -> Finding:
+    def cause(self) -> RouteReport:
         return next(finding for finding in self.findings if finding.reason)
 
 
@@ -80,7 +81,8 @@ class Checkup:
     clashes: list[Clash]
 
 
-def examine(targets: tuple[Target, ...] = TARGETS) -> Checkup:
+def examine(targets: tuple[Target, ...] = ()) -> Checkup:
+    targets = targets or all_targets()
     with tempfile.TemporaryDirectory(prefix="accelc-") as folder, ThreadPoolExecutor() as pool:
         path = Path(folder, "check.onnx")
         onnx.save(onnx.parser.parse_model(_MODEL), path)
@@ -90,35 +92,34 @@ def examine(targets: tuple[Target, ...] = TARGETS) -> Checkup:
 
 
 def _diagnose(target: Target, model: File) -> Diagnosis:
-    reaches, obstacles = explore(target)
-    findings = [_compute(target, reach, device, model) for reach in reaches for device in reach.devices]
-    findings += [
-        Finding(item.route.engine, item.route.provider, reason=item.reason, hint=item.hint) for item in obstacles
-    ]
+    routes = sorted((route for found in explore(target) for route in found), key=lambda route: bool(route.reason))
+    findings = [_compute(target, route, model) for route in routes]
     return Diagnosis(target.name, findings, target.absence())
 
 
-def _compute(target: Target, reach: Reach, device: Device, model: File) -> Finding:
-    engine, provider = reach.route.engine, reach.route.provider
-    python = reach.interpreter.name if reach.interpreter.command else None
-    space = reach.route.space(device, {})
+def _compute(target: Target, route: Route, model: File) -> RouteReport:
+    engine, provider, device = route.engine, route.provider, route.device
+    if route.reason:
+        return RouteReport(engine, provider, reason=route.reason, hint=route.hint)
+    python = route.interpreter.name if route.interpreter.command else None
+    space = engines()[engine].space(route, {})
     if space.compiler:
-        return Finding(engine, provider, device, python)
+        return RouteReport(engine, provider, device, python)
     random = np.random.default_rng(0)
     feeds = {name: random.standard_normal(shape, np.float32) for name, shape in _SHAPES.items()}
     windows = np.lib.stride_tricks.sliding_window_view(feeds["image"][0], (4, 3, 3))[0]
     expected = np.einsum("hwcij,ocij->ohw", windows, feeds["kernel"]) @ feeds["matrix"]
     plan = Plan(engine, provider, model.path.name, device.index, space.default.settings)
     try:
-        with RemoteRunner(plan, {model.path.name: model}, reach.interpreter, _TIMEOUT) as runner:
+        with RemoteRunner(plan, {model.path.name: model}, route.interpreter, _TIMEOUT) as runner:
             if not np.allclose(runner.run(feeds)["y"], expected, rtol=1e-3, atol=1e-3):
                 raise CheckError("It gets a small convolution and product wrong.", "Another driver version may help.")
             if left := runner.cpu_nodes():
                 raise CheckError(f"It leaves {' and '.join(left)} on the CPU.")
     except AccelcError as error:
         hint = " ".join(filter(None, [error.hint, target.advice()])) or None
-        return Finding(engine, provider, device, python, reason=error.message, hint=hint)
-    return Finding(engine, provider, device, python, computed=True)
+        return RouteReport(engine, provider, device, python, reason=error.message, hint=hint)
+    return RouteReport(engine, provider, device, python, computed=True)
 
 
 def _interpreters(targets: tuple[Target, ...]) -> list[Interpreter]:

@@ -7,12 +7,18 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from accelc.runtime.devices import package_version
+from accelc.runtime.devices import Device, package_version
 from accelc.runtime.errors import InputError, UnavailableError
 from accelc.runtime.files import atomic_write
+from accelc.runtime.functions import Stateful
+from accelc.runtime.loading import Host
+from accelc.runtime.manifest import Manifest
 from accelc.runtime.records import from_json, to_json
+from accelc.runtime.runner import Plan
 from accelc.support.cache import data_folder
+from accelc.support.files import files_in
 from accelc.workers.interpreter import Interpreter
+from accelc.workers.runner import RemoteRunner, find_devices
 
 _FORMAT_VERSION = 1
 
@@ -64,6 +70,7 @@ def _record_path(target_name: str, provider: str) -> Path:
 
 
 def torch_build(name: str) -> dict[str, str]:
+    """Runs in a Python that is to be used for a vendor's build of PyTorch, and says whether it has one."""
     versions = {"torch": package_version("torch")}
     if name == "torch-directml":
         return versions | {name: package_version(name)}
@@ -72,3 +79,16 @@ def torch_build(name: str) -> dict[str, str]:
     if not torch.version.hip:
         raise UnavailableError(f"Its torch {versions['torch']} is not built for ROCm.")
     return versions
+
+
+@dataclass(frozen=True)
+class WorkerHost(Host):
+    """Lets the runtime load an artifact in a worker."""
+
+    interpreter: Interpreter
+
+    def devices(self, engine: str, provider: str) -> list[Device]:
+        return find_devices(engine, provider, self.interpreter)
+
+    def open(self, folder: Path, manifest: Manifest, plan: Plan) -> Stateful:
+        return RemoteRunner(plan, files_in(folder, manifest, plan.needs), self.interpreter)

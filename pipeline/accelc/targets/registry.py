@@ -1,18 +1,76 @@
-"""Every target, and the names that users give them."""
+"""Every target, and the names that users give them. Packages add more under the entry point `accelc.targets`."""
 
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+
+from accelc.engines.base import Route
+from accelc.engines.registry import engines
 from accelc.runtime.errors import InputError, did_you_mean
 from accelc.targets import hardware
-from accelc.targets.base import Target
-from accelc.targets.cpu import CPU
-from accelc.targets.cuda import CUDA
-from accelc.targets.dml import DML
-from accelc.targets.opencl import OPENCL
-from accelc.targets.rocm import ROCM
-from accelc.targets.webgpu import WEBGPU
 
-TARGETS: tuple[Target, ...] = (CPU, DML, ROCM, CUDA, WEBGPU, OPENCL)
 
-_BY_NAME = {name: target for target in TARGETS for name in (target.name, *target.aliases)}
+@dataclass(frozen=True)
+class Target:
+    """A kind of device, as users name it. Engines say which targets they reach."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    absence: Callable[[], str | None] = lambda: None
+    """Why this machine cannot have a real device of the kind, judged at once and without running any driver."""
+    advice: Callable[[], str | None] = lambda: None
+    """What is known to help with this machine's device, should a route fail."""
+
+    @property
+    def routes(self) -> list[Route]:
+        """The first that works here is the default, which every other must beat.
+
+        The very first is what is prepared for an absent device, and run on an unknown one.
+        """
+        return [route for engine in engines().values() for route in engine.routes if route.target == self.name]
+
+
+# Cards for which ROCm's libraries often hold no kernels, and the close relative whose kernels they can run.
+_RELATIVES = {
+    "gfx1031": ("Radeon RX 6700", "10.3.0"),
+    "gfx1032": ("Radeon RX 6600", "10.3.0"),
+    "gfx1034": ("Radeon RX 6500", "10.3.0"),
+    "gfx1101": ("Radeon RX 7700 or 7800", "11.0.0"),
+    "gfx1102": ("Radeon RX 7600", "11.0.0"),
+}
+
+
+def _no_rocm() -> str | None:
+    return hardware.no_gpu(hardware.AMD) if sys.platform == "linux" else "ONNX Runtime has ROCm builds only for Linux."
+
+
+def _rocm_advice() -> str | None:
+    # Only suggested: the override is unofficial, and applies to every GPU in the process.
+    for architecture in hardware.radeon_architectures():
+        if architecture in _RELATIVES and "HSA_OVERRIDE_GFX_VERSION" not in os.environ:
+            card, version = _RELATIVES[architecture]
+            return (
+                f"ROCm may hold no kernels for a {card} ({architecture}). "
+                f"To have it use a close relative's, run: export HSA_OVERRIDE_GFX_VERSION={version}"
+            )
+    return None
+
+
+def _no_directml() -> str | None:
+    return hardware.no_gpu() if sys.platform == "win32" or hardware.is_wsl() else "DirectML needs Windows."
+
+
+CPU = Target("cpu")
+DML = Target("dml", ("directml",), _no_directml)
+ROCM = Target("rocm", ("hip",), _no_rocm, _rocm_advice)
+CUDA = Target("cuda", (), lambda: hardware.no_gpu(hardware.NVIDIA))
+WEBGPU = Target("webgpu", (), hardware.no_gpu)
+OPENCL = Target("opencl", ("cl",), hardware.no_gpu)
+
+TARGETS = (CPU, DML, ROCM, CUDA, WEBGPU, OPENCL)
 
 # Makers and interfaces that are not targets, and the targets that reach them, the likeliest to be fast first.
 _REACHED_BY = {
@@ -38,19 +96,29 @@ _MAKERS = {
 }
 
 
+@cache
+def all_targets() -> tuple[Target, ...]:
+    return (*TARGETS, *(plugin.load() for plugin in metadata.entry_points(group="accelc.targets")))
+
+
 def parse_target(text: str) -> tuple[Target, int | None]:
     """The target that `text` names, and the device's index if it gives one, as in `dml:1`."""
     name, colon, index = text.strip().lower().partition(":")
-    if name not in _BY_NAME:
+    # Loading an artifact comes this way, and should not wait for the search through all installed packages.
+    if (target := _by_name(TARGETS).get(name) or _by_name(all_targets()).get(name)) is None:
         raise InputError(f"There is no target {name!r}.", _suggestion(name))
     if colon and not (index.isascii() and index.isdigit()):
         raise InputError(f"The device index in {text!r} is not a whole number.", f"Write {name}, or {name}:0.")
-    return _BY_NAME[name], int(index) if colon else None
+    return target, int(index) if colon else None
+
+
+def _by_name(targets: tuple[Target, ...]) -> dict[str, Target]:
+    return {name: target for target in targets for name in (target.name, *target.aliases)}
 
 
 def _suggestion(name: str) -> str:
     if name not in _REACHED_BY:
-        return did_you_mean(name, _BY_NAME)
+        return did_you_mean(name, _by_name(all_targets()))
     targets = _REACHED_BY[name]
     is_made_here = name not in _MAKERS or hardware.no_gpu(_MAKERS[name]) is None
     if fitting := [target for target in targets if is_made_here and target.absence() is None]:

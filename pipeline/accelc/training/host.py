@@ -11,14 +11,17 @@ import numpy as np
 import onnx_ir as ir
 
 from accelc.graph.analysis import index_limits, peak_bytes
+from accelc.graph.reference import in_this_process
 from accelc.graph.store import Graph, save_graph
+from accelc.runtime.compare import Verdict
 from accelc.runtime.errors import AccelcWarning, CheckError, InputError, engine_errors
 from accelc.runtime.files import atomic_write, write_arrays
+from accelc.runtime.functions import MAIN, only
 from accelc.runtime.tensors import Arrays, Sample, Signature
-from accelc.runtime.training.check import check_evaluation, check_training
+from accelc.runtime.training.check import drivers_of
 from accelc.runtime.training.recipe import EVALUATION, SEED, Training
-from accelc.runtime.training.step import Stepper, has_rows, only, rows_in
-from accelc.sources.export import Export
+from accelc.runtime.training.step import has_rows, rows_in
+from accelc.sources.export import Export, Function
 from accelc.sources.framework import FrameworkModel, model_errors
 from accelc.sources.host import Host
 from accelc.sources.layouts import BATCH, Layout
@@ -29,15 +32,15 @@ from accelc.support.files import File
 from accelc.support.memory import require_memory
 from accelc.support.timing import time_calls
 from accelc.training.criteria import own_labels
-from accelc.training.exports import PATCHES, StepExport
 from accelc.training.frameworks.onnx_file import OnnxTraining
 from accelc.training.network import Network
-from accelc.training.on_cpu import on_cpu
 from accelc.training.options import TrainingOptions
 from accelc.training.reference import Reference, labelled, step_samples
 from accelc.training.reference import StepPlan as Lesson
 from accelc.training.step import Step, build_forward, build_step
 
+PATCHES = "patches"
+"""The form of a step in which convolutions are matrix products."""
 _USUAL_BATCH = 32
 _RATES = (0.001, 1.0, 0.5)
 """Of the steps that are checked, as shares of the recipe's. The first hardly moves, so the second is judged closely."""
@@ -58,7 +61,7 @@ class TrainingHost(Host):
         self._references: dict[int, tuple[Reference, Arrays]] = {}
         self._timed: dict[int, Callable[[], object]] = {}
 
-    def export_step(self, index: int, may_reuse: bool = True) -> StepExport:
+    def export_step(self, index: int, may_reuse: bool = True) -> Export:
         """Raises `CheckError` unless the step does what the framework's own does."""
         unchecked, framework = self.export(index, may_reuse), self._model.framework
         inference, layout = unchecked.export, unchecked.layout
@@ -69,15 +72,16 @@ class TrainingHost(Host):
         step = build_step(network, recipe, rows_in(inputs[0]))
         batches = [labelled(feeds, recipe, step.criterion, seed) for seed, feeds in enumerate(inputs)]
         export = self._stored(layout, network, step, inference, batches)
-        training, weights = export.training, only(network.weights, network.weights.keys() - network.aliases.keys())
-        with on_cpu(export.graphs[EVALUATION]) as device:
-            verdict = check_evaluation(training, device, weights, export.evaluation_samples, self._options.tolerance)
+        weights = only(network.weights, network.weights.keys() - network.aliases.keys())
+        verdict = self._verdict(export.functions[EVALUATION], weights)
         if verdict.problem and unchecked.was_cached:  # the model depends on something that its fingerprint does not see
             return self.export_step(index, may_reuse=False)
         if verdict.problem:
             hint = "Compiling without --train shows the first node that diverges."
             raise CheckError(f"The export does not match {framework}: {verdict.problem}.", hint)
-        lesson = Lesson(training, step.draws, tuple(sorted({*network.unfrozen(recipe.freeze)} - {*step.trained})))
+        lesson = Lesson(
+            _training_of(export), step.draws, tuple(sorted({*network.unfrozen(recipe.freeze)} - {*step.trained}))
+        )
         self._references[step.batch] = self._trainable.reference(network, lesson), weights
         # Generated batches come first, since the example's one row may have been repeated to fill its own.
         return self._with_samples(export, batches if self._options.inputs else batches[::-1])
@@ -92,7 +96,7 @@ class TrainingHost(Host):
 
     def _stored(
         self, layout: Layout, network: Network, step: Step, inference: Export, batches: Sequence[Arrays]
-    ) -> StepExport:
+    ) -> Export:
         """As yet without its samples."""
         needed = peak_bytes(step.model) + sum(map(_bytes, step.model.graph.inputs))
         require_memory(f"A training step on {layout}", needed, "Give a smaller shape or batch.")
@@ -108,18 +112,21 @@ class TrainingHost(Host):
         specs = tuple(spec for spec in (*layout.specs, step.criterion.labels) if spec and spec.name in used)
         if not has_rows(specs, step.batch):
             training = replace(training, smallest_batch=step.batch)
-        graphs = {EVALUATION: self._saved(forward)}
+        forms = {}
         if any(node.op_type in ("Conv", "ConvTranspose") for node in step.model.graph):
-            graphs[PATCHES] = self._saved(build_step(network, step.recipe, step.batch, patches=True).model)
+            forms[PATCHES] = self._saved(build_step(network, step.recipe, step.batch, patches=True).model)
         evaluations = (Sample(only(batches[index], used), inference.samples[index].outputs) for index in range(2))
-        return StepExport(
-            self._saved(step.model), Signature(specs, inference.signature.outputs), (),
-            training, self._saved_weights(network.weights), graphs, tuple(evaluations), needed,
-        )  # fmt: skip
+        drivers = drivers_of(training)
+        functions = {
+            MAIN: Function(self._saved(step.model), (), drivers[MAIN], forms),
+            EVALUATION: Function(self._saved(forward), tuple(evaluations), drivers[EVALUATION]),
+        }
+        signature = Signature(specs, inference.signature.outputs)
+        return Export(functions, signature, self._saved_weights(network.weights), needed, training=training)
 
-    def _with_samples(self, export: StepExport, batches: Sequence[Arrays]) -> StepExport:
+    def _with_samples(self, export: Export, batches: Sequence[Arrays]) -> Export:
         """The second step has a short batch. If that alone fails, the artifact takes only full ones."""
-        training = export.training
+        training = _training_of(export)
         full = list(islice(cycle(batches), len(_RATES)))
         if training.smallest_batch == training.batch:
             return self._checked(export, full)
@@ -132,21 +139,25 @@ class TrainingHost(Host):
             warnings.warn(message, AccelcWarning, 2)
             return export
 
-    def _checked(self, export: StepExport, batches: Sequence[Arrays]) -> StepExport:
-        training, framework = export.training, self._model.framework
+    def _checked(self, export: Export, batches: Sequence[Arrays]) -> Export:
+        training, framework = _training_of(export), self._model.framework
         reference, weights = self._references[training.batch]
         steps = [(batch, share * training.recipe.lr) for batch, share in zip(batches, _RATES, strict=True)]
         with model_errors(f"The model cannot be trained in {framework} itself"):
             samples = step_samples(reference, weights, training.trained, steps)
-        with on_cpu(export.graph) as device:
-            verdict = check_training(Stepper(training, device), weights, samples, self._options.tolerance)
+        export = export.with_samples(samples)
+        verdict = self._verdict(export.main(), weights)
         if verdict.problem:
             raise CheckError(
                 f"The training step does not match {framework}: {verdict.problem}.",
                 "Look for custom gradients, hooks, and state that the model changes as it runs. "
                 "If the difference is only rounding, raise --tolerance.",
             )
-        return replace(export, samples=samples)
+        return export
+
+    def _verdict(self, function: Function, weights: Arrays) -> Verdict:
+        with in_this_process(function.graph) as loaded:
+            return function.driver.check(loaded, weights, function.samples, self._options.tolerance)
 
     def _saved(self, model: ir.Model) -> Graph:
         return save_graph(model, self._cache.folder)
@@ -156,6 +167,10 @@ class TrainingHost(Host):
         with atomic_write(path) as partial:
             write_arrays(partial, weights)
         return File.at(path)
+
+
+def _training_of(export: Export) -> Training:
+    return cast(Training, export.training)
 
 
 def _trainable(model: FrameworkModel, folder: Path) -> Trainable:

@@ -10,12 +10,12 @@ from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.tensors import Arrays
 from accelc.runtime.training.check import batch_of
 from accelc.sources.examples import portable
+from accelc.sources.export import Export
 from accelc.sources.options import SourceOptions
 from accelc.sources.origins import live_origin as LiveOrigin  # noqa: N812
 from accelc.sources.origins import locate
 from accelc.support import progress
 from accelc.support.timing import Timer
-from accelc.training.exports import StepExport
 from accelc.training.host import TrainingHost
 from accelc.training.options import TrainingOptions
 from accelc.workers.worker import Worker
@@ -48,7 +48,7 @@ class TrainingSource:
         self.call, self.worker = call, worker
         self.info: ModelInfo = call(TrainingHost.info)
         progress.step(f"Making the training step of {self.info.name}, and checking it against {self.info.framework}")
-        self.exports: tuple[StepExport, ...] = tuple(
+        self.exports: tuple[Export, ...] = tuple(
             call(TrainingHost.export_step, index) for index in range(call(TrainingHost.count))
         )
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from accelc.runtime.errors import InputError
+from accelc.runtime.functions import NEXT
 from accelc.runtime.tensors import TensorSpec
-from accelc.runtime.training.recipe import LOSS, NEXT, ROWS, WEIGHT, Criterion, Recipe
+from accelc.runtime.training.recipe import LOSS, ROWS, WEIGHT, Criterion, Recipe
 from accelc.training import optimizers
 from accelc.training.autodiff import gradients, trace
 from accelc.training.criteria import choose_criterion, loss_of

@@ -1,1 +1,1 @@
-"""The search for the fastest correct candidate, and its log."""
+"""The search for the fastest correct candidate, the final comparison, and their logs."""

@@ -1,136 +1,190 @@
-"""Turns candidates into the files that a runner loads."""
+"""Turns candidates into the files that a runner loads, each at most once, in workers."""
 
 import math
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from accelc import __version__
-from accelc.engines.base import WHOLE, Candidate, Compiler, KernelRecord, Share
-from accelc.graph.rewrites import rewrite
+from accelc.engines.base import WHOLE, Candidate, Compiler, KernelRecord, Share, Space
+from accelc.engines.registry import rewrite
 from accelc.graph.store import Graph
+from accelc.measure.trials import Trial, Trials
+from accelc.runtime.errors import AccelcError, AccelcWarning
+from accelc.runtime.functions import MAIN
 from accelc.runtime.runner import Plan
+from accelc.sources.export import Export
+from accelc.support.cache import Cache
 from accelc.support.files import File, short_hash
-from accelc.tuning import build_cache
-from accelc.tuning.lanes import Lane
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import TuningOptions
-from accelc.workers import compiler as remote
 from accelc.workers.connection import Connection
-from accelc.workers.worker import Worker
+from accelc.workers.server import name_in_scratch, scratch_folder
+from accelc.workers.worker import OutOfTimeError, Worker
+
+_INDEX = "index"
 
 
 @dataclass(frozen=True)
-class Build:
-    candidate: Candidate
-    graph: Graph
-    products: dict[str, File] = field(default_factory=dict)
-    """Native code, packed weights and caches, by role."""
-    compiled: bool = False
-    """Whether the products take the graph's place when it runs."""
+class _Products:
+    """Native code, packed weights and caches."""
 
-    def layout(self, folder: str = "built", device_index: int = 0) -> tuple[Plan, dict[str, File]]:
-        """The plan that runs this build with its products under `folder`, and the files that the plan needs."""
-        # Named by content, so that a new build never overwrites the files of the one that it replaces.
-        edition = short_hash(repr(sorted(file.sha256 for file in self.products.values())))[:8]
-        names = {role: f"{folder}/{edition}/{file.path.name}" for role, file in self.products.items()}
-        files = {} if self.compiled else self.graph.files
-        files |= {names[role]: file for role, file in self.products.items()}
-        engine, provider, settings = self.candidate.engine, self.candidate.provider, self.candidate.settings
-        return Plan(engine, provider, self.graph.name, device_index, settings, names, tuple(files)), files
+    names: dict[str, str]
+    """By role."""
+    kernels: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()
 
 
 class Builder:
-    """Builds variants of one canonical graph in `workspace`, each at most once, in workers.
+    """Builds the candidates of one export in `workspace`. Products are kept in the user's cache for later runs."""
 
-    A rewrite that names one of the `others` starts from that graph instead.
-    """
-
-    def __init__(
-        self, canonical: Graph, workspace: Path, logs: Logs, options: TuningOptions, others: Mapping[str, Graph] = {}
-    ) -> None:
+    def __init__(self, export: Export, workspace: Path, logs: Logs, options: TuningOptions) -> None:
         self._workspace = workspace
         self._logs = logs
         self._options = options
-        self._graphs: dict[tuple[str, ...], Graph] = {(): canonical} | {(name,): others[name] for name in others}
-        self._others = others
+        self._starts = export.graphs
+        self._graphs: dict[tuple[str, ...], Graph] = {(name,): graph for name, graph in self._starts.items()}
         self._rewriting = threading.Lock()
-        self._products: dict[str, dict[str, File]] = {}
+        self._kernels: dict[str, tuple[str, ...]] = {}
+        self._products: dict[str, tuple[_Products, dict[str, File]]] = {}
 
     def graph(self, rewrites: tuple[str, ...], not_after: float = math.inf) -> Graph:
-        rewrites = tuple(sorted(rewrites, key=lambda name: name not in self._others))
+        """A rewrite that names one of the export's graphs starts from that, and not from the main one."""
+        start = next((name for name in rewrites if name in self._starts), MAIN)
+        steps = (start, *(name for name in rewrites if name != start))
         with self._rewriting:
-            if rewrites not in self._graphs:
-                done = max((made for made in self._graphs if rewrites[: len(made)] == made), key=len)
+            if steps not in self._graphs:
+                done = max((made for made in self._graphs if steps[: len(made)] == made), key=len)
                 with Worker(timeout=self._options.trial_timeout, not_after=not_after) as worker:
-                    graph = worker.call(rewrite, self._graphs[done], rewrites[len(done) :], self._workspace)
-                self._graphs[rewrites] = graph
-            return self._graphs[rewrites]
+                    self._graphs[steps] = worker.call(rewrite, self._graphs[done], steps[len(done) :], self._workspace)
+            return self._graphs[steps]
 
-    def build(self, lane: Lane, candidate: Candidate, not_after: float = math.inf) -> Build:
-        graph = self.graph(candidate.rewrites, not_after)
-        key = self._key(lane, candidate)
-        if key not in self._products and not self._options.fresh and (cached := build_cache.fetch(key)):
-            self._products[key] = cached
-        if lane.space.compiler and key not in self._products:
-            with lane.backend.interpreter.start(self._options.trial_timeout, not_after) as worker:
-                self._compile(worker, lane, lane.space.compiler, candidate)
-        return Build(candidate, graph, self._products.get(key, {}), compiled=lane.space.compiler is not None)
+    def plain_plan(self, candidate: Candidate) -> tuple[Plan, dict[str, File]]:
+        """Runs the candidate's graph with no products. Also gives the files that it needs."""
+        graph = self.graph(candidate.rewrites)
+        plan = Plan(candidate.engine, candidate.provider, graph.name, 0, candidate.settings, {}, tuple(graph.files))
+        return plan, graph.files
+
+    def plan(
+        self, space: Space, candidate: Candidate, folder: str = "built", not_after: float = math.inf
+    ) -> tuple[Plan, dict[str, File]]:
+        """Builds the candidate if need be, and lays its products out under `folder`."""
+        self.graph(candidate.rewrites, not_after)
+        if self._find(space, candidate) is None and space.compiler:
+            with space.route.interpreter.start(self._options.trial_timeout, not_after) as worker:
+                self._compile(worker, space, space.compiler, candidate)
+        products, made = self._find(space, candidate) or (_Products({}), {})
+        for notice in products.notices:
+            warnings.warn(notice, AccelcWarning, stacklevel=2)
+        # Named by content, so that a new build never overwrites the files of the one that it replaces.
+        edition = short_hash(repr(sorted(file.sha256 for file in made.values())))[:8]
+        names = {role: f"{folder}/{edition}/{name}" for role, name in products.names.items()}
+        plan, files = self.plain_plan(candidate)
+        files = ({} if space.compiler else files) | {f"{folder}/{edition}/{name}": made[name] for name in made}
+        return replace(plan, files=names, needs=tuple(files)), files
+
+    def start(self, trials: Trials, space: Space, candidate: Candidate, not_after: float = math.inf) -> Trial:
+        plan, files = self.plan(space, candidate, not_after=not_after)
+        products = self._find(space, candidate)
+        label = space.label(candidate, tuned_kernels=bool(products and self._records(space, products[0].kernels)))
+        try:
+            return trials.start(space.route, candidate, label, plan, files, not_after)
+        except AccelcError as error:
+            if products and not isinstance(error, OutOfTimeError):  # they may be the cause
+                del self._products[edition := self._edition(space, candidate, products[0].kernels)]
+                Cache("builds", edition).forget(_INDEX)
+            raise
+
+    def keep_caches(self, space: Space, trial: Trial) -> bool:
+        """Saves what the engine tuned while it ran, for the candidate's next start. Says if there was anything."""
+        caches = {} if trial.plan.files else trial.runner.save_caches(self.new_folder())
+        if caches:
+            self._keep(space, trial.candidate, caches)
+        return bool(caches)
 
     def search_kernels(
-        self,
-        lane: Lane,
-        compiler: Compiler,
-        until: float,
-        not_after: float,
-        share: Share,
-        on_record: Callable[[], None],
+        self, space: Space, until: float, not_after: float, share: Share, on_record: Callable[[KernelRecord], None]
     ) -> None:
-        """Logs each measurement as it arrives. A search of all the kernels goes on to build the lane's default."""
-        candidate, kind = lane.space.default, compiler.kind_of(lane.backend.device)
+        """Logs each measurement as it arrives. A search of all the kernels goes on to build the space's default."""
+        if (compiler := space.compiler) is None:
+            return
+        candidate, kind = space.default, compiler.kind_of(space.route.device)
         graph = self.graph(candidate.rewrites, not_after)
 
         def log(record: KernelRecord) -> None:
             self._logs.add_kernel(kind, record)
-            on_record()
+            on_record(record)
 
-        with lane.backend.interpreter.start(self._options.trial_timeout, not_after) as worker:
+        with space.route.interpreter.start(self._options.trial_timeout, not_after) as worker:
             worker.put(graph.files)
             seconds = max(0.0, until - time.monotonic())
             worker.timeout += seconds
-            worker.stream(log, remote.search, compiler, graph.name, candidate, self._logs.kernels(kind), seconds, share)
-            if share == WHOLE:
+            worker.stream(log, _search, compiler, graph.name, candidate, self._logs.kernels(kind), seconds, share)
+            if share == WHOLE and self._find(space, candidate) is None:
                 worker.timeout = self._options.trial_timeout
-                self._compile(worker, lane, compiler, candidate)
+                self._compile(worker, space, compiler, candidate)
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._workspace))
 
-    def keep(self, lane: Lane, candidate: Candidate, products: dict[str, File]) -> None:
-        key = self._key(lane, candidate)
-        self._products[key] = products
-        build_cache.store(key, products)
-
-    def forget(self, lane: Lane, candidate: Candidate) -> None:
-        """Drops products that turned out not to work."""
-        key = self._key(lane, candidate)
-        self._products.pop(key, None)
-        build_cache.forget(key)
-
-    def _compile(self, worker: Connection, lane: Lane, compiler: Compiler, candidate: Candidate) -> None:
+    def _compile(self, worker: Connection, space: Space, compiler: Compiler, candidate: Candidate) -> None:
         graph, folder = self.graph(candidate.rewrites), self.new_folder()
         worker.put(graph.files)
-        names = worker.call(remote.build, compiler, graph.name, candidate, self._known_kernels(lane))
-        self.keep(lane, candidate, {role: worker.get(name, folder / Path(name).name) for role, name in names.items()})
+        known = self._logs.kernels(compiler.kind_of(space.route.device))
+        names, kernels, notices = worker.call(_build, compiler, graph.name, candidate, known)
+        files = {role: worker.get(name, folder / Path(name).name) for role, name in names.items()}
+        self._keep(space, candidate, files, kernels, notices)
 
-    def _known_kernels(self, lane: Lane) -> list[KernelRecord]:
-        compiler = lane.space.compiler
-        return self._logs.kernels(compiler.kind_of(lane.backend.device)) if compiler else []
+    def _keep(
+        self, space: Space, candidate: Candidate, files: dict[str, File],
+        kernels: tuple[str, ...] = (), notices: tuple[str, ...] = (),
+    ) -> None:  # fmt: skip
+        products = _Products({role: file.path.name for role, file in files.items()}, kernels, notices)
+        made = {file.path.name: file for file in files.values()}
+        key, edition = self._key(space, candidate), self._edition(space, candidate, kernels)
+        self._kernels[key], self._products[edition] = kernels, (products, made)
+        Cache("builds", edition).add(_INDEX, products, made)
+        Cache("builds", "kernels").add(key, products, {})
 
-    def _key(self, lane: Lane, candidate: Candidate) -> str:
-        graph, device, compiler = self.graph(candidate.rewrites), lane.backend.device, lane.space.compiler
-        kind = compiler and compiler.kind_of(device)
-        return short_hash(repr((__version__, graph.file.sha256, candidate, device, kind, self._known_kernels(lane))))
+    def _find(self, space: Space, candidate: Candidate) -> tuple[_Products, dict[str, File]] | None:
+        key, is_shared = self._key(space, candidate), not self._options.fresh
+        if key not in self._kernels:
+            if not (earlier := is_shared and Cache("builds", "kernels").find(key, _Products)):
+                return None
+            self._kernels[key] = earlier[0].kernels
+        edition = self._edition(space, candidate, self._kernels[key])
+        if edition not in self._products and is_shared and (found := Cache("builds", edition).find(_INDEX, _Products)):
+            self._products[edition] = found
+        return self._products.get(edition)
+
+    def _edition(self, space: Space, candidate: Candidate, kernels: Sequence[str]) -> str:
+        """Changes with the records of the candidate's own kernels, and with no other model's."""
+        return short_hash(repr((self._key(space, candidate), self._records(space, kernels))))
+
+    def _records(self, space: Space, kernels: Sequence[str]) -> list[KernelRecord]:
+        known, own = (
+            self._logs.kernels(space.compiler.kind_of(space.route.device)) if space.compiler else [],
+            {*kernels},
+        )
+        return [record for record in known if record.kernel in own]
+
+    def _key(self, space: Space, candidate: Candidate) -> str:
+        graph, device = self.graph(candidate.rewrites), space.route.device
+        kind = space.compiler and space.compiler.kind_of(device)
+        return short_hash(repr((__version__, graph.file.sha256, candidate, device, kind)))
+
+
+def _search(compiler: Compiler, graph: str, *arguments: Any) -> Iterator[KernelRecord]:
+    return compiler.search(scratch_folder() / graph, *arguments)
+
+
+def _build(
+    compiler: Compiler, graph: str, candidate: Candidate, known: Sequence[KernelRecord]
+) -> tuple[dict[str, str], tuple[str, ...], tuple[str, ...]]:
+    compiled = compiler.build(scratch_folder() / graph, candidate, known, Path(tempfile.mkdtemp(dir=scratch_folder())))
+    return {role: name_in_scratch(path) for role, path in compiled.files.items()}, compiled.kernels, compiled.notices

@@ -1,35 +1,39 @@
 """Says where in the graph a candidate goes wrong."""
 
+from dataclasses import replace
 from pathlib import Path
 
+from accelc.engines.base import Candidate, Space
 from accelc.graph.divergence import first_divergence
+from accelc.graph.reference import in_worker
 from accelc.graph.store import Graph
 from accelc.runtime.errors import AccelcError
-from accelc.runtime.runner import Plan
+from accelc.runtime.functions import MAIN
 from accelc.runtime.tensors import Arrays
-from accelc.sources.export import Export
+from accelc.sources.export import Export, Function
 from accelc.support import progress
 from accelc.tuning.builds import Builder
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import TuningOptions
-from accelc.tuning.search import Result
 from accelc.workers.runner import RemoteRunner
 
 
-def where_wrong(result: Result, export: Export, workspace: Path, logs: Logs, options: TuningOptions) -> str:
+def where_wrong(
+    space: Space, candidate: Candidate, export: Export, workspace: Path, logs: Logs, options: TuningOptions
+) -> str:
     """A sentence. It costs a build for each halving of the graph, so it is for when nothing else has worked."""
-    backend, name = result.lane.backend, result.lane.name(result.candidate)
+    route, name = space.route, space.name(candidate)
     progress.step(f"Looking for the first node at which {name} diverges")
 
     def reference(graph: Graph, feeds: Arrays) -> Arrays:
-        plan = Plan("ort", "cpu", graph.name, settings={"optimisation": "none"})
-        with RemoteRunner(plan, graph.files, timeout=options.trial_timeout) as runner:
+        with in_worker(graph, options.trial_timeout) as runner:
             return runner.run(feeds)
 
     def suspect(graph: Graph, feeds: Arrays) -> Arrays:
-        build = Builder(graph, workspace, logs, options).build(result.lane, result.candidate)
-        plan, files = build.layout(device_index=backend.device.index)
-        with RemoteRunner(plan, files, backend.interpreter, options.trial_timeout) as runner:
+        part = Export({MAIN: Function(graph, ())}, export.signature)
+        plan, files = Builder(part, workspace, logs, options).plan(space, candidate)
+        plan = replace(plan, device_index=route.device.index)
+        with RemoteRunner(plan, files, route.interpreter, options.trial_timeout) as runner:
             return runner.run(feeds)
 
     try:

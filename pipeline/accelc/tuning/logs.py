@@ -1,4 +1,7 @@
-"""What earlier searches found, in the user's logs and in those that ship with accelc."""
+"""What earlier searches found, in the user's logs and in those that ship with accelc.
+
+A log is an append-only file of one JSON record a line, which survives crashes, editors and other runs.
+"""
 
 import codecs
 import json
@@ -6,17 +9,19 @@ import os
 import re
 import threading
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
 from filelock import FileLock
 
-from accelc.engines.base import Candidate, KernelRecord
+from accelc.engines.base import Candidate, KernelRecord, Space
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import AccelcWarning
 from accelc.runtime.records import from_json, to_json
 from accelc.runtime.tensors import Shape
+from accelc.sources.export import Export
 from accelc.support.files import short_hash
 
 Record = TypeVar("Record")
@@ -40,9 +45,19 @@ class TrialKey:
     compiler: str = ""
     """For an engine that compiles, which edition of its kernels."""
 
+    @classmethod
+    def of(cls, space: Space, export: Export) -> "TrialKey":
+        default, device = space.default, space.route.device
+        structure = export.main(default.precision).graph.structure
+        compiler = space.compiler.kind_of(device) if space.compiler else ""
+        names = default.target, default.engine, default.provider, default.precision
+        return cls(*names, structure, export.signature.shapes, device, compiler)
+
 
 @dataclass(frozen=True)
-class TrialRecord:
+class Result:
+    """What a trial gave. The latest that other programs did not disturb stands for its candidate."""
+
     model: str
     candidate: Candidate
     status: Literal["ok", "wrong", "failed", "timeout", "unfinished"]
@@ -59,6 +74,13 @@ class TrialRecord:
     """The candidate that `speedup` is over, which was timed in the same rounds."""
     error: float | None = None
     reason: str | None = None
+    interval: tuple[float, ...] = ()
+    """The lowest and the highest that `speedup` may really be."""
+    busy: bool = False
+    """Whether other programs disturbed it. It is then measured again on a quiet machine."""
+    final: bool = False
+    """Whether it comes from a final comparison, and not from the search."""
+    label: str = ""
 
 
 class Logs:
@@ -68,17 +90,17 @@ class Logs:
         self._folder = folder
         self._read_from = [] if fresh else list(dict.fromkeys([SHIPPED.resolve(), folder.resolve()]))
         self._reading = threading.Lock()
-        self._trials: dict[str, list[TrialRecord]] = {}
+        self._trials: dict[str, list[Result]] = {}
         self._kernels: dict[str, list[KernelRecord]] = {}
 
-    def trials(self, key: TrialKey) -> list[TrialRecord]:
+    def trials(self, key: TrialKey) -> list[Result]:
         """Oldest first."""
-        records = self._records(self._trials, _trials_file(key), TrialRecord)
+        records = self._records(self._trials, _trials_file(key), Result)
         return [record for record in records if _same(record.key, key)]
 
-    def add_trial(self, record: TrialRecord) -> None:
+    def add_trial(self, record: Result) -> None:
         name = _trials_file(record.key)
-        self._records(self._trials, name, TrialRecord).append(record)
+        self._records(self._trials, name, Result).append(record)
         append_record(self._folder / name, record)
 
     def kernels(self, kind: str) -> list[KernelRecord]:
@@ -132,12 +154,20 @@ def read_records(path: Path, kind: type[Record]) -> list[Record]:
             continue
         try:
             data = json.loads(line)
-            if not isinstance(data, dict) or data.get("format_version") != FORMAT_VERSION:
-                raise ValueError("it is not of a format version that this accelc reads")
-            records.append(from_json(kind, data))
+            version = data.get("format_version") if isinstance(data, dict) else None
+            if not isinstance(version, int) or version > FORMAT_VERSION:
+                raise ValueError("it comes from a newer accelc" if version else "it has no format version")
+            records.append(from_json(kind, data))  # later formats only add fields, which have defaults
         except ValueError as error:
             unreadable.append(f"line {number} ({error})")
     if unreadable:
         more = f" and {len(unreadable) - 1} more" if len(unreadable) > 1 else ""
         warnings.warn(f"Skipped {unreadable[0]}{more} in {path}.", AccelcWarning, stacklevel=2)
     return records
+
+
+def standing(results: Sequence[Result]) -> Result:
+    """Of one candidate's results, oldest first, the one that counts."""
+    last = results[-1]
+    quiet = [result for result in results if result.status == "ok" and not result.busy]
+    return quiet[-1] if last.status == "ok" and quiet else last

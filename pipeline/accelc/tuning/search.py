@@ -1,26 +1,26 @@
-"""Spends a budget on finding the candidates that deserve a place in the final race.
+"""Spends a budget on finding each engine's best candidate.
 
 Every engine's default goes first. A compiler's kernel search gets most of the time, and tweaks follow, for the engines
-that are still in reach of the lead. Each candidate is timed against one anchor, the target's default, in alternating
+that are still in reach of the lead. Each candidate is timed against one baseline, the target's default, in alternating
 rounds, so that their speed-ups can be compared although they were measured at different moments.
 """
 
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 
-from accelc.engines.base import WHOLE, Candidate, Share
-from accelc.measure.arena import WrongResultError
-from accelc.measure.statistics import percentile_ms, speedup
-from accelc.measure.timing import Race
-from accelc.runtime.errors import AccelcError
+from accelc.engines.base import WHOLE, Candidate, KernelRecord, Share, Space, Tweak
+from accelc.measure.rounds import Rounds, percentile_ms, speedup
+from accelc.measure.trials import Trial, Trials, WrongResultError
+from accelc.runtime.errors import AccelcError, one_line
 from accelc.support import progress
-from accelc.tuning.lanes import Lane
-from accelc.tuning.logs import Logs, TrialRecord
+from accelc.support.machine import this_machine
+from accelc.support.timing import is_busy
+from accelc.tuning.builds import Builder
+from accelc.tuning.logs import Logs, Result, TrialKey, standing
 from accelc.tuning.options import TuningOptions
-from accelc.tuning.trials import Trial, Trials
 from accelc.workers.worker import DeadlineError, OutOfTimeError
 
 _OVERRUN = 0.15
@@ -28,6 +28,8 @@ _OVERRUN = 0.15
 _SHARE_KEPT_FOR_TWEAKS = 0.2
 _PATIENCE = 5
 """So that a hang cannot cost the whole search, a trial gets half the budget, or this many times the default's time."""
+_SHARE_FOR_WAITING = 0.05
+"""Of the budget, how long a trial may wait for other programs to pause."""
 _USUAL_BUDGET = 60.0
 _SHORTEST_KERNEL_SEARCH = 15.0
 _IN_REACH = 0.65
@@ -35,229 +37,268 @@ _IN_REACH = 0.65
 _WORTH_KEEPING = 1.03
 _ROUNDS = ((1, 0.6), (2, 1.0), (3, math.inf))
 """Rounds to run, and the share of the speed-up to beat that earns a candidate the next ones."""
+_ONE_ROUNDS_ERROR = 0.3
+"""How far off the ratio of a single round can be. A bootstrap over a few rounds does not see that."""
 _CHECKPOINT_SECONDS = 10.0
 
 
-@dataclass(frozen=True)
-class Result:
-    lane: Lane
-    candidate: Candidate
-    record: TrialRecord | None
-    """None if it was skipped for lack of time."""
-
-    @property
-    def speedup(self) -> float:
-        return (self.record and self.record.speedup) or 0.0
-
-
 class Search:
-    def __init__(self, model: str, lanes: Sequence[Lane], trials: Trials, logs: Logs, options: TuningOptions) -> None:
-        self.anchor: Trial | None = None
+    def __init__(
+        self, model: str, spaces: Sequence[Space], builder: Builder, trials: Trials, logs: Logs, options: TuningOptions
+    ) -> None:
+        self.spaces = spaces
+        self.builder = builder
+        self.trials = trials
+        self.baseline: Trial | None = None
+        """The target's default, or if that fails, the first that works. It stays loaded."""
         self.results: list[Result] = []
+        """One for each candidate. Those that were skipped for lack of time are `unfinished`."""
         self.seconds = 0.0
         """Search time spent in this run."""
+        self.is_here = spaces[0].route.interpreter.machine == this_machine()
         self._model = model
-        self.baseline = lanes[0]
-        self._lanes = [lane for lane in lanes if options.admits(lane.key.engine, lane.key.provider)]
-        self._compilers = [lane for lane in self._lanes if lane.space.compiler]
-        self._trials = trials
         self._logs = logs
         self._options = options
+        self._keys = {space: TrialKey.of(space, trials.export) for space in spaces}
+        self._admitted = [space for space in spaces if options.admits(*space.route.key)]
+        self._compilers = [space for space in self._admitted if space.compiler]
         self._usual_seconds = 0.0
         self._clock = time.monotonic()
+        disturbed = [result for space in self._admitted for result in logs.trials(self._keys[space]) if result.busy]
+        self._measures_again = bool(disturbed) and self.is_here and not is_busy()
+        self._refund = sum(result.seconds for result in disturbed) if self._measures_again else 0.0
 
     def run(self) -> None:
         """Candidates whose results are in the logs cost nothing, so a repeated search retraces the earlier one."""
-        self.attempt(self.baseline, self.baseline.space.default, always=True)
-        for lane in self._lanes:
-            if lane is not self.baseline and not lane.space.compiler:
-                self._attempt_default(lane, always=lane.key.precision != "fp32" or not self.ranking())
-        for lane in self._compilers:
-            # A narrower precision is always tried, and its lead means little unless fp32 had the same engine.
-            self._attempt_default(lane, always=len(self._compilers) > 1 or not self.ranking("fp32"))
-        for lane, candidate in self._tweaks():
-            mends = self.anchor is None and any(record.status == "ok" for record in self._records(lane, candidate))
-            self.attempt(lane, candidate, always=mends)
+        self.attempt(self.spaces[0], self.spaces[0].default, always=True)
+        for space in self._admitted:
+            if space is not self.spaces[0] and not space.compiler:
+                self._attempt_default(space, always=space.default.precision != "fp32" or not self.ranking())
+        for space in self._compilers:
+            # A reduced precision is always tried, and its lead means little unless fp32 had the same engine.
+            self._attempt_default(space, always=len(self._compilers) > 1 or not self.ranking("fp32"))
+        for space, candidate in self._tweaks():
+            mends = self.baseline is None and any(result.status == "ok" for result in self._logged(space, candidate))
+            self.attempt(space, candidate, always=mends)
+
+    def attempt(self, space: Space, candidate: Candidate, always: bool = False) -> None:
+        """Adds a candidate to the results: from the logs, or by a trial if there is time or it must `always` run."""
+        left = self._options.budget - self._spent()
+        affordable = left > max(self._usual_seconds, _SHORTEST_KERNEL_SEARCH if space.compiler else 0.0)
+        result = self._reusable(space, candidate, affordable)
+        if result and result.status != "ok":  # the cause may have passed, as a lack of memory does
+            reason = f"{result.reason} That was in an earlier run; --fresh tries again."
+            result = None if always else replace(result, reason=reason)
+        if result is None and (affordable or always) and self._may_measure(space, candidate):
+            result = self._measure(space, candidate, left, always)
+        self.results.append(result or self._blank(space, candidate))
 
     def ranking(self, precision: str | None = None) -> list[Result]:
         """The candidates that were right and may win, the fastest first."""
-        eligible = [result for result in self.results if result.speedup and result.lane in self._lanes]
+        eligible = [result for result in self.results if result.speedup and self.space_of(result) in self._admitted]
         wanted = [result for result in eligible if precision in (None, result.candidate.precision)]
-        return sorted(wanted, key=lambda result: -result.speedup)
+        return sorted(wanted, key=lambda result: -_speed(result))
 
-    def _attempt_default(self, lane: Lane, always: bool) -> None:
-        self.attempt(lane, lane.space.default, always)
-        if lane.space.remedy and (record := self.results[-1].record) and record.status == "wrong":
-            self.attempt(lane, lane.space.remedy.applied_to(lane.space.default), always=True)
+    def space_of(self, result: Result | Trial) -> Space:
+        wanted = replace(result.candidate, rewrites=(), settings={})
+        return next(space for space in self.spaces if replace(space.default, rewrites=(), settings={}) == wanted)
 
-    def _tweaks(self) -> Iterator[tuple[Lane, Candidate]]:
-        """Engines take turns, the fastest first. Each tweak applies to the best of its lane at that moment."""
-        for position in range(max(len(lane.space.tweaks) for lane in self._lanes)):
-            for lane in sorted(self._lanes, key=lambda lane: -self._best(lane).speedup):
-                best, ranking = self._best(lane), self.ranking()
-                # A default that is merely wrong may be mended by a setting; one that cannot run will not be.
-                mendable = best.record is not None and best.record.status == "wrong"
-                in_reach = bool(ranking) and best.speedup >= _IN_REACH * ranking[0].speedup
-                if position < len(lane.space.tweaks) and (in_reach or mendable):
-                    candidate = lane.space.tweaks[position].applied_to(best.candidate)
-                    if all(candidate != result.candidate for result in self.results):
-                        yield lane, candidate
-
-    def _best(self, lane: Lane) -> Result:
-        tried = [result for result in self.results if result.lane is lane]
-        best = tried[0] if tried else Result(lane, lane.space.default, None)
+    def best(self, space: Space) -> Result:
+        """A tweak must gain enough to be worth keeping."""
+        tried = [result for result in self.results if self.space_of(result) is space]
+        best = tried[0] if tried else self._blank(space, space.default)
         for result in tried[1:]:
-            if result.speedup > _WORTH_KEEPING * best.speedup:
+            if _speed(result) > _WORTH_KEEPING * _speed(best) and not (result.busy and best.speedup and not best.busy):
                 best = result
         return best
 
+    def history(self, space: Space, candidate: Candidate) -> list[Result]:
+        """A candidate's finished results, oldest first, without those that were timed against another baseline."""
+        baseline = self.baseline and self.space_of(self.baseline).name(self.baseline.candidate)
+        logged = self._logged(space, candidate)
+        return [result for result in logged if result.status != "unfinished" and result.against in (None, baseline)]
+
+    def timed(self, result: Result, trial: Trial, baseline: Trial, rounds: Rounds[Trial]) -> Result:
+        ratio = speedup(rounds.times[trial], rounds.times[baseline])
+        margin = 1 + _ONE_ROUNDS_ERROR / len(rounds.times[trial]) * (trial is not baseline)
+        return replace(
+            result, status="ok", speedup=ratio.value, median_ms=percentile_ms(rounds.times[trial], 50),
+            interval=(round(min(ratio.low, ratio.value / margin), 4), round(max(ratio.high, ratio.value * margin), 4)),
+            against=self.space_of(baseline).name(baseline.candidate), error=trial.error, label=trial.label,
+            busy=result.busy or rounds.busy, date=_now(),
+        )  # fmt: skip
+
+    def patience(self, share: float) -> float | None:
+        """That share of the budget, for `Rounds`. Only this machine's load can be watched."""
+        return share * min(self._options.budget, 2 * _USUAL_BUDGET) if self.is_here else None
+
+    def _attempt_default(self, space: Space, always: bool) -> None:
+        self.attempt(space, space.default, always)
+        if space.remedy and self.results[-1].status == "wrong":
+            self.attempt(space, space.remedy.applied_to(space.default), always=True)
+
+    def _tweaks(self) -> Iterator[tuple[Space, Candidate]]:
+        """Engines take turns, the fastest first."""
+        for position in range(max(len(space.tweaks) for space in self._admitted)):
+            for space in sorted(self._admitted, key=lambda space: -_speed(self.best(space))):
+                best, ranking = self.best(space), self.ranking()
+                in_reach = bool(ranking) and _speed(best) >= _IN_REACH * _speed(ranking[0])
+                # A default that is merely wrong may be mended by a setting; one that cannot run will not be.
+                if position < len(space.tweaks) and (in_reach or best.status == "wrong"):
+                    candidate = self._tweaked(space, space.tweaks[position], best.candidate)
+                    if all(candidate != result.candidate for result in self.results):
+                        yield space, candidate
+
+    def _tweaked(self, space: Space, tweak: Tweak, best: Candidate) -> Candidate:
+        """On top of the best so far, or as an earlier search tried it: a best that has since changed is no news."""
+        logged = (result.candidate for result in self._logs.trials(self._keys[space]) if not result.busy)
+        return next((earlier for earlier in logged if tweak.applied_to(earlier) == earlier), tweak.applied_to(best))
+
     def _spent(self) -> float:
-        return sum(record.seconds for lane in self._lanes for record in self._logs.trials(lane.key))
+        results = (result for space in self._admitted for result in self._logs.trials(self._keys[space]))
+        return sum(result.seconds for result in results) - self._refund
 
-    def attempt(self, lane: Lane, candidate: Candidate, always: bool = False) -> None:
-        """Adds a candidate to the results: from the logs, or by a trial if there is time or it must `always` run."""
-        left = self._options.budget - self._spent()
-        affordable = left > max(self._usual_seconds, _SHORTEST_KERNEL_SEARCH if lane.space.compiler else 0.0)
-        record = self._logged(lane, candidate, affordable)
-        if record and record.status != "ok":  # the cause may have passed, as a lack of memory does
-            reason = f"{record.reason} That was in an earlier run; --fresh tries again."
-            record = None if always else replace(record, reason=reason)
-        if record is None and (affordable or always) and self._may_measure(lane, candidate):
-            record = self._measure(lane, candidate, left, always)
-        self.results.append(Result(lane, candidate, record if record and record.status != "unfinished" else None))
-
-    def _may_measure(self, lane: Lane, candidate: Candidate) -> bool:
+    def _may_measure(self, space: Space, candidate: Candidate) -> bool:
         return True
 
-    def _records(self, lane: Lane, candidate: Candidate) -> list[TrialRecord]:
-        return [record for record in self._logs.trials(lane.key) if record.candidate == candidate]
+    def _logged(self, space: Space, candidate: Candidate) -> list[Result]:
+        return [result for result in self._logs.trials(self._keys[space]) if result.candidate == candidate]
 
-    def _logged(self, lane: Lane, candidate: Candidate, affordable: bool) -> TrialRecord | None:
-        """The last result for a candidate, unless today's options could change it."""
-        if self.anchor is None:
+    def _reusable(self, space: Space, candidate: Candidate, affordable: bool) -> Result | None:
+        """A candidate's logged result, unless today's options or a quieter machine could change it."""
+        if self.baseline is None or not (history := self.history(space, candidate)):
             return None
-        options = self._options
-        records = [
-            record
-            for record in self._records(lane, candidate)
-            if record.status != "unfinished" and record.against in (None, self.anchor.name)
-        ]
-        if not records:
-            return None
-        last, budget = records[-1], self._budget_of(lane)
+        last, options = standing(history), self._options
+        searched = next((result for result in reversed(history) if not result.final), last)
+        has_grown = self._budget_of(space) > searched.budget
+        was_disturbed = self._measures_again and (searched if space.compiler else last).busy
         outdated = {
-            "ok": affordable and lane.space.compiler is not None and budget > last.budget,
-            # Rounding to a narrower precision depends on the weights and the data, of which the key knows nothing.
+            "ok": affordable and (was_disturbed or (has_grown and space.compiler is not None)),
+            # Rounding to a reduced precision depends on the weights and the data, of which the key knows nothing.
             "wrong": candidate.precision != "fp32" or (last.error is not None and last.error <= options.tolerance),
-            "timeout": options.trial_timeout > last.trial_timeout or (affordable and budget > last.budget),
+            "timeout": options.trial_timeout > last.trial_timeout or (affordable and (has_grown or was_disturbed)),
         }
         return None if outdated.get(last.status) else last
 
-    def _measure(self, lane: Lane, candidate: Candidate, left: float, always: bool) -> TrialRecord:
+    def _blank(self, space: Space, candidate: Candidate) -> Result:
+        limits = self._budget_of(space), self._options.trial_timeout
+        return Result(self._model, candidate, "unfinished", 0.0, self._keys[space], _now(), *limits)
+
+    def _measure(self, space: Space, candidate: Candidate, left: float, always: bool) -> Result:
         started = self._clock = time.monotonic()
-        is_baseline = not self.results
+        is_first = not self.results
         not_after = math.inf if always else started + left + _OVERRUN * self._options.budget
         patience = max(self._options.budget / 2, _PATIENCE * self._usual_seconds)
-        is_capped = not (always or lane.space.compiler) and started + patience < not_after
+        is_capped = not (always or space.compiler) and started + patience < not_after
         not_after = started + patience if is_capped else not_after
-        now = datetime.now(UTC).isoformat(timespec="seconds")
-        blank = TrialRecord(
-            self._model, candidate, "unfinished", 0.0, lane.key, now, self._budget_of(lane), self._options.trial_timeout
-        )
-        has_tweaks = any(other.space.tweaks for other in self._lanes)
+        has_tweaks = any(other.tweaks for other in self._admitted)
         for_tweaks = _SHARE_KEPT_FOR_TWEAKS * min(left, _USUAL_BUDGET) if has_tweaks else 0.0
         search_seconds = (left - for_tweaks) / self._compilers_to_come() - self._usual_seconds
-        self._announce(f"trying {lane.name(candidate)}")
+        self._announce(f"trying {space.name(candidate)}")
+        blank = self._blank(space, candidate)
         try:
-            record = self._trial(lane, blank, started + search_seconds, not_after)
+            result = self._try(space, blank, started + search_seconds, not_after)
         except AccelcError as error:
             is_hang = is_capped and isinstance(error, OutOfTimeError)
             hang = DeadlineError(f"No answer within {patience:.3g} s.", "If it is only slow, raise --budget.")
-            record = _failed(blank, hang if is_hang else error)
-        if is_baseline:  # it runs every time, outside the budget
+            was_slowed = isinstance(error, DeadlineError) and self.is_here and is_busy()
+            result = _failed(replace(blank, busy=was_slowed), hang if is_hang else error)
+        if is_first:  # it runs every time, outside the budget
             self._usual_seconds, self._clock = time.monotonic() - started, time.monotonic()
-        return self._log(record)
+        return self._log(result)
 
     def _compilers_to_come(self) -> int:
         """They share the time that is left equally."""
-        done = [result.lane for result in self.results]
-        return max(1, sum(lane not in done for lane in self._compilers))
+        done = [self.space_of(result) for result in self.results]
+        return max(1, sum(space not in done for space in self._compilers))
 
-    def _budget_of(self, lane: Lane) -> float:
-        return self._options.budget / (len(self._compilers) if lane.space.compiler else 1)
+    def _budget_of(self, space: Space) -> float:
+        return self._options.budget / (max(1, len(self._compilers)) if space.compiler else 1)
 
-    def _trial(self, lane: Lane, blank: TrialRecord, search_until: float, not_after: float) -> TrialRecord:
-        self._search_kernels(lane, blank, search_until, not_after, WHOLE)
-        return self._time(self._trials.start(lane, blank.candidate, not_after), blank, not_after)
+    def _try(self, space: Space, blank: Result, search_until: float, not_after: float) -> Result:
+        blank = self._search_kernels(space, blank, search_until, not_after, WHOLE)
+        return self._time(self.builder.start(self.trials, space, blank.candidate, not_after), blank, not_after)
 
-    def _search_kernels(self, lane: Lane, blank: TrialRecord, until: float, not_after: float, share: Share) -> None:
+    def _search_kernels(self, space: Space, blank: Result, until: float, not_after: float, share: Share) -> Result:
+        """Gives the result so far, which says whether other programs disturbed the search."""
         measured = 0
 
-        def on_record() -> None:
-            nonlocal measured
-            measured += 1
+        def on_record(record: KernelRecord) -> None:
+            nonlocal measured, blank
+            measured, blank = measured + 1, replace(blank, busy=blank.busy or record.busy)
             if time.monotonic() - self._clock > _CHECKPOINT_SECONDS:
                 self._log(blank)  # so that the time counts even if the run is killed
-                self._announce(f"{lane.key.engine} has measured {measured} kernel schedules")
+                self._announce(f"{space.route.engine} has measured {measured} kernel schedules")
 
-        if lane.space.compiler and blank.candidate == lane.space.default and until > time.monotonic():
-            self._trials.builder.search_kernels(lane, lane.space.compiler, until, not_after, share, on_record)
+        if blank.candidate == space.default and until > time.monotonic():
+            self.builder.search_kernels(space, until, not_after, share, on_record)
+        return blank
 
-    def _time(self, trial: Trial, blank: TrialRecord, not_after: float) -> TrialRecord:
-        arena = self._trials.arena
+    def _time(self, trial: Trial, blank: Result, not_after: float) -> Result:
         try:
-            anchor = self.anchor or trial
-            race = Race({entry: entry.entrant.time for entry in (anchor, trial)})
-            to_beat = max(self._best(trial.lane).speedup, 0.9 * max((r.speedup for r in self.ranking()), default=0.0))
-            for rounds, share in _ROUNDS:
-                race.run(rounds)
-                if trial in race.failures:
-                    raise race.failures[trial]
-                if anchor in race.failures:
-                    self._lose_anchor(anchor, race.failures[anchor])
-                    anchor = trial
-                ratio = speedup(race.rounds[trial], race.rounds[anchor]).value
-                # Competitors that take turns to be loaded get new workers, which know nothing of the deadline.
-                if anchor is trial or ratio < share * to_beat or time.monotonic() > not_after:
+            space, baseline = self.space_of(trial), self.baseline or trial
+            # The baseline alone is compared with nothing, so nothing can mislead.
+            patience = None if baseline is trial else self.patience(_SHARE_FOR_WAITING)
+            rounds = Rounds({each: each.time for each in (baseline, trial)}, patience)
+            to_beat = max(_speed(self.best(space)), 0.9 * max(map(_speed, self.ranking()), default=0.0))
+            for count, share in _ROUNDS:
+                # An engine's default stands for the whole engine, so one round is not enough to judge it by.
+                share = 0.0 if count == 1 and trial.candidate == space.default else share
+                rounds.run(count)
+                if trial in rounds.failures:
+                    raise rounds.failures[trial]
+                if baseline in rounds.failures:
+                    self._lose_baseline(baseline, rounds.failures[baseline])
+                    baseline = trial
+                ratio = speedup(rounds.times[trial], rounds.times[baseline]).value
+                # Trials that take turns to be loaded get new workers, which know nothing of the deadline.
+                if baseline is trial or ratio < share * to_beat or time.monotonic() > not_after:
                     break
-            self._trials.keep_caches(trial)
-            self.anchor = anchor
-            arena.runner(anchor.entrant).worker.not_after = math.inf  # it stays for the final race
+            self.builder.keep_caches(space, trial)
+            self.baseline = baseline
+            baseline.runner.worker.not_after = math.inf  # it stays for the final comparison
         finally:
-            if self.anchor is not trial:
-                arena.dismiss(trial.entrant)
-        median = percentile_ms(race.rounds[trial], 50)
-        return replace(
-            blank, status="ok", speedup=ratio, median_ms=median, against=anchor.name, error=trial.entrant.error
-        )
+            if self.baseline is not trial:
+                trial.close()
+        return self.timed(blank, trial, baseline, rounds)
 
-    def _lose_anchor(self, anchor: Trial, error: AccelcError) -> None:
-        self._trials.arena.dismiss(anchor.entrant)
-        self.anchor = None
+    def _lose_baseline(self, baseline: Trial, error: AccelcError) -> None:
+        baseline.close()
+        self.baseline = None
         for index, result in enumerate(self.results):
-            if result.candidate == anchor.candidate and result.record:
-                self.results[index] = replace(result, record=self._log(_failed(result.record, error)))
+            if result.candidate == baseline.candidate:
+                self.results[index] = self._log(_failed(result, error))
 
-    def _log(self, record: TrialRecord) -> TrialRecord:
-        """Charges the record with the time since the last one."""
+    def _log(self, result: Result) -> Result:
+        """Charges the result with the time since the last one."""
         now = time.monotonic()
-        record = replace(record, seconds=round(now - self._clock, 2))
+        result = replace(result, seconds=round(now - self._clock, 2))
         self._clock = now
-        self.seconds += record.seconds
-        self._logs.add_trial(record)
-        return record
+        self.seconds += result.seconds
+        self._logs.add_trial(result)
+        return result
 
     def _announce(self, doing: str) -> None:
-        line = f"{self.baseline.key.target}, {self._spent():.0f} of {self._options.budget:.0f} s: {doing}"
-        if (ranking := self.ranking()) and (best := ranking[0]).record:
-            line += f". Best so far: {best.lane.name(best.candidate)}, {best.record.median_ms:.3g} ms"
+        spent, budget = self._spent(), self._options.budget
+        line = self.spaces[0].route.target + (f", {spent:.0f} of {budget:.0f} s" if spent < budget else "")
+        line += f": {doing}"
+        for best in self.ranking()[:1]:
+            line += f". Best so far: {self.space_of(best).name(best.candidate)}, {best.median_ms:.3g} ms"
         progress.step(line)
 
 
-def _failed(record: TrialRecord, error: AccelcError) -> TrialRecord:
-    record = replace(record, speedup=None, median_ms=None, against=None, reason=" ".join(str(error).splitlines()))
+def _speed(result: Result) -> float:
+    return result.speedup or 0.0
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _failed(result: Result, error: AccelcError) -> Result:
+    result = replace(result, speedup=None, median_ms=None, against=None, interval=(), reason=one_line(error))
     if isinstance(error, WrongResultError):
-        return replace(record, status="wrong", error=error.error)
+        return replace(result, status="wrong", error=error.error)
     if isinstance(error, DeadlineError):
-        return replace(record, status="unfinished" if isinstance(error, OutOfTimeError) else "timeout")
-    return replace(record, status="failed")
+        return replace(result, status="unfinished" if isinstance(error, OutOfTimeError) else "timeout")
+    return replace(result, status="failed")

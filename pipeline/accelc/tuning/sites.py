@@ -1,19 +1,21 @@
-"""Where trials run."""
+"""Where trials run, and which devices there a command is about. What cannot be done is refused early."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+import warnings
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from accelc.runtime.errors import InputError
+from accelc.engines.base import Route
+from accelc.runtime.errors import AccelcWarning, InputError, UnavailableError, did_you_mean
+from accelc.runtime.manifest import Manifest
+from accelc.support import progress
 from accelc.support.machine import Machine, this_machine
-from accelc.targets.base import Survey, Target
-from accelc.targets.survey import present_targets, survey
+from accelc.targets.registry import Target, all_targets, parse_target
+from accelc.targets.survey import Survey, present_targets, survey
+from accelc.tuning.options import TuningOptions
 from accelc.tuning.tuner import Tuner
 from accelc.tuning.variants import NewVariant
 
-Result = TypeVar("Result")
+Answer = TypeVar("Answer")
 
 
 class Site:
@@ -28,18 +30,75 @@ class Site:
     def variants_for(self, tuner: Tuner, found: Survey) -> list[NewVariant]:
         return tuner.variants_for(found)
 
-    def on_each_machine(self, work: "Callable[[Site, Machine], Result]") -> list[Result]:
+    def on_each_machine(self, work: "Callable[[Site, Machine], Answer]") -> list[Answer]:
         return [work(self, this_machine())]
 
 
-@contextmanager
-def open_site(fleet: str | None, credentials: str | os.PathLike[str] | None) -> Iterator[Site]:
-    if fleet is None:
-        if credentials is not None:
-            raise InputError("--credentials is for use with --fleet.")
-        yield Site()
-        return
-    from accelc.fleet.site import open_fleet
+def look_for(names: Sequence[str], options: TuningOptions, site: Site) -> list[Survey]:
+    """The named targets, present or not. Without names, every one that has real hardware and a route to it."""
+    wanted = {(target.name, index): target for target, index in map(parse_target, names)}
+    for targets in [[target] for target in wanted.values()] or [list(all_targets())]:
+        _check_engine(targets, options)
+    progress.step("Looking for devices")
+    if wanted:
+        return [site.survey(target, index) for (_, index), target in wanted.items()]
+    return [
+        found for found in site.present_targets() if any(_admitted(route, options) for route in found.target.routes)
+    ]
 
-    with open_fleet(fleet, None if credentials is None else Path(credentials)) as site:
-        yield site
+
+def select_targets(names: Sequence[str], options: TuningOptions, require_device: bool, site: Site) -> list[Survey]:
+    """The targets to tune, or to prepare for where they have no device."""
+    surveys = look_for(names, options, site)
+    if not names:
+        surveys = [found for found in surveys if _usable(found, options)] or surveys
+    if not surveys:
+        raise UnavailableError("No device here has that engine or provider.", "`accelc doctor` says what is missing.")
+    for found in surveys:
+        can_prepare = not (require_device or found.device) and _admitted(found.routes[0], options)
+        if not can_prepare and not _usable(found, options):
+            raise _unavailable(found, options)
+    return surveys
+
+
+def select_for_artifact(manifest: Manifest, options: TuningOptions, require_device: bool, site: Site) -> list[Survey]:
+    """The artifact's own targets that can be tuned here."""
+    names = list(dict.fromkeys(variant.target for variant in manifest.variants))
+    targets = [parse_target(name)[0] for name in names]
+    _check_engine(targets, options)
+    offering = [target.name for target in targets if any(_admitted(route, options) for route in target.routes)]
+    surveys = look_for(offering, options, site)
+    usable = [found for found in surveys if _usable(found, options)]
+    for found in surveys:
+        if found not in usable:
+            error = _unavailable(found, options)
+            if require_device or not usable:
+                raise error
+            warnings.warn(f"{error.message} Its variants are left as they are.", AccelcWarning, stacklevel=2)
+    return usable
+
+
+def _admitted(route: Route, options: TuningOptions) -> bool:
+    return options.admits(route.engine, route.provider)
+
+
+def _usable(found: Survey, options: TuningOptions) -> bool:
+    return any(_admitted(route, options) for route in found.working)
+
+
+def _unavailable(found: Survey, options: TuningOptions) -> UnavailableError:
+    route = next(route for route in found.failing if _admitted(route, options))
+    what = " ".join(filter(None, [found.target.name, options.engine or options.provider]))
+    return UnavailableError(f"{what} is not available here. {route.reason}", route.hint)
+
+
+def _check_engine(targets: Sequence[Target], options: TuningOptions) -> None:
+    routes = [route for target in targets for route in target.routes]
+    owner = f"Target {targets[0].name}" if len(targets) == 1 else "accelc"
+    for kind, name in (("engine", options.engine), ("provider", options.provider)):
+        if name is not None:
+            choices = dict.fromkeys(getattr(route, kind) for route in routes)
+            if name not in choices:
+                raise InputError(f"{owner} has no {kind} {name!r}.", did_you_mean(name, choices))
+            routes = [route for route in routes if getattr(route, kind) == name]
+            owner = f"The {name} engine"

@@ -1,19 +1,21 @@
-"""A variant on its way into an artifact."""
+"""A candidate on its way into an artifact."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from accelc.engines.base import NO_DEVICE, Candidate, Space
 from accelc.precision.accuracy import stored_part
-from accelc.precision.reduction import Reduction
-from accelc.runtime.devices import Device
 from accelc.runtime.files import write_samples
-from accelc.runtime.manifest import Measurements, StoredReduction, Variant
-from accelc.runtime.tensors import Signature
+from accelc.runtime.functions import MAIN
+from accelc.runtime.manifest import Measurements, Outcome, StoredReduction, Variant
+from accelc.runtime.runner import Plan
+from accelc.runtime.tensors import Sample
+from accelc.runtime.training.recipe import EVALUATION
+from accelc.sources.export import Export
 from accelc.support.files import File, short_hash
-from accelc.targets.base import Target
-from accelc.tuning.builds import Build
+from accelc.tuning.builds import Builder
 
 VARIANTS = "variants"
 
@@ -22,73 +24,80 @@ VARIANTS = "variants"
 class NewVariant:
     variant: Variant
     files: dict[str, File]
-    requirements: str
 
 
 def new_variant(
-    target: Target,
-    signature: Signature,
-    build: Build,
-    untuned: Sequence[Build],
+    export: Export,
+    builder: Builder,
+    space: Space,
+    candidate: Candidate,
+    fallbacks: Sequence[Candidate],
     tolerance: float,
-    *,
-    error: float,
-    cpu_nodes: Mapping[str, int],
-    device: Device | None = None,
+    outcome: Outcome,
     measurements: Measurements | None = None,
-    evaluation: Sequence[Build] = (),
 ) -> NewVariant:
-    """Without a `device`, the variant is a prepared one."""
-    candidate = build.candidate
-    name = _name(target, candidate.precision, signature, device)
-    plan, files = build.layout(f"{VARIANTS}/{name}")
-    for other in (build, *untuned, *evaluation):
-        files |= other.graph.files
+    """Without `measurements`, the variant is a prepared one. `fallbacks` run where it cannot run as it was tuned."""
+    device, precision = None if space.route.device == NO_DEVICE else space.route.device, candidate.precision
+    shapes, function = export.signature.shapes, export.main(precision)
+    first_shape = re.sub(r"\W", "", "x".join(map(str, next(iter(shapes.values()), ()))), flags=re.ASCII)[:24]
+    identity = short_hash(repr((shapes, device and device.name)))[:6]
+    name = "-".join(filter(None, [candidate.target, precision, first_shape, identity]))
+    plan, files = builder.plan(space, candidate, f"{VARIANTS}/{name}")
+    files |= builder.graph(candidate.rewrites).files
+
+    def plans(candidates: Sequence[Candidate]) -> tuple[Plan, ...]:
+        planned = [builder.plain_plan(each) for each in candidates]
+        files.update(item for _, needed in planned for item in needed.items())
+        return tuple(each for each, _ in planned)
+
+    untuned = plans([each.in_precision(precision) for each in fallbacks if each.precision in ("fp32", precision)])
+    functions = {
+        other: plans([replace(each, rewrites=(other, *each.rewrites)) for each in fallbacks])
+        for other in export.functions
+        if other != MAIN
+    }
+    reduction = None
+    if function.narrowing:  # `tune` and `verify` have no calibration data to make it from
+        samples, file = store_samples(stored_part(function.samples), builder.new_folder())
+        reduction = StoredReduction(function.graph.name, samples, function.narrowing)
+        files |= function.graph.files | {samples: file}
+    # Pinned to the versions that it was tuned with, since with any others it runs untuned.
+    pinned = [f"{package}=={version}" for package, version in space.route.device.versions.items()]
+    requirements = builder.new_folder() / "requirements.txt"
+    requirements.write_bytes("".join(f"{line}\n" for line in ["numpy>=2", *(pinned or space.route.packages)]).encode())
     variant = Variant(
         name=name,
-        target=target.name,
+        target=candidate.target,
         device=device.label if device else None,
         engine=plan.engine,
         provider=plan.provider,
-        precision=candidate.precision,
-        shapes=signature.shapes,
+        precision=precision,
+        shapes=shapes,
         status="tuned" if device else "prepared",
         graph=plan.graph,
-        untuned=tuple(other.layout()[0] for other in untuned),
-        tolerance=tolerance,
-        error=error,
-        cpu_nodes=tuple(sorted(cpu_nodes)),
-        cpu_node_counts=dict(cpu_nodes),
+        untuned=untuned,
+        tolerance=function.tolerance or tolerance,
+        error=outcome.error or 0.0,
+        cpu_nodes=tuple(sorted(outcome.cpu_nodes)),
+        cpu_node_counts=outcome.cpu_nodes,
         settings=plan.settings,
         files=plan.files,
         needs=plan.needs,
         tuned_on=device,
         measurements=measurements,
-        evaluation=tuple(other.layout()[0] for other in evaluation),
+        evaluation=functions.get(EVALUATION, ()),
+        reduction=reduction,
+        functions=functions,
     )
-    return NewVariant(variant, files, _requirements(target, build, device))
+    return NewVariant(variant, files | {requirements_of(variant): File.at(requirements)})
 
 
-def with_reduction(new: NewVariant, reduction: Reduction, folder: Path) -> NewVariant:
-    """Adds what `tune` and `verify` need of a narrower precision, since they have no calibration data."""
-    write_samples(folder / "samples.npz", stored_part(reduction.samples))
+def requirements_of(variant: Variant) -> str:
+    return f"{VARIANTS}/{variant.name}/requirements.txt"
+
+
+def store_samples(samples: Sequence[Sample], folder: Path) -> tuple[str, File]:
+    """Writes them into an empty folder, and gives their name in an artifact."""
+    write_samples(folder / "samples.npz", samples)
     file = File.at(folder / "samples.npz")
-    stored = StoredReduction(reduction.graph.name, f"samples/{file.sha256[:16]}.npz", reduction.narrowing)
-    files = new.files | reduction.graph.files | {stored.samples: file}
-    return replace(new, variant=replace(new.variant, reduction=stored), files=files)
-
-
-def _name(target: Target, precision: str, signature: Signature, device: Device | None) -> str:
-    first_shape = "x".join(map(str, signature.inputs[0].shape)) if signature.inputs else ""
-    identity = short_hash(repr((signature.shapes, device and device.name)))[:6]
-    return "-".join(
-        filter(None, [target.name, precision, re.sub(r"\W", "", first_shape, flags=re.ASCII)[:24], identity])
-    )
-
-
-def _requirements(target: Target, build: Build, device: Device | None) -> str:
-    """Pinned to the versions that it was tuned with, since with any others it runs untuned."""
-    wanted = (build.candidate.engine, build.candidate.provider)
-    route = next(route for route in target.routes if (route.engine, route.provider) == wanted)
-    pinned = [f"{package}=={version}" for package, version in device.versions.items()] if device else []
-    return "".join(f"{line}\n" for line in ["numpy>=2", *(pinned or route.packages)])
+    return f"samples/{file.sha256[:16]}.npz", file

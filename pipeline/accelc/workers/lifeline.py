@@ -1,4 +1,4 @@
-"""Ends a worker, with its children and its files, once whoever started it has gone, however that came about."""
+"""Ends a worker, with its children and its files, once it or whoever started it has gone, however that came about."""
 
 import os
 import shutil
@@ -49,14 +49,19 @@ else:
     def hold(requests: int, replies: int, scratch: Path) -> None:
         # A process and not a thread, since a hung driver may hold the interpreter's lock, or crash it.
         worker = os.getpid()
+        alive, held_by_worker = os.pipe()
         if os.fork():
+            os.close(alive)
             return
         try:
             os.close(replies)
+            os.close(held_by_worker)
             family = os.getpgrp()
             os.setsid()
             hang_up = select.poll()
             hang_up.register(requests, select.POLLHUP)
+            # While this process holds the requests, a write to a dead worker would block and not fail.
+            hang_up.register(alive, select.POLLHUP)
             hang_up.poll()
             if family == worker:
                 os.killpg(worker, signal.SIGKILL)

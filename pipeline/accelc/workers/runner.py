@@ -1,22 +1,27 @@
-"""A runner that lives in a worker, driven from here."""
+"""A function that is loaded in a worker, driven from here."""
 
 import math
 import threading
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from pathlib import Path
 from time import perf_counter
 from typing import Self
 
-from accelc.runtime.compare import Verdict, check
+from accelc.runtime.compare import Verdict
 from accelc.runtime.devices import Device
+from accelc.runtime.files import read_weights
+from accelc.runtime.functions import Driver, Resident, Traffic
 from accelc.runtime.runner import Plan, runner_class
 from accelc.runtime.tensors import Array, Arrays, Sample
 from accelc.support.files import File, Files
-from accelc.support.timing import time_calls
+from accelc.support.timing import Timer, time_calls
 from accelc.workers.interpreter import THIS_PYTHON, Interpreter
-from accelc.workers.server import scratch_folder
+from accelc.workers.server import name_in_scratch, scratch_folder
 from accelc.workers.worker import DEFAULT_TIMEOUT
+
+START = "start.npz"
+"""Among a runner's files, the arrays that `check` and `timer` start its state from."""
 
 
 class RemoteRunner:
@@ -45,20 +50,29 @@ class RemoteRunner:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def put(self, state: Arrays) -> None:
+        self.loaded.call(Loaded.put, dict(state))
+
+    def get(self, names: Iterable[str]) -> dict[str, Array]:
+        return self.loaded.call(Loaded.get, list(names))
+
     def run(self, feeds: Arrays) -> dict[str, Array]:
         with self._turn:
             return self.loaded.call(Loaded.run, dict(feeds))
 
-    def check(self, samples: Sequence[Sample], tolerance: float) -> Verdict:
-        return check(self.run, samples, tolerance)
+    def traffic(self) -> Traffic:
+        return self.loaded.call(Loaded.traffic)
 
-    def timer(self, feeds: Arrays) -> Callable[[int], list[float]]:
-        """Gives a function from a number of calls to the seconds that each took, timed inside the worker."""
-        self.loaded.call(Loaded.hold, dict(feeds))
+    def check(self, driver: Driver, samples: Sequence[Sample], tolerance: float) -> Verdict:
+        return self.loaded.call(Loaded.check, driver, samples, tolerance)
+
+    def timer(self, driver: Driver, inputs: Arrays) -> Timer:
+        """Its calls are timed inside the worker."""
+        self.loaded.call(Loaded.hold, driver, dict(inputs))
         return lambda calls: self.loaded.call(Loaded.time, calls)
 
     def load_seconds(self) -> float:
-        return self.loaded.call(Loaded.get_load_seconds)
+        return float(self.loaded.call(attrgetter("load_seconds")))
 
     def cpu_nodes(self) -> dict[str, int]:
         return self.loaded.call(Loaded.cpu_nodes)
@@ -71,27 +85,27 @@ class RemoteRunner:
         self.worker.close()
 
 
-class Loaded:
+class Loaded(Resident):
     """The worker's side of a `RemoteRunner`."""
 
     def __init__(self, plan: Plan) -> None:
         kind = runner_class(plan.engine)
         started = perf_counter()
-        self.runner = kind(scratch_folder(), plan)
-        self._load_seconds = perf_counter() - started
-        self._feeds: Arrays = {}
+        super().__init__(kind(scratch_folder(), plan))
+        self.load_seconds = perf_counter() - started
 
-    def run(self, feeds: Arrays) -> dict[str, Array]:
-        return self.runner.run(feeds)
+    def check(self, driver: Driver, samples: Sequence[Sample], tolerance: float) -> Verdict:
+        start = _start()
+        verdict = driver.check(self, start, samples, tolerance)
+        driver.reset(self, start)  # momentum from other batches would decay into subnormal numbers, which are slow
+        return verdict
 
-    def hold(self, feeds: Arrays) -> None:
-        self._feeds = feeds
+    def hold(self, driver: Driver, inputs: Arrays) -> None:
+        driver.reset(self, _start())
+        self._call = lambda: self.run(driver.feeds(inputs))
 
     def time(self, calls: int) -> list[float]:
-        return time_calls(partial(self.runner.run, self._feeds), calls)
-
-    def get_load_seconds(self) -> float:
-        return self._load_seconds
+        return time_calls(self._call, calls)
 
     def cpu_nodes(self) -> dict[str, int]:
         return self.runner.cpu_nodes()
@@ -99,11 +113,7 @@ class Loaded:
     def save_caches(self) -> dict[str, str]:
         folder = scratch_folder() / "saved"
         folder.mkdir(exist_ok=True)
-        return names_in_scratch(self.runner.save_caches(folder))
-
-
-def names_in_scratch(paths: dict[str, Path]) -> dict[str, str]:
-    return {role: path.relative_to(scratch_folder()).as_posix() for role, path in paths.items()}
+        return {role: name_in_scratch(path) for role, path in self.runner.save_caches(folder).items()}
 
 
 def find_devices(engine: str, provider: str, interpreter: Interpreter = THIS_PYTHON) -> list[Device]:
@@ -114,3 +124,8 @@ def find_devices(engine: str, provider: str, interpreter: Interpreter = THIS_PYT
 
 def _devices(engine: str, provider: str) -> list[Device]:
     return runner_class(engine).devices(provider)
+
+
+def _start() -> Arrays:
+    path = scratch_folder() / START
+    return read_weights(path) if path.exists() else {}

@@ -22,6 +22,10 @@ def scratch_folder() -> Path:
     return Path(tempfile.gettempdir())
 
 
+def name_in_scratch(path: Path) -> str:
+    return path.relative_to(scratch_folder()).as_posix()
+
+
 def write_chunk(name: str, offset: int, data: bytes) -> None:
     with _place_for(name).open("ab" if offset else "wb") as stream:
         stream.write(data)

@@ -19,11 +19,9 @@ from accelc.runtime.errors import AccelcWarning, EngineError, UnavailableError
 from accelc.runtime.files import atomic_write
 from accelc.support.files import File, Files
 from accelc.workers import protocol, server
-from accelc.workers.connection import CHUNK_BYTES, Connection, Remote
+from accelc.workers.connection import CHUNK_BYTES, Connection
 from accelc.workers.interpreter import THIS_PYTHON, Interpreter
 from accelc.workers.protocol import Reply, Request
-
-__all__ = ["DEFAULT_TIMEOUT", "DeadlineError", "OutOfTimeError", "Remote", "Worker", "WorkerDiedError"]
 
 logger = logging.getLogger(__name__)
 
@@ -178,7 +176,7 @@ class Worker(Connection):
 
     def kill(self) -> None:
         """Any thread may call this. A call under way then fails."""
-        if self._process.poll() is not None:
+        if self._process.returncode is not None:  # not polled, since the children of a dead worker may hold its pipes
             return
         if sys.platform == "win32":
             self._process.kill()

@@ -1,95 +1,144 @@
 """What each of ONNX Runtime's providers can be asked to try. `runtime/runners/providers` spells these settings."""
 
-from collections.abc import Mapping
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from accelc.engines.base import Candidate, Space, Tweak
-from accelc.runtime.devices import Device
+from accelc.engines.base import Engine, Route, Space, Tweak, thread_tweaks
+from accelc.engines.kernel_times import WARM_UPS, KernelTime, NamedNodes
+from accelc.runtime.runner import Plan
+from accelc.runtime.tensors import Arrays
+from accelc.support.timing import time_calls
 
-CPU_DEFAULT = Candidate("cpu", "ort", "cpu")
-DML_DEFAULT = Candidate("dml", "ort", "dml", rewrites=("for-dml",))
-ROCM_DEFAULT = Candidate("rocm", "ort", "rocm", rewrites=("for-rocm",))
-CUDA_DEFAULT = Candidate("cuda", "ort", "cuda", rewrites=("for-cuda",))
-WEBGPU_DEFAULT = Candidate("webgpu", "ort", "webgpu", rewrites=("for-webgpu",))
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from accelc.graph.store import Graph
 
 _GRAPH_CAPTURE = Tweak({"graph_capture": True})
+_BIND_THEIR_OWN_BUFFERS = {"graph_capture", "io_binding"}
+_KERNEL_SUFFIX = "_kernel_time"
 
 
-def cpu_space(device: Device, operators: Mapping[str, int]) -> Space:
-    has_attention = "Softmax" in operators and "MatMul" in operators
-    tweaks = [
-        *([Tweak(rewrites=("fold", "transformer-fusions"))] if has_attention else []),
-        # Cancels the transposes round each convolution of a channels-last model.
-        *([Tweak(rewrites=("fold",))] if {"Conv", "Transpose"} <= operators.keys() else []),
-        *thread_tweaks(device),
-        Tweak({"spinning": False}),
-        Tweak({"io_binding": True}),
-        # Leaves out the blocked layout for convolutions, whose reordering can cost more than it gains.
-        *([Tweak({"optimisation": "extended"})] if "Conv" in operators else []),
-    ]
-    return Space(CPU_DEFAULT, tuple(tweaks))
+class OrtEngine(Engine):
+    routes = (
+        Route("cpu", "ort", "cpu", ("onnxruntime",)),
+        Route("dml", "ort", "dml", ("onnxruntime-directml",), ("for-dml",)),
+        Route("rocm", "ort", "rocm", ("onnxruntime-rocm",), ("for-rocm",)),
+        Route("rocm", "ort", "migraphx", ("onnxruntime-migraphx",), ("for-rocm",)),
+        Route("cuda", "ort", "cuda", ("onnxruntime-gpu",), ("for-cuda",)),
+        Route("cuda", "ort", "tensorrt", ("onnxruntime-gpu",), ("for-cuda",)),
+        Route("webgpu", "ort", "webgpu", ("onnxruntime", "onnxruntime-ep-webgpu"), ("for-webgpu",)),
+    )
+    rewrites: ClassVar[Mapping[str, str]] = {
+        **Engine.rewrites,
+        "transformer-fusions": "accelc.engines.ort.rewrites:fuse_transformer",
+        **{f"for-{name}": f"accelc.engines.ort.rewrites:for_{name}" for name in ("dml", "rocm", "cuda", "webgpu")},
+    }
+
+    def space(self, route: Route, operators: Mapping[str, int], stateful: bool = False) -> Space:
+        unfit = _BIND_THEIR_OWN_BUFFERS if stateful else set()
+        tweaks = (tweak for tweak, applies in _tweaks(route, operators) if applies and unfit.isdisjoint(tweak.settings))
+        return Space(route, route.default, tuple(tweaks))
+
+    def gains_from(self, precision: str, route: Route) -> bool:
+        if precision == "int8":
+            return route.provider in ("cpu", "dml")
+        return route.provider != "cpu" or "asimdhp" in route.device.features
+
+    def expected_cpu_nodes(self, route: Route, graph: "Graph") -> dict[str, int]:
+        """The device's own count may differ a little, since some operators are fused before they are placed."""
+        from accelc.engines.ort.kernels import kernel_table
+        from accelc.graph.analysis import shape_arithmetic
+
+        if (table := kernel_table(route.provider)) is None:
+            return {}
+        model = graph.load()
+        return dict(sorted(Counter(node.op_type for node in {*table.lacking(model), *shape_arithmetic(model)}).items()))
+
+    def time_kernels(self, runner: Any, root: Path, plan: Plan, feeds: Arrays, runs: int) -> Iterator[KernelTime]:
+        from accelc.runtime.runners.providers import provider_class
+
+        class Profiled(provider_class(plan.provider)):  # type: ignore[misc]
+            def attach(self, options: Any) -> Any:
+                options.enable_profiling, options.profile_file_prefix = True, str(root / "profile")
+                return super().attach(options)
+
+        settings = {name: value for name, value in plan.settings.items() if name != "graph_capture"}
+        with closing(Profiled(plan.device_index, settings)) as provider:
+            session = provider.open(str(root / plan.graph))
+            time_calls(lambda: session.run(None, dict(feeds)), WARM_UPS + runs)
+            events = json.loads(Path(session.end_profiling()).read_bytes())
+        starts = sorted(event["ts"] for event in events if event["name"] == "model_run")[WARM_UPS:]
+        # A node in a loop has several events in each run.
+        seconds: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * runs)
+        for event in events:
+            run = sum(start <= event["ts"] for start in starts) - 1
+            if event["cat"] == "Node" and event["name"].endswith(_KERNEL_SUFFIX) and run >= 0:
+                seconds[event["name"].removesuffix(_KERNEL_SUFFIX), event["args"]["op_name"]][run] += event["dur"] / 1e6
+        return (KernelTime((name,), median(times), kind) for (name, kind), times in seconds.items())
+
+    def times_only_launches(self, route: Route) -> bool:
+        return route.provider != "cpu"
+
+    def nodes_of(self, kernel: KernelTime, nodes: NamedNodes) -> "list[ir.Node]":
+        """It adds to the name of a node that it changes."""
+        (name,) = kernel.names
+        ends = [len(name), *reversed([match.start() for match in re.finditer("[/_]", name)])]
+        found = (nodes.by_any_name[name[:end]] for end in ends if name[:end] in nodes.by_any_name)
+        return next((nodes.back_to(kernel.kind, node) for node in found), [])
 
 
-def dml_space(device: Device, operators: Mapping[str, int]) -> Space:
-    tweaks = [
-        Tweak({"metacommands": False}),  # the driver's own kernels, which are not always its fastest
-        Tweak({"graph_fusion": False}),
-        # Python can allocate only on the first adapter, and capture needs buffers on the device.
-        *([_GRAPH_CAPTURE] if device.index == 0 else []),
-        Tweak({"sync_spinning": True}),
-    ]
-    return Space(DML_DEFAULT, tuple(tweaks))
-
-
-def rocm_space(device: Device, operators: Mapping[str, int]) -> Space:
-    tweaks = [
-        *([Tweak({"tunable_ops": True})] if _has_products(operators) else []),
-        *([Tweak({"exhaustive_search": True})] if _has_convolutions(operators) else []),
-        _GRAPH_CAPTURE,
-    ]
-    return Space(ROCM_DEFAULT, tuple(tweaks))
-
-
-def migraphx_space(device: Device, operators: Mapping[str, int]) -> Space:
-    is_plugin = "onnxruntime-ep-migraphx" in device.versions
-    tweaks = [*([Tweak({"hip_graph": True})] if is_plugin else []), Tweak({"exhaustive_search": True})]
-    return Space(Candidate("rocm", "ort", "migraphx", rewrites=ROCM_DEFAULT.rewrites), tuple(tweaks))
-
-
-def cuda_space(device: Device, operators: Mapping[str, int]) -> Space:
-    convolution_tweaks = [
-        Tweak({"layout": "nhwc"}),
-        Tweak({"fuse_conv_bias": True}),
-        Tweak({"conv_search": "heuristic"}),  # the exhaustive search times each layer alone, with cold caches
-    ]
-    return Space(CUDA_DEFAULT, (_GRAPH_CAPTURE, *(convolution_tweaks if _has_convolutions(operators) else [])))
-
-
-def tensorrt_space(device: Device, operators: Mapping[str, int]) -> Space:
-    default = Candidate("cuda", "ort", "tensorrt", rewrites=CUDA_DEFAULT.rewrites)
-    return Space(default, (_GRAPH_CAPTURE, Tweak({"build_effort": 5})))
-
-
-def webgpu_space(device: Device, operators: Mapping[str, int]) -> Space:
-    tweaks = [
-        _GRAPH_CAPTURE,
-        *([Tweak({"layout": "nchw"})] if _has_convolutions(operators) else []),
-        Tweak({"buffer_cache": "simple"}),
-        Tweak({"validation": False}),
-        # Sums on indices may be quicker on the CPU than on a GPU that has to emulate their type.
-        *([Tweak({"int64": False})] if operators.keys() & {"Cast", "Gather", "Shape"} else []),
-    ]
-    return Space(WEBGPU_DEFAULT, tuple(tweaks))
-
-
-def thread_tweaks(device: Device) -> list[Tweak]:
-    """Engines count the machine's cores and not a container's, and small graphs run fastest on few."""
-    counts = {device.threads, max(1, device.threads // 2), 1}
-    return [Tweak({"threads": count}) for count in sorted(counts, reverse=True)]
-
-
-def _has_convolutions(operators: Mapping[str, int]) -> bool:
-    return "Conv" in operators or "ConvTranspose" in operators
-
-
-def _has_products(operators: Mapping[str, int]) -> bool:
-    return "MatMul" in operators or "Gemm" in operators
+def _tweaks(route: Route, operators: Mapping[str, int]) -> list[tuple[Tweak, bool]]:
+    """The most promising first, each with whether it can help this graph on this device."""
+    present, device = operators.keys(), route.device
+    convolves, multiplies = bool(present & {"Conv", "ConvTranspose"}), bool(present & {"MatMul", "Gemm"})
+    return {
+        "cpu": [
+            (Tweak(rewrites=("fold", "transformer-fusions")), {"Softmax", "MatMul"} <= present),
+            # Cancels the transposes round each convolution of a channels-last model.
+            (Tweak(rewrites=("fold",)), {"Conv", "Transpose"} <= present),
+            *((tweak, True) for tweak in thread_tweaks(device)),
+            (Tweak({"spinning": False}), True),
+            (Tweak({"io_binding": True}), True),
+            # Leaves out the blocked layout for convolutions, whose reordering can cost more than it gains.
+            (Tweak({"optimisation": "extended"}), "Conv" in present),
+        ],
+        "dml": [
+            (Tweak({"metacommands": False}), True),  # the driver's own kernels, which are not always its fastest
+            (Tweak({"graph_fusion": False}), True),
+            # Python can allocate only on the first adapter, and capture needs buffers on the device.
+            (_GRAPH_CAPTURE, device.index == 0),
+            (Tweak({"sync_spinning": True}), True),
+        ],
+        "rocm": [
+            (Tweak({"tunable_ops": True}), multiplies),
+            (Tweak({"exhaustive_search": True}), convolves),
+            (_GRAPH_CAPTURE, True),
+        ],
+        "migraphx": [
+            (Tweak({"hip_graph": True}), "onnxruntime-ep-migraphx" in device.versions),
+            (Tweak({"exhaustive_search": True}), True),
+        ],
+        "cuda": [
+            (_GRAPH_CAPTURE, True),
+            (Tweak({"layout": "nhwc"}), convolves),
+            (Tweak({"fuse_conv_bias": True}), convolves),
+            # The exhaustive search times each layer alone, with cold caches.
+            (Tweak({"conv_search": "heuristic"}), convolves),
+        ],
+        "tensorrt": [(_GRAPH_CAPTURE, True), (Tweak({"build_effort": 5}), True)],
+        "webgpu": [
+            (_GRAPH_CAPTURE, True),
+            (Tweak({"layout": "nchw"}), convolves),
+            (Tweak({"buffer_cache": "simple"}), True),
+            (Tweak({"validation": False}), True),
+            # Sums on indices may be quicker on the CPU than on a GPU that has to emulate their type.
+            (Tweak({"int64": False}), bool(present & {"Cast", "Gather", "Shape"})),
+        ],
+    }[route.provider]

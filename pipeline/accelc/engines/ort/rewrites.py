@@ -1,4 +1,4 @@
-"""The rewrites that suit a graph to ONNX Runtime's GPU providers, to its fused operators, or to tinygrad.
+"""The rewrites that suit a graph to ONNX Runtime's GPU providers, or to its fused operators.
 
 All but `fuse_transformer` give standard operators, so any engine on the CPU can check the result.
 """
@@ -37,13 +37,6 @@ def for_cuda(model: ir.Model) -> None:
 def for_webgpu(model: ir.Model) -> None:
     opset = 19 if any(nodes_of(model, "GridSample")) else 20  # the last with a kernel for it
     _lower(model, "webgpu", opset, narrow=True)  # its int64 kernels keep only 32 bits as it is
-
-
-def for_tinygrad(model: ir.Model) -> None:
-    fold(model)
-    # Its own GatherND fails as soon as it indexes two axes.
-    if [node for node in nodes_of(model, "GatherND") if spell_out(node)]:
-        tidy(model)
 
 
 def _lower(model: ir.Model, provider: str, opset: int, narrow: bool = False) -> None:

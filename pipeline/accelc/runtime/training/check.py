@@ -5,16 +5,16 @@ each with the scale that an error in it is measured on.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..compare import Verdict, check
-from ..functions import Stateful
+from ..compare import Verdict
+from ..functions import MAIN, Driver, Stateful, only
 from ..tensors import Array, Arrays, Sample
-from .recipe import SQUARES, WEIGHT, Training
-from .step import Stepper, filled, only
+from .recipe import EVALUATION, SQUARES, WEIGHT, Training
+from .step import Stepper, filled, first_state, step_feeds
 
 LR = "step/lr"
 SCALE = "scale/"
@@ -36,9 +36,37 @@ Observations = list[dict[str, Array]]
 """For each step, by what it is in a user's words."""
 
 
-def check_training(stepper: Stepper, weights: Arrays, samples: Sequence[Sample], tolerance: float) -> Verdict:
-    """Leaves the device in some later state than `weights`."""
-    seen = follow(stepper, weights, [(batch_of(sample.inputs), sample.inputs[LR].item()) for sample in samples])
+@dataclass(frozen=True)
+class StepDriver(Driver):
+    training: Training
+
+    def state(self, start: Arrays) -> Iterator[tuple[str, Array]]:
+        return first_state(self.training, start)
+
+    def feeds(self, inputs: Arrays) -> Arrays:
+        return step_feeds(self.training, filled(batch_of(inputs), self.training.batch), 1, TIMING_LR)
+
+    def check(self, function: Stateful, start: Arrays, samples: Sequence[Sample], tolerance: float) -> Verdict:
+        steps = [(batch_of(sample.inputs), sample.inputs[LR].item()) for sample in samples]
+        return judge(follow(Stepper(self.training, function), start, steps), samples, tolerance)
+
+
+@dataclass(frozen=True)
+class EvaluationDriver(Driver):
+    training: Training
+
+    def state(self, start: Arrays) -> Iterator[tuple[str, Array]]:
+        return iter(only({WEIGHT + name: start[name] for name in start}, self.training.evaluation_inputs).items())
+
+    def feeds(self, inputs: Arrays) -> Arrays:
+        return only(filled(inputs, self.training.batch), self.training.evaluation_inputs)
+
+
+def drivers_of(training: Training) -> dict[str, Driver]:
+    return {MAIN: StepDriver(training), EVALUATION: EvaluationDriver(training)}
+
+
+def judge(seen: Observations, samples: Sequence[Sample], tolerance: float) -> Verdict:
     worst = 0.0
     for number, (observed, sample) in enumerate(zip(seen, samples, strict=True), 1):
         for what, actual in observed.items():
@@ -49,14 +77,6 @@ def check_training(stepper: Stepper, weights: Arrays, samples: Sequence[Sample],
                 return Verdict(error, f"in step {number}, {what} is off (error {error:.2g}, bound {tolerance:.2g})")
             worst = max(worst, error)
     return Verdict(worst)
-
-
-def check_evaluation(
-    training: Training, device: Stateful, weights: Arrays, samples: Sequence[Sample], tolerance: float
-) -> Verdict:
-    names = training.evaluation_inputs
-    device.put(only({WEIGHT + name: array for name, array in weights.items()}, names))
-    return check(lambda inputs: device.run(only(filled(inputs, training.batch), names)), samples, tolerance)
 
 
 def follow(stepper: Stepper, weights: Arrays, steps: Steps) -> Observations:

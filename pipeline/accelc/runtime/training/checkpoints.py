@@ -27,12 +27,6 @@ class Checkpoint:
     format_version: int = _FORMAT_VERSION
 
 
-def read_weights(path: Path) -> dict[str, Array]:
-    """Those that an artifact starts from."""
-    with np.load(path) as arrays:
-        return dict(arrays)
-
-
 def write_checkpoint(path: Path, checkpoint: Checkpoint, state: Arrays) -> None:
     header = np.array(json.dumps(to_json(checkpoint)))
     with file_errors(), atomic_write(path) as partial:

@@ -25,8 +25,6 @@ CLIP = "step/clip"
 WEIGHT = "weight/"
 MOMENTUM = "momentum/"
 SQUARES = "squares/"
-NEXT = "next/"
-"""Before an input's name, the output that is that input in the next step."""
 
 IGNORED_LABEL = -100
 SEED_LENGTH = 4
@@ -97,7 +95,7 @@ def seed_of(step: int) -> Array:
 
 
 EVALUATION = "evaluation"
-"""Among a step's other graphs, the one that runs the model as for inference."""
+"""The function that runs a training model as for inference."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +138,10 @@ class Training:
     keras_datasets: dict[str, str] = field(default_factory=dict)
     """By where it lies in a `.weights.h5` file of the source model, each weight's name."""
 
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return tuple(name for name in self.step_inputs if name.startswith((WEIGHT, MOMENTUM, SQUARES)))
+
     def classes_of(self, name: str) -> Classes | None:
         if name == LABELS and self.criterion.classes:
             return Classes(self.criterion.classes, IGNORED_LABEL)
@@ -153,6 +155,8 @@ class Training:
 
 @dataclass(frozen=True)
 class StoredTraining:
+    """Beside `training`, it repeats its export's functions and state under the keys that the first release reads."""
+
     training: Training
     weights: str
     """The source model's whole state, where training starts."""

@@ -1,15 +1,15 @@
 """Feeds a training step, and refuses a batch that a device would get wrong without a word."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
 
 from ..errors import InputError
-from ..functions import Stateful
+from ..functions import Stateful, only
 from ..tensors import Array, Arrays, TensorSpec, format_shape
-from .recipe import LABELS, LOSS, MOMENTUM, ROWS, SQUARES, WEIGHT, Recipe, Training
+from .recipe import LABELS, LOSS, ROWS, WEIGHT, Recipe, Training
 
 
 @dataclass(frozen=True)
@@ -17,26 +17,32 @@ class Stepper:
     training: Training
     device: Stateful
 
-    @property
-    def state_names(self) -> list[str]:
-        return [name for name in self.training.step_inputs if name.startswith((WEIGHT, MOMENTUM, SQUARES))]
-
     def start(self, weights: Arrays) -> None:
         """From these weights, with an optimiser that has seen nothing."""
-        for name in self.state_names:
-            weight = weights[name.partition("/")[2]]
-            self.device.put({name: weight if name.startswith(WEIGHT) else np.zeros_like(weight)})
+        for name, array in first_state(self.training, weights):
+            self.device.put({name: array})
 
     def step(self, batch: Arrays, number: int, lr: float, recipe: Recipe | None = None) -> float:
-        feeds = self.feeds(batch) | (recipe or self.training.recipe).hyperparameters(number, lr)
-        return float(self.device.run(only(feeds, self.training.step_inputs))[LOSS].item())
+        feeds = step_feeds(self.training, self.filled(batch), number, lr, recipe)
+        return float(self.device.run(feeds)[LOSS].item())
 
-    def feeds(self, batch: Arrays) -> dict[str, Array]:
+    def filled(self, batch: Arrays) -> dict[str, Array]:
         return filled(batch, self.training.batch)
 
     def read(self, kind: str, names: Iterable[str]) -> dict[str, Array]:
         state = self.device.get([kind + name for name in names])
         return {name.removeprefix(kind): array for name, array in state.items()}
+
+
+def first_state(training: Training, weights: Arrays) -> Iterator[tuple[str, Array]]:
+    for name in training.state_names:
+        weight = weights[name.partition("/")[2]]
+        yield name, weight if name.startswith(WEIGHT) else np.zeros_like(weight)
+
+
+def step_feeds(training: Training, batch: Arrays, number: int, lr: float, recipe: Recipe | None = None) -> Arrays:
+    """`batch` has been `filled`."""
+    return only({**batch, **(recipe or training.recipe).hyperparameters(number, lr)}, training.step_inputs)
 
 
 def rows_in(batch: Arrays) -> int:
@@ -48,10 +54,6 @@ def filled(batch: Arrays, size: int) -> dict[str, Array]:
     rows, positions = rows_in(batch), np.arange(size)
     whole = batch if rows == size else {name: array[positions % rows] for name, array in batch.items()}
     return {**whole, ROWS: (positions < rows).astype(np.float32)}
-
-
-def only(arrays: Arrays, names: Collection[str]) -> dict[str, Array]:
-    return {name: array for name, array in arrays.items() if name in names}
 
 
 def checked_batch(

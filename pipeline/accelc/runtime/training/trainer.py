@@ -10,12 +10,12 @@ import numpy as np
 import numpy.typing as npt
 
 from ..errors import CheckError, InputError
-from ..functions import Stateful, Traffic
+from ..functions import Stateful, Traffic, only
 from ..session import OpenVariant
 from ..tensors import Array, Arrays, TensorSpec, format_shape
 from .checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from .recipe import LABELS, LOSS, WEIGHT, Training
-from .step import Stepper, checked_batch, filled, only, rows_in
+from .step import Stepper, checked_batch, filled, rows_in
 
 PathLike = str | os.PathLike[str]
 
@@ -37,7 +37,6 @@ class Trainer:
         self,
         training: Training,
         opened: OpenVariant,
-        device: Stateful,
         weights: Arrays,
         open_evaluation: Callable[[], Stateful],
     ) -> None:
@@ -50,7 +49,7 @@ class Trainer:
         self.device = opened.device.label
         self.tuned = opened.untuned_because is None
         self._specs = {name: TensorSpec(name, array.shape, array.dtype) for name, array in weights.items()}
-        self._stepper: Stepper | None = Stepper(training, device)
+        self._stepper: Stepper | None = Stepper(training, opened.function)
         self._stepper.start(weights)
         self._on_host = {
             name: array
@@ -145,13 +144,13 @@ class Trainer:
 
     def save(self, path: PathLike, notes: Mapping[str, Any] = {}) -> None:
         """Writes, atomically, all that it takes to go on exactly from here. `notes` may hold any JSON of yours."""
-        state = self._open.device.get(self._open.state_names)
+        state = self._open.device.get(self.training.state_names)
         state |= {WEIGHT + name: array for name, array in self._on_host.items()}
         write_checkpoint(Path(path), Checkpoint(self.training.recipe.optimizer, self.steps, dict(notes)), state)
 
     def restore(self, path: PathLike) -> dict[str, Any]:
         """Goes back to where `save` was called, on this target or any other, and gives the notes."""
-        names = [*self._open.state_names, *(WEIGHT + name for name in self._on_host)]
+        names = [*self.training.state_names, *(WEIGHT + name for name in self._on_host)]
         specs = {name: self._specs[name.partition("/")[2]] for name in names}
         checkpoint, state = read_checkpoint(Path(path), self.training.recipe.optimizer, specs)
         self._set(state)

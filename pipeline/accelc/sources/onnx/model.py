@@ -13,12 +13,12 @@ import onnx_ir as ir
 from accelc.graph.canonical import OPSET
 from accelc.graph.edits import MODULE
 from accelc.graph.opsets import raise_opset
+from accelc.graph.reference import UNOPTIMISED
 from accelc.graph.store import save_graph
 from accelc.runtime.errors import AccelcWarning, EngineError, InputError
 from accelc.runtime.runner import Plan, Runner, Settings, runner_class
 from accelc.runtime.runners.ort_builds import build_versions
 from accelc.runtime.tensors import Arrays
-from accelc.sources.export import UNOPTIMISED
 from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run
 from accelc.sources.layouts import Declared, Layout, declared_inputs, with_examples
 from accelc.sources.onnx.files import external_files, read_onnx

@@ -9,18 +9,18 @@ import numpy as np
 import onnx_ir as ir
 
 from accelc.graph.edits import attribute, nodes_of, operand
+from accelc.graph.reference import in_this_process
 from accelc.graph.store import save_graph
 from accelc.runtime.errors import AccelcWarning, CheckError
-from accelc.runtime.functions import Resident
+from accelc.runtime.functions import Resident, only
 from accelc.runtime.runner import Plan, runner_class
 from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.check import TIMING_LR, Observations, Steps, follow, probe_gradients
 from accelc.runtime.training.recipe import LOSS, ROWS, SEED, WEIGHT, seed_of
-from accelc.runtime.training.step import Stepper, filled, only
+from accelc.runtime.training.step import Stepper, filled
 from accelc.sources.layouts import Layout
 from accelc.sources.onnx.model import OnnxFile
 from accelc.training.network import Network, as_for_training
-from accelc.training.on_cpu import on_cpu
 from accelc.training.reference import StepPlan
 from accelc.training.step import build_forward, build_step
 
@@ -67,7 +67,7 @@ class OnnxReference:
         self._is_vouched_for = False
 
     def follow(self, weights: Arrays, steps: Steps) -> Observations:
-        with on_cpu(self._step) as device:
+        with in_this_process(self._step) as device:
             if not self._is_vouched_for:
                 self._vouch(Stepper(self._training, device), weights, steps[0][0])
             return follow(_OtherFilling(self._training, device), weights, steps)
@@ -85,7 +85,7 @@ class OnnxReference:
         stepper.start(weights)
         loss = stepper.step(batch, 1, TIMING_LR)
         model = build_forward(self._network, training.recipe, training.batch, training.criterion)
-        with on_cpu(save_graph(model, self._folder)) as forward:
+        with in_this_process(save_graph(model, self._folder)) as forward:
             feeds = filled(batch, training.batch) | {SEED: seed_of(1)}
             loss_at = partial(_loss_at, forward, model, feeds, weights, gradients)
             if abs((own := loss_at(0.0)) - loss) > _LOSS_TOLERANCE * max(abs(own), 1.0):
@@ -120,8 +120,8 @@ def _may_be_a_constant(value: ir.Value) -> bool:
 class _OtherFilling(Stepper):
     """Fills a short batch with other rows than a trainer does, which must make no difference."""
 
-    def feeds(self, batch: Arrays) -> dict[str, Array]:
-        feeds = super().feeds(batch)
+    def filled(self, batch: Arrays) -> dict[str, Array]:
+        feeds = super().filled(batch)
         if not feeds[ROWS].all():
             positions = np.minimum(np.arange(self.training.batch), feeds[ROWS].sum(dtype=int) - 1)
             feeds |= {name: array[positions] for name, array in batch.items()}

@@ -7,10 +7,9 @@ from pathlib import Path
 import onnx_ir as ir
 
 from accelc.graph.edits import sizes_of
+from accelc.graph.reference import UNOPTIMISED, in_this_process
 from accelc.graph.store import save_graph
-from accelc.runtime.runner import Plan, runner_class
 from accelc.runtime.tensors import Array, Arrays
-from accelc.support.files import copy_files
 
 _MOST_BYTES_WATCHED = 1 << 30
 
@@ -20,13 +19,9 @@ class Probe:
         self._folder = folder
 
     def run(self, model: ir.Model, batches: Iterable[Arrays], fuse: bool = True) -> Iterator[dict[str, Array]]:
-        graph = save_graph(model, self._folder)
-        copy_files(
-            {name: file for name, file in graph.weights.items() if not (self._folder / name).exists()}, self._folder
-        )
-        plan = Plan("ort", "cpu", graph.name, settings={"spinning": False, "optimisation": "all" if fuse else "none"})
-        runner = runner_class(plan.engine)(self._folder, plan)
-        yield from map(runner.run, batches)
+        settings = UNOPTIMISED | {"optimisation": "all"} if fuse else UNOPTIMISED
+        with in_this_process(save_graph(model, self._folder), settings) as loaded:
+            yield from map(loaded.run, batches)
 
     def watch(
         self,

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from accelc import AccelcWarning, InputError
 from accelc.engines.base import KernelRecord
+from accelc.tuning import logs
 from accelc.tuning.logs import append_record, read_records
 from accelc.tuning.options import parse_duration
 
@@ -86,3 +87,9 @@ def test_any_text_is_a_duration_or_a_clear_error(text):
     except InputError as error:
         outcome = repr(text) in error.message
     assert outcome
+
+
+def test_a_later_release_reads_this_one_s_lines(log, monkeypatch):
+    monkeypatch.setattr(logs, "FORMAT_VERSION", logs.FORMAT_VERSION + 1)
+    append_record(log, RECORDS[0])
+    assert read_records(log, KernelRecord) == [*RECORDS, RECORDS[0]]

@@ -3,20 +3,19 @@
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from accelc.graph.rewrites import rewrite
+from accelc.graph.fold import fold
 from accelc.graph.store import save_graph
 from accelc.precision.accuracy import Bound, agreement, noise
 from accelc.precision.calibration import Calibration
 from accelc.precision.half import Half
 from accelc.precision.integer import Integer
-from accelc.precision.probing import Probe
-from accelc.precision.reduction import Reduction
+from accelc.precision.probe import Probe
 from accelc.precision.scheme import Scheme
 from accelc.runtime.compare import compare
 from accelc.runtime.errors import CheckError, EngineError
 from accelc.runtime.manifest import Narrowing
 from accelc.runtime.tensors import Arrays, Sample
-from accelc.sources.export import Export
+from accelc.sources.export import Export, Function
 from accelc.support import progress
 from accelc.workers.server import scratch_folder
 from accelc.workers.worker import Worker
@@ -28,7 +27,7 @@ _ANY_FINITE_ERROR = 1e6
 
 def reduce(
     export: Export, precision: str, bound: Bound, calibration: Calibration | None, workspace: Path, timeout: float
-) -> Reduction:
+) -> Function:
     """Raises `CheckError` if no layer can stay narrow, and `EngineError` if the graph has none that could."""
     progress.step(f"{precision}: finding the range of each value")
     with Worker(timeout=timeout) as worker:
@@ -62,7 +61,8 @@ class _Workbench:
     def __init__(self, export: Export, precision: str, calibration: Calibration | None, workspace: Path) -> None:
         self._workspace = workspace
         self._other_sizes = export.samples if export.signature.is_dynamic else ()
-        graph, probe = rewrite(export.graph, ["fold"], workspace), Probe(scratch_folder() / "probe")
+        fold(model := export.graph.load())
+        graph, probe = save_graph(model, workspace), Probe(scratch_folder() / "probe")
 
         def in_fp32(batches: Sequence[Arrays]) -> list[Sample]:
             results = probe.run(graph.load(), batches)
@@ -95,7 +95,7 @@ class _Workbench:
     def harm(self, layer: str) -> float:
         return self._noise([layer])
 
-    def finish(self, layers: Collection[str], bound: Bound) -> Reduction:
+    def finish(self, layers: Collection[str], bound: Bound) -> Function:
         """With the layers that were judged last."""
         scheme = self._scheme
         if self._other_sizes:  # generated inputs say nothing of accuracy, but do show that it runs at each size
@@ -109,7 +109,8 @@ class _Workbench:
             float_layers=(*scheme.unfit, *(layer for layer in scheme.layers if layer not in layers)),
             agreement=agreement(self._results, self._held_out) if bound.top1 else None,
         )
-        return Reduction(save_graph(scheme.narrowed(layers), self._workspace), tuple(self._held_out), bound, narrowing)
+        graph = save_graph(scheme.narrowed(layers), self._workspace)
+        return Function(graph, tuple(self._held_out), bound, tolerance=bound.tolerance, narrowing=narrowing)
 
     def _noise(self, layers: Collection[str]) -> float:
         return noise(self._scheme.run(layers, (sample.inputs for sample in self._ranking)), self._ranking)

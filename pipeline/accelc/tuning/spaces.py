@@ -1,4 +1,4 @@
-"""From what the user asks for to the reductions that are worth making."""
+"""Which candidates compete for one device, in fp32 and in the reduced precisions that are asked for."""
 
 import math
 import warnings
@@ -7,14 +7,35 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from accelc.precision.accuracy import bound_for
-from accelc.precision.reduction import PRECISIONS, gains_from
+from accelc.engines.base import Route, Space, Tweak
+from accelc.engines.registry import engines
+from accelc.precision.accuracy import PRECISIONS, bound_for
 from accelc.runtime.errors import AccelcWarning, CheckError, EngineError, InputError, did_you_mean
 from accelc.runtime.manifest import Variant
 from accelc.sources.export import Export
-from accelc.targets.base import Survey
+from accelc.targets.survey import Survey
 
 _ALIASES = {"float32": "fp32", "f32": "fp32", "float16": "fp16", "f16": "fp16", "half": "fp16", "i8": "int8"}
+
+
+def spaces_of(survey: Survey, export: Export) -> list[Space]:
+    """The target's default comes first, and reduced precisions last."""
+    spaces = []
+    for route in survey.working:
+        space = engines()[route.engine].space(route, export.graph.operators, export.state is not None)
+        # A compiler is given one form of the graph, since its search goes kernel by kernel.
+        forms = [] if space.compiler else [Tweak(rewrites=(form,)) for form in export.main().forms]
+        spaces.append(replace(space, tweaks=(*forms, *space.tweaks)))
+    return spaces + [
+        replace(space, default=space.default.in_precision(precision), remedy=None)
+        for precision in export.reduced
+        for space in spaces
+        if gains_from(precision, space.route)
+    ]
+
+
+def gains_from(precision: str, route: Route) -> bool:
+    return engines()[route.engine].gains_from(precision, route)
 
 
 @dataclass(frozen=True)
@@ -64,16 +85,16 @@ class PrecisionRequest:
         timeout: float,
         admits: Callable[[str, str], bool] = lambda engine, provider: True,
     ) -> Export:
-        """The export with its reductions. A warning says why one that was asked for is left out."""
+        """The export with its reduced precisions. A warning says why one that was asked for is left out."""
         if not self.narrower:
             return export
         from accelc.precision.calibration import read_calibration
-        from accelc.precision.reducing import reduce
+        from accelc.precision.reduce import reduce
 
         calibration = read_calibration(self.calibration, export, preprocessing) if self.calibration else None
-        reductions = dict(export.reductions)
+        reduced = dict(export.reduced)
         for name in self.narrower:
-            gaining = [survey for survey in surveys if _gains(survey, export, name, admits)]
+            gaining = [survey for survey in surveys if _gains(survey, name, admits)]
             if name in self.names and (others := [s.target.name for s in surveys if s not in gaining]):
                 _warn(f"No competing engine of {' or '.join(others)} gains from {name}, so it stays in fp32.")
             if gaining and name == "int8" and calibration is None:
@@ -81,20 +102,15 @@ class PrecisionRequest:
             elif gaining:
                 try:
                     bound = bound_for(name, self.tolerance)
-                    reductions[name] = reduce(export, name, bound, calibration, workspace, timeout)
+                    reduced[name] = reduce(export, name, bound, calibration, workspace, timeout)
                 except (CheckError, EngineError) as error:
                     _warn(f"{name} is left out, and fp32 stands. {error.message}")
-        return replace(export, reductions=reductions)
+        return replace(export, reduced=reduced)
 
 
-def _gains(survey: Survey, export: Export, precision: str, admits: Callable[[str, str], bool]) -> bool:
-    if not survey.backends:
-        return gains_from(precision, survey.target.untuned, None)
-    return any(
-        gains_from(precision, item.route.space(item.device, export.graph.operators).default, item.device)
-        for item in survey.backends
-        if admits(item.route.engine, item.route.provider)
-    )
+def _gains(survey: Survey, precision: str, admits: Callable[[str, str], bool]) -> bool:
+    routes = [route for route in survey.working if admits(*route.key)] if survey.device else survey.routes[:1]
+    return any(gains_from(precision, route) for route in routes)
 
 
 def _warn(message: str) -> None:

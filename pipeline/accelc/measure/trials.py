@@ -1,0 +1,153 @@
+"""Loads candidates in workers, checks each on its own device, and keeps those that are right ready to be timed."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from accelc.engines.base import Candidate, Route
+from accelc.measure.rounds import Key, Rounds, percentile_ms, warm_up
+from accelc.runtime.errors import AccelcError, CheckError, one_line
+from accelc.runtime.manifest import Outcome, status_of
+from accelc.runtime.runner import Plan
+from accelc.sources.export import Export
+from accelc.support.files import Files
+from accelc.support.memory import physical_memory
+from accelc.support.timing import Timer
+from accelc.workers.runner import START, RemoteRunner
+
+# An engine holds weights as read and as packed, and needs room for activations.
+_MEMORY_FOR_EACH_BYTE_ON_DISK = 3
+_LARGEST_BYTES_IN_COMPANY = 2e9
+
+
+class WrongResultError(CheckError):
+    error: float | None = None
+    """The size of the largest error, where it has one."""
+
+
+@dataclass(eq=False)
+class Trial:
+    """A candidate that is built, on its route. What its start showed is filled in by `Trials.start`."""
+
+    trials: "Trials"
+    route: Route
+    candidate: Candidate
+    label: str
+    plan: Plan
+    files: Files
+    error: float = 0.0
+    load_seconds: float = 0.0
+    first_call_seconds: float = 0.0
+    cpu_nodes: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def runner(self) -> RemoteRunner:
+        return self.trials.loaded(self)[0]
+
+    def time(self, calls: int) -> list[float]:
+        return self.trials.loaded(self)[1](calls)
+
+    def check(self) -> None:
+        """Worth repeating, since some engines go wrong only once they have captured a graph or run for a while."""
+        function = self.trials.export.main(self.candidate.precision)
+        verdict = self.runner.check(function.driver, function.samples, function.tolerance or self.trials.tolerance)
+        if verdict.problem:
+            wrong = WrongResultError(f"Wrong result: {verdict.problem}.")
+            wrong.error = verdict.error if math.isfinite(verdict.error) else None
+            raise wrong
+        self.error = max(self.error, verdict.error)
+
+    def described(self, outcome: Outcome) -> Outcome:
+        """With what its start and its checks showed, unless it has failed."""
+        if outcome.status != "ok":
+            return outcome
+        load_ms, first_call_ms = round(1000 * self.load_seconds, 3), round(1000 * self.first_call_seconds, 3)
+        return replace(
+            outcome, error=self.error, load_ms=load_ms, first_call_ms=first_call_ms, cpu_nodes=self.cpu_nodes
+        )
+
+    def close(self) -> None:
+        self.trials.unload(self)
+
+
+class Trials:
+    """The trials of one export. Those that do not fit in memory together take turns to be loaded."""
+
+    def __init__(self, export: Export, tolerance: float, timeout: float) -> None:
+        self.export = export
+        self.tolerance = tolerance
+        self._timeout = timeout
+        self._loaded: dict[Trial, tuple[RemoteRunner, Timer]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for trial in list(self._loaded):
+            self.unload(trial)
+
+    def start(
+        self, route: Route, candidate: Candidate, label: str, plan: Plan, files: Files, not_after: float = math.inf
+    ) -> Trial:
+        """Raises `WrongResultError`, or another `AccelcError` if the plan does not run."""
+        trial = Trial(self, route, candidate, label, replace(plan, device_index=route.device.index), files)
+        runner, timer = self._load(trial, not_after)
+        try:
+            trial.first_call_seconds = timer(1)[0]
+            trial.check()
+            trial.load_seconds, trial.cpu_nodes = runner.load_seconds(), runner.cpu_nodes()
+        except BaseException:
+            self.unload(trial)
+            raise
+        return trial
+
+    def loaded(self, trial: Trial) -> tuple[RemoteRunner, Timer]:
+        if trial not in self._loaded:
+            warm_up(self._load(trial)[1])
+        return self._loaded[trial]
+
+    def unload(self, trial: Trial) -> None:
+        if trial in self._loaded:
+            self._loaded.pop(trial)[0].close()
+
+    def _load(self, trial: Trial, not_after: float = math.inf) -> tuple[RemoteRunner, Timer]:
+        export, route = self.export, trial.route
+        needed = _MEMORY_FOR_EACH_BYTE_ON_DISK * _bytes_of(trial.files) + export.working_bytes
+        room = 0 if is_loaded_alone(trial.files) else route.device.memory or physical_memory()
+        while self._loaded and needed * (len(self._loaded) + 1) > room:
+            self.unload(next(iter(self._loaded)))
+        files = {**trial.files, START: export.state} if export.state else trial.files
+        runner = RemoteRunner(trial.plan, files, route.interpreter, self._timeout, not_after)
+        try:
+            self._loaded[trial] = runner, runner.timer(export.main().driver, export.samples[0].inputs)
+        except BaseException:
+            runner.close()
+            raise
+        return self._loaded[trial]
+
+
+def is_loaded_alone(files: Files) -> bool:
+    """A large model is held once at a time, so that compiling it takes at most three times its size."""
+    return _bytes_of(files) > _LARGEST_BYTES_IN_COMPANY
+
+
+def outcome_of(
+    rounds: Rounds[Key], key: Key, names: tuple[str, str, str], framework: Key | None, default: Key | None
+) -> Outcome:
+    """How one of those in the rounds did, as manifests and result files keep it. `names` are as for `failure`."""
+    if key in rounds.failures:
+        return failure(*names, rounds.failures[key])
+    median, p90, p99 = (percentile_ms(rounds.times[key], percent) for percent in (50, 90, 99))
+    return Outcome(
+        names[0], names[1], "ok", names[2], median_ms=median, p90_ms=p90, p99_ms=p99,
+        over_framework=rounds.speedup(key, framework), over_default=rounds.speedup(key, default),
+    )  # fmt: skip
+
+
+def failure(engine: str, provider: str, label: str, error: AccelcError) -> Outcome:
+    size = error.error if isinstance(error, WrongResultError) else None
+    return Outcome(engine, provider, status_of(error), label, one_line(error), size)
+
+
+def _bytes_of(files: Files) -> int:
+    return sum(file.path.stat().st_size for file in files.values())
