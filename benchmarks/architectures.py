@@ -1,4 +1,4 @@
-"""Compiles public architectures with one command each, and writes the table of docs/architectures.md.
+"""Compiles public architectures with one command each, and writes the table of docs/benchmarks.md.
 
 `compile` runs the commands. `time` then races each loaded artifact against default ONNX Runtime, apart from the
 tuner's own races. Both skip what is done already, so either can be interrupted.
@@ -23,7 +23,7 @@ from accelc.runtime.manifest import read_manifest
 from accelc.support.timing import time_calls
 
 HERE = Path(__file__).parent
-PAGE = HERE.parent / "docs" / "architectures.md"
+PAGE = HERE.parent / "docs" / "benchmarks.md"
 TABLES = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
 RATIO = "{value:.2f} ({low:.2f}–{high:.2f})"
 ROUNDS = 13

@@ -1,7 +1,10 @@
 """Narrows a graph, then returns its most harmful layers to float until it is accurate enough."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
+
+import onnx_ir as ir
 
 from accelc.graph.fold import fold
 from accelc.graph.store import save_graph
@@ -10,11 +13,10 @@ from accelc.precision.calibration import Calibration
 from accelc.precision.half import Half
 from accelc.precision.integer import Integer
 from accelc.precision.probe import Probe
-from accelc.precision.scheme import Scheme
 from accelc.runtime.compare import compare
 from accelc.runtime.errors import CheckError, EngineError
 from accelc.runtime.manifest import Narrowing
-from accelc.runtime.tensors import Arrays, Sample
+from accelc.runtime.tensors import Array, Arrays, Sample
 from accelc.sources.export import Export, Function
 from accelc.support import progress
 from accelc.workers.server import scratch_folder
@@ -23,6 +25,21 @@ from accelc.workers.worker import Worker
 _NOISE_LEFT_BY_A_STEP = 0.6
 _MOST_BATCHES_FOR_FP16 = 8
 _ANY_FINITE_ERROR = 1e6
+
+
+class Scheme(Protocol):
+    """Knows one graph, and has seen what flows through it."""
+
+    layers: list[str]
+    """The parts that can be narrowed, each by itself."""
+    unfit: list[str]
+    """The nodes that stay in float whatever happens, since their values do not fit."""
+
+    def narrowed(self, layers: Collection[str]) -> ir.Model:
+        """A new model, with fp32 inputs and outputs, in which only these layers are narrow."""
+
+    def run(self, layers: Collection[str], batches: Iterable[Arrays]) -> list[dict[str, Array]]:
+        """That model's results, as near as the CPU can give them."""
 
 
 def reduce(
