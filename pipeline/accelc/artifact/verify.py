@@ -7,7 +7,7 @@ from pathlib import Path
 
 from accelc.artifact.archives import artifact_folder
 from accelc.artifact.contents import checked_contents
-from accelc.runtime.errors import AccelcError, EngineError, InputError, one_line
+from accelc.runtime.errors import AccelcError, EngineError, InputError, reason_of
 from accelc.runtime.functions import Stateful
 from accelc.runtime.loading import Host, Opener
 from accelc.runtime.manifest import Manifest, Status, Variant, read_manifest, status_of
@@ -83,7 +83,7 @@ def _replay(opener: Opener, variant: Variant) -> Replay:
         raise
     except (AccelcError, _LoadingError) as error:
         cause = error.__cause__ if isinstance(error.__cause__, AccelcError) else error
-        return replace(replay, status=status_of(cause), reason=one_line(cause))
+        return replace(replay, status=status_of(cause), reason=reason_of(cause))
     size = verdict.error if math.isfinite(verdict.error) else None
     if verdict.problem:
         return replace(replay, status="wrong", error=size, reason=f"Wrong result: {verdict.problem}.")

@@ -79,12 +79,12 @@ def _described(advertisement: "Advertisement") -> dict[str, Any]:
     from accelc.runtime.records import to_json
 
     targets = []
-    for name, offers in advertisement.targets.items():
-        if (device := offers[0].device) is None:
-            targets.append({"name": name, "available": False, "reason": offers[0].reason})
+    for name, routes in advertisement.targets.items():
+        if not (working := [route for route in routes if route.reason is None]):
+            targets.append({"name": name, "available": False, "reason": routes[0].reason})
         else:
-            engines = list(dict.fromkeys(offer.engine for offer in offers if offer.device))
-            targets.append({"name": name, "available": True, "device": device.label, "engines": engines})
+            engines = list(dict.fromkeys(route.engine for route in working))
+            targets.append({"name": name, "available": True, "device": working[0].device.label, "engines": engines})
     return {"name": advertisement.name, **to_json(advertisement.machine), "targets": targets}
 
 

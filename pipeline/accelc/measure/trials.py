@@ -6,7 +6,7 @@ from typing import Self
 
 from accelc.engines.base import Candidate, Route
 from accelc.measure.rounds import Key, Rounds, percentile_ms, warm_up
-from accelc.runtime.errors import AccelcError, CheckError, one_line
+from accelc.runtime.errors import AccelcError, CheckError, reason_of
 from accelc.runtime.manifest import Outcome, status_of
 from accelc.runtime.runner import Plan
 from accelc.sources.export import Export
@@ -146,7 +146,7 @@ def outcome_of(
 
 def failure(engine: str, provider: str, label: str, error: AccelcError) -> Outcome:
     size = error.error if isinstance(error, WrongResultError) else None
-    return Outcome(engine, provider, status_of(error), label, one_line(error), size)
+    return Outcome(engine, provider, status_of(error), label, reason_of(error), size)
 
 
 def _bytes_of(files: Files) -> int:

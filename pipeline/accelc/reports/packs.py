@@ -7,6 +7,7 @@ from rich.text import Text
 
 from accelc.artifact.pack import Pack
 from accelc.artifact.verify import Verification
+from accelc.engines.base import engine_name
 from accelc.reports.text import Grid, command, error, lines, one_line
 from accelc.support.files import File
 from accelc.tuning.variants import requirements_of

@@ -100,5 +100,5 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}."
 
 
-def one_line(error: BaseException) -> str:
+def reason_of(error: BaseException) -> str:
     return " ".join(str(error).splitlines())

@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 from accelc.engines.base import WHOLE, Candidate, KernelRecord, Share, Space, Tweak
 from accelc.measure.rounds import Rounds, percentile_ms, speedup
 from accelc.measure.trials import Trial, Trials, WrongResultError
-from accelc.runtime.errors import AccelcError, one_line
+from accelc.runtime.errors import AccelcError, reason_of
 from accelc.support import progress
 from accelc.support.machine import this_machine
 from accelc.support.timing import is_busy
@@ -296,7 +296,7 @@ def _now() -> str:
 
 
 def _failed(result: Result, error: AccelcError) -> Result:
-    result = replace(result, speedup=None, median_ms=None, against=None, interval=(), reason=one_line(error))
+    result = replace(result, speedup=None, median_ms=None, against=None, interval=(), reason=reason_of(error))
     if isinstance(error, WrongResultError):
         return replace(result, status="wrong", error=error.error)
     if isinstance(error, DeadlineError):
