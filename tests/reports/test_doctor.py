@@ -1,16 +1,13 @@
 """What `doctor` prints, on made-up machines."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from accelc.runtime.devices import Device
-from accelc.targets.doctor import Checkup, Clash, Diagnosis
+from accelc.targets.doctor import Checkup, Clash, Diagnosis, RouteReport
 
 
 def finding(provider, device=None, reason=None, hint=None):
-    known = {"engine": "ort", "python": None, "computed": reason is None}
-    return SimpleNamespace(provider=provider, device=device, reason=reason, hint=hint, **known)
+    return RouteReport("ort", provider, device=device, computed=reason is None, reason=reason, hint=hint)
 
 
 NO_NVIDIA = "This machine has no NVIDIA GPU."
@@ -23,7 +20,6 @@ WEBGPU = Diagnosis("webgpu", [finding("webgpu", Device("llvmpipe", software=True
 def doctor(invoke, monkeypatch):
     def doctor(diagnoses, *options, clashes=()):
         monkeypatch.setattr("accelc.targets.doctor.examine", lambda: Checkup(diagnoses, list(clashes)))
-        monkeypatch.setattr("accelc.reports.doctor.to_json", lambda value: None)
         return [line.strip() for line in invoke("doctor", *options).stdout.splitlines() if line]
 
     return doctor

@@ -87,3 +87,11 @@ def test_the_next_command_fits_the_artifact(make, commands):
     make().rename(name)
     shown = [line for line in invoke("inspect", name).splitlines() if line.startswith("  accelc ")]
     assert shown == [f"  accelc {command.format(name)}" for command in commands]
+
+
+def test_a_busy_machine_is_told_of_beside_its_own_figures_only():
+    folder = copy_of("artifacts/tvm-int8.zip")
+    edit_manifest(folder, lambda manifest: manifest["variants"][1]["measurements"].update(busy=True))
+    told = [any("Other programs" in line for line in under(words, folder)) for words in (", fp32, ", ", int8, ")]
+    assert told == [False, True]
+    assert [line.startswith("Other programs") for line in under("Winner in fp32", folder)] == [False] * 7 + [True]

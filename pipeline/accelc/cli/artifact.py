@@ -7,9 +7,8 @@ from typing import Annotated
 from typer import Exit, Option
 
 import accelc
-from accelc.cli.options import TARGETS, ArtifactPath, OneTarget
+from accelc.cli.options import PRECISION_NAMES, TARGET_NAMES, ArtifactPath, OneTarget
 from accelc.cli.output import OutputFlags
-from accelc.precision.accuracy import PRECISIONS
 from accelc.runtime.errors import CheckError, InputError, UnavailableError
 
 
@@ -21,7 +20,7 @@ def run(
     ],
     out: Annotated[Path | None, Option("--out", "-o", metavar="FILE", help="An .npz file for the outputs.")] = None,
     target: OneTarget = None,
-    precision: Annotated[str | None, Option(metavar="NAME", help=f"Use this precision: {PRECISIONS}.")] = None,
+    precision: Annotated[str | None, Option(metavar="NAME", help=f"Use this precision: {PRECISION_NAMES}.")] = None,
     output: OutputFlags,
 ) -> None:
     """Run an artifact on inputs from a file.
@@ -115,7 +114,7 @@ def pack(
     out: Annotated[Path, Option("--out", "-o", metavar="PATH", help="A .zip file, or a folder.")] = Path("dist"),
     kind: Annotated[str, Option("--format", metavar="zip|wheel", help="A wheel is for pip to install.")] = "zip",
     targets: Annotated[
-        list[str] | None, Option("--target", "-t", metavar="NAME", help=f"Keep only this: {TARGETS}. Repeatable.")
+        list[str] | None, Option("--target", "-t", metavar="NAME", help=f"Keep only this: {TARGET_NAMES}. Repeatable.")
     ] = None,
     name: Annotated[str | None, Option(metavar="TEXT", help="The wheel's package.", show_default="the model")] = None,
     version: Annotated[

@@ -8,9 +8,8 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from accelc.cli.command import Flags, keywords
-from accelc.cli.options import CalibrationPath, FleetFlags, ModelFlags, RecipeFlags, TrialFlags
+from accelc.cli.options import PRECISION_NAMES, CalibrationPath, FleetFlags, ModelFlags, RecipeFlags, TrialFlags
 from accelc.cli.output import OutputFlags, console, say
-from accelc.precision.accuracy import PRECISIONS
 from accelc.runtime.errors import CheckError, InputError
 
 
@@ -23,7 +22,7 @@ class BenchFlags(Flags):
     ] = None
     mode: Annotated[list[str] | None, Option(metavar="infer,train", help="Inference, a training step or both.")] = None
     precision: Annotated[
-        list[str] | None, Option(metavar="NAME,...", help=f"{PRECISIONS} or auto. fp32 is always timed too.")
+        list[str] | None, Option(metavar="NAME,...", help=f"{PRECISION_NAMES} or auto. fp32 is always timed too.")
     ] = None
     calibration: CalibrationPath = None
 

@@ -76,15 +76,15 @@ def models(output: OutputFlags) -> None:
     Examples:
         accelc models
     """
-    from accelc.reports.text import Grid
+    from accelc.reports.text import TextTable
     from accelc.sources.builtins import BUILTINS
 
     rows = [
         [" = ".join([item.name, *item.aliases]), item.framework, item.weights, item.extra or "", item.description]
         for item in BUILTINS
     ]
-    grid = Grid(["Name", "Framework", "Weights", "Extra", "Description"], rows)
-    output.result({"models": [asdict(model) for model in BUILTINS]}, grid)
+    table = TextTable(["Name", "Framework", "Weights", "Extra", "Description"], rows)
+    output.result({"models": [asdict(model) for model in BUILTINS]}, table)
 
 
 def _print(artifact: "accelc.Artifact", output: OutputFlags) -> None:

@@ -9,18 +9,18 @@ from typer import Argument, Option
 from accelc.cli.command import Flags
 
 # Written out, since to import the real lists would make `--help` slow. A test holds them equal.
-TARGETS = "cpu, dml, rocm, cuda, webgpu, opencl"
-ENGINES = "ort, openvino, tvm, tinygrad"
-PROVIDERS = "cpu, openvino, llvm, dml, rocm, migraphx, amd, cuda, tensorrt, nvidia, webgpu, opencl"
-PRECISIONS = "fp32, fp16, int8"
-LOSSES = "cross-entropy, mse, bce, model"
-OPTIMIZERS = "sgd, adam, adamw, rmsprop"
+TARGET_NAMES = "cpu, dml, rocm, cuda, webgpu, opencl"
+ENGINE_NAMES = "ort, openvino, tvm, tinygrad"
+PROVIDER_NAMES = "cpu, openvino, llvm, dml, rocm, migraphx, amd, cuda, tensorrt, nvidia, webgpu, opencl"
+PRECISION_NAMES = "fp32, fp16, int8"
+LOSS_NAMES = "cross-entropy, mse, bce, model"
+OPTIMIZER_NAMES = "sgd, adam, adamw, rmsprop"
 
 ArtifactPath = Annotated[Path, Argument(metavar="ARTIFACT", help="A folder that `accelc compile` made, or its zip.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Agree to install what is needed, without being asked.")]
 OneTarget = Annotated[
     str | None,
-    Option("--target", "-t", metavar="NAME", help=f"Use this target: {TARGETS}.", show_default="the best that works"),
+    Option("--target", "-t", metavar="NAME", help=f"Use this: {TARGET_NAMES}.", show_default="the best that works"),
 ]
 CalibrationPath = Annotated[
     Path | None, Option(metavar="PATH", help="Real samples for int8 to set its ranges on, in the forms of --inputs.")
@@ -34,10 +34,10 @@ class TrialFlags(Flags):
 
     target: Annotated[
         list[str] | None,
-        Option("--target", "-t", metavar="NAME", help=f"Where to run: {TARGETS}. dml:1 picks a device. Repeatable."),
+        Option("--target", "-t", metavar="NAME", help=f"{TARGET_NAMES}. dml:1 picks a device. Repeatable."),
     ] = None
-    engine: Annotated[str | None, Option(metavar="NAME", help=f"Try only this engine: {ENGINES}.")] = None
-    provider: Annotated[str | None, Option(metavar="NAME", help=f"Try only this provider: {PROVIDERS}.")] = None
+    engine: Annotated[str | None, Option(metavar="NAME", help=f"Try only this engine: {ENGINE_NAMES}.")] = None
+    provider: Annotated[str | None, Option(metavar="NAME", help=f"Try only this provider: {PROVIDER_NAMES}.")] = None
     tolerance: Annotated[
         float | None,
         Option(metavar="X", help="The largest error allowed, relative to its channel.", show_default="1e-4 in fp32"),
@@ -83,7 +83,7 @@ class PrecisionFlags(Flags):
     title = "Precision"
 
     precision: Annotated[
-        str, Option(metavar="NAME", help=f"{PRECISIONS}, or auto to keep those that are faster. fp32 is always kept.")
+        str, Option(metavar="NAME", help=f"{PRECISION_NAMES}, or auto for all that are faster. fp32 is always kept.")
     ] = "fp32"
     calibration: CalibrationPath = None
 
@@ -94,9 +94,9 @@ class RecipeFlags(Flags):
 
     loss: Annotated[
         str | None,
-        Option(metavar="NAME", help=f"{LOSSES}. The last is the model's own output.", show_default="cross-entropy"),
+        Option(metavar="NAME", help=f"{LOSS_NAMES} (its own output).", show_default="cross-entropy"),
     ] = None
-    optimizer: Annotated[str | None, Option(metavar="NAME", help=f"{OPTIMIZERS}.", show_default="adam")] = None
+    optimizer: Annotated[str | None, Option(metavar="NAME", help=f"{OPTIMIZER_NAMES}.", show_default="adam")] = None
     lr: Annotated[float | None, Option(metavar="X", help="Learning rate.", show_default="0.001; 0.01 for sgd")] = None
     momentum: Annotated[float | None, Option(metavar="X", help="Momentum, or Adam's first beta.")] = None
     weight_decay: Annotated[float | None, Option(metavar="X", help="As the source framework applies it.")] = None

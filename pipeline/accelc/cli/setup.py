@@ -14,7 +14,6 @@ from accelc.support import progress
 
 if TYPE_CHECKING:
     from accelc.targets.registry import Target
-    from accelc.targets.setup import Environment
     from accelc.targets.wheels import Wheel
 
 
@@ -60,7 +59,7 @@ def setup(
         from accelc.reports.doctor import checkup_json, setup_report
         from accelc.targets.doctor import examine
         from accelc.targets.registry import parse_target
-        from accelc.targets.setup import adopt
+        from accelc.targets.setup import adopt, create
         from accelc.targets.wheels import BUILDS, TORCH_ENVIRONMENTS, wheels_for
 
         targets = () if name.lower() in TORCH_ENVIRONMENTS else (parse_target(name)[0],)
@@ -69,7 +68,11 @@ def setup(
             hint = "Its packages come with accelc; `accelc doctor` says whether a driver is missing."
             raise InputError(f"The {name} target needs no environment.", hint)
         if python is None:
-            environments = _install(name, providers, wheels_for(name, index, tensorrt), yes)
+            _announce(name, wheels := wheels_for(name, index, tensorrt))
+            if not (yes or all(wheel.is_official for wheel in wheels) or _agrees("Install these?")):
+                hint = "To accept them, add --yes."
+                raise InputError("Nothing was installed, since these wheels are not the vendor's.", hint)
+            environments = [create(name, providers, wheel) for wheel in wheels]
         elif index or tensorrt:
             raise InputError("--python installs nothing, so it cannot go with --index or --tensorrt.")
         else:
@@ -104,26 +107,19 @@ def _lacks_environment(target: "Target") -> bool:
 
 
 def _offer(target: "Target", yes: bool) -> None:
+    from accelc.targets.setup import create
     from accelc.targets.wheels import wheels_for
 
     try:
         wheels = wheels_for(target.name)
         _announce(target.name, wheels)
         if yes or _agrees(f"This machine has a GPU for {target.name}, but not the software. Install that now?"):
-            _create(target.name, _providers(target), wheels)
+            for wheel in wheels:
+                create(target.name, _providers(target), wheel)
         else:
             say(f"To install that, add --yes or run: accelc setup {target.name}", stderr=True)
     except UnavailableError as error:
         warnings.warn(f"{target.name} cannot be set up for you. {error}", AccelcWarning, stacklevel=2)
-
-
-def _install(name: str, providers: list[str], wheels: list["Wheel"], yes: bool) -> list["Environment"]:
-    _announce(name, wheels)
-    if not (yes or all(wheel.is_official for wheel in wheels) or _agrees("Install these?")):
-        raise InputError(
-            "Nothing was installed, since these wheels are not the vendor's.", "To accept them, add --yes."
-        )
-    return _create(name, providers, wheels)
 
 
 def _announce(name: str, wheels: list["Wheel"]) -> None:
@@ -143,12 +139,6 @@ def _agrees(question: str) -> bool:
         return False
     say(f"{question} [y/N] ", stderr=True, end="")
     return sys.stdin.readline().strip().lower() in ("y", "yes")
-
-
-def _create(name: str, providers: list[str], wheels: list["Wheel"]) -> list["Environment"]:
-    from accelc.targets.setup import create
-
-    return [create(name, providers, wheel) for wheel in wheels]
 
 
 def _providers(target: "Target") -> list[str]:

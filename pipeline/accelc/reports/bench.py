@@ -10,7 +10,7 @@ from accelc.bench.differences import Differences, Move
 from accelc.bench.results import Results, Row
 from accelc.reports import figures
 from accelc.reports.report import Report, Section
-from accelc.reports.text import Grid, command, lines, number, percent, times
+from accelc.reports.text import TextTable, command, lines, number, percent, times
 
 
 def case_report(rows: Sequence[Row], width: int) -> RenderableType:
@@ -40,10 +40,10 @@ def closing_report(results: Results, saved: Path) -> RenderableType:
 
 def differences_report(differences: Differences) -> RenderableType:
     changes = [[change.what, change.old or "none", change.new or "none"] for change in differences.changes]
-    parts = [Grid(["Changed", "Old", "New"], changes) if changes else lines("The machine has not changed.")]
+    parts = [TextTable(["Changed", "Old", "New"], changes) if changes else lines("The machine has not changed.")]
     if moved := [move for move in differences.moves if move.verdict != "same"]:
         headers = ["Verdict", "Workload", "Target", "Engine", "Old ms", "New ms", "Speed", "Noise"]
-        parts += [lines(""), Grid(headers, [_cells(move) for move in moved], headers[4:])]
+        parts += [lines(""), TextTable(headers, [_cells(move) for move in moved], headers[4:])]
     return Group(*parts, lines("", *_conclusions(differences)))
 
 

@@ -12,7 +12,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from accelc.bench.results import Row
 from accelc.reports.report import Report, RunRow
-from accelc.reports.text import Grid, one_line
+from accelc.reports.text import TextTable, one_line
 from accelc.runtime.tensors import format_shape
 
 # Markup of CommonMark and its dialects, and what forums turn into links, mentions, emoji and formulas.
@@ -79,7 +79,7 @@ def _blocks(report: Report) -> Iterator[str]:
     yield "\n".join(f"- {header}: {meaning}." for header, meaning in brief.items())
 
 
-def _table(table: Grid) -> str:
+def _table(table: TextTable) -> str:
     rule = ["---:" if header in table.numeric else "---" for header in table.headers]
     lines = [table.headers, rule, *([_escaped(cell) for cell in row] for row in table.rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines) if table.rows else ""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from accelc.bench.results import MODES, Crossover, Row
 from accelc.engines.base import engine_name
-from accelc.reports.text import candidate, counts, error, made_up, number, percent, ratio, shapes
+from accelc.reports.text import BUSY, candidate, counts, error, made_up, number, percent, ratio, shapes
 
 _NEAR_THE_PEAK = 0.6
 _SHORT_CALL_MS = 1.0
@@ -97,7 +97,7 @@ def limit(row: Row) -> str:
     if row.busy:
         return "The machine was busy, so its share of the peak is unknown."
     if share > 1.05:
-        why = "It passes the peak by multiplying less than the textbook, in a narrower type, or with better kernels."
+        why = "It passes the peak by multiplying less than the textbook, in reduced precision, or with better kernels."
     elif share >= _NEAR_THE_PEAK:
         why = "Arithmetic is the limit."
     elif row.cpu_nodes:
@@ -125,7 +125,7 @@ def caveats(rows: Sequence[Row]) -> list[str]:
         if row.software and row.status == "ok":
             yield f"{row.target} is a software adapter, which computes on the CPU: its times say nothing of a GPU."
         if row.busy:
-            yield "Other programs were using the processor, so these times are less sure."
+            yield BUSY
 
     return list(dict.fromkeys(line for row in rows for line in each(row)))
 

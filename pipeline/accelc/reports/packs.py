@@ -8,7 +8,7 @@ from rich.text import Text
 from accelc.artifact.pack import Pack
 from accelc.artifact.verify import Verification
 from accelc.engines.base import engine_name
-from accelc.reports.text import Grid, command, error, lines, one_line
+from accelc.reports.text import TextTable, command, error, lines, one_line
 from accelc.support.files import File
 from accelc.tuning.variants import requirements_of
 
@@ -52,5 +52,5 @@ def verification_report(verification: Verification) -> RenderableType:
         notes += [f"{replay.name}: {note}" for note in (replay.untuned_because, replay.reason) if note]
     if all(replay.status == "unavailable" for replay in verification.variants):
         notes.append("No variant runs here, so only the checksums were verified.")
-    grid = Grid(["Variant", "Engine", "Device", "Result", "Error", "Bound"], rows, ("Error", "Bound"))
-    return Group(lines(f"All {verification.files} files have their checksums."), grid, lines(*notes))
+    table = TextTable(["Variant", "Engine", "Device", "Result", "Error", "Bound"], rows, ("Error", "Bound"))
+    return Group(lines(f"All {verification.files} files have their checksums."), table, lines(*notes))

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 
 from accelc.bench.profile import Layer, Profile
 from accelc.engines.base import engine_name
-from accelc.reports.text import Grid, lines, number, percent
+from accelc.reports.text import TextTable, lines, number, percent
 
 _MOST_ROWS = 40
 _MOST_OPERATORS = 3
@@ -35,7 +35,7 @@ def _layers(profile: Profile) -> RenderableType:
         rates = (number(gflops), _of_peak(profile, gflops), number(_giga(layer.bytes, layer.ms)))
         numbers = (number(layer.ms), _share(profile, layer.ms), *rates)
         rows.append([*words, *numbers[: len(figures)]])
-    return Grid(["Layer", "Operators", "Result", *figures], rows, figures)
+    return TextTable(["Layer", "Operators", "Result", *figures], rows, figures)
 
 
 def _summary(profile: Profile) -> Iterator[str]:

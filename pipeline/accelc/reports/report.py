@@ -7,7 +7,7 @@ from pathlib import Path
 
 from accelc.bench.results import Results, Row, crossovers
 from accelc.reports import figures
-from accelc.reports.text import Grid, number, one_line
+from accelc.reports.text import TextTable, number, one_line
 from accelc.support.machine import Machine
 
 
@@ -60,8 +60,8 @@ class Section:
             one_line(line if len(runs[line]) == len(notes) else f"{', '.join(runs[line])}: {line}") for line in lines
         ]
 
-    def table(self, columns: Sequence[figures.Column] = (*figures.SPEED, *figures.COST)) -> Grid:
-        return _grid(self.rows, (*figures.WHO, *columns))
+    def table(self, columns: Sequence[figures.Column] = (*figures.SPEED, *figures.COST)) -> TextTable:
+        return _table(self.rows, (*figures.WHO, *columns))
 
     @property
     def _runs(self) -> list[str]:
@@ -97,13 +97,13 @@ class Report:
     def unfinished(self) -> list[str]:
         return [run.name for run in self.runs if not run.results.finished]
 
-    def legend(self, *more: Grid) -> dict[str, str]:
+    def legend(self, *more: TextTable) -> dict[str, str]:
         """The meaning of each column of the tables that every format has, and of these."""
-        grids = [*more, self.failures(), self.devices(), *(section.table() for section in self.sections)]
-        headers = {header for grid in grids for header in grid.headers}
+        tables = [*more, self.failures(), self.devices(), *(section.table() for section in self.sections)]
+        headers = {header for table in tables for header in table.headers}
         return {header: meaning for header, meaning in figures.LEGEND.items() if header in headers}
 
-    def fastest(self) -> Grid:
+    def fastest(self) -> TextTable:
         """For each model, batch size and precision, the best of each run."""
         best = []
         for section in self.sections:
@@ -112,9 +112,9 @@ class Report:
                 if item.row.status == "ok":
                     groups[item.run, item.row.precision].append(item)
             best += [min(group, key=lambda item: item.row.median_ms or 0) for group in groups.values()]
-        return _grid(best, figures.SUMMARY)
+        return _table(best, figures.SUMMARY)
 
-    def failures(self) -> Grid:
+    def failures(self) -> TextTable:
         """A cause that stopped several workloads is listed once."""
         causes: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for item in self.rows:
@@ -122,17 +122,17 @@ class Report:
                 cause = (item.run, figures.place(row), figures.engine_and_settings(row), row.status, row.reason or "")
                 causes[cause].append(figures.title(row))
         rows = [[*cause, "; ".join(titles)] for cause, titles in causes.items()]
-        return Grid(["Run", "Target", "Engine", "Status", "Cause", "Workloads"], rows)
+        return TextTable(["Run", "Target", "Engine", "Status", "Cause", "Workloads"], rows)
 
-    def machines(self) -> Grid:
+    def machines(self) -> TextTable:
         rows = []
         for run in self.runs:
             machine, date = run.machine, max((row.date[:10] for row in run.rows), default="")
             facts = [machine.cpu, str(machine.cores), machine.system, machine.python, run.results.accelc_version, date]
             rows.append([run.name, *facts])
-        return Grid(["Run", "CPU", "Cores", "System", "Python", "accelc", "Date"], rows, {"Cores"})
+        return TextTable(["Run", "CPU", "Cores", "System", "Python", "accelc", "Date"], rows, {"Cores"})
 
-    def devices(self) -> Grid:
+    def devices(self) -> TextTable:
         devices: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
         for item in self.rows:
             if item.row.device:
@@ -146,18 +146,18 @@ class Report:
             ]
             for device, found in devices.items()
         ]
-        return Grid(["Run", "Target", "Device", "Driver", "Versions", *_PEAKS.values()], rows, {*_PEAKS.values()})
+        return TextTable(["Run", "Target", "Device", "Driver", "Versions", *_PEAKS.values()], rows, {*_PEAKS.values()})
 
 
 _PEAKS = {"peak_gflops": "Peak GFLOPS", "peak_gigabytes_per_second": "GB/s", "published_gflops": "Published GFLOPS"}
 
 
-def _grid(items: Sequence[RunRow], columns: Sequence[figures.Column]) -> Grid:
+def _table(items: Sequence[RunRow], columns: Sequence[figures.Column]) -> TextTable:
     if all(item.row.precision == "fp32" for item in items):
         columns = [column for column in columns if column.header != "Precision"]
     rows = [[item.run, *(column.text(item.row) for column in columns)] for item in items]
     numeric = {column.header for column in columns if column.numeric}
-    return Grid(["Run", *(column.header for column in columns)], rows, numeric)
+    return TextTable(["Run", *(column.header for column in columns)], rows, numeric)
 
 
 def _runs(files: Sequence[tuple[Path, Results]]) -> Iterator[Run]:

@@ -19,6 +19,7 @@ from accelc.runtime.tensors import Shape, format_shape
 
 BASELINE = Ratio(1, 1, 1)
 """What was timed against itself."""
+BUSY = "Other programs were using the processor, so these times are less sure."
 
 _UNPRINTABLE = ("Cc", "Cs", "Zl", "Zp")
 _REORDERING = frozenset(map(chr, (*range(0x202A, 0x202F), *range(0x2066, 0x206A))))
@@ -91,7 +92,7 @@ def candidate(outcome: Outcome, precision: str = "fp32") -> str:
 
 
 @dataclass
-class Grid:
+class TextTable:
     """A table for any format. Rich draws it for a terminal."""
 
     headers: list[str]

@@ -9,7 +9,7 @@ from rich.text import Text
 from accelc.engines.base import engine_name
 from accelc.precision.accuracy import PRECISIONS
 from accelc.reports import text
-from accelc.reports.text import BASELINE, Grid, candidate, command, lines
+from accelc.reports.text import BASELINE, TextTable, candidate, command, lines
 from accelc.runtime.loading import proven_gain
 from accelc.runtime.manifest import Manifest, Measurements, Narrowing, Outcome, Ratio, Variant
 from accelc.runtime.training.recipe import Training
@@ -91,7 +91,9 @@ def _comparison(manifest: Manifest, measured: Measurements, precision: str) -> I
             figures = [text.number(outcome.median_ms), *ratios, text.error(outcome.error)]
             rows.append([*names, *figures, text.counts(outcome.cpu_nodes)])
     numeric = ["ms", f"vs {manifest.model.framework}", "vs default", "Error"]
-    yield Grid(["Engine", "Role", *numeric, "On the CPU"], rows, numeric, best)
+    yield TextTable(["Engine", "Role", *numeric, "On the CPU"], rows, numeric, best)
+    if measured.busy:
+        yield lines(text.BUSY, style="yellow")
     yield lines(*_untimed([item for item in everything if item.median_ms is None and _precision(item) == precision]))
 
 
@@ -117,6 +119,8 @@ def _verdict(manifest: Manifest, variant: Variant, measured: Measurements, which
     if measured.over_fp32:
         facts += [*_gain(measured.over_fp32, "the winner in fp32"), _choice(manifest, variant)]
     yield from (Text(f"  {text.one_line(fact)}") for fact in facts)
+    if measured.busy:
+        yield Text(f"  {text.BUSY} Repeat it on a quiet machine.", "yellow")
 
 
 def _gain(ratio: Ratio | None, baseline: str) -> list[str]:
