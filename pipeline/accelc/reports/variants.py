@@ -112,7 +112,9 @@ def _verdict(manifest: Manifest, variant: Variant, measured: Measurements, which
     if default is None:
         facts = ["The default engine gave no time to compare with."]
     elif default is winner:
-        facts = [f"It is the default engine ({engine_name(winner.engine, winner.provider)}), which nothing beat."]
+        facts = [
+            f"It is the default engine ({engine_name(winner.engine, winner.provider)}): nothing was clearly faster."
+        ]
     else:
         facts = _gain(winner.over_default, f"the default engine ({engine_name(default.engine, default.provider)})")
     facts += _gain(winner.over_framework, f"the source framework ({manifest.model.framework})")
