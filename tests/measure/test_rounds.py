@@ -91,7 +91,7 @@ def test_only_other_programs_count_as_load(monkeypatch, is_ours):
     """The system's own count is replaced by the spinner's, since other tests are running too."""
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as child:
         spinner = psutil.Process(child.pid)
-        monkeypatch.setattr(psutil.Process, "children", lambda *_, **__: [spinner] * is_ours)
+        monkeypatch.setattr(timing, "WORKERS", {child.pid} if is_ours else set())
         monkeypatch.setattr(timing, "usable_processors", lambda: [0])
         monkeypatch.setattr(psutil, "cpu_times", lambda percpu: [spinner.cpu_times()])
         before, spun = real_seconds_of_others(), spinner.cpu_times().user

@@ -12,6 +12,9 @@ Timer = Callable[[int], list[float]]
 
 BUSY = "This machine is busy: other programs are using the processor, so times are slower and less sure."
 
+WORKERS: set[int] = set()
+"""The children of this process whose work is ours. An application's other children disturb like any program."""
+
 _SHORTEST_WATCH_SECONDS = 0.1
 """The system counts processor time in hundredths of a second."""
 _BUSY_PROCESSORS = 0.35
@@ -56,13 +59,14 @@ def is_busy(seconds: float = 0.25) -> bool:
 
 
 def _seconds_of_others() -> float:
-    """The processor time that all but this process and its descendants have used, from an arbitrary start."""
+    """The processor time that all but this process and its workers have used, from an arbitrary start."""
     import psutil  # workers import this module, and may lack it
 
     ours, this = 0.0, psutil.Process()
     for process in (this, *this.children(recursive=True)):
         with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-            ours += sum(process.cpu_times()[:4])  # user and system, its own and those of children that have ended
+            if process is this or any(each.pid in WORKERS for each in (process, *process.parents())):
+                ours += sum(process.cpu_times()[:4])  # user and system, its own and those of children that have ended
     usable = usable_processors()
     processors = [times for number, times in enumerate(psutil.cpu_times(percpu=True)) if number in usable]
     return float(sum(times.user + times.system + getattr(times, "nice", 0) for times in processors) - ours)

@@ -17,6 +17,7 @@ from typing import IO, Any, cast
 
 from accelc.runtime.errors import AccelcWarning, EngineError, UnavailableError
 from accelc.runtime.files import atomic_write
+from accelc.support import timing
 from accelc.support.files import File, Files
 from accelc.workers import protocol, server
 from accelc.workers.connection import CHUNK_BYTES, Connection
@@ -65,6 +66,7 @@ class Worker(Connection):
         except OSError as error:
             self._log.close()
             raise UnavailableError(f"Cannot start {command[0]}: {error.strerror}.") from error
+        timing.WORKERS.add(self._process.pid)
         self._requests = cast(IO[bytes], self._process.stdin)
         self._replies = cast(IO[bytes], self._process.stdout)
 
@@ -105,6 +107,7 @@ class Worker(Connection):
             self._process.wait()
         if logger.isEnabledFor(logging.DEBUG) and (output := self.output()):
             logger.debug("Output of a worker in %s:\n%s", self._interpreter.name, output)
+        timing.WORKERS.discard(self._process.pid)
         self._replies.close()
         self._log.close()
 
