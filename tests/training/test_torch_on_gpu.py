@@ -7,9 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from accelc.bench.torch_on_gpu import torch_on_gpu
 from accelc.runtime.errors import CheckError, UnavailableError
+from accelc.runtime.training.check import batch_of
 from accelc.sources.options import SourceOptions
 from accelc.sources.origins import live_origin
 from accelc.targets.registry import parse_target
@@ -53,7 +55,7 @@ def directml_stand_in(monkeypatch):
 def test_a_step_is_checked_and_timed_and_its_fallbacks_are_reported(subject, directml_stand_in, monkeypatch):
     (model, export), step = subject, torch.optim.Adam.step
     monkeypatch.setattr(torch.optim.Adam, "step", lambda self: warnings.warn(FALLBACK, stacklevel=1) or step(self))
-    traced = trace(model, export.samples[0].inputs, training=True)
+    traced = trace(model, export.samples[0].inputs, export.training)
     assert directml_stand_in.describe()[0] == "Radeon"
     assert directml_stand_in.load(traced, export.samples, export.training) == {"aten::lerp.Scalar_out": 1}
     assert len(directml_stand_in.time(3)) == 3
@@ -62,9 +64,58 @@ def test_a_step_is_checked_and_timed_and_its_fallbacks_are_reported(subject, dir
         directml_stand_in.load(traced, export.samples, export.training)
 
 
+class Noisy(nn.Module):
+    def __init__(self, noise):
+        super().__init__()
+        self.first, self.noise, self.last = nn.Linear(4, 4), noise, nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.last(self.noise(self.first(x).tanh()).flatten(1))
+
+
+class DropPath(nn.Module):
+    def forward(self, x):
+        return x * x.new_empty(x.shape[0], 1, 1).bernoulli_(0.5) if self.training else x
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [lambda: nn.Dropout(0.5), lambda: nn.TransformerEncoderLayer(4, 2, 4, 0.5, batch_first=True), DropPath],
+    ids=["dropout", "attention", "own draws"],
+)
+def test_a_wrong_device_fails_although_the_model_draws_random_numbers(noise, directml_stand_in, monkeypatch):
+    torch.manual_seed(0)
+    model, x = Noisy(noise()).eval(), torch.randn(8, 2, 4)
+    (export,) = open_training(model, x, SourceOptions(), TrainingOptions()).exports
+    traced = trace(live_origin(model).load(x, SourceOptions()), export.samples[0].inputs, export.training)
+    directml_stand_in.load(traced, export.samples, export.training)
+    losses = [directml_stand_in._call() for _ in range(4)]
+    assert max(losses) - min(losses) > 0.01  # what is timed still draws
+    with Operators() as steady:  # a GPU draws dropout's masks inside kernels of its own, so the check must draw none
+        torch_devices.steady_loss(traced, "cpu", batch_of(export.samples[0].inputs), export.training)
+    assert any("bernoulli" in name for name in steady.names) == (noise is DropPath)
+    with WrongTanh(), pytest.raises(CheckError, match="Wrong result"):
+        directml_stand_in.load(traced, export.samples, export.training)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.add(str(func))
+        return func(*args, **(kwargs or {}))
+
+
+class WrongTanh(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return args[0].sigmoid() if func is torch.ops.aten.tanh.default else func(*args, **(kwargs or {}))
+
+
 def test_inference_is_checked_too(subject, directml_stand_in):
     model, export = subject
-    traced = trace(model, export.samples[0].inputs, training=False)
+    traced = trace(model, export.samples[0].inputs, None)
     assert directml_stand_in.load(traced, export.evaluation_samples, None) == {}
     traced.state["norm.running_mean"] += 1
     with pytest.raises(CheckError, match="Wrong result"):
@@ -73,7 +124,7 @@ def test_inference_is_checked_too(subject, directml_stand_in):
 
 def test_tensors_that_the_model_makes_move_with_it(subject):
     model, export = subject
-    traced = trace(model, export.samples[0].inputs, training=True)
+    traced = trace(model, export.samples[0].inputs, export.training)
     arguments = [torch.tensor(array).to("meta") for array in (export.samples[0].inputs["x"], *traced.state.values())]
     with torch.jit.optimized_execution(False):
         assert torch_devices._moved(traced.program, torch.device("meta"))(*arguments)[0].device.type == "meta"

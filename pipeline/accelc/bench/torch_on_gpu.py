@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from accelc.runtime.errors import UnavailableError
 from accelc.runtime.tensors import Arrays
+from accelc.runtime.training.recipe import Training
 from accelc.sources.export import Export
 from accelc.sources.options import SourceOptions
 from accelc.sources.origins import Origin, locate
@@ -51,7 +52,7 @@ def torch_on_gpu(survey: Survey, model: str | Path, options: SourceOptions, expo
         worker = undo.enter_context(Worker(interpreter, timeout=options.timeout))
         there = worker.keep(open_device, provider, *((wanted.name, wanted.index) if wanted else (None, 0)))
         with Worker(timeout=options.timeout) as tracer:
-            traced = tracer.call(_trace, locate(model, options), options, export.samples[0].inputs, bool(training))
+            traced = tracer.call(_trace, locate(model, options), options, export.samples[0].inputs, training)
         cpu_nodes = there.call(methodcaller("load", traced, export.samples, training))
         device, versions = there.call(methodcaller("describe"))
         undo.pop_all()
@@ -60,7 +61,7 @@ def torch_on_gpu(survey: Survey, model: str | Path, options: SourceOptions, expo
     )
 
 
-def _trace(origin: Origin, options: SourceOptions, feeds: Arrays, training: bool) -> Traced:
+def _trace(origin: Origin, options: SourceOptions, feeds: Arrays, training: Training | None) -> Traced:
     model = origin.load(None, options)
     if model.framework != "PyTorch":
         raise UnavailableError(f"accelc times {model.framework} itself only on the CPU.")

@@ -4,6 +4,7 @@ import copy
 import io
 import warnings
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,12 +15,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.runtime.tensors import Arrays
+from accelc.runtime.training.check import batch_of
+from accelc.runtime.training.recipe import SEED, Training
 from accelc.runtime.training.step import rows_in
 from accelc.sources.framework import model_errors
 from accelc.sources.layouts import BATCH, Layout
 from accelc.sources.pytorch.exporter import export_module
 from accelc.sources.pytorch.model import TorchModel
 from accelc.sources.samples import plain_inputs
+from accelc.training.frameworks.torch_devices import steady_loss
 from accelc.training.frameworks.torch_steps import TorchReference
 from accelc.training.frameworks.traced import Traced
 from accelc.training.network import DETACH, Network, as_for_training
@@ -106,7 +110,7 @@ class _NotingPadding(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def trace(source: TorchModel, feeds: Arrays, training: bool) -> Traced:
+def trace(source: TorchModel, feeds: Arrays, training: Training | None) -> Traced:
     """`feeds` may lack inputs that no output depends on, and may hold more than inputs."""
     module = TorchTraining(source).source if training else source
     layout = Layout(source.inputs).resized({BATCH: rows_in(feeds)})
@@ -124,9 +128,12 @@ def trace(source: TorchModel, feeds: Arrays, training: bool) -> Traced:
     program = io.BytesIO()
     with model_errors("The model cannot be traced"), warnings.catch_warnings(action="ignore"):
         with nullcontext() if training else source.running():
-            traced = torch.jit.trace(flat, (*given.values(), *state.values()), check_trace=False)  # type: ignore[no-untyped-call]
-        torch.jit.save(traced, program)
-    return Traced(program.getvalue(), tuple(given), arrays, tuple(names))
+            script = torch.jit.trace(flat, (*given.values(), *state.values()), check_trace=False)  # type: ignore[no-untyped-call]
+        torch.jit.save(script, program)
+        traced = Traced(program.getvalue(), tuple(given), arrays, tuple(names))
+        if training and SEED in training.step_inputs:
+            return replace(traced, steady_loss=steady_loss(traced, torch.device("cpu"), batch_of(feeds), training))
+    return traced
 
 
 def _start_training(module: torch.nn.Module) -> None:

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -16,14 +17,25 @@ from accelc.runtime.devices import package_version
 from accelc.runtime.errors import CheckError, UnavailableError, engine_errors
 from accelc.runtime.tensors import Array, Arrays, Sample
 from accelc.runtime.training.check import THE_LOSS, batch_of
-from accelc.runtime.training.recipe import SEED, Training
+from accelc.runtime.training.recipe import Training, seed_of
 from accelc.support.timing import time_calls
-from accelc.training.frameworks.torch_steps import TorchReference
+from accelc.training.frameworks.torch_steps import GivenNoise, TorchReference
 from accelc.training.frameworks.traced import Traced
+from accelc.training.noise import uniform
 from accelc.training.reference import StepPlan
 
 _FALLBACK = re.compile(r"The operator '(.+?)' is not currently supported on the DML backend")
 _TOLERANCE = 1e-3
+_NOISE_LENGTH = 1021  # a prime, so that repeating it makes no two rows alike
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_DROPOUT_RATES = {
+    **{name + suffix: "p" for name in _DROPOUTS for suffix in ("", "_")},
+    **dict.fromkeys(("gru", "lstm", "rnn_relu", "rnn_tanh"), "dropout"),
+    "scaled_dot_product_attention": "dropout_p",
+}
+"""The operators that draw their own masks, in another way on each device, and the argument that is the rate."""
+
+Forward = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]
 
 
 class OnDevice:
@@ -44,18 +56,28 @@ class OnDevice:
     def load(self, traced: Traced, samples: Sequence[Sample], training: Training | None) -> dict[str, int]:
         """Checks the model here, and gives the operators that fell back to the CPU meanwhile."""
         with engine_errors("PyTorch failed"), warnings.catch_warnings(record=True, action="always") as caught:
-            state = {name: torch.tensor(array).to(self._device) for name, array in traced.state.items()}
-            forward = partial(_forward, _moved(traced.program, self._device), traced, state)
             if training:
-                reference = TorchReference(state, forward, StepPlan(training), self._device)
-                self._call = _stepping(reference, samples[0], training)
+                self._call = _stepping(traced, self._device, samples[0], training)
             else:
-                self._call = _inferring(forward, self._device, samples)
+                self._call = _inferring(traced, self._device, samples[0])
         return {found[1]: 1 for warning in caught if (found := _FALLBACK.search(str(warning.message)))}
 
     def time(self, calls: int) -> list[float]:
         with engine_errors("PyTorch failed"), warnings.catch_warnings(action="ignore"):
             return time_calls(self._call, calls)
+
+
+def steady_loss(traced: Traced, device: Any, batch: Arrays, training: Training) -> float:
+    """The first step's loss with chance taken out of it: dropout is off, and any other random numbers are fixed."""
+    module = _moved(traced.program, device)
+    for operator, rate in _DROPOUT_RATES.items():
+        for node in module.graph.findAllNodes(f"aten::{operator}"):
+            zero = module.graph.insertConstant(0.0)
+            zero.node().moveBefore(node)
+            node.replaceInput([item.name for item in torch._C.parse_schema(node.schema()).arguments].index(rate), zero)
+    step = TorchReference(*_bound(module, traced, device), StepPlan(training), device).stepping({}, batch)
+    with GivenNoise(uniform(number, (_NOISE_LENGTH,), seed_of(1)) for number in count()):
+        return step()
 
 
 def _devices(provider: str) -> tuple[list[str], Callable[[int], Any]]:
@@ -79,6 +101,7 @@ def _devices(provider: str) -> tuple[list[str], Callable[[int], Any]]:
 def _moved(program: bytes, device: Any) -> Any:
     """A trace has the CPU written wherever the model makes a tensor."""
     module = torch.jit.load(io.BytesIO(program))  # type: ignore[no-untyped-call]
+    torch._C._jit_pass_inline(module.graph)
     for node in module.graph.findAllNodes("prim::Constant"):
         kind = node.output().type().kind()
         if kind == "DeviceObjType":
@@ -88,32 +111,38 @@ def _moved(program: bytes, device: Any) -> Any:
     return module
 
 
-def _forward(
-    module: Any, traced: Traced, state: dict[str, torch.Tensor], tensors: dict[str, torch.Tensor]
-) -> dict[str, torch.Tensor]:
-    with optimized_execution(False):  # operator by operator, as the model itself runs
-        outputs = module(*(tensors[name] for name in traced.inputs), *state.values())
-    return dict(zip(traced.outputs, outputs, strict=True))
+def _bound(module: Any, traced: Traced, device: Any) -> tuple[dict[str, torch.Tensor], Forward]:
+    """A copy of the state on the device, and the module as a function that computes with it."""
+    state = {name: torch.tensor(array).to(device) for name, array in traced.state.items()}
+
+    def forward(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        with optimized_execution(False):  # operator by operator, as the model itself runs
+            outputs = module(*(tensors[name] for name in traced.inputs), *state.values())
+        return dict(zip(traced.outputs, outputs, strict=True))
+
+    return state, forward
 
 
-def _stepping(reference: TorchReference, sample: Sample, training: Training) -> Callable[[], object]:
-    step = reference.stepping({}, batch_of(sample.inputs))
+def _stepping(traced: Traced, device: Any, sample: Sample, training: Training) -> Callable[[], object]:
+    """What is timed draws its own random numbers, as it would for a user."""
+    batch, module = batch_of(sample.inputs), _moved(traced.program, device)
+    step = TorchReference(*_bound(module, traced, device), StepPlan(training), device).stepping({}, batch)
     loss, expected = step(), sample.outputs[THE_LOSS].item()
-    draws_its_own_noise = SEED in training.step_inputs
-    bound = math.inf if draws_its_own_noise else _TOLERANCE * max(abs(expected), 1)
-    if not abs(loss - expected) < bound:
+    if traced.steady_loss is not None and math.isfinite(loss):
+        loss, expected = steady_loss(traced, device, batch, training), traced.steady_loss
+    if not abs(loss - expected) < _TOLERANCE * max(abs(expected), 1):
         raise CheckError(f"Wrong result: the loss is {loss:.6g} here, and {expected:.6g} on the CPU.")
     return step
 
 
-def _inferring(
-    forward: Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]], device: Any, samples: Sequence[Sample]
-) -> Callable[[], object]:
+def _inferring(traced: Traced, device: Any, sample: Sample) -> Callable[[], object]:
+    _, forward = _bound(_moved(traced.program, device), traced, device)
+
     def run(feeds: Arrays) -> dict[str, Array]:
         with torch.no_grad():
             outputs = forward({name: torch.tensor(array).to(device) for name, array in feeds.items()})
         return {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
 
-    if problem := check(run, samples[:1], _TOLERANCE).problem:
+    if problem := check(run, [sample], _TOLERANCE).problem:
         raise CheckError(f"Wrong result: {problem}.")
-    return partial(run, samples[0].inputs)
+    return partial(run, sample.inputs)

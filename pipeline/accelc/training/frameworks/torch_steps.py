@@ -1,7 +1,7 @@
 """Steps in PyTorch itself. This needs only PyTorch and NumPy, since it runs in vendors' environments too."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -38,7 +38,7 @@ class TorchReference:
     def follow(self, weights: Arrays, steps: Steps) -> Observations:
         optimizer, losses = self._start(weights), []
         for number, (batch, lr) in enumerate(steps, 1):
-            with _GivenNoise(self._plan.noise(number)), optimized_execution(False):
+            with GivenNoise(self._plan.noise(number)), optimized_execution(False):
                 loss = self._loss(batch)
             losses.append(self._update(optimizer, loss, lr))
             if number == 1:
@@ -109,10 +109,10 @@ class TorchReference:
         return loss.item()
 
 
-class _GivenNoise(TorchDispatchMode):
+class GivenNoise(TorchDispatchMode):
     """On the CPU every kind of dropout, that inside attention too, comes down to these few calls."""
 
-    def __init__(self, noise: Sequence[Array]) -> None:
+    def __init__(self, noise: Iterable[Array]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._noise = iter(noise)
 

@@ -16,6 +16,8 @@ class Traced:
     inputs: tuple[str, ...]
     state: dict[str, Array]
     outputs: tuple[str, ...]
+    steady_loss: float | None = None
+    """For a step that draws random numbers, what `torch_devices.steady_loss` gives on the CPU."""
 
 
 def open_device(provider: str, name: str | None, index: int) -> "OnDevice":
