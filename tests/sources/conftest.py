@@ -9,7 +9,7 @@ import pytest
 
 from accelc.graph import reference
 from accelc.runtime.runner import runner_class
-from accelc.sources import source as opening
+from accelc.sources import source
 from accelc.sources.options import SourceOptions
 from accelc.support.files import copy_files
 
@@ -21,7 +21,7 @@ class ThisProcess:
         pass
 
     def keep(self, kind, *arguments):
-        return opening.InProcess(kind(*arguments))
+        return source.InProcess(kind(*arguments))
 
     def close(self):
         pass
@@ -37,7 +37,7 @@ def runner_here(plan, files, timeout):
 @pytest.fixture
 def opened(monkeypatch, tmp_path):
     """Opens a model as `accelc compile` does, with real frameworks and engines, but all in this process."""
-    monkeypatch.setattr(opening, "Worker", ThisProcess)
+    monkeypatch.setattr(source, "Worker", ThisProcess)
     monkeypatch.setattr(reference, "RemoteRunner", runner_here)
     # Loading a model changes these, as it may in a worker.
     monkeypatch.setattr(sys, "path", [*sys.path])
@@ -45,7 +45,7 @@ def opened(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "dont_write_bytecode", sys.dont_write_bytecode)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with patch.dict(os.environ, ACCELC_HOME=str(tmp_path / "home")):
-        yield lambda model, example=None, **options: opening.open_source(model, example, SourceOptions(**options))
+        yield lambda model, example=None, **options: source.open_source(model, example, SourceOptions(**options))
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__") if hasattr(module, "__dict__") else "").startswith(str(tmp_path)):
             del sys.modules[name]

@@ -13,7 +13,7 @@ from accelc import InputError, UnavailableError
 from accelc.data.samples import read_inputs
 from accelc.engines.registry import rewrite
 from accelc.runtime.functions import MAIN
-from accelc.sources.check import first_problem
+from accelc.sources.check import first_mismatch
 from accelc.sources.export import Export, Function
 from accelc.sources.options import SourceOptions
 
@@ -44,7 +44,7 @@ def test_transformer_fusions_fuse_and_keep_the_result(opened, tmp_path):
     (export,) = opened(saved("BertModel", vocab_size=50)).exports
     fused = rewrite(export.graph, ("fold", "transformer-fusions"), tmp_path)
     assert {"Attention", "MultiHeadAttention"} & fused.operators.keys()
-    assert first_problem(Export({MAIN: Function(fused, export.samples)}, export.signature), SourceOptions()) is None
+    assert first_mismatch(Export({MAIN: Function(fused, export.samples)}, export.signature), SourceOptions()) is None
 
 
 def test_an_image_classifier_brings_its_size_classes_and_preprocessing(opened):

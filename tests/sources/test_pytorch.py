@@ -11,6 +11,7 @@ from torch import nn
 
 import accelc
 from accelc import AccelcWarning, CheckError, InputError, UnavailableError
+from accelc.sources import check
 
 pytestmark = pytest.mark.xdist_group("sources-pytorch")
 
@@ -138,6 +139,24 @@ def test_an_export_is_reused_until_the_code_or_the_weights_change(opened, script
     Path("model.py").write_text(SCRIPT.replace("1d(3)", "1d(3, eps=1)"))
     assert opened(script).info.fingerprint != first
     assert len(exports) == 2
+
+
+def test_a_check_is_remembered_only_while_the_framework_computes_the_same(opened, monkeypatch):
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x * float(os.environ["GAIN"])  # which no fingerprint sees
+
+    checks, first_mismatch, x = [], check.first_mismatch, torch.rand(2, 3)
+    monkeypatch.setattr(check, "first_mismatch", lambda *given: checks.append(1) or first_mismatch(*given))
+    monkeypatch.setenv("GAIN", "2")
+    first, again = opened(Scaled(), x), opened(Scaled(), x)
+    assert (again.exports[0].graph, len(checks)) == (first.exports[0].graph, 1)
+    opened(Scaled(), x, tolerance=1e-6)
+    assert len(checks) == 2
+    monkeypatch.setenv("GAIN", "3")
+    changed = opened(Scaled(), x)
+    assert changed.info.fingerprint == first.info.fingerprint
+    assert changed.exports[0].graph != first.exports[0].graph
 
 
 def test_a_script_may_import_its_neighbours(opened):

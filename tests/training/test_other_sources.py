@@ -9,9 +9,9 @@ from accelc.runtime.errors import AccelcWarning, CheckError
 from accelc.runtime.training.recipe import WEIGHT
 from accelc.sources.options import SourceOptions
 from accelc.sources.origins import locate
-from accelc.training.host import TrainingHost
 from accelc.training.options import TrainingOptions
 from accelc.training.rules import GRADIENTS
+from accelc.training.source import TrainingHost
 from accelc.training.weights_files import weights_writer
 
 

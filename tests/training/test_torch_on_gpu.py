@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from accelc.bench.torch_on_gpu import torch_on_gpu
 from accelc.runtime.errors import CheckError, UnavailableError
 from accelc.runtime.training.check import batch_of
+from accelc.runtime.training.recipe import EVALUATION
 from accelc.sources.options import SourceOptions
 from accelc.sources.origins import live_origin
 from accelc.targets.registry import parse_target
@@ -116,10 +117,10 @@ class WrongTanh(TorchDispatchMode):
 def test_inference_is_checked_too(subject, directml_stand_in):
     model, export = subject
     traced = trace(model, export.samples[0].inputs, None)
-    assert directml_stand_in.load(traced, export.evaluation_samples, None) == {}
+    assert directml_stand_in.load(traced, export.functions[EVALUATION].samples, None) == {}
     traced.state["norm.running_mean"] += 1
     with pytest.raises(CheckError, match="Wrong result"):
-        directml_stand_in.load(traced, export.evaluation_samples, None)
+        directml_stand_in.load(traced, export.functions[EVALUATION].samples, None)
 
 
 def test_tensors_that_the_model_makes_move_with_it(subject):

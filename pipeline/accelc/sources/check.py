@@ -15,13 +15,16 @@ from accelc.graph.reference import in_worker
 from accelc.graph.store import Graph
 from accelc.runtime.compare import compare
 from accelc.runtime.errors import AccelcError, CheckError, EngineError, InputError
+from accelc.runtime.runners.ort_builds import installed_builds
 from accelc.runtime.tensors import Array, Arrays, Sample
+from accelc.sources.code_hash import CodeHash
 from accelc.sources.export import Export
 from accelc.sources.framework import ModuleCall
-from accelc.sources.host import Unchecked
+from accelc.sources.host import UncheckedExport
 from accelc.sources.layouts import Layout
 from accelc.sources.options import SourceOptions
 from accelc.sources.samples import Sizes, not_dynamic
+from accelc.support.cache import Cache
 from accelc.workers.worker import DeadlineError
 
 _BEYOND_ROUNDING = 100  # times the tolerance
@@ -29,13 +32,26 @@ _ONLY_MOVE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsquee
 
 
 @dataclass(frozen=True)
-class Problem:
+class Mismatch:
     text: str
     sample: Sample
     error: float = math.inf
 
 
-def first_problem(export: Export, options: SourceOptions) -> Problem | None:
+def check_once(unchecked: UncheckedExport, fingerprint: str, options: SourceOptions) -> Mismatch | None:
+    """A cached graph is not run again if it has passed on the very outputs that the framework has just computed."""
+    export, digest, cache = unchecked.export, CodeHash(), Cache("exports", fingerprint)
+    digest.add((options.tolerance, installed_builds(), [file.sha256 for file in export.graph.files.values()]))
+    digest.add([(sample.inputs, sample.outputs) for sample in export.samples])
+    key = f"passed-{digest.hexdigest()}"
+    if unchecked.was_cached and cache.find(key, bool):
+        return None
+    if (mismatch := first_mismatch(export, options)) is None:
+        cache.add(key, True, {})
+    return mismatch
+
+
+def first_mismatch(export: Export, options: SourceOptions) -> Mismatch | None:
     results = []
     with in_worker(export.graph, options.timeout) as runner:
         for sample in export.samples:
@@ -44,42 +60,43 @@ def first_problem(export: Export, options: SourceOptions) -> Problem | None:
             except DeadlineError:
                 raise
             except EngineError as error:
-                return Problem(error.message, sample)
+                return Mismatch(error.message, sample)
     references = [sample.outputs for sample in export.samples]
     verdict = compare(results, references, options.tolerance)
     if verdict.problem is None:
         return None
     alone = (compare([result], [wanted], options.tolerance) for result, wanted in zip(results, references, strict=True))
-    return Problem(verdict.problem, export.samples[int(np.argmax([each.error for each in alone]))], verdict.error)
+    return Mismatch(verdict.problem, export.samples[int(np.argmax([each.error for each in alone]))], verdict.error)
 
 
 def explain_failure(
-    problem: Problem, unchecked: Unchecked, framework: str, trace: Callable[[Arrays], list[ModuleCall]],
+    mismatch: Mismatch, unchecked: UncheckedExport, framework: str, trace: Callable[[Arrays], list[ModuleCall]],
     options: SourceOptions,
 ) -> AccelcError:  # fmt: skip
     export = unchecked.export
-    if problem.error > _BEYOND_ROUNDING * options.tolerance and (error := _blame_an_axis(problem, unchecked, options)):
+    is_gross = mismatch.error > _BEYOND_ROUNDING * options.tolerance
+    if is_gross and (error := _blame_an_axis(mismatch, unchecked, options)):
         return error
     try:
-        where = _first_divergence(export.graph, problem.sample.inputs, trace(problem.sample.inputs), options)
+        where = _first_divergence(export.graph, mismatch.sample.inputs, trace(mismatch.sample.inputs), options)
     except (EngineError, InputError) as failure:
         where = f"The search for the first node that diverges failed: {failure.message}"
     return CheckError(
-        f"The export does not match {framework}: {problem.text.rstrip('.')}.\n{where}",
+        f"The export does not match {framework}: {mismatch.text.rstrip('.')}.\n{where}",
         "Look there for randomness, state kept between calls, or a choice made in Python on a tensor's value. "
         "If the difference is only rounding, raise --tolerance.",
     )
 
 
-def _blame_an_axis(problem: Problem, unchecked: Unchecked, options: SourceOptions) -> InputError | None:
+def _blame_an_axis(mismatch: Mismatch, unchecked: UncheckedExport, options: SourceOptions) -> InputError | None:
     """If the export is right at other sizes of an axis that the user made dynamic."""
     export, layout = unchecked.export, unchecked.layout
-    sizes = _dynamic_sizes(layout, problem.sample)
+    sizes = _dynamic_sizes(layout, mismatch.sample)
     for other in dict.fromkeys(tuple(_dynamic_sizes(layout, sample).items()) for sample in export.samples):
         alike = tuple(sample for sample in export.samples if _dynamic_sizes(layout, sample) == dict(other))
-        if dict(other) != sizes and first_problem(export.with_samples(alike), options) is None:
+        if dict(other) != sizes and first_mismatch(export.with_samples(alike), options) is None:
             name = next(name for name, size in other if size != sizes[name])
-            return not_dynamic(layout, name, f"at size {sizes[name]}, {problem.text}")
+            return not_dynamic(layout, name, f"at size {sizes[name]}, {mismatch.text}")
     return None
 
 

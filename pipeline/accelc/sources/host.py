@@ -2,22 +2,24 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.metadata import version
 
 import numpy as np
 import onnx_ir as ir
 
+from accelc import __version__
 from accelc.data.samples import read_inputs
 from accelc.graph.analysis import has_sizes_from_data, index_limits, peak_bytes
 from accelc.graph.canonical import make_canonical
-from accelc.graph.store import Graph, save_graph
+from accelc.graph.store import Graph, open_graph, save_graph
 from accelc.runtime.errors import AccelcWarning, InputError, engine_errors
 from accelc.runtime.functions import MAIN
 from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.tensors import Array, Arrays, Sample, Signature, TensorSpec
-from accelc.sources.cache import Entry, ExportCache
 from accelc.sources.export import Export, Function
 from accelc.sources.framework import FrameworkModel, ModuleCall, model_errors
 from accelc.sources.layouts import BATCH, Layout, plan_layouts
@@ -32,24 +34,37 @@ from accelc.sources.samples import (
     run_sample,
     settle_doubts,
 )
+from accelc.support.cache import Cache
+from accelc.support.files import short_hash
 from accelc.support.memory import require_memory, require_room_for_inputs
 from accelc.support.timing import time_calls
 
+_REVISION = 2  # raise it when a change to the exporters or passes changes the canonical graph
+
 
 @dataclass(frozen=True)
-class Unchecked:
+class _CachedExport:
+    """What a conversion left, besides its graph's files."""
+
+    graph_name: str
+    doubtful_sizes: dict[str, list[int]]
+    notices: list[str]
+
+
+@dataclass(frozen=True)
+class UncheckedExport:
     export: Export
     layout: Layout
     was_cached: bool
 
 
-class Host:
+class ModelHost:
     def __init__(self, origin: Origin, example_inputs: object, options: SourceOptions) -> None:
         self._origin, self._options = origin, options
         self._model: FrameworkModel = origin.load(example_inputs, options)
         self._fingerprint = self._model.fingerprint()
         self._preprocessing = self._model.preprocessing()
-        self._cache = ExportCache(self._fingerprint, self._model.version)
+        self._cache = Cache("exports", self._fingerprint)  # one folder, in which the graphs share their weights
         self._data: dict[str, Array] | None = None
         planned = plan_layouts(self._model.inputs, options)
         if [len(item.axes) for item in planned[0].inputs] == [4]:
@@ -75,21 +90,26 @@ class Host:
     def count(self) -> int:
         return len(self._layouts)
 
-    def export(self, index: int, may_reuse: bool) -> Unchecked:
+    def export(self, index: int, may_reuse: bool) -> UncheckedExport:
         layout = self._layouts[index]
         other_sizes: list[Sizes] = []
         if layout.varying:
             with self._model.running() as run:
                 run_sample(run, layout, plain_inputs(layout))
                 layout, other_sizes = probe_sizes(run, layout)
-        cached = self._cache.find(layout) if may_reuse else None
-        graph, entry = cached or self._convert(layout, other_sizes)
-        for notice in entry.notices:
+        tools = (_REVISION, __version__, self._model.version, *map(version, ("onnx", "onnx-ir", "onnxscript")))
+        key = short_hash(repr((tools, layout.specs, layout.varying)))
+        if cached := self._cache.find(key, _CachedExport) if may_reuse else None:
+            graph, kept = open_graph(self._cache.folder / cached[0].graph_name), cached[0]
+        else:
+            graph, kept = self._convert(layout, other_sizes)
+            self._cache.add(key, kept, graph.files)
+        for notice in kept.notices:
             warnings.warn(notice, AccelcWarning, 2)
         model = graph.load()
         require_memory(f"Running the model on {layout}", 2 * peak_bytes(model), "Give a smaller shape or batch.")
         with self._model.running() as run:
-            layout, doubtful = settle_doubts(run, layout, entry.doubtful_sizes)
+            layout, doubtful = settle_doubts(run, layout, kept.doubtful_sizes)
             other_sizes += [sizes for sizes in doubtful if sizes not in other_sizes]
             samples = make_samples(run, layout, other_sizes, index_limits(model), self._data)
         signature = _signature(model, layout, samples)
@@ -98,8 +118,8 @@ class Host:
                 "The size of an output depends on the data, so generated inputs may mislead both the check and the "
                 "timing. Give real ones with --inputs.", AccelcWarning, 2,
             )  # fmt: skip
-        kept = tuple(self._without_dropped(sample, signature) for sample in samples)
-        return Unchecked(Export({MAIN: Function(graph, kept)}, signature), layout, cached is not None)
+        main = Function(graph, tuple(self._without_dropped(sample, signature) for sample in samples))
+        return UncheckedExport(Export({MAIN: main}, signature), layout, cached is not None)
 
     def hold(self, feeds: Arrays) -> int:
         """Keeps inputs here for `time`, under the number that it gives."""
@@ -107,12 +127,17 @@ class Host:
         return len(self._held) - 1
 
     def time(self, held: int, calls: int) -> list[float]:
-        with self._model.serving() as run, engine_errors(f"{self._model.framework} failed"):
-            return time_calls(partial(run, self._held[held]), calls)
+        with engine_errors(f"{self._model.framework} failed"), self._timed_call(held) as call:
+            return time_calls(call, calls)
 
     def trace(self, feeds: Arrays) -> list[ModuleCall]:
         with model_errors("The model cannot be traced"):
             return self._model.trace(self._complete(feeds))
+
+    @contextmanager
+    def _timed_call(self, held: int) -> Iterator[Callable[[], object]]:
+        with self._model.serving() as run:
+            yield partial(run, self._held[held])
 
     def _with_data(self, layout: Layout) -> Layout:
         """Real samples stand in for the example, and give open axes their sizes."""
@@ -127,7 +152,7 @@ class Host:
         require_room_for_inputs(str(layout), [item.sizes for item in layout.inputs])
         return layout
 
-    def _convert(self, layout: Layout, other_sizes: Sequence[Sizes]) -> tuple[Graph, Entry]:
+    def _convert(self, layout: Layout, other_sizes: Sequence[Sizes]) -> tuple[Graph, _CachedExport]:
         # Exporters take a size of one for a constant.
         larger = {name: size for sizes in other_sizes for name, size in sizes.items() if layout.varying[name].size == 1}
         traced = layout.resized(larger)
@@ -149,9 +174,7 @@ class Host:
             if item.name not in used
         ]
         graph = save_graph(model, self._cache.folder)
-        entry = Entry(graph.name, conversion.doubtful_sizes, [*conversion.notices, *notices])
-        self._cache.add(layout, graph, entry)
-        return graph, entry
+        return graph, _CachedExport(graph.name, conversion.doubtful_sizes, [*conversion.notices, *notices])
 
     def _without_dropped(self, sample: Sample, signature: Signature) -> Sample:
         inputs = {spec.name: sample.inputs[spec.name] for spec in signature.inputs}

@@ -2,106 +2,114 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar, TypeVarTuple
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from accelc.runtime.compare import weaknesses
 from accelc.runtime.errors import AccelcWarning
 from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.tensors import Arrays
-from accelc.sources.check import explain_failure, first_problem
+from accelc.sources.check import check_once, explain_failure
 from accelc.sources.examples import portable
 from accelc.sources.export import Export
-from accelc.sources.framework import ModuleCall
-from accelc.sources.host import Host
+from accelc.sources.host import ModelHost
 from accelc.sources.options import SourceOptions, parse_dynamic, parse_shape
-from accelc.sources.origins import live_origin as LiveOrigin  # noqa: N812
-from accelc.sources.origins import locate
+from accelc.sources.origins import Origin, live_origin, locate
 from accelc.support.memory import require_room_for_inputs
 from accelc.support.progress import step
 from accelc.support.timing import Timer
 from accelc.workers.connection import Remote
 from accelc.workers.worker import Worker
 
+Hosted = TypeVar("Hosted", bound=ModelHost)
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
 
-class Source(Protocol):
-    """A model that is loaded in its own framework."""
-
-    @property
-    def info(self) -> ModelInfo: ...
-
-    @property
-    def exports(self) -> tuple[Export, ...]:
-        """One for each set of shapes that was asked for, each already checked against the framework."""
-
-    @property
-    def worker(self) -> Worker | None:
-        """The process that holds the model, unless that is this one."""
-
-    def timer(self, feeds: Arrays) -> Timer:
-        """Times the framework itself, on the CPU, NumPy in and out."""
-
-    def close(self) -> None: ...
-
-
-def open_source(model: object, example_inputs: object | None, options: SourceOptions) -> Source:
-    """`model` is a MODEL argument, which is loaded in a worker, or a live model, which is left as it was."""
-    _check_early(options)
-    if not isinstance(model, str | Path):
-        return _OpenSource(InProcess(Host(LiveOrigin(model), example_inputs, options)), None, options)
-    origin = locate(model, options)
-    step(f"Loading {origin.name}")
-    worker = Worker(timeout=options.timeout)
-    try:
-        return _OpenSource(worker.keep(Host, origin, portable(example_inputs), options), worker, options)
-    except BaseException:
-        worker.close()
-        raise
-
-
 @dataclass(frozen=True)
-class InProcess:
-    host: Host
+class InProcess(Generic[Hosted]):
+    """A host that is called as one in a worker is."""
 
-    def call(self, function: Callable[[Host, *Arguments], Result], *arguments: *Arguments) -> Result:
+    host: Hosted
+
+    def call(self, function: Callable[[Hosted, *Arguments], Result], *arguments: *Arguments) -> Result:
         return function(self.host, *arguments)
 
 
-class _OpenSource:
-    def __init__(self, host: Remote[Host] | InProcess, worker: Worker | None, options: SourceOptions) -> None:
-        self._host, self.worker, self._options = host, worker, options
-        self.info = host.call(Host.info)
-        self.exports = tuple(self._checked_export(index) for index in range(host.call(Host.count)))
-        for weakness in dict.fromkeys(text for export in self.exports for text in weaknesses(export.samples)):
-            hint = " Give real samples with --inputs." if options.inputs is None else ""
-            warnings.warn(f"The check proves little: {weakness}.{hint}", AccelcWarning, 3)
+HostHandle = Remote[Hosted] | InProcess[Hosted]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model that is loaded in its own framework."""
+
+    info: ModelInfo
+    exports: tuple[Export, ...]
+    """One for each set of shapes that was asked for, each already checked against the framework."""
+    worker: Worker | None
+    """The process that holds the model, unless that is this one."""
+    _host: HostHandle[Any]
 
     def timer(self, feeds: Arrays) -> Timer:
-        held = self._host.call(Host.hold, dict(feeds))
-        return lambda calls: self._host.call(Host.time, held, calls)
+        """Times the framework itself on the CPU, NumPy in and out, at what the exports' main function does."""
+        held = self._host.call(ModelHost.hold, dict(feeds))
+        return lambda calls: self._host.call(ModelHost.time, held, calls)
 
     def close(self) -> None:
         if self.worker:
             self.worker.close()
 
-    def _checked_export(self, index: int, may_reuse: bool = True) -> Export:
-        step(f"Exporting {self.info.name}")
-        unchecked = self._host.call(Host.export, index, may_reuse)
-        step(f"Checking the export against {self.info.framework}")
-        problem = first_problem(unchecked.export, self._options)
-        if problem is None:
-            return unchecked.export
-        if unchecked.was_cached:  # the model depends on something that its fingerprint does not see
-            return self._checked_export(index, may_reuse=False)
-        step("Looking for the first node that diverges")
-        raise explain_failure(problem, unchecked, self.info.framework, self._trace, self._options)
 
-    def _trace(self, feeds: Arrays) -> list[ModuleCall]:
-        return self._host.call(Host.trace, feeds)
+def open_source(model: object, example_inputs: object | None, options: SourceOptions) -> Source:
+    """`model` is a MODEL argument, which is loaded in a worker, or a live model, which is left as it was."""
+    source = open_hosted(model, example_inputs, options, ModelHost, partial(_checked_export, options))
+    with ExitStack() as undo:
+        undo.callback(source.close)  # a warning may be raised as an error
+        for weakness in dict.fromkeys(text for export in source.exports for text in weaknesses(export.samples)):
+            hint = " Give real samples with --inputs." if options.inputs is None else ""
+            warnings.warn(f"The check proves little: {weakness}.{hint}", AccelcWarning, 2)
+        undo.pop_all()
+    return source
+
+
+def open_hosted(
+    model: object, example_inputs: object | None, options: SourceOptions,
+    make_host: Callable[[Origin, object, SourceOptions], Hosted],
+    make_export: Callable[[HostHandle[Hosted], ModelInfo, int], Export],
+) -> Source:  # fmt: skip
+    """Opens a model for any use. `make_export` gives the checked export for one of the host's sets of shapes."""
+    _check_early(options)
+    host: HostHandle[Hosted]
+    with ExitStack() as undo:
+        if isinstance(model, str | Path):
+            origin = locate(model, options)
+            step(f"Loading {origin.name}")
+            worker = Worker(timeout=options.timeout)
+            undo.callback(worker.close)
+            host = worker.keep(make_host, origin, portable(example_inputs), options)
+        else:
+            worker, host = None, InProcess(make_host(live_origin(model), example_inputs, options))
+        info = host.call(ModelHost.info)
+        exports = tuple(make_export(host, info, index) for index in range(host.call(ModelHost.count)))
+        undo.pop_all()
+    return Source(info, exports, worker, host)
+
+
+def _checked_export(
+    options: SourceOptions, host: HostHandle[ModelHost], info: ModelInfo, index: int, may_reuse: bool = True
+) -> Export:
+    step(f"Exporting {info.name}")
+    unchecked = host.call(ModelHost.export, index, may_reuse)
+    step(f"Checking the export against {info.framework}")
+    if (mismatch := check_once(unchecked, info.fingerprint, options)) is None:
+        return unchecked.export
+    if unchecked.was_cached:  # the model depends on something that its fingerprint does not see
+        return _checked_export(options, host, info, index, may_reuse=False)
+    step("Looking for the first node that diverges")
+    raise explain_failure(mismatch, unchecked, info.framework, lambda feeds: host.call(ModelHost.trace, feeds), options)
 
 
 def _check_early(options: SourceOptions) -> None:

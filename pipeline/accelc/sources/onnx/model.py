@@ -4,7 +4,7 @@ import hashlib
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,17 +13,17 @@ import onnx_ir as ir
 from accelc.graph.canonical import OPSET
 from accelc.graph.edits import MODULE
 from accelc.graph.opsets import raise_opset
-from accelc.graph.reference import UNOPTIMISED
-from accelc.graph.store import save_graph
+from accelc.graph.reference import UNOPTIMISED, in_this_process
+from accelc.graph.store import Graph, save_graph
 from accelc.runtime.errors import AccelcWarning, EngineError, InputError
-from accelc.runtime.runner import Plan, Runner, Settings, runner_class
+from accelc.runtime.runner import Plan, Settings, runner_class
 from accelc.runtime.runners.ort_builds import build_versions
 from accelc.runtime.tensors import Arrays
 from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run
 from accelc.sources.layouts import Declared, Layout, declared_inputs, with_examples
 from accelc.sources.onnx.files import external_files, read_onnx
 from accelc.sources.options import SourceOptions, parse_shape
-from accelc.support.files import File, copy_files
+from accelc.support.files import File
 
 
 class OnnxFile(FrameworkModel):
@@ -34,16 +34,17 @@ class OnnxFile(FrameworkModel):
             raise InputError(f"--weights is for PyTorch and Keras models, and {path} is an ONNX file.")
         (self.version,) = build_versions().values()
         self._path = path
-        self._loaded: tuple[Settings, Runner] | None = None
+        self._session = ExitStack()
+        self._loaded: tuple[Settings, Run] | None = None
         model = read_onnx(path)
-        self._files = [path, *external_files(model)]
+        self._files = [File.at(file) for file in (path, *external_files(model))]
         self._opset, self._ir_version = model.opset_imports[""], model.ir_version
         self.inputs = declared_inputs([self._declare(value, options) for value in model.graph.inputs])
         if example_inputs is not None:
             self.inputs = with_examples(self.inputs, example_inputs)
 
     def fingerprint(self) -> str:
-        return hashlib.sha256("".join(File.at(path).sha256 for path in self._files).encode()).hexdigest()[:32]
+        return hashlib.sha256("".join(file.sha256 for file in self._files).encode()).hexdigest()[:32]
 
     def convert(self, layout: Layout, example: Arrays) -> Conversion:
         model, notices = self._at_our_opset()
@@ -61,18 +62,19 @@ class OnnxFile(FrameworkModel):
 
     @contextmanager
     def running(self) -> Iterator[Run]:
-        yield self._runner(UNOPTIMISED).run
+        yield self._runner(UNOPTIMISED)
 
     @contextmanager
     def serving(self) -> Iterator[Run]:
-        yield self._runner({}).run
+        yield self._runner({})
 
     def trace(self, feeds: Arrays) -> list[ModuleCall]:
         model = read_onnx(self._path)
         ir.passes.common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         values = [value for node in model.graph for value in node.outputs if isinstance(value.type, ir.TensorType)]
         model.graph.outputs[:] = values
-        results = _runner_of(model, UNOPTIMISED).run(feeds)
+        with in_this_process(_saved(model)) as exposed:
+            results = exposed.run(feeds)
         return [
             ModuleCall(
                 node.metadata_props[MODULE], [], [results[str(v.name)] for v in node.outputs if v.name in results]
@@ -80,23 +82,28 @@ class OnnxFile(FrameworkModel):
             for node in model.graph
         ]
 
-    def _runner(self, settings: Settings) -> Runner:
+    def _runner(self, settings: Settings) -> Run:
         if self._loaded is None or self._loaded[0] != settings:
-            self._loaded = None  # first, so that a large model is not held twice
+            self._loaded = None
+            self._session.close()  # first, so that a large model is not held twice
             self._loaded = settings, self._load(settings)
         return self._loaded[1]
 
-    def _load(self, settings: Settings) -> Runner:
-        try:
-            return _runner_at(self._path, settings)
+    def _load(self, settings: Settings) -> Run:
+        def start(model: ir.Model) -> Run:
+            return self._session.enter_context(in_this_process(_saved(model), settings)).run
+
+        try:  # the user's file as it lies, which nothing of accelc's has read or rewritten
+            own = runner_class("ort")(self._path.parent, Plan("ort", "cpu", self._path.name, settings=settings))
+            return self._session.enter_context(closing(own)).run
         except EngineError as error:
             refusal = error
         # The file may be fine but for versions that this ONNX Runtime is too old or too new for.
         try:
-            return _runner_of(read_onnx(self._path), settings)
+            return start(read_onnx(self._path))
         except EngineError:
             try:
-                runner = _runner_of(self._at_our_opset()[0], settings)
+                runner = start(self._at_our_opset()[0])
             except EngineError:
                 raise InputError(
                     f"ONNX Runtime {self.version} cannot load {self._path} (opset {self._opset}, IR version "
@@ -139,12 +146,5 @@ def _is_weight(value: ir.Value) -> bool:
     return not is_scalar and all(node.op_type != "Resize" for node in value.consumers())
 
 
-def _runner_at(path: Path, settings: Settings) -> Runner:
-    return runner_class("ort")(path.parent, Plan("ort", "cpu", path.name, settings=settings))
-
-
-def _runner_of(model: ir.Model, settings: Settings) -> Runner:
-    folder = Path(tempfile.mkdtemp())  # within the worker's own, which goes when the worker does
-    graph = save_graph(model, folder)
-    copy_files({name: file for name, file in graph.files.items() if not (folder / name).exists()}, folder)
-    return _runner_at(folder / graph.name, settings)
+def _saved(model: ir.Model) -> Graph:
+    return save_graph(model, Path(tempfile.mkdtemp()))  # within the worker's own folder, which goes when it does

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from accelc.graph.reference import in_this_process
 from accelc.graph.store import save_graph
 from accelc.runtime.errors import AccelcWarning, CheckError
 from accelc.runtime.functions import Resident, only
-from accelc.runtime.runner import Plan, runner_class
 from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.check import TIMING_LR, Observations, Steps, follow, probe_gradients
 from accelc.runtime.training.recipe import LOSS, ROWS, SEED, WEIGHT, seed_of
@@ -65,6 +65,8 @@ class OnnxReference:
         self._network, self._training, self._folder = network, plan.training, folder
         self._step = save_graph(build_step(network, self._training.recipe, self._training.batch).model, folder)
         self._is_vouched_for = False
+        self._timed = ExitStack()
+        """Holds what is timed, for as long as the model is held."""
 
     def follow(self, weights: Arrays, steps: Steps) -> Observations:
         with in_this_process(self._step) as device:
@@ -74,8 +76,7 @@ class OnnxReference:
 
     def stepping(self, weights: Arrays, batch: Arrays) -> Callable[[], object]:
         """With ONNX Runtime's default settings, for a fair baseline."""
-        runner = runner_class("ort")(self._folder, Plan("ort", "cpu", self._step.name))
-        stepper = Stepper(self._training, Resident(runner))
+        stepper = Stepper(self._training, self._timed.enter_context(in_this_process(self._step, settings={})))
         stepper.start(weights)
         return partial(stepper.step, batch, 1, TIMING_LR)
 
