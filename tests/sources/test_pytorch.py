@@ -142,19 +142,20 @@ def test_an_export_is_reused_until_the_code_or_the_weights_change(opened, script
 
 
 def test_a_check_is_remembered_only_while_the_framework_computes_the_same(opened, monkeypatch):
-    class Scaled(nn.Module):
+    class Scaled(nn.Sequential):
         def forward(self, x):
-            return x * float(os.environ["GAIN"])  # which no fingerprint sees
+            return super().forward(x) * float(os.environ["GAIN"])  # which no fingerprint sees
 
-    checks, first_mismatch, x = [], check.first_mismatch, torch.rand(2, 3)
+    model, x = Scaled(*(nn.Linear(256, 256) for _ in range(8))), torch.rand(2, 256)
+    checks, first_mismatch = [], check.first_mismatch
     monkeypatch.setattr(check, "first_mismatch", lambda *given: checks.append(1) or first_mismatch(*given))
     monkeypatch.setenv("GAIN", "2")
-    first, again = opened(Scaled(), x), opened(Scaled(), x)
+    first, again = opened(model, x), opened(model, x)
     assert (again.exports[0].graph, len(checks)) == (first.exports[0].graph, 1)
-    opened(Scaled(), x, tolerance=1e-6)
+    opened(model, x, tolerance=1e-2)
     assert len(checks) == 2
     monkeypatch.setenv("GAIN", "3")
-    changed = opened(Scaled(), x)
+    changed = opened(model, x)
     assert changed.info.fingerprint == first.info.fingerprint
     assert changed.exports[0].graph != first.exports[0].graph
 

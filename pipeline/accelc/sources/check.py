@@ -41,7 +41,7 @@ class Mismatch:
 def check_once(unchecked: UncheckedExport, fingerprint: str, options: SourceOptions) -> Mismatch | None:
     """A cached graph is not run again if it has passed on the very outputs that the framework has just computed."""
     export, digest, cache = unchecked.export, CodeHash(), Cache("exports", fingerprint)
-    digest.add((options.tolerance, installed_builds(), [file.sha256 for file in export.graph.files.values()]))
+    digest.add((options.tolerance, installed_builds(), sorted(file.sha256 for file in export.graph.files.values())))
     digest.add([(sample.inputs, sample.outputs) for sample in export.samples])
     key = f"passed-{digest.hexdigest()}"
     if unchecked.was_cached and cache.find(key, bool):
