@@ -1,7 +1,7 @@
 """Compiles public architectures with one command each, and writes the table of docs/benchmarks.md.
 
-`compile` runs the commands. `time` then races each loaded artifact against default ONNX Runtime, apart from the
-tuner's own races. Both skip what is done already, so either can be interrupted.
+`compile` runs the commands. `time` then times each loaded artifact against default ONNX Runtime, apart from the
+tuner's own comparison. Both skip what is done already, so either can be interrupted.
 """
 
 import argparse
@@ -120,7 +120,7 @@ def first_sample(artifact: Path) -> dict:
 def time_one(artifact: Path, file: str | None) -> dict:
     """A ready-made file is timed as it came, and any other model as its canonical graph.
 
-    A Keras model also races the artifact of its PyTorch twin, where it has one.
+    A Keras model is also timed against the artifact of its PyTorch twin, where it has one.
     """
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime

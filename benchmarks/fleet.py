@@ -64,10 +64,10 @@ def service(folder: Path, verb: str, address: str, core: int | None = None) -> I
 
 def finish_the_list(fleet: Fleet, members: list[Member], export: Export) -> float:
     def work(search: SharedSearch) -> None:
-        lane = search.baseline
-        search.attempt(lane, lane.space.default, always=True)
+        space = search.spaces[0]
+        search.attempt(space, space.default, always=True)
         for tweak in TWEAKS:
-            search.attempt(lane, tweak.applied_to(lane.space.default))
+            search.attempt(space, tweak.applied_to(space.default))
 
     with tempfile.TemporaryDirectory() as scratch, fleet.claimed(members):
         options = TuningOptions("ort", budget=3600, logs=Path(scratch, "logs"), fresh=True)

@@ -1,4 +1,4 @@
-"""Compiles each model for the CPU, and races the loaded artifact against the peers in alternating rounds.
+"""Compiles each model for the CPU, and times the loaded artifact against the peers in alternating rounds.
 
 python benchmarks/peers.py resnet18 resnet benchmarks/networks.py:unet --fresh
 python benchmarks/peers.py resnet distilbert --int8
@@ -26,7 +26,7 @@ from contenders import Contender
 _CALIBRATION_ROWS, _UNSEEN_ROWS = 200, 300
 
 
-def race(model: str, artifact: accelc.Artifact, precision: str, rounds: int) -> str:
+def compare(model: str, artifact: accelc.Artifact, precision: str, rounds: int) -> str:
     sample = read_samples(artifact.path / artifact.manifest.exports[0].samples)[0]
     field = {
         "PyTorch": (contenders.pytorch, (model, False)),
@@ -86,7 +86,7 @@ def main() -> None:
             )  # fmt: skip
             (variant,) = (variant for variant in artifact.variants if variant.precision == precision)
             notes = [f"search {variant.measurements.search_seconds:.0f} s"]
-            row = race(model, artifact, precision, given.rounds)
+            row = compare(model, artifact, precision, given.rounds)
             if variant.reduction:
                 notes.append(f"{len(variant.reduction.narrowing.float_layers)} layers in float")
                 notes.append(unseen_agreement(artifact, real(_UNSEEN_ROWS, for_calibration=False)))

@@ -18,7 +18,7 @@ from accelc.cli import app
 from accelc.precision.accuracy import PRECISIONS
 from accelc.runtime.training.recipe import Loss, Optimizer
 from accelc.targets.registry import TARGETS
-from accelc.targets.wheels import BUILDS, TORCH_ENVIRONMENTS
+from accelc.targets.vendor_builds import BUILDS, TORCH_ENVIRONMENTS
 from toolkit import cli
 
 

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import accelc
-from accelc.fleet import client as connecting
+from accelc.fleet import client
 from accelc.fleet.credentials import full_address, write_credentials
 from accelc.fleet.site import open_fleet
 from accelc.support.machine import usable_processors
@@ -129,7 +129,7 @@ def test_status_lists_machines_and_each_process_listens_on_its_own_port_alone(cl
 @two_cores
 @pytest.mark.parametrize("how", ["none", "plain", "another fleet's"])
 def test_a_client_without_the_credentials_is_refused(cluster, monkeypatch, how):
-    monkeypatch.setattr(connecting, "CONNECT_SECONDS", 1)
+    monkeypatch.setattr(client, "CONNECT_SECONDS", 1)
     address, keys = cluster.address, None
     if how == "plain":
         address = address.replace("tls:", "tcp:")
@@ -201,15 +201,15 @@ def test_directml_is_tuned_on_the_one_machine_that_has_it(cluster):
 
 @two_cores
 def test_mismatched_versions_are_named(cluster, monkeypatch):
-    ours = connecting.get_versions(["accelc"])["packages"] | {"accelc": "99"}
-    monkeypatch.setattr(connecting, "get_versions", lambda _: {"packages": ours})
+    ours = client.get_versions(["accelc"])["packages"] | {"accelc": "99"}
+    monkeypatch.setattr(client, "get_versions", lambda _: {"packages": ours})
     with pytest.raises(accelc.UnavailableError, match=r"has accelc 0\..*this machine has 99"):
         cluster.compile(save_dense("dense.onnx"))
 
 
 @two_cores
 def test_a_machine_that_is_cut_off_is_left_out_and_the_other_is_used(cluster, monkeypatch):
-    monkeypatch.setattr(connecting, "CONNECT_SECONDS", 4)
+    monkeypatch.setattr(client, "CONNECT_SECONDS", 4)
     silent, other = cluster.workers
     cluster.workers[silent].send_signal(signal.SIGSTOP)
     try:
@@ -246,7 +246,7 @@ def test_work_moves_when_a_worker_is_killed_and_a_lost_scheduler_is_named(cluste
     wait_until(lambda: all(map(has_ended, family)))
 
     Path("tuning_logs").rename("earlier")
-    monkeypatch.setattr(connecting, "SILENCE_SECONDS", 2)
+    monkeypatch.setattr(client, "SILENCE_SECONDS", 2)
     monkeypatch.setattr("accelc.fleet.member.SILENCE_SECONDS", 8)
     kill_after_first_trial(cluster.scheduler)
     with pytest.raises(accelc.UnavailableError, match="scheduler is lost"):

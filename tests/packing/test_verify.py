@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import accelc
-from accelc.artifact import verify as verifying
+from accelc.artifact import verify
 from accelc.targets.environments import WorkerHost
 from accelc.workers.interpreter import Interpreter
 from toolkit import ROOT, edit_manifest
@@ -134,7 +134,7 @@ def test_wrong_results_fail_though_every_checksum_is_right(invoke, dense_artifac
 
 def test_a_driver_that_crashes_is_a_failure_with_its_cause(invoke, dense_artifact, monkeypatch):
     faulty = Interpreter("faulty", (sys.executable, str(ROOT / "tests" / "faulty_engines.py")))
-    monkeypatch.setattr(verifying, "_workers", lambda *_: [WorkerHost(faulty)])
+    monkeypatch.setattr(verify, "_workers", lambda *_: [WorkerHost(faulty)])
     edit_manifest(dense_artifact, lambda manifest: manifest["variants"][0].update(settings={"fault": "segfault"}))
     done = invoke("verify", dense_artifact)
     assert (done.exit_code, "The worker died" in done.stdout) == (1, True)

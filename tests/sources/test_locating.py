@@ -12,7 +12,7 @@ from accelc.runtime.errors import EngineError, engine_errors
 from accelc.sources import origins
 from accelc.sources.options import SourceOptions
 from accelc.sources.source import open_source
-from accelc.support import memory as limits
+from accelc.support import memory
 from toolkit import save_dense
 
 
@@ -92,5 +92,5 @@ def test_a_shape_that_cannot_fit_is_refused_by_its_size(options):
 
 
 def test_a_file_that_cannot_fit_is_refused_by_its_size(monkeypatch):
-    monkeypatch.setattr(limits, "memory_bytes", lambda: 1000)
+    monkeypatch.setattr(memory, "memory_bytes", lambda: 1000)
     assert "Loading dense.onnx needs" in refusal(save_dense("dense.onnx"))

@@ -12,10 +12,9 @@ import pytest
 import fake_vendors
 from accelc.cli.setup import offer_environments
 from accelc.runtime.errors import InputError, UnavailableError
-from accelc.targets import hardware
-from accelc.targets import setup as environments_setup
+from accelc.targets import hardware, setup
 from accelc.targets.environments import environments_folder, python_for, register
-from accelc.targets.wheels import wheels_for
+from accelc.targets.vendor_builds import wheels_for
 from toolkit import cli
 
 pytestmark = [
@@ -27,7 +26,7 @@ pytestmark = [
 def write_wheel(folder, package, version, files):
     files = files | fake_vendors.metadata_of(package, version)
     stem = f"{package.replace('-', '_')}-{version}"
-    files[f"{stem}.dist-info/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    files[f"{stem}.dist-info/WHEEL"] = "VendorBuild-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     files[f"{stem}.dist-info/RECORD"] = ""
     folder.mkdir(exist_ok=True)
     with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
@@ -163,7 +162,7 @@ def test_compile_offers_the_set_up_where_the_hardware_is(monkeypatch, rocm, make
         register(target, wheel.provider, Path("/python"))
 
     monkeypatch.setattr(hardware, "gpu_makers", lambda: makers)
-    monkeypatch.setattr(environments_setup, "create", create)
+    monkeypatch.setattr(setup, "create", create)
     monkeypatch.setattr(sys, "stdin", io.StringIO("y\n") if answer == "a script" else Terminal(answer))
     for _ in range(2):
         offer_environments(names, yes=answer == "--yes")

@@ -92,7 +92,7 @@ def compile(
             "auto" tries both, and keeps those that are.
         calibration: A file or folder of real samples, which int8 needs. Half of them only judge the result.
         tolerance: The largest error allowed, relative to the scale of its channel; by default 1e-4 for fp32, 0.03
-            for fp16 and 0.25 for int8. With a narrower `precision`, it is the bound for that and not for fp32.
+            for fp16 and 0.25 for int8. With a reduced `precision`, it is the bound for that and not for fp32.
         train: Compiles a whole training step, for `load_trainer`. The next seven arguments are its recipe.
         loss: "cross-entropy" (the default), "mse", "bce", or "model" for the model's own scalar output.
         optimizer: "sgd", "adam" (the default), "adamw" or "rmsprop", with the source framework's formulas.
@@ -113,9 +113,9 @@ def compile(
     from accelc.training.source import open_training
 
     request = PrecisionRequest.of(precision, None if calibration is None else Path(calibration), tolerance)
-    if train and request.narrower:
+    if train and request.reduced:
         raise InputError(f"A training step is computed in fp32, and cannot take --precision {precision}.")
-    in_fp32 = None if request.narrower else tolerance  # a bound that suits int8 would let anything pass in fp32
+    in_fp32 = None if request.reduced else tolerance  # a bound that suits int8 would let anything pass in fp32
     options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, in_fp32)
     training = TrainingOptions(loss, optimizer, lr, momentum, weight_decay, _several(freeze), clip)
     if not train:

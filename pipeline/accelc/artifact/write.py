@@ -79,7 +79,7 @@ def _survivors(
 
 
 def _without_stale_lead(old: Variant, new: Sequence[Variant]) -> Variant:
-    """A narrower precision's lead was over an fp32 variant, and says nothing about the one that replaces that."""
+    """A reduced precision's lead was over an fp32 variant, and says nothing about the one that replaces that."""
     if old.measurements and any(_replaces(variant, replace(old, precision="fp32")) for variant in new):
         return replace(old, measurements=replace(old.measurements, over_fp32=None))
     return old

@@ -105,7 +105,7 @@ class Matrix:
         return Case(model, name, mode, batch, options, training, self.precisions, self.calibration, self.tolerance)
 
     def check_precisions(self) -> None:
-        """For a model, whose narrower graphs are yet to be made."""
+        """For a model, whose reduced graphs are yet to be made."""
         PrecisionRequest(self.precisions, self.calibration, self.tolerance)
 
     def _of_artifact(self, model: str, folder: Path, manifest: Manifest) -> Iterator[Case]:

@@ -14,7 +14,7 @@ from accelc.support import progress
 
 if TYPE_CHECKING:
     from accelc.targets.registry import Target
-    from accelc.targets.wheels import Wheel
+    from accelc.targets.vendor_builds import VendorBuild
 
 
 def doctor(output: OutputFlags) -> None:
@@ -60,7 +60,7 @@ def setup(
         from accelc.targets.doctor import examine
         from accelc.targets.registry import parse_target
         from accelc.targets.setup import adopt, create
-        from accelc.targets.wheels import BUILDS, TORCH_ENVIRONMENTS, wheels_for
+        from accelc.targets.vendor_builds import BUILDS, TORCH_ENVIRONMENTS, wheels_for
 
         targets = () if name.lower() in TORCH_ENVIRONMENTS else (parse_target(name)[0],)
         name, providers = (targets[0].name, _providers(targets[0])) if targets else (name.lower(), ["torch"])
@@ -87,7 +87,7 @@ def setup(
 def offer_environments(names: Sequence[str] | None, yes: bool) -> None:
     """Offers one for each of these targets, or of all, whose hardware is here without its build of ONNX Runtime."""
     from accelc.targets.registry import TARGETS, parse_target
-    from accelc.targets.wheels import rocm_version
+    from accelc.targets.vendor_builds import rocm_version
 
     targets = {target.name: target for target, _ in map(parse_target, names or ())}
     for target in targets.values() or TARGETS:
@@ -99,7 +99,7 @@ def offer_environments(names: Sequence[str] | None, yes: bool) -> None:
 def _lacks_environment(target: "Target") -> bool:
     from accelc.runtime.runners.ort_builds import installed_builds
     from accelc.targets.environments import python_for
-    from accelc.targets.wheels import BUILDS
+    from accelc.targets.vendor_builds import BUILDS
 
     if target.name not in BUILDS or target.absence() or installed_builds().keys() & BUILDS[target.name]:
         return False
@@ -108,7 +108,7 @@ def _lacks_environment(target: "Target") -> bool:
 
 def _offer(target: "Target", yes: bool) -> None:
     from accelc.targets.setup import create
-    from accelc.targets.wheels import wheels_for
+    from accelc.targets.vendor_builds import wheels_for
 
     try:
         wheels = wheels_for(target.name)
@@ -122,8 +122,8 @@ def _offer(target: "Target", yes: bool) -> None:
         warnings.warn(f"{target.name} cannot be set up for you. {error}", AccelcWarning, stacklevel=2)
 
 
-def _announce(name: str, wheels: list["Wheel"]) -> None:
-    from accelc.targets.wheels import amd_index_hint, rocm_version
+def _announce(name: str, wheels: list["VendorBuild"]) -> None:
+    from accelc.targets.vendor_builds import amd_index_hint, rocm_version
 
     lines = [f"{name} needs {wheel.requirement}, from {wheel.publisher}." for wheel in wheels]
     if name == "rocm" and rocm_version() is None:

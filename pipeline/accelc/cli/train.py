@@ -60,8 +60,7 @@ def train(
     from accelc.data.datasets import open_data
     from accelc.runtime.records import to_json
     from accelc.runtime.training.step import has_rows
-    from accelc.training.epochs import Fit
-    from accelc.training.epochs import RunIdentity as Course
+    from accelc.training.epochs import Fit, RunIdentity
     from accelc.training.weights_files import weights_writer
     from accelc.tuning.options import parse_duration
 
@@ -82,7 +81,7 @@ def train(
         write = weights_writer(out, training)
         rows = open_data(data, trainer.inputs, training, model)
         held_out = open_data(validate, trainer.inputs, training, model, rows.classes) if validate else None
-        course = Course(
+        course = RunIdentity(
             model.fingerprint,
             replace(training.recipe, lr=0.0),
             rows.fingerprint(),

@@ -209,7 +209,7 @@ def _ranked(variants: Sequence[Variant]) -> list[list[Variant]]:
             and device is not None
             and bool(cpu_device().changes_since(replace(device, versions={})))
         )
-        # A narrower precision stands before or after its device's fp32, as the comparison between them came out.
+        # A reduced precision stands before or after its device's fp32, as the comparison between them came out.
         in_fp32 = groups.get((group[0].target, "fp32", group[0].device), group)
         gain = 1.0 if group is in_fp32 else 0.0 if elsewhere else proven_gain(group, in_fp32)
         times = [variant.measurements.winner.median_ms or 0.0 for variant in in_fp32 if variant.measurements]

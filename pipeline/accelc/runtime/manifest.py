@@ -130,7 +130,7 @@ class Measurements:
     eliminated: tuple[Outcome, ...] = ()
     """Those that lost, failed or were skipped before it."""
     over_fp32: Ratio | None = None
-    """For a narrower precision, the winner's speed-up over the best in fp32."""
+    """For a reduced precision, the winner's speed-up over the best in fp32."""
     busy: bool = False
     """Whether other programs disturbed these times."""
 
@@ -157,7 +157,7 @@ class Narrowing:
 
 @dataclass(frozen=True)
 class StoredReduction:
-    """The graph in a narrower precision, before any target's rewrites, and the samples that it is checked on."""
+    """The graph in a reduced precision, before any target's rewrites, and the samples that it is checked on."""
 
     graph: str
     samples: str

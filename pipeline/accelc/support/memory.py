@@ -9,7 +9,7 @@ from pathlib import Path
 
 from accelc.runtime.errors import InputError
 
-# Samples are held by the framework, by accelc and by each competitor at once.
+# Samples are held by the framework, by accelc and by each trial at once.
 _COPIES_OF_AN_INPUT = 16
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 

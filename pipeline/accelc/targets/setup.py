@@ -13,7 +13,7 @@ from accelc.runtime.errors import AccelcError, InputError, UnavailableError
 from accelc.runtime.runners.ort_builds import installed_builds, offered_providers
 from accelc.support import progress
 from accelc.targets.environments import environments_folder, interpreter_at, python_for, register, torch_build
-from accelc.targets.wheels import TORCH_ENVIRONMENTS, Wheel
+from accelc.targets.vendor_builds import TORCH_ENVIRONMENTS, VendorBuild
 from accelc.workers.worker import Worker
 
 
@@ -35,7 +35,7 @@ def adopt(target_name: str, providers: Sequence[str], python: str) -> Environmen
     return environment
 
 
-def create(target_name: str, providers: Sequence[str], wheel: Wheel) -> Environment:
+def create(target_name: str, providers: Sequence[str], wheel: VendorBuild) -> Environment:
     """An earlier environment stays in use until the new one is whole."""
     environments_folder().mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=f"{wheel.provider}-", dir=environments_folder()))

@@ -57,7 +57,7 @@ class PrecisionRequest:
             )
         if self.tolerance is not None and not 0 < self.tolerance < math.inf:
             raise InputError(f"--tolerance must be above zero, and is {self.tolerance}.")
-        if self.calibration is not None and not self.narrower:
+        if self.calibration is not None and not self.reduced:
             raise InputError("--calibration is for use with --precision int8, fp16 or auto.")
         if self.calibration is not None and not self.calibration.exists():
             raise InputError(f"{self.calibration} does not exist.")
@@ -68,7 +68,7 @@ class PrecisionRequest:
         return cls((_ALIASES.get(name, name),), calibration, tolerance)
 
     @property
-    def narrower(self) -> list[str]:
+    def reduced(self) -> list[str]:
         return [name for name in PRECISIONS[1:] if name in self.names or "auto" in self.names]
 
     def keeps(self, variant: Variant) -> bool:
@@ -86,14 +86,14 @@ class PrecisionRequest:
         admits: Callable[[str, str], bool] = lambda engine, provider: True,
     ) -> Export:
         """The export with its reduced precisions. A warning says why one that was asked for is left out."""
-        if not self.narrower:
+        if not self.reduced:
             return export
         from accelc.precision.calibration import read_calibration
         from accelc.precision.reduce import reduce
 
         calibration = read_calibration(self.calibration, export, preprocessing) if self.calibration else None
         reduced = dict(export.reduced)
-        for name in self.narrower:
+        for name in self.reduced:
             gaining = [survey for survey in surveys if _gains(survey, name, admits)]
             if name in self.names and (others := [s.target.name for s in surveys if s not in gaining]):
                 _warn(f"No competing engine of {' or '.join(others)} gains from {name}, so it stays in fp32.")
