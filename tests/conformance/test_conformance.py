@@ -86,11 +86,11 @@ def test_a_captured_graph_sees_each_calls_inputs(rig):
 
 
 def test_a_compiled_artifact_loads_on_its_device(target, look_for):
-    backend = look_for(target).working[0]
+    route = look_for(target).working[0]
     model = CONVOLUTIONAL.save("model.onnx")
-    artifact = accelc.compile(model, target=target, engine=backend.route.engine, budget=0, out="artifact")
+    artifact = accelc.compile(model, target=target, engine=route.engine, budget=0, out="artifact")
     (variant,) = artifact.manifest.variants
-    assert (variant.status, variant.tuned_on, variant.cpu_nodes) == ("tuned", backend.device, ())
+    assert (variant.status, variant.tuned_on, variant.cpu_nodes) == ("tuned", route.device, ())
 
     with accelc.load("artifact", target=target) as session:
         assert session.target == parse_target(target)[0].name

@@ -141,13 +141,15 @@ def test_a_client_without_the_credentials_is_refused(cluster, monkeypatch, how):
 
 
 @two_cores
-def test_trials_spread_and_the_final_race_runs_on_one_machine(cluster):
+def test_trials_spread_and_the_final_comparison_runs_on_one_machine(cluster):
     artifact = cluster.compile(save_dense("dense.onnx"), engine=None, budget="14s")
     measurements = artifact.variants[0].measurements
     assert measurements.machine in cluster.workers
     assert measurements.framework is None  # it is on the caller's machine
     challengers = [
-        json.dumps(trial["candidate"]) for trial in trials() if trial["candidate"]["settings"] and trial["speedup"]
+        json.dumps(trial["candidate"])
+        for trial in trials()
+        if trial["candidate"]["settings"] and trial["speedup"] and not trial["final"]
     ]
     assert len(challengers) == len(set(challengers)) > 0
     with pytest.warns(accelc.AccelcWarning, match="cores was 1"):

@@ -42,3 +42,11 @@ def test_the_canonical_bytes_owe_nothing_to_an_exporters_names_or_notes(tmp_path
         make_canonical(model, ())
         names.add(save_graph(model, tmp_path).name)
     assert len(names) == 1
+
+
+def test_a_graph_has_one_structure_whether_it_was_just_saved_or_is_opened(tmp_path):
+    value = ir.val("x", ir.DataType.FLOAT, [2])
+    node = ir.node("LeakyRelu", [value], {"alpha": 0.1})  # which a file holds as a float32
+    model = ir.Model(ir.Graph([value], node.outputs, nodes=[node], opset_imports={"": 20}), ir_version=10)
+    saved = save_graph(model, tmp_path)
+    assert open_graph(saved.file.path).structure == saved.structure != saved.former_structure

@@ -7,9 +7,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from accelc.targets.prepare import expected_cpu_nodes
 
-from accelc.engines.registry import rewrite
+from accelc.engines.registry import engines, rewrite
 from accelc.graph.spellings import RULES, spell_out
 from accelc.graph.store import save_graph
 from accelc.graph.tidy import tidy
@@ -65,6 +64,10 @@ def feeds_of(chosen):
     feeds = chosen.feeds()
     awkward = {(array.dtype, array.shape): array for array in (AWKWARD, SIGNED)}
     return {name: awkward.get((array.dtype, array.shape), array) for name, array in feeds.items()}
+
+
+def expected_cpu_nodes(target, graph):
+    return engines()[target.routes[0].engine].expected_cpu_nodes(target.routes[0], graph)
 
 
 def graph_for(name, chosen):

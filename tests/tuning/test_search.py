@@ -221,10 +221,10 @@ def test_one_false_sample_drops_no_engine_and_does_not_stay_the_truth(export, pr
 
 def test_an_engine_is_left_out_once_it_has_lost_twice_beyond_its_interval(export):
     timed = []
-    for _ in range(2):
-        variant = tune(export, SLOW, rivals=RIVALS)
-        timed.append({loser.provider: loser.median_ms is not None for loser in losers(variant)})
-    assert timed == [{"cpu": True, "middling": True}, {"cpu": True, "middling": False}]
+    for tweaks in ((), ({"after": 1},), ({"after": 1}, {"after": 2})):
+        variant = tune(export, SLOW, rivals=[space("best", FAST, *tweaks), RIVALS[1]])
+        timed.append({loser.provider: bool(loser.median_ms) for loser in losers(variant) if loser.provider != "best"})
+    assert timed == [{"cpu": True, "middling": True}] * 2 + [{"cpu": True, "middling": False}]
 
 
 def test_what_a_busy_machine_measured_is_measured_again_once_it_is_quiet(export, neighbour, monkeypatch):
@@ -234,10 +234,10 @@ def test_what_a_busy_machine_measured_is_measured_again_once_it_is_quiet(export,
     for _ in range(2):
         with pytest.warns(AccelcWarning, match="Other programs kept using the processor"):
             assert tune(export, SLOW, FAST).measurements.busy
-    forge("cpu", keep_final=True, seconds=3600)  # time that was lost to them does not count
+    forge("cpu", keep_final=True, seconds=3600)  # although the budget is spent
     neighbour(lambda: 0)
     for _ in range(2):
-        assert not tune(export, SLOW, FAST, budget=8000).measurements.busy
+        assert not tune(export, SLOW, FAST).measurements.busy
     assert [record["busy"] for record in logged() if record["candidate"]["settings"] == FAST] == [True, False]
 
 
@@ -258,3 +258,41 @@ def test_only_a_record_of_its_own_kernels_has_a_model_built_again(export):
         (logs := Logs(options.logs)).add_kernel("kind", KernelRecord(kernel, {}, 1.0))
         with pytest.warns(AccelcWarning, match=f"Built with {records} records"):
             Builder(export, Path.cwd(), logs, options).plan(compiling, compiling.default)
+
+
+def test_a_comparison_that_the_search_agrees_with_is_kept_until_something_changes(export, tmp_path):
+    first, again = (tune(export, SLOW, FAST).measurements for _ in range(2))
+    assert (again.winner.median_ms, again.date, len(logged(final=True))) == (first.winner.median_ms, first.date, 1)
+    tune(export, SLOW, FAST, fresh=True)
+    tune(export_of(save_dense(tmp_path / "tuned.onnx", seed=5)), SLOW, FAST)
+    assert len(logged(final=True)) == 3
+
+
+def test_a_comparison_that_contradicts_the_logs_is_made_again(export):
+    tune(export, SLOW, rivals=RIVALS)
+    forge("best", speedup=0.01, interval=[])
+    counts = [len(logged(final=True)) for _ in range(3) if tune(export, SLOW, rivals=RIVALS).provider == "best"]
+    assert counts[0] < counts[1] == counts[2]
+
+
+def test_logs_under_a_graph_s_former_structure_still_count(export):
+    tune(export, SLOW, FAST)
+    graph = replace(export.graph, structure="other", former_structure=export.graph.structure)
+    renamed = replace(export, functions={"main": replace(export.main(), graph=graph)})
+    assert tune(renamed, SLOW, FAST, budget=0).settings == FAST
+
+
+@pytest.mark.parametrize("status", ["timeout", "unfinished"])
+def test_an_engine_that_ran_out_of_time_on_a_busy_machine_is_tried_again(export, status):
+    tune(export, SLOW, rivals=RIVALS[:1])
+    forge("best", status=status, busy=True, speedup=None, against=None, seconds=3600)
+    assert tune(export, SLOW, rivals=RIVALS[:1]).provider == "best"
+
+
+def test_a_second_measurement_that_runs_out_of_time_leaves_the_first_standing(export, monkeypatch):
+    tune(export, SLOW, rivals=RIVALS[:1])
+    forge("best", busy=True, seconds=3600)
+    monkeypatch.setattr(search, "_SECONDS_TO_MEASURE_AGAIN", 0)
+    monkeypatch.setattr(search, "_OVERRUN", 0)
+    assert tune(export, SLOW, rivals=RIVALS[:1]).provider == "best"
+    assert logged()[-1]["status"] == "unfinished"

@@ -141,3 +141,12 @@ def test_a_request_larger_than_the_pipe_does_not_wait_for_a_worker_that_cannot_r
         worker.timeout = 1 if error is DeadlineError else 3600
         with pytest.raises(error):
             worker.call(len, bytes(8 << 20))
+
+
+def test_what_a_vendor_s_python_is_asked_to_run_needs_only_numpy():
+    sent = "workers.runner", "measure.kernels", "measure.peak", "precision.accuracy", "targets.vendor_builds"
+    absent = "filelock", "onnx", "onnx_ir", "platformdirs", "psutil", "rich"
+    with Worker(Interpreter("other", (sys.executable,))) as worker:
+        worker.call(exec, f"import sys; sys.modules.update(dict.fromkeys({absent}))")
+        for module in sent:
+            assert worker.call(eval, f"__import__('accelc.{module}').__name__") == "accelc"

@@ -27,7 +27,7 @@ _PATIENCE_SECONDS = 5.0
 
 def measure_rows(subject: Subject, pending: Sequence[PendingRow], machine: BenchMachine, blank: Row) -> list[Row]:
     """`blank` has what all the rows share."""
-    measurement = _Measurement(subject, pending, machine)
+    measurement = _Measurement(subject, pending)
     measurement.run()
     rows = {each: measurement.row(each, blank) for each in pending}
     devices: dict[object, list[PendingRow]] = defaultdict(list)
@@ -42,11 +42,12 @@ def measure_rows(subject: Subject, pending: Sequence[PendingRow], machine: Bench
 
 
 class _Measurement:
-    def __init__(self, subject: Subject, pending: Sequence[PendingRow], machine: BenchMachine) -> None:
+    def __init__(self, subject: Subject, pending: Sequence[PendingRow]) -> None:
         self._subject = subject
         self._pending = pending
         self._started: dict[PendingRow, Trial | Framework] = {}
-        self._rounds: Rounds[PendingRow] = Rounds({}, _PATIENCE_SECONDS if machine.is_here else None)
+        is_local = all(route.interpreter.is_local for each in pending for route in each.survey.routes)
+        self._rounds: Rounds[PendingRow] = Rounds({}, _PATIENCE_SECONDS if is_local else None)
         self._memory: dict[PendingRow, int | None] = {}
 
     def run(self) -> None:

@@ -151,8 +151,8 @@ class Space:
         ]
         return ", ".join(changes) or ("tuned kernels" if tuned_kernels else "default")
 
-    def name(self, candidate: Candidate) -> str:
-        return f"{engine_name(candidate.engine, candidate.provider)} ({self.label(candidate)})"
+    def name(self, candidate: Candidate, label: str = "") -> str:
+        return f"{engine_name(candidate.engine, candidate.provider)} ({label or self.label(candidate)})"
 
 
 class Engine:

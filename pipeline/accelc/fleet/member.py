@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from distributed import Client
 
@@ -137,6 +137,7 @@ class Member(Site):
 class MemberInterpreter(Interpreter):
     member: Member = field(repr=False)
     there: Interpreter
+    is_local: ClassVar[bool] = False
 
     def start(self, timeout: float, not_after: float = math.inf) -> Connection:
         return MemberWorker(self.member, self.there, timeout, not_after)

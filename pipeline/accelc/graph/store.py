@@ -6,7 +6,7 @@ Graphs that have a tensor in common thus share its file, in an artifact and on t
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -28,6 +28,8 @@ class Graph:
     structure: str
     """A hash of operators, wiring, types and shapes, which fine-tuning leaves as it is."""
     operators: dict[str, int]
+    former_structure: str = ""
+    """Older logs may know it by this: its hash before saving rounded its attributes."""
 
     @property
     def name(self) -> str:
@@ -62,12 +64,14 @@ def save_graph(model: ir.Model, folder: Path) -> Graph:
             )  # fmt: skip
         elif isinstance(tensor, ir.ExternalTensor):
             value.const_value = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=value.name)
-    content = ir.to_proto(model).SerializeToString(deterministic=True)
+    proto = ir.to_proto(model)
+    content = proto.SerializeToString(deterministic=True)
     sha256 = hashlib.sha256(content).hexdigest()
     path = folder / _graph_name(sha256)
     with atomic_write(path) as partial:
         partial.write_bytes(content)
-    return _describe(model, File(path, sha256), weights)
+    saved = _describe(ir.from_proto(proto), File(path, sha256), weights)  # as `open_graph` will find it
+    return replace(saved, former_structure=_structure_hash(model))
 
 
 def open_graph(path: Path) -> Graph:

@@ -72,9 +72,7 @@ class Rounds(Generic[Key]):
             if not watch.was_busy():
                 return seconds
             give_up = min(started + self._patience - self.waited, time.monotonic() + _LONGEST_WAIT_SECONDS)
-            if not _becomes_quiet(give_up):
-                self.busy = True
-                return seconds
+            self.busy = not _becomes_quiet(give_up)
             self.waited += time.monotonic() - started
         return self._turn(key)
 

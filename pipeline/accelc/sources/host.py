@@ -47,6 +47,7 @@ class _CachedExport:
     """What a conversion left, besides its graph's files."""
 
     graph_name: str
+    former_structure: str
     doubtful_sizes: dict[str, list[int]]
     notices: list[str]
 
@@ -100,7 +101,8 @@ class ModelHost:
         tools = (_REVISION, __version__, self._model.version, *map(version, ("onnx", "onnx-ir", "onnxscript")))
         key = short_hash(repr((tools, layout.specs, layout.varying)))
         if cached := self._cache.find(key, _CachedExport) if may_reuse else None:
-            graph, kept = open_graph(self._cache.folder / cached[0].graph_name), cached[0]
+            kept = cached[0]
+            graph = replace(open_graph(self._cache.folder / kept.graph_name), former_structure=kept.former_structure)
         else:
             graph, kept = self._convert(layout, other_sizes)
             self._cache.add(key, kept, graph.files)
@@ -174,7 +176,9 @@ class ModelHost:
             if item.name not in used
         ]
         graph = save_graph(model, self._cache.folder)
-        return graph, _CachedExport(graph.name, conversion.doubtful_sizes, [*conversion.notices, *notices])
+        return graph, _CachedExport(
+            graph.name, graph.former_structure, conversion.doubtful_sizes, [*conversion.notices, *notices]
+        )
 
     def _without_dropped(self, sample: Sample, signature: Signature) -> Sample:
         inputs = {spec.name: sample.inputs[spec.name] for spec in signature.inputs}

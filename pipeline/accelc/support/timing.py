@@ -17,8 +17,9 @@ WORKERS: set[int] = set()
 
 _SHORTEST_WATCH_SECONDS = 0.1
 """The system counts processor time in hundredths of a second."""
-_BUSY_PROCESSORS = 0.35
-_BUSY_SHARE = 0.12
+_FEWEST_BUSY, _BUSY_SHARE, _MOST_BUSY = 0.35, 0.12, 0.8
+"""A large machine's small jobs add up to more, but one whole processor disturbs an engine that uses them all."""
+_seen: dict[int, float] = {}
 
 
 def time_calls(call: Callable[[], object], calls: int) -> list[float]:
@@ -49,7 +50,7 @@ class Watch:
         time.sleep(max(0.0, self._started + _SHORTEST_WATCH_SECONDS - time.monotonic()))
         elapsed = time.monotonic() - self._started
         processors = (_seconds_of_others() - self._others) / elapsed
-        return processors >= max(_BUSY_PROCESSORS, _BUSY_SHARE * len(usable_processors()))
+        return processors >= min(max(_FEWEST_BUSY, _BUSY_SHARE * len(usable_processors())), _MOST_BUSY)
 
 
 def is_busy(seconds: float = 0.25) -> bool:
@@ -62,11 +63,14 @@ def _seconds_of_others() -> float:
     """The processor time that all but this process and its workers have used, from an arbitrary start."""
     import psutil  # workers import this module, and may lack it
 
-    ours, this = 0.0, psutil.Process()
+    this = psutil.Process()
+    if psutil.LINUX:  # only there does a parent inherit the time of a child that has ended
+        _seen.clear()
     for process in (this, *this.children(recursive=True)):
         with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
             if process is this or any(each.pid in WORKERS for each in (process, *process.parents())):
-                ours += sum(process.cpu_times()[:4])  # user and system, its own and those of children that have ended
+                _seen[process.pid] = sum(process.cpu_times()[:4])
     usable = usable_processors()
     processors = [times for number, times in enumerate(psutil.cpu_times(percpu=True)) if number in usable]
-    return float(sum(times.user + times.system + getattr(times, "nice", 0) for times in processors) - ours)
+    used = (getattr(times, kind, 0.0) for times in processors for kind in ("user", "system", "nice", "steal"))
+    return float(sum(used) - sum(_seen.values()))

@@ -7,8 +7,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from accelc.runtime.devices import Device, package_version
-from accelc.runtime.errors import InputError, UnavailableError
+from accelc.runtime.devices import Device
+from accelc.runtime.errors import InputError
 from accelc.runtime.files import atomic_write
 from accelc.runtime.functions import Stateful
 from accelc.runtime.loading import Host
@@ -67,18 +67,6 @@ def register(target_name: str, provider: str, python: Path) -> None:
 
 def _record_path(target_name: str, provider: str) -> Path:
     return environments_folder() / f"{target_name}-{provider}.json"
-
-
-def torch_build(name: str) -> dict[str, str]:
-    """Runs in a Python that is to be used for a vendor's build of PyTorch, and says whether it has one."""
-    versions = {"torch": package_version("torch")}
-    if name == "torch-directml":
-        return versions | {name: package_version(name)}
-    import torch
-
-    if not torch.version.hip:
-        raise UnavailableError(f"Its torch {versions['torch']} is not built for ROCm.")
-    return versions
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from pathlib import Path
 from accelc.runtime.errors import AccelcError, InputError, UnavailableError
 from accelc.runtime.runners.ort_builds import installed_builds, offered_providers
 from accelc.support import progress
-from accelc.targets.environments import environments_folder, interpreter_at, python_for, register, torch_build
-from accelc.targets.vendor_builds import TORCH_ENVIRONMENTS, VendorBuild
+from accelc.targets.environments import environments_folder, interpreter_at, python_for, register
+from accelc.targets.vendor_builds import TORCH_ENVIRONMENTS, VendorBuild, torch_build
 from accelc.workers.worker import Worker
 
 

@@ -1,4 +1,4 @@
-"""Which builds of ONNX Runtime a target needs on this machine, and who publishes them."""
+"""Which builds of ONNX Runtime and PyTorch a target needs on this machine, and who publishes them."""
 
 import os
 import platform
@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from accelc.runtime.devices import package_version
 from accelc.runtime.errors import AccelcError, InputError, UnavailableError
 from accelc.runtime.runners.gpu_drivers import cuda_version
 from accelc.workers.worker import Worker
@@ -121,3 +122,15 @@ def _cuda_wheel(index: str | None, tensorrt: bool) -> VendorBuild:
     return VendorBuild(
         "cuda", f"onnxruntime-gpu[cuda,cudnn]{releases}", "Microsoft", index=index, companions=companions
     )
+
+
+def torch_build(name: str) -> dict[str, str]:
+    """Runs in a Python that is to be used for a vendor's build of PyTorch, and says whether it has one."""
+    versions = {"torch": package_version("torch")}
+    if name == "torch-directml":
+        return versions | {name: package_version(name)}
+    import torch
+
+    if not torch.version.hip:
+        raise UnavailableError(f"Its torch {versions['torch']} is not built for ROCm.")
+    return versions

@@ -96,7 +96,7 @@ class Builder:
             return trials.start(space.route, candidate, label, plan, files, not_after)
         except AccelcError as error:
             if products and not isinstance(error, OutOfTimeError):  # they may be the cause
-                del self._products[edition := self._edition(space, candidate, products[0].kernels)]
+                self._products.pop(edition := self._edition(space, candidate, products[0].kernels), None)
                 Cache("builds", edition).forget(_INDEX)
             raise
 
@@ -128,6 +128,11 @@ class Builder:
             if share == WHOLE and self._find(space, candidate) is None:
                 worker.timeout = self._options.trial_timeout
                 self._compile(worker, space, compiler, candidate)
+
+    def compiled_hashes(self, space: Space, candidate: Candidate) -> list[str]:
+        """Tells a compiler's builds of one candidate apart."""
+        found = self._find(space, candidate) if space.compiler else None
+        return sorted(file.sha256 for file in found[1].values()) if found else []
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._workspace))

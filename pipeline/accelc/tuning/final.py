@@ -3,16 +3,21 @@
 import time
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
+from accelc import __version__
+from accelc.engines.base import Candidate
 from accelc.measure.rounds import Rounds, speedup
 from accelc.measure.trials import Trial, failure, outcome_of
 from accelc.precision.accuracy import PRECISIONS
 from accelc.runtime.errors import AccelcError, AccelcWarning
-from accelc.runtime.manifest import Outcome, Ratio
+from accelc.runtime.manifest import Measurements, Outcome, Ratio
 from accelc.sources.source import Source
 from accelc.support import progress
+from accelc.support.cache import Cache
+from accelc.support.files import short_hash
 from accelc.tuning.logs import Logs, Result
 from accelc.tuning.search import Search
 
@@ -30,41 +35,44 @@ _SHARE_FOR_WAITING = 1.0
 _FRAMEWORK = "framework"
 
 
+@dataclass(frozen=True)
+class Decision:
+    winners: tuple[Candidate, ...] = ()
+    """One for each precision, fp32 first, all from the same rounds. Empty if every candidate has failed."""
+    measurements: tuple[Measurements, ...] = ()
+    """For each winner, as yet without what the search adds."""
+    compared: tuple[Candidate, ...] = ()
+
+
 class FinalComparison:
     def __init__(self, search: Search, source: Source | None, logs: Logs) -> None:
-        self.outcomes: dict[Trial, Outcome] = {}
         self.failures: list[Outcome] = []
-        """Of those that did not get as far as the last rounds."""
-        self.framework: Outcome | None = None
-        self.over_fp32: dict[Trial, Ratio | None] = {}
-        self.compared: list[Result] = []
-        self.busy = False
+        """Of those that did not get as far as the deciding rounds."""
         self._search = search
         self._source = source
         self._logs = logs
         self._baseline = search.baseline
-        is_default = search.baseline and search.baseline.candidate == search.spaces[0].default
-        self._default = search.baseline if is_default else None
+        self._machine = search.spaces[0].route.interpreter.machine.id
 
-    def run(self) -> list[Trial]:
-        """A winner for each precision, fp32 first, all from the same rounds. Empty if every candidate fails now."""
-        waiting = self._search.ranking()
+    def run(self) -> Decision:
+        if kept := self._kept():
+            return kept
+        waiting, compared = self._search.ranking(), []
         while waiting:
             chosen = [result for group in _by_precision(waiting) for result in self._chosen(group)]
             waiting = [result for result in waiting if result not in chosen]
-            self.compared += chosen
-            if winners := self._compare({trial: result for result in chosen if (trial := self._start(result))}):
-                return winners
-            self.failures += [outcome for outcome in self.outcomes.values() if outcome.status != "ok"]
-            self.outcomes = {}
-        return []
+            compared += [result.candidate for result in chosen]
+            results = {trial: result for result in chosen if (trial := self._start(result.candidate))}
+            if results and (decision := self._compare(results, tuple(compared))):
+                return decision
+        return Decision(compared=tuple(compared))
 
     def _chosen(self, ranking: list[Result]) -> list[Result]:
         """The default if it may win, each engine's best unless it has surely lost, and a close runner-up."""
         search, leader = self._search, ranking[0]
         chosen = [result for result in ranking if self._baseline and result.candidate == self._baseline.candidate]
-        for space in dict.fromkeys(map(search.space_of, ranking)):
-            own = [result for result in ranking if search.space_of(result) is space]
+        for space in dict.fromkeys(search.space_of(result.candidate) for result in ranking):
+            own = [result for result in ranking if search.space_of(result.candidate) is space]
             best = search.best(space) if search.best(space) in own else own[0]
             # On a busy machine a tweak may only have had better luck than the default.
             chosen += [best, *(result for result in own if best.busy and result.candidate == space.default)]
@@ -73,37 +81,70 @@ class FinalComparison:
         return [result for result in wanted if result is wanted[0] or not self._has_lost(result, leader)]
 
     def _has_lost(self, result: Result, leader: Result) -> bool:
-        """Beyond its interval, in each of two quiet measurements of both, since any one can be wrong."""
-        theirs, leaders = self._intervals(result), self._intervals(leader)
-        return len(theirs) == len(leaders) == 2 and max(max(theirs, key=max)) < min(min(leaders, key=min))
+        """Beyond its interval, in the quiet final comparisons of two earlier runs, since any one can be wrong."""
+        theirs, leaders = (
+            [each for each in self._search.history(side.candidate) if each.final and not each.busy][-2:]
+            for side in (result, leader)
+        )
+        return len(theirs) == len(leaders) == 2 and all(one.is_ahead_of(other) for one in leaders for other in theirs)
 
-    def _intervals(self, result: Result) -> list[tuple[float, ...]]:
-        history = self._search.history(self._search.space_of(result), result.candidate)
-        return [(*each.interval, each.speedup) for each in history if each.speedup and each.interval and not each.busy][
-            -2:
-        ]
-
-    def _start(self, result: Result) -> Trial | None:
-        search, candidate = self._search, result.candidate
+    def _start(self, candidate: Candidate) -> Trial | None:
         if self._baseline and candidate == self._baseline.candidate:
             return self._baseline
-        space = search.space_of(result)
-        progress.step(f"{candidate.target}: checking {space.name(candidate)} for the final comparison")
+        search, space = self._search, self._search.space_of(candidate)
+        progress.step(f"{candidate.target}: loading and checking {search.name_of(candidate)} again")
         try:
             return search.builder.start(search.trials, space, candidate)
         except AccelcError as error:
             self.failures.append(failure(candidate.engine, candidate.provider, space.label(candidate), error))
             return None
 
-    def _compare(self, results: dict[Trial, Result]) -> list[Trial]:
-        if not results:
-            return []
-        search, groups = self._search, _by_precision(list(results))
-        names = (search.space_of(trial).name(trial.candidate) for trial in results)
-        progress.step(f"{search.spaces[0].route.target}: timing {', '.join(names)}")
-        trials = list(dict.fromkeys([*filter(None, [self._baseline]), *results]))
+    def _compare(self, results: dict[Trial, Result], compared: tuple[Candidate, ...]) -> Decision | None:
+        search, groups, baseline = self._search, _by_precision(list(results)), self._baseline
+        trials = list(dict.fromkeys([*filter(None, [baseline]), *results]))
+        rounds = self._rounds(trials, groups)
+        winners = [winner for group in groups if (winner := _checked_winner(rounds, group))]
+        default = baseline if baseline and baseline.candidate == search.spaces[0].default else None
+        outcomes = {
+            trial: trial.described(outcome_of(rounds, trial, (*trial.route.key, trial.label), _FRAMEWORK, default))
+            for trial in trials
+        }
+        if baseline in rounds.failures:
+            self._baseline = baseline = None
+        if not winners:
+            self.failures += [outcome for outcome in outcomes.values() if outcome.status != "ok"]
+            return None
+        for trial, result in results.items():
+            if baseline and trial is not baseline and trial in rounds.times:
+                final = replace(result, seconds=0.0, busy=False, final=True)
+                self._logs.add_trial(search.timed(final, trial, baseline, rounds))
+        framework = None
+        if self._source:
+            names = self._source.info.framework, "cpu", "source"
+            framework = outcome_of(rounds, _FRAMEWORK, names, _FRAMEWORK, default)
+        in_fp32 = next((winner for winner in winners if winner.candidate.precision == "fp32"), None)
+        measurements = tuple(
+            Measurements(
+                datetime.now(UTC).isoformat(timespec="seconds"), self._machine, 0.0, outcomes[winner], framework,
+                (*(outcomes[other] for other in trials if other is not winner), *self.failures),
+                over_fp32=None if winner is in_fp32 else rounds.speedup(winner, in_fp32), busy=rounds.busy,
+            )
+            for winner in winners
+        )  # fmt: skip
+        for winner in winners:
+            self._prove_caches(winner)
+        decision = Decision(tuple(winner.candidate for winner in winners), measurements, compared)
+        confirmed = all(_was_expected(results[winner], list(results.values())) for winner in winners)
+        if confirmed and len(results) > 1 and not (rounds.busy or rounds.failures or self.failures):
+            Cache("comparisons", self._key()).add("decision", decision, {})
+        return decision
+
+    def _rounds(self, trials: list[Trial], groups: list[list[Trial]]) -> Rounds[Any]:
+        search = self._search
+        names = ", ".join(search.name_of(trial.candidate) for trial in trials)
+        progress.step(f"{search.spaces[0].route.target}: timing {names}")
         # With nothing to choose between, it is not worth a long wait.
-        patience = search.patience(_SHARE_FOR_WAITING if len(results) > 1 else _SHARE_FOR_WAITING / 20)
+        patience = search.patience(_SHARE_FOR_WAITING if sum(map(len, groups)) > 1 else _SHARE_FOR_WAITING / 20)
         rounds: Rounds[Any] = Rounds({trial: trial.time for trial in trials}, patience)
         if self._source:
             rounds.timers[_FRAMEWORK] = self._source.timer(search.trials.export.samples[0].inputs)
@@ -114,44 +155,51 @@ class FinalComparison:
             for _ in range(_FURTHER_ROUNDS):
                 if time.monotonic() - rounds.waited < until:
                     rounds.run(1)
-        winners = [winner for group in groups if (winner := _checked_winner(rounds, group))]
-        self._record(rounds, trials, winners)
-        for trial, result in results.items():
-            if (
-                self._baseline in rounds.times
-                and trial in rounds.times
-                and self._baseline
-                and trial is not self._baseline
-            ):
-                final = replace(result, seconds=0.0, busy=False, final=True)
-                self._logs.add_trial(search.timed(final, trial, self._baseline, rounds))
-        if self._baseline in rounds.failures:
-            self._baseline = None
-        for winner in winners:
-            self._prove_caches(winner)
-        return winners
-
-    def _record(self, rounds: Rounds[Any], trials: list[Trial], winners: list[Trial]) -> None:
-        self.busy = rounds.busy
-        for trial in trials:
-            names = (*trial.route.key, trial.label)
-            self.outcomes[trial] = trial.described(outcome_of(rounds, trial, names, _FRAMEWORK, self._default))
-        if self._source:
-            names = self._source.info.framework, "cpu", "source"
-            self.framework = outcome_of(rounds, _FRAMEWORK, names, _FRAMEWORK, self._default)
-        in_fp32 = next((winner for winner in winners if winner.candidate.precision == "fp32"), None)
-        self.over_fp32 = {winner: None if winner is in_fp32 else rounds.speedup(winner, in_fp32) for winner in winners}
+        return rounds
 
     def _prove_caches(self, winner: Trial) -> None:
         """The caches that it made while running ship with it, once a fresh start has shown that they work."""
-        search, space = self._search, self._search.space_of(winner)
+        search, space = self._search, self._search.space_of(winner.candidate)
         try:
             if search.builder.keep_caches(space, winner):
                 winner.close()
                 search.builder.start(search.trials, space, winner.candidate).close()
         except AccelcError as error:
-            message = f"The caches of {space.name(winner.candidate)} are left out, so it will load more slowly."
+            message = f"The caches of {search.name_of(winner.candidate)} are left out, so it will load more slowly."
             warnings.warn(f"{message} {error.message}", AccelcWarning, stacklevel=2)
+
+    def _kept(self) -> Decision | None:
+        """An earlier run's decision, if nothing that it rests on has changed and its winners are still right."""
+        if (found := Cache("comparisons", self._key()).find("decision", Decision)) is None:
+            return None
+        decision, measurements = found[0], []
+        for candidate, earlier in zip(decision.winners, decision.measurements, strict=True):
+            if (trial := self._start(candidate)) is None:
+                self.failures.clear()  # it gets another chance, beside the others
+                return None
+            self._prove_caches(trial)
+            measurements.append(replace(earlier, winner=replace(earlier.winner, error=trial.error)))
+        message = f"nothing has changed since the comparison of {measurements[0].date[:10]}, so its times are kept"
+        progress.step(f"{decision.winners[0].target}: {message}; --fresh measures again")
+        return replace(decision, measurements=tuple(measurements))
+
+    def _key(self) -> str:
+        """Changes with the model, the machine, what competes, any new result, and the records of any kernel in use."""
+        search, baseline = self._search, self._baseline and self._baseline.candidate
+        others = sorted((result.candidate for result in search.ranking() if result.candidate != baseline), key=repr)
+        history = [result for candidate in others for result in search.history(candidate)]
+        results = [(result.candidate, result.date, result.speedup) for result in history]
+        graphs = [graph.file.sha256 for graph in search.trials.export.graphs.values()]
+        built = [search.builder.compiled_hashes(search.space_of(candidate), candidate) for candidate in others]
+        devices = [space.route.device for space in search.spaces]
+        framework = self._source and self._source.info.framework_version
+        return short_hash(repr((__version__, self._machine, devices, framework, graphs, baseline, results, built)))
+
+
+def _was_expected(winner: Result, results: Sequence[Result]) -> bool:
+    """Whether the logs agreed with the final comparison, so that its choice rests on more than one measurement."""
+    rivals = [result for result in results if result.candidate.precision == winner.candidate.precision]
+    return not any(result.busy or result.is_ahead_of(winner) for result in rivals)
 
 
 def _by_precision(items: Sequence[Item]) -> list[list[Item]]:

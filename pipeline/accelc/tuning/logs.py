@@ -10,7 +10,7 @@ import re
 import threading
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -44,14 +44,15 @@ class TrialKey:
     device: Device
     compiler: str = ""
     """For an engine that compiles, which edition of its kernels."""
+    former_structure: str = field(default="", compare=False)
 
     @classmethod
     def of(cls, space: Space, export: Export) -> "TrialKey":
         default, device = space.default, space.route.device
-        structure = export.main(default.precision).graph.structure
+        graph = export.main(default.precision).graph
         compiler = space.compiler.kind_of(device) if space.compiler else ""
         names = default.target, default.engine, default.provider, default.precision
-        return cls(*names, structure, export.signature.shapes, device, compiler)
+        return cls(*names, graph.structure, export.signature.shapes, device, compiler, graph.former_structure)
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,10 @@ class Result:
     """Whether it comes from a final comparison, and not from the search."""
     label: str = ""
 
+    def is_ahead_of(self, other: "Result") -> bool:
+        """Beyond both intervals."""
+        return min((self.speedup or 0, *self.interval)) > max((other.speedup or 0, *other.interval))
+
 
 class Logs:
     """Reads each file once, and sees its own additions. With `fresh` it sees nothing else."""
@@ -95,8 +100,13 @@ class Logs:
 
     def trials(self, key: TrialKey) -> list[Result]:
         """Oldest first."""
-        records = self._records(self._trials, _trials_file(key), Result)
-        return [record for record in records if _same(record.key, key)]
+        keys = [replace(key, structure=name) for name in dict.fromkeys((key.former_structure, key.structure)) if name]
+        return [
+            replace(result, key=key)
+            for each in keys
+            for result in self._records(self._trials, _trials_file(each), Result)
+            if _same(result.key, each)
+        ]
 
     def add_trial(self, record: Result) -> None:
         name = _trials_file(record.key)
@@ -168,6 +178,5 @@ def read_records(path: Path, kind: type[Record]) -> list[Record]:
 
 def standing(results: Sequence[Result]) -> Result:
     """Of one candidate's results, oldest first, the one that counts."""
-    last = results[-1]
-    quiet = [result for result in results if result.status == "ok" and not result.busy]
-    return quiet[-1] if last.status == "ok" and quiet else last
+    quiet = [result for result in results if not result.busy]
+    return (quiet or [result for result in results if result.status == "ok"] or results)[-1]

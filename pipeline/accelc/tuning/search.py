@@ -10,14 +10,14 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cached_property
 
 from accelc.engines.base import WHOLE, Candidate, KernelRecord, Share, Space, Tweak
 from accelc.measure.rounds import Rounds, percentile_ms, speedup
 from accelc.measure.trials import Trial, Trials, WrongResultError
 from accelc.runtime.errors import AccelcError, reason_of
 from accelc.support import progress
-from accelc.support.machine import this_machine
-from accelc.support.timing import is_busy
+from accelc.support.timing import Watch, is_busy
 from accelc.tuning.builds import Builder
 from accelc.tuning.logs import Logs, Result, TrialKey, standing
 from accelc.tuning.options import TuningOptions
@@ -35,10 +35,12 @@ _SHORTEST_KERNEL_SEARCH = 15.0
 _IN_REACH = 0.65
 """No tweak is expected to lift an engine that is slower than this, relative to the leader."""
 _WORTH_KEEPING = 1.03
-_ROUNDS = ((1, 0.6), (2, 1.0), (3, math.inf))
+_ROUNDS = ((2, 0.6), (1, 1.0), (3, math.inf))
 """Rounds to run, and the share of the speed-up to beat that earns a candidate the next ones."""
 _ONE_ROUNDS_ERROR = 0.3
 """How far off the ratio of a single round can be. A bootstrap over a few rounds does not see that."""
+_SECONDS_TO_MEASURE_AGAIN = 25.0
+"""What a disturbed trial gets on a quiet machine, however much of the budget is left."""
 _CHECKPOINT_SECONDS = 10.0
 
 
@@ -55,7 +57,7 @@ class Search:
         """One for each candidate. Those that were skipped for lack of time are `unfinished`."""
         self.seconds = 0.0
         """Search time spent in this run."""
-        self.is_here = spaces[0].route.interpreter.machine == this_machine()
+        self._is_watched = spaces[0].route.interpreter.is_local
         self._model = model
         self._logs = logs
         self._options = options
@@ -64,9 +66,6 @@ class Search:
         self._compilers = [space for space in self._admitted if space.compiler]
         self._usual_seconds = 0.0
         self._clock = time.monotonic()
-        disturbed = [result for space in self._admitted for result in logs.trials(self._keys[space]) if result.busy]
-        self._measures_again = bool(disturbed) and self.is_here and not is_busy()
-        self._refund = sum(result.seconds for result in disturbed) if self._measures_again else 0.0
 
     def run(self) -> None:
         """Candidates whose results are in the logs cost nothing, so a repeated search retraces the earlier one."""
@@ -86,36 +85,47 @@ class Search:
         left = self._options.budget - self._spent()
         affordable = left > max(self._usual_seconds, _SHORTEST_KERNEL_SEARCH if space.compiler else 0.0)
         result = self._reusable(space, candidate, affordable)
+        if self._options.budget and self._was_disturbed(space, candidate) and self._is_quiet:
+            result, affordable, left = None, True, max(left, min(self._options.budget, _SECONDS_TO_MEASURE_AGAIN))
         if result and result.status != "ok":  # the cause may have passed, as a lack of memory does
             reason = f"{result.reason} That was in an earlier run; --fresh tries again."
             result = None if always else replace(result, reason=reason)
         if result is None and (affordable or always) and self._may_measure(space, candidate):
             result = self._measure(space, candidate, left, always)
+            # Running out of time says nothing against what an earlier run measured.
+            if result.status in ("unfinished", "timeout") and self.baseline and (history := self.history(candidate)):
+                result = standing(history)
         self.results.append(result or self._blank(space, candidate))
 
     def ranking(self, precision: str | None = None) -> list[Result]:
         """The candidates that were right and may win, the fastest first."""
-        eligible = [result for result in self.results if result.speedup and self.space_of(result) in self._admitted]
+        eligible = [
+            result for result in self.results if result.speedup and self.space_of(result.candidate) in self._admitted
+        ]
         wanted = [result for result in eligible if precision in (None, result.candidate.precision)]
         return sorted(wanted, key=lambda result: -_speed(result))
 
-    def space_of(self, result: Result | Trial) -> Space:
-        wanted = replace(result.candidate, rewrites=(), settings={})
+    def space_of(self, candidate: Candidate) -> Space:
+        wanted = replace(candidate, rewrites=(), settings={})
         return next(space for space in self.spaces if replace(space.default, rewrites=(), settings={}) == wanted)
+
+    def name_of(self, candidate: Candidate) -> str:
+        label = next((result.label for result in self.results if result.candidate == candidate), "")
+        return self.space_of(candidate).name(candidate, label)
 
     def best(self, space: Space) -> Result:
         """A tweak must gain enough to be worth keeping."""
-        tried = [result for result in self.results if self.space_of(result) is space]
+        tried = [result for result in self.results if self.space_of(result.candidate) is space]
         best = tried[0] if tried else self._blank(space, space.default)
         for result in tried[1:]:
             if _speed(result) > _WORTH_KEEPING * _speed(best) and not (result.busy and best.speedup and not best.busy):
                 best = result
         return best
 
-    def history(self, space: Space, candidate: Candidate) -> list[Result]:
+    def history(self, candidate: Candidate) -> list[Result]:
         """A candidate's finished results, oldest first, without those that were timed against another baseline."""
-        baseline = self.baseline and self.space_of(self.baseline).name(self.baseline.candidate)
-        logged = self._logged(space, candidate)
+        baseline = self.baseline and self.space_of(self.baseline.candidate).name(self.baseline.candidate)
+        logged = self._logged(self.space_of(candidate), candidate)
         return [result for result in logged if result.status != "unfinished" and result.against in (None, baseline)]
 
     def timed(self, result: Result, trial: Trial, baseline: Trial, rounds: Rounds[Trial]) -> Result:
@@ -124,13 +134,13 @@ class Search:
         return replace(
             result, status="ok", speedup=ratio.value, median_ms=percentile_ms(rounds.times[trial], 50),
             interval=(round(min(ratio.low, ratio.value / margin), 4), round(max(ratio.high, ratio.value * margin), 4)),
-            against=self.space_of(baseline).name(baseline.candidate), error=trial.error, label=trial.label,
+            against=self.space_of(baseline.candidate).name(baseline.candidate), error=trial.error, label=trial.label,
             busy=result.busy or rounds.busy, date=_now(),
         )  # fmt: skip
 
     def patience(self, share: float) -> float | None:
         """That share of the budget, for `Rounds`. Only this machine's load can be watched."""
-        return share * min(self._options.budget, 2 * _USUAL_BUDGET) if self.is_here else None
+        return share * min(self._options.budget, 2 * _USUAL_BUDGET) if self._is_watched else None
 
     def _attempt_default(self, space: Space, always: bool) -> None:
         self.attempt(space, space.default, always)
@@ -151,12 +161,12 @@ class Search:
 
     def _tweaked(self, space: Space, tweak: Tweak, best: Candidate) -> Candidate:
         """On top of the best so far, or as an earlier search tried it: a best that has since changed is no news."""
-        logged = (result.candidate for result in self._logs.trials(self._keys[space]) if not result.busy)
+        logged = (result.candidate for result in self._logs.trials(self._keys[space]))
         return next((earlier for earlier in logged if tweak.applied_to(earlier) == earlier), tweak.applied_to(best))
 
     def _spent(self) -> float:
         results = (result for space in self._admitted for result in self._logs.trials(self._keys[space]))
-        return sum(result.seconds for result in results) - self._refund
+        return sum(result.seconds for result in results)
 
     def _may_measure(self, space: Space, candidate: Candidate) -> bool:
         return True
@@ -165,20 +175,29 @@ class Search:
         return [result for result in self._logs.trials(self._keys[space]) if result.candidate == candidate]
 
     def _reusable(self, space: Space, candidate: Candidate, affordable: bool) -> Result | None:
-        """A candidate's logged result, unless today's options or a quieter machine could change it."""
-        if self.baseline is None or not (history := self.history(space, candidate)):
+        """A candidate's logged result, unless today's options could change it."""
+        if self.baseline is None or not (history := self.history(candidate)):
             return None
         last, options = standing(history), self._options
         searched = next((result for result in reversed(history) if not result.final), last)
         has_grown = self._budget_of(space) > searched.budget
-        was_disturbed = self._measures_again and (searched if space.compiler else last).busy
         outdated = {
-            "ok": affordable and (was_disturbed or (has_grown and space.compiler is not None)),
+            "ok": affordable and has_grown and space.compiler is not None,
             # Rounding to a reduced precision depends on the weights and the data, of which the key knows nothing.
             "wrong": candidate.precision != "fp32" or (last.error is not None and last.error <= options.tolerance),
-            "timeout": options.trial_timeout > last.trial_timeout or (affordable and (has_grown or was_disturbed)),
+            "timeout": options.trial_timeout > last.trial_timeout or (affordable and has_grown),
         }
         return None if outdated.get(last.status) else last
+
+    def _was_disturbed(self, space: Space, candidate: Candidate) -> bool:
+        """A quiet final comparison makes up for a disturbed timing, but not for a disturbed search of kernels."""
+        logged = [result for result in self._logged(space, candidate) if not (result.final and space.compiler)]
+        searched = max((index for index, result in enumerate(logged) if not result.final), default=len(logged))
+        return bool(since := logged[searched:]) and all(result.busy for result in since)
+
+    @cached_property
+    def _is_quiet(self) -> bool:
+        return self._is_watched and not is_busy(seconds=1)
 
     def _blank(self, space: Space, candidate: Candidate) -> Result:
         limits = self._budget_of(space), self._options.trial_timeout
@@ -194,14 +213,14 @@ class Search:
         has_tweaks = any(other.tweaks for other in self._admitted)
         for_tweaks = _SHARE_KEPT_FOR_TWEAKS * min(left, _USUAL_BUDGET) if has_tweaks else 0.0
         search_seconds = (left - for_tweaks) / self._compilers_to_come() - self._usual_seconds
-        self._announce(f"trying {space.name(candidate)}")
-        blank = self._blank(space, candidate)
+        self._announce(f"trying {space.name(candidate, space.label(candidate, space.compiler is not None))}")
+        blank, watch = self._blank(space, candidate), Watch()
         try:
             result = self._try(space, blank, started + search_seconds, not_after)
         except AccelcError as error:
             is_hang = is_capped and isinstance(error, OutOfTimeError)
             hang = DeadlineError(f"No answer within {patience:.3g} s.", "If it is only slow, raise --budget.")
-            was_slowed = isinstance(error, DeadlineError) and self.is_here and is_busy()
+            was_slowed = isinstance(error, DeadlineError) and self._is_watched and (watch.was_busy() or is_busy())
             result = _failed(replace(blank, busy=was_slowed), hang if is_hang else error)
         if is_first:  # it runs every time, outside the budget
             self._usual_seconds, self._clock = time.monotonic() - started, time.monotonic()
@@ -209,7 +228,7 @@ class Search:
 
     def _compilers_to_come(self) -> int:
         """They share the time that is left equally."""
-        done = [self.space_of(result) for result in self.results]
+        done = [self.space_of(result.candidate) for result in self.results]
         return max(1, sum(space not in done for space in self._compilers))
 
     def _budget_of(self, space: Space) -> float:
@@ -221,11 +240,12 @@ class Search:
 
     def _search_kernels(self, space: Space, blank: Result, until: float, not_after: float, share: Share) -> Result:
         """Gives the result so far, which says whether other programs disturbed the search."""
-        measured = 0
+        measured, doubtful = 0, set[str]()
 
         def on_record(record: KernelRecord) -> None:
             nonlocal measured, blank
-            measured, blank = measured + 1, replace(blank, busy=blank.busy or record.busy)
+            (doubtful.add if record.busy else doubtful.discard)(repr((record.kernel, record.schedule)))
+            measured, blank = measured + 1, replace(blank, busy=bool(doubtful))
             if time.monotonic() - self._clock > _CHECKPOINT_SECONDS:
                 self._log(blank)  # so that the time counts even if the run is killed
                 self._announce(f"{space.route.engine} has measured {measured} kernel schedules")
@@ -236,14 +256,12 @@ class Search:
 
     def _time(self, trial: Trial, blank: Result, not_after: float) -> Result:
         try:
-            space, baseline = self.space_of(trial), self.baseline or trial
+            space, baseline = self.space_of(trial.candidate), self.baseline or trial
             # The baseline alone is compared with nothing, so nothing can mislead.
             patience = None if baseline is trial else self.patience(_SHARE_FOR_WAITING)
             rounds = Rounds({each: each.time for each in (baseline, trial)}, patience)
             to_beat = max(_speed(self.best(space)), 0.9 * max(map(_speed, self.ranking()), default=0.0))
             for count, share in _ROUNDS:
-                # An engine's default stands for the whole engine, so one round is not enough to judge it by.
-                share = 0.0 if count == 1 and trial.candidate == space.default else share
                 rounds.run(count)
                 if trial in rounds.failures:
                     raise rounds.failures[trial]
@@ -283,7 +301,8 @@ class Search:
         line = self.spaces[0].route.target + (f", {spent:.0f} of {budget:.0f} s" if spent < budget else "")
         line += f": {doing}"
         for best in self.ranking()[:1]:
-            line += f". Best so far: {self.space_of(best).name(best.candidate)}, {best.median_ms:.3g} ms"
+            line += f". Best so far: {self.name_of(best.candidate)}"
+            line += f", {best.speedup:.2f}x the default" * (best.speedup != 1)
         progress.step(line)
 
 

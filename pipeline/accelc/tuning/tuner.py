@@ -1,22 +1,22 @@
 """From an export and a target to variants: tuned where the device is here, and prepared where it is not."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
 
-from accelc.engines.base import Space, engine_name
+from accelc.engines.base import Candidate, Space, engine_name
 from accelc.engines.registry import engines
 from accelc.measure.trials import Trials
 from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError, EngineError
-from accelc.runtime.manifest import Measurements, Outcome
+from accelc.runtime.manifest import Outcome
 from accelc.runtime.runner import Plan
 from accelc.sources.export import Export
 from accelc.sources.source import Source
 from accelc.support import progress
+from accelc.support.machine import this_machine
 from accelc.targets.registry import CPU
 from accelc.targets.survey import Survey
 from accelc.tuning.builds import Builder
@@ -61,40 +61,37 @@ class Tuner:
         return Trials(self._export, self._options.tolerance, self._options.trial_timeout)
 
     def _winners(self, survey: Survey, search: Search) -> list[NewVariant]:
-        final = FinalComparison(search, self._source if search.is_here else None, self._logs)
-        winners, eliminated = final.run(), self._eliminated(survey, search, final)
-        if not winners:
+        is_here = survey.working[0].interpreter.machine == this_machine()
+        final = FinalComparison(search, self._source if is_here else None, self._logs)
+        decision = final.run()
+        eliminated = self._eliminated(survey, search, decision.compared)
+        if not decision.winners:
             raise _nothing_works(survey, [*final.failures, *eliminated], self._diagnosis(search))
         tried = {result.candidate.precision for result in search.results}
-        for precision in sorted(tried - {winner.candidate.precision for winner in winners}):
+        for precision in sorted(tried - {winner.precision for winner in decision.winners}):
             _warn(f"No {precision} candidate is right on {survey.target.name}, so it has no such variant.")
-        if final.busy and len(final.outcomes) > 1:
+        if decision.measurements[0].busy and len(decision.compared) > 1:
             _warn(
                 "Other programs kept using the processor, so the times are slower and less sure than they could be. "
                 "The same command on a quiet machine measures them again."
             )
         # Besides the target's own default, one that is known to work here, should only that provider be installed.
-        fallbacks, baseline = [survey.target.routes[0].default], search.baseline
-        if baseline and not search.space_of(baseline).compiler and baseline.candidate not in fallbacks:
-            fallbacks.insert(0, baseline.candidate)
-        now, machine = datetime.now(UTC).isoformat(timespec="seconds"), survey.working[0].interpreter.machine
+        fallbacks = [survey.target.routes[0].default]
+        baseline = search.baseline.candidate if search.baseline else fallbacks[0]
+        if baseline not in fallbacks and not search.space_of(baseline).compiler:
+            fallbacks.insert(0, baseline)
         variants = []
-        for winner in winners:
-            outcome = final.outcomes[winner]
-            others = (*(other for other in final.outcomes.values() if other is not outcome), *final.failures)
-            measurements = Measurements(
-                now, machine.id, round(search.seconds, 1), outcome, final.framework, others, tuple(eliminated),
-                final.over_fp32[winner], final.busy,
-            )  # fmt: skip
-            built = self._export, self._builder, search.space_of(winner), winner.candidate
-            variants.append(new_variant(*built, fallbacks, self._options.tolerance, outcome, measurements))
+        for winner, timed in zip(decision.winners, decision.measurements, strict=True):
+            measurements = replace(timed, search_seconds=round(search.seconds, 1), eliminated=tuple(eliminated))
+            built = self._export, self._builder, search.space_of(winner), winner
+            variants.append(new_variant(*built, fallbacks, self._options.tolerance, timed.winner, measurements))
         return variants
 
-    def _eliminated(self, survey: Survey, search: Search, final: FinalComparison) -> list[Outcome]:
+    def _eliminated(self, survey: Survey, search: Search, compared: Sequence[Candidate]) -> list[Outcome]:
         """All that did not reach the final comparison."""
-        compared = [result.candidate for result in final.compared] + [search.baseline and search.baseline.candidate]
-        dropped = [result for result in search.results if result.candidate not in compared]
-        return [_outcome(search.space_of(result), result) for result in dropped] + [
+        baseline = search.baseline and search.baseline.candidate
+        dropped = [result for result in search.results if result.candidate not in (*compared, baseline)]
+        return [_outcome(search.space_of(result.candidate), result) for result in dropped] + [
             Outcome(*route.key, "unavailable", reason=route.reason)
             for route in survey.failing
             if self._options.admits(*route.key)
@@ -106,7 +103,9 @@ class Tuner:
         if wrong is None or wrong.candidate.precision != "fp32" or self._export.state:
             return None
         folder = self._builder.new_folder()
-        return where_wrong(search.space_of(wrong), wrong.candidate, self._export, folder, self._logs, self._options)
+        return where_wrong(
+            search.space_of(wrong.candidate), wrong.candidate, self._export, folder, self._logs, self._options
+        )
 
     def _prepare(self, survey: Survey) -> list[NewVariant]:
         route, variants = survey.routes[0], []

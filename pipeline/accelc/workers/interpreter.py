@@ -8,6 +8,7 @@ import zipfile
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import ClassVar
 
 from accelc.support.machine import Machine, this_machine
 from accelc.workers.connection import Connection
@@ -33,6 +34,9 @@ class Interpreter:
     name: str = "this Python"
     command: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
+
+    is_local: ClassVar[bool] = True
+    """Whether its workers are children of this process."""
 
     def start(self, timeout: float, not_after: float = math.inf) -> Connection:
         from accelc.workers.worker import Worker
