@@ -24,7 +24,7 @@ from accelc.sources.options import SourceOptions
 from accelc.sources.source import open_source
 from accelc.targets.registry import CPU
 from accelc.targets.survey import Survey
-from accelc.tuning import final, search
+from accelc.tuning import builds, final, search
 from accelc.tuning.builds import Builder
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import TuningOptions
@@ -296,3 +296,12 @@ def test_a_second_measurement_that_runs_out_of_time_leaves_the_first_standing(ex
     monkeypatch.setattr(search, "_OVERRUN", 0)
     assert tune(export, SLOW, rivals=RIVALS[:1]).provider == "best"
     assert logged()[-1]["status"] == "unfinished"
+
+
+def test_a_rewritten_graph_is_kept_for_the_next_run_with_the_weights_that_it_shares(export, monkeypatch):
+    def folded():
+        return Builder(export, Path.cwd(), Logs(Path()), TuningOptions()).graph(("fold",))
+
+    first = folded()
+    monkeypatch.setattr(builds, "Worker", None)
+    assert (folded().files, first.weights) == (first.files, export.graph.weights)

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -135,14 +136,17 @@ def compile(
         # A short deadline is meant for trials, and should not cut off a download or an export.
         timeout=max(options.trial_timeout, SourceOptions.timeout),
     )
-    with file_errors(), open_site(fleet, credentials) as site:
+    with file_errors(), open_site(fleet, credentials) as site, ThreadPoolExecutor(1) as background:
         if out is not None:
             earlier_manifest(Path(out), options.logs)
-        surveys = select_targets(_several(target or ()), options, require_device, site)
+        names = _several(target or ())
+        surveys = background.submit(select_targets, names, options, require_device, site)
+        if fleet or engine or provider or set(names) - {"cpu"}:  # what may be refused is, before the model loads
+            surveys.result()
         with closing(open_model(model, example_inputs, source_options)) as source:
             folder = Path("artifacts", source.info.name + "-train" * train) if out is None else Path(out)
             earlier_manifest(folder, options.logs)
-            return _tune_into(folder, source.info, source.exports, surveys, site, options, source, request)
+            return _tune_into(folder, source.info, source.exports, surveys.result(), site, options, source, request)
 
 
 def tune(

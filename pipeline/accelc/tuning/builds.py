@@ -10,10 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from accelc import __version__
 from accelc.engines.base import WHOLE, Candidate, Compiler, KernelRecord, Share, Space
 from accelc.engines.registry import rewrite
-from accelc.graph.store import Graph
+from accelc.graph.store import Graph, open_graph
 from accelc.measure.trials import Trial, Trials
 from accelc.runtime.errors import AccelcError, AccelcWarning
 from accelc.runtime.functions import MAIN
@@ -32,12 +34,16 @@ _INDEX = "index"
 
 @dataclass(frozen=True)
 class _Products:
-    """Native code, packed weights and caches."""
+    """What a build made: a rewritten graph, or native code, packed weights and caches."""
 
     names: dict[str, str]
     """By role."""
     kernels: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
+
+    def tell(self) -> None:
+        for notice in self.notices:
+            warnings.warn(notice, AccelcWarning, stacklevel=3)
 
 
 class Builder:
@@ -60,8 +66,7 @@ class Builder:
         with self._rewriting:
             if steps not in self._graphs:
                 done = max((made for made in self._graphs if steps[: len(made)] == made), key=len)
-                with Worker(timeout=self._options.trial_timeout, not_after=not_after) as worker:
-                    self._graphs[steps] = worker.call(rewrite, self._graphs[done], steps[len(done) :], self._workspace)
+                self._graphs[steps] = self._rewritten(self._graphs[done], steps[len(done) :], not_after)
             return self._graphs[steps]
 
     def plain_plan(self, candidate: Candidate) -> tuple[Plan, dict[str, File]]:
@@ -79,8 +84,7 @@ class Builder:
             with space.route.interpreter.start(self._options.trial_timeout, not_after) as worker:
                 self._compile(worker, space, space.compiler, candidate)
         products, made = self._find(space, candidate) or (_Products({}), {})
-        for notice in products.notices:
-            warnings.warn(notice, AccelcWarning, stacklevel=2)
+        products.tell()
         # Named by content, so that a new build never overwrites the files of the one that it replaces.
         edition = short_hash(repr(sorted(file.sha256 for file in made.values())))[:8]
         names = {role: f"{folder}/{edition}/{name}" for role, name in products.names.items()}
@@ -137,6 +141,20 @@ class Builder:
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._workspace))
 
+    def _rewritten(self, graph: Graph, rewrites: tuple[str, ...], not_after: float) -> Graph:
+        """The weights that the rewrites leave as they are stay where they are."""
+        cache = Cache("rewrites", short_hash(repr((__version__, ir.__version__, graph.file.sha256, rewrites))))
+        if not self._options.fresh and (found := cache.find(_INDEX, _Products)):
+            products, made = found[0], open_graph(cache.folder / found[0].names["graph"])
+            made = replace(made, weights={name: graph.weights.get(name, file) for name, file in made.weights.items()})
+        else:
+            with Worker(timeout=self._options.trial_timeout, not_after=not_after) as worker:
+                made, notices = worker.call(_rewrite, graph, rewrites, cache.folder)
+            products = _Products({"graph": made.name}, notices=notices)
+            cache.add(_INDEX, products, {name: file for name, file in made.files.items() if name not in graph.weights})
+        products.tell()
+        return made
+
     def _compile(self, worker: Connection, space: Space, compiler: Compiler, candidate: Candidate) -> None:
         graph, folder = self.graph(candidate.rewrites), self.new_folder()
         worker.put(graph.files)
@@ -182,6 +200,12 @@ class Builder:
         graph, device = self.graph(candidate.rewrites), space.route.device
         kind = space.compiler and space.compiler.kind_of(device)
         return short_hash(repr((__version__, graph.file.sha256, candidate, device, kind)))
+
+
+def _rewrite(graph: Graph, rewrites: tuple[str, ...], folder: Path) -> tuple[Graph, tuple[str, ...]]:
+    with warnings.catch_warnings(record=True, action="always", category=AccelcWarning) as caught:
+        made = rewrite(graph, rewrites, folder)
+    return made, tuple(str(each.message) for each in caught if each.category is AccelcWarning)
 
 
 def _search(compiler: Compiler, graph: str, *arguments: Any) -> Iterator[KernelRecord]:

@@ -262,7 +262,7 @@ class Search:
             rounds = Rounds({each: each.time for each in (baseline, trial)}, patience)
             to_beat = max(_speed(self.best(space)), 0.9 * max(map(_speed, self.ranking()), default=0.0))
             for count, share in _ROUNDS:
-                rounds.run(count)
+                rounds.run(1 if baseline is trial else count)
                 if trial in rounds.failures:
                     raise rounds.failures[trial]
                 if baseline in rounds.failures:
