@@ -305,3 +305,12 @@ def test_a_rewritten_graph_is_kept_for_the_next_run_with_the_weights_that_it_sha
     first = folded()
     monkeypatch.setattr(builds, "Worker", None)
     assert (folded().files, first.weights) == (first.files, export.graph.weights)
+
+
+def test_a_busy_final_comparison_does_not_overrule_quiet_results(export, neighbour, monkeypatch):
+    tune(export, SLOW, rivals=RIVALS)
+    forge("middling", speedup=1e6, interval=[1e6, 1e6])
+    monkeypatch.setattr(final, "_SHARE_FOR_WAITING", 0)
+    neighbour(lambda: 2 * os.cpu_count())
+    with pytest.warns(AccelcWarning, match="Other programs"):
+        assert tune(export, SLOW, rivals=RIVALS).provider == "middling"

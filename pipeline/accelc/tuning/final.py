@@ -103,7 +103,11 @@ class FinalComparison:
         search, groups, baseline = self._search, _by_precision(list(results)), self._baseline
         trials = list(dict.fromkeys([*filter(None, [baseline]), *results]))
         rounds = self._rounds(trials, groups)
-        winners = [winner for group in groups if (winner := _checked_winner(rounds, group))]
+        winners = [
+            winner
+            for group in groups
+            if (winner := _checked_winner(rounds, {trial: results[trial] for trial in group}))
+        ]
         default = baseline if baseline and baseline.candidate == search.spaces[0].default else None
         outcomes = {
             trial: trial.described(outcome_of(rounds, trial, (*trial.route.key, trial.label), _FRAMEWORK, default))
@@ -151,7 +155,7 @@ class FinalComparison:
         rounds.run(_FIRST_ROUNDS)
         rounds.timers.pop(_FRAMEWORK, None)
         if any(_too_close_to_call(rounds, group) for group in groups):
-            until = time.monotonic() + _FURTHER_SECONDS - rounds.waited
+            until = time.monotonic() + _FURTHER_SECONDS * (3 if rounds.busy else 1) - rounds.waited
             for _ in range(_FURTHER_ROUNDS):
                 if time.monotonic() - rounds.waited < until:
                     rounds.run(1)
@@ -207,11 +211,14 @@ def _by_precision(items: Sequence[Item]) -> list[list[Item]]:
     return [group for group in groups if group]
 
 
-def _checked_winner(rounds: Rounds[Any], trials: list[Trial]) -> Trial | None:
-    while standing := [trial for trial in trials if trial in rounds.times]:
-        leads = _leads(rounds, standing)
-        ahead = [trial for trial, lead in leads.items() if lead.low > 1 and lead.value > 1 + _CLOSE]
-        winner = max(ahead, key=lambda trial: leads[trial].value, default=standing[0])
+def _checked_winner(rounds: Rounds[Any], results: dict[Trial, Result]) -> Trial | None:
+    while standing := [trial for trial in results if trial in rounds.times]:
+        if rounds.busy:  # disturbed times do not overrule what a quiet machine has shown
+            quiet = {trial: results[trial] for trial in standing if not results[trial].busy}
+            beaten = [trial for trial in quiet if any(other.is_ahead_of(quiet[trial]) for other in quiet.values())]
+            standing = [trial for trial in standing if trial not in beaten]
+        ahead = [trial for trial, lead in _leads(rounds, standing).items() if lead.low > 1 and lead.value > 1 + _CLOSE]
+        winner = _fastest(rounds, ahead) if ahead else standing[0]
         try:
             winner.check()
         except AccelcError as error:
@@ -226,12 +233,17 @@ def _leads(rounds: Rounds[Any], standing: list[Trial]) -> dict[Trial, Ratio]:
     return {trial: speedup(rounds.times[trial], rounds.times[standing[0]]) for trial in standing[1:]}
 
 
+def _fastest(rounds: Rounds[Any], trials: list[Trial]) -> Trial:
+    """By their ratios to each other, which the default's own noise does not enter."""
+    return max(trials, key=lambda one: min(speedup(rounds.times[one], rounds.times[other]).value for other in trials))
+
+
 def _too_close_to_call(rounds: Rounds[Any], trials: list[Trial]) -> bool:
     standing = [trial for trial in trials if trial in rounds.times]
     if len(standing) < 2:
         return False
     leads = _leads(rounds, standing)
-    leader = max(leads, key=lambda trial: leads[trial].value)
+    leader = _fastest(rounds, list(leads))
     if leads[leader].low <= 1:
         return leads[leader].high > 1 + 2 * _CLOSE
     return any(speedup(rounds.times[leader], rounds.times[rival]).low < 1 - 2 * _CLOSE for rival in leads)

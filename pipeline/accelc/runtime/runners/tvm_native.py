@@ -21,7 +21,7 @@ from ..tensors import Array
 ALIGNMENT = 64
 _PATIENCE = 50_000
 """How often a helper looks for the next call before it sleeps: for a few milliseconds."""
-_YIELD, _CLOSED = 1, 2
+_YIELD, _CLOSED, _SLEEP = 1, 2, 3
 """Words of the pool's state."""
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
@@ -116,7 +116,7 @@ class Pool:
         self.turn = threading.RLock()
         self._helpers.clear()
         self._state.fill(0)
-        self._state[_YIELD] = _yield_address()
+        self._state[[_YIELD, _SLEEP]] = _ways_to_give_way()
 
     def workspaces(self, size: int) -> Array:
         """`size` bytes for each thread."""
@@ -132,13 +132,13 @@ class Pool:
         self._lead(self._address, self._threads, program.address)
 
 
-def _yield_address() -> int:
-    """Of the system's function by which a thread offers its core to others."""
+def _ways_to_give_way() -> list[int]:
+    """The addresses of the system's functions that offer a core to others, and that sleep for microseconds."""
     if sys.platform == "win32":
-        function = ctypes.windll.kernel32.SwitchToThread
+        functions = ctypes.windll.kernel32.SwitchToThread, None  # its shortest sleep is a millisecond
     else:
-        function = ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+        functions = ctypes.CDLL(None).sched_yield, ctypes.CDLL(None).usleep
+    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
 
 
 class _Helper(threading.Thread):

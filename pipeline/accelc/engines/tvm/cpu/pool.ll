@@ -6,7 +6,7 @@
 %Phase = type { ptr, i64, ptr }                   ; function, tasks, its tensors' addresses
 %Program = type { i64, ptr, i64, [0 x %Phase] }   ; phases, the threads' workspaces, bytes in each
 %Line = type { i64, [7 x i64] }                   ; a word with a cache line to itself
-%Head = type { ptr, ptr, i64, [5 x i64] }         ; running program, the system's yield, whether the pool is closed
+%Head = type { ptr, ptr, i64, ptr, [4 x i64] }    ; running program, the system's yield, closed or not, its sleep
 %Pool = type { %Head, %Line, [0 x %Line] }        ; then unfinished tasks, and each thread's share
 %Any = type { i64, i64 }                          ; an argument from Python: type, value
 
@@ -61,7 +61,8 @@ run:
 }
 
 ; Counts the looks in a row that found no task. Now and then it offers the core to others, since on a crowded machine
-; the thread that everyone waits for may be waiting for it.
+; the thread that everyone waits for may be waiting for it. After a long wait it sleeps for a moment instead: only to a
+; core that is idle does the system move a thread that another program has displaced.
 define internal i64 @work_or_rest(ptr %pool, i64 %threads, i64 %me, i64 %idle) {
 entry:
   %worked = call i1 @work(ptr %pool, i64 %threads, i64 %me)
@@ -77,7 +78,13 @@ rest:
 offer:
   %yield_address = getelementptr %Pool, ptr %pool, i64 0, i32 0, i32 1
   %yield = load ptr, ptr %yield_address
-  %ignored = call i32 %yield()
+  %sleep_address = getelementptr %Pool, ptr %pool, i64 0, i32 0, i32 3
+  %sleep = load ptr, ptr %sleep_address
+  %can_sleep = icmp ne ptr %sleep, null
+  %long = icmp uge i64 %longer, 8192
+  %sleeps = and i1 %can_sleep, %long
+  %give_way = select i1 %sleeps, ptr %sleep, ptr %yield
+  %ignored = call i32 %give_way(i32 1)
   br label %rested
 rested:
   ret i64 %longer
