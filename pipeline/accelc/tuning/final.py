@@ -103,11 +103,8 @@ class FinalComparison:
         search, groups, baseline = self._search, _by_precision(list(results)), self._baseline
         trials = list(dict.fromkeys([*filter(None, [baseline]), *results]))
         rounds = self._rounds(trials, groups)
-        winners = [
-            winner
-            for group in groups
-            if (winner := _checked_winner(rounds, {trial: results[trial] for trial in group}))
-        ]
+        checked = (_checked_winner(rounds, {trial: results[trial] for trial in group}) for group in groups)
+        winners = [winner for winner in checked if winner]
         default = baseline if baseline and baseline.candidate == search.spaces[0].default else None
         outcomes = {
             trial: trial.described(outcome_of(rounds, trial, (*trial.route.key, trial.label), _FRAMEWORK, default))
