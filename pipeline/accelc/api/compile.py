@@ -140,6 +140,7 @@ def compile(
         if out is not None:
             earlier_manifest(Path(out), options.logs)
         names = _several(target or ())
+        progress.step("Looking for devices")
         surveys = background.submit(select_targets, names, options, require_device, site)
         if fleet or engine or provider or set(names) - {"cpu"}:  # what may be refused is, before the model loads
             surveys.result()
@@ -173,6 +174,7 @@ def tune(
         if tolerance is None:
             tolerance = next((old.tolerance for old in reversed(manifest.variants) if not old.reduction), None)
         options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, tolerance)
+        progress.step("Looking for devices")
         if target:
             surveys = select_targets(_several(target), options, require_device, site)
         else:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from accelc.measure.peak import Peak, peak_of
 from accelc.runtime.devices import cpu_device
+from accelc.support import progress
 from accelc.support.machine import Machine, this_machine
 from accelc.targets.registry import CPU
 from accelc.targets.survey import Survey
@@ -29,6 +30,7 @@ class BenchMachine:
 
     def surveys(self, targets: Sequence[str]) -> list[Survey]:
         if (key := tuple(targets)) not in self._surveys:
+            progress.step("Looking for devices")
             self._surveys[key] = look_for(targets, self._options, self.site)
         return self._surveys[key]
 

@@ -136,7 +136,7 @@ class FinalComparison:
             self._prove_caches(winner)
         decision = Decision(tuple(winner.candidate for winner in winners), measurements, compared)
         confirmed = all(_was_expected(results[winner], list(results.values())) for winner in winners)
-        if confirmed and len(results) > 1 and not (rounds.busy or rounds.failures or self.failures):
+        if confirmed and len(trials) > 1 and not (rounds.busy or rounds.failures or self.failures):
             Cache("comparisons", self._key()).add("decision", decision, {})
         return decision
 
@@ -188,13 +188,14 @@ class FinalComparison:
         """Changes with the model, the machine, what competes, any new result, and the records of any kernel in use."""
         search, baseline = self._search, self._baseline and self._baseline.candidate
         others = sorted((result.candidate for result in search.ranking() if result.candidate != baseline), key=repr)
+        may_win = baseline, len(others) < len(search.ranking())
         history = [result for candidate in others for result in search.history(candidate)]
         results = [(result.candidate, result.date, result.speedup) for result in history]
         graphs = [graph.file.sha256 for graph in search.trials.export.graphs.values()]
         built = [search.builder.compiled_hashes(search.space_of(candidate), candidate) for candidate in others]
         devices = [space.route.device for space in search.spaces]
         framework = self._source and self._source.info.framework_version
-        return short_hash(repr((__version__, self._machine, devices, framework, graphs, baseline, results, built)))
+        return short_hash(repr((__version__, self._machine, devices, framework, graphs, may_win, results, built)))
 
 
 def _was_expected(winner: Result, results: Sequence[Result]) -> bool:

@@ -214,13 +214,13 @@ class Search:
         for_tweaks = _SHARE_KEPT_FOR_TWEAKS * min(left, _USUAL_BUDGET) if has_tweaks else 0.0
         search_seconds = (left - for_tweaks) / self._compilers_to_come() - self._usual_seconds
         self._announce(f"trying {space.name(candidate, space.label(candidate, space.compiler is not None))}")
-        blank, watch = self._blank(space, candidate), Watch()
+        blank, watch = self._blank(space, candidate), Watch() if self._is_watched else None
         try:
             result = self._try(space, blank, started + search_seconds, not_after)
         except AccelcError as error:
             is_hang = is_capped and isinstance(error, OutOfTimeError)
             hang = DeadlineError(f"No answer within {patience:.3g} s.", "If it is only slow, raise --budget.")
-            was_slowed = isinstance(error, DeadlineError) and self._is_watched and (watch.was_busy() or is_busy())
+            was_slowed = isinstance(error, DeadlineError) and watch is not None and (watch.was_busy() or is_busy())
             result = _failed(replace(blank, busy=was_slowed), hang if is_hang else error)
         if is_first:  # it runs every time, outside the budget
             self._usual_seconds, self._clock = time.monotonic() - started, time.monotonic()

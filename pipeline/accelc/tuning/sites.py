@@ -7,7 +7,6 @@ from typing import TypeVar
 from accelc.engines.base import Route
 from accelc.runtime.errors import AccelcWarning, InputError, UnavailableError, did_you_mean
 from accelc.runtime.manifest import Manifest
-from accelc.support import progress
 from accelc.support.machine import Machine, this_machine
 from accelc.targets.registry import Target, all_targets, parse_target
 from accelc.targets.survey import Survey, present_targets, survey
@@ -39,7 +38,6 @@ def look_for(names: Sequence[str], options: TuningOptions, site: Site) -> list[S
     wanted = {(target.name, index): target for target, index in map(parse_target, names)}
     for targets in [[target] for target in wanted.values()] or [list(all_targets())]:
         _check_engine(targets, options)
-    progress.step("Looking for devices")
     if wanted:
         return [site.survey(target, index) for (_, index), target in wanted.items()]
     return [
