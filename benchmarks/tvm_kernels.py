@@ -57,7 +57,9 @@ def time_layer(name, seconds, rounds):
         path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "layer.onnx")
         save_layer(path, operator, x, weights)
         plans = [compile_layer(path, seconds), *(Plan(*peer, path.name) for peer in PEERS.items())]
-        runners = {p.engine: stack.enter_context(closing(runner_class(p.engine)(path.parent, p))) for p in plans}
+        runners = {
+            p.engine: stack.enter_context(closing(runner_class(p.engine, p.provider)(path.parent, p))) for p in plans
+        }
         calls = {engine: partial(runner.run, {"x": x}) for engine, runner in runners.items()}
         if problem := compare([calls["tvm"]()], [calls["ort"]()], DEFAULT_TOLERANCE).problem:
             raise SystemExit(f"{name}: {problem}")

@@ -31,7 +31,7 @@ class ThisProcess:
 def runner_here(plan, files, timeout):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         copy_files(files, Path(folder))
-        yield runner_class(plan.engine)(Path(folder), plan)
+        yield runner_class(plan.engine, plan.provider)(Path(folder), plan)
 
 
 @pytest.fixture

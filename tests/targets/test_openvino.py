@@ -13,7 +13,9 @@ from conformance.models import Case, ints
 def load(case, folder="模型 é", **settings):
     Path(folder).mkdir(exist_ok=True)
     case.save(Path(folder, "model.onnx"))
-    return runner_class("openvino")(Path(folder), Plan("openvino", "openvino", "model.onnx", settings=settings))
+    return runner_class("openvino", "openvino")(
+        Path(folder), Plan("openvino", "openvino", "model.onnx", settings=settings)
+    )
 
 
 def test_outputs_keep_their_names_and_inputs_their_values_whatever_is_merged_or_unused():

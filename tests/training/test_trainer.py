@@ -119,12 +119,12 @@ def test_on_another_device_the_step_is_checked_before_it_is_used(digits_artifact
     with pytest.warns(accelc.AccelcWarning, match="untuned"):
         untuned = accelc.load_trainer(digits_artifact)
     assert untuned.step(batches(0)) == tuned.step(batches(0))
-    right = runner_class("ort").run_on_device
+    right = runner_class("ort", "cpu").run_on_device
 
     def forgetful(self, feeds):
         return right(self, feeds) | {"next/momentum/head.weight": feeds["momentum/head.weight"]}
 
-    monkeypatch.setattr(runner_class("ort"), "run_on_device", forgetful)
+    monkeypatch.setattr(runner_class("ort", "cpu"), "run_on_device", forgetful)
     with pytest.raises(accelc.CheckError, match=r"the change in 'head\.weight' is off"):
         accelc.load_trainer(digits_artifact)
 

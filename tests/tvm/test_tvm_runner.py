@@ -42,7 +42,7 @@ print("torch" in sys.modules)"""
 import numpy as np
 from accelc.runtime.runner import Plan, runner_class
 files = {"library": "kernels.zip", "weights": "packed-weights.bin"}
-runner = runner_class("tvm")(folder, Plan("tvm", "llvm", "", settings={"threads": 2}, files=files))
+runner = runner_class("tvm", "llvm")(folder, Plan("tvm", "llvm", "", settings={"threads": 2}, files=files))
 print(*runner.run({"x": np.float32([-1, 0, 1, 2])})["y"].round(2), *({"torch", "tvm", "onnx"} & set(sys.modules)))"""
     assert run_without_tools(run, workshop.folder) == ["0.0", "0.0", "0.84", "0.91"]
 
@@ -54,7 +54,7 @@ import os, threading, time
 import numpy as np
 from accelc.runtime.runner import Plan, runner_class
 files = {"library": "kernels.zip", "weights": "packed-weights.bin"}
-runner = runner_class("tvm")(folder, Plan("tvm", "llvm", "", settings={"threads": 2}, files=files))
+runner = runner_class("tvm", "llvm")(folder, Plan("tvm", "llvm", "", settings={"threads": 2}, files=files))
 feeds = {"x": np.ones((90, 64), np.float32)}
 expected = runner.run(feeds)["y"]
 def serve():

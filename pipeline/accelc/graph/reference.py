@@ -20,4 +20,4 @@ def in_this_process(graph: Graph, settings: Settings = UNOPTIMISED) -> closing[R
     """Weights that lie in other folders are copied beside the graph."""
     folder = graph.file.path.parent
     copy_files({name: file for name, file in graph.weights.items() if not (folder / name).exists()}, folder)
-    return closing(Resident(runner_class("ort")(folder, Plan("ort", "cpu", graph.name, settings=settings))))
+    return closing(Resident(runner_class("ort", "cpu")(folder, Plan("ort", "cpu", graph.name, settings=settings))))

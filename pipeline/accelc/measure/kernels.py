@@ -19,7 +19,7 @@ _SECONDS = 1.0
 def time_kernels(plan: Plan, feeds: Arrays) -> tuple[float, int, list[KernelTime]]:
     """The median seconds of a whole call without the profiler, the number of runs, and the kernels."""
     root = scratch_folder()
-    with closing(runner_class(plan.engine)(root, plan)) as runner:
+    with closing(runner_class(plan.engine, plan.provider)(root, plan)) as runner:
         time_calls(lambda: runner.run(feeds), WARM_UPS)
         times: list[float] = []
         until = time.perf_counter() + _SECONDS

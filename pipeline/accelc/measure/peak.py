@@ -94,7 +94,7 @@ def _fastest_call(plan: Plan, rows: int, side: int, seconds: float) -> float:
     for number in range(_MATRICES):
         arrays[f"m{number}"] = matrix
         expected = expected @ matrix
-    runner = runner_class(plan.engine)(scratch_folder(), plan)
+    runner = runner_class(plan.engine, plan.provider)(scratch_folder(), plan)
     try:
         buffers = {name: runner.upload(array) for name, array in arrays.items()}
         call = partial(runner.run_on_device, buffers)

@@ -13,6 +13,22 @@ from .errors import UnavailableError
 
 
 @dataclass(frozen=True)
+class GpuProperties:
+    """What accelc's own kernels are written for. The defaults are the least that a desktop GPU offers."""
+
+    architecture: str
+    """Names the code that it runs: `gfx1100` or `sm_89` and their like, or `wgsl` or `opencl` for source text."""
+    units: int = 8
+    """Its compute units, or a guess at them where the driver does not tell."""
+    shared_bytes: int = 32 * 1024
+    """The shared memory that a group may have."""
+    threads: int = 256
+    """The most in a group."""
+    half: bool = True
+    """Whether its kernels can load and store fp16."""
+
+
+@dataclass(frozen=True)
 class Device:
     """A device as one provider sees it."""
 
@@ -29,6 +45,8 @@ class Device:
     """For a CPU, the cores that this process may use."""
     memory: int = 0
     """Dedicated memory in bytes, where known."""
+    gpu: GpuProperties | None = None
+    """Present where a launcher of accelc's own kernels found it."""
 
     @property
     def label(self) -> str:

@@ -22,10 +22,10 @@ class Host:
     """A process in which engines can be loaded: this one, unless a subclass says otherwise."""
 
     def devices(self, engine: str, provider: str) -> list[Device]:
-        return runner_class(engine).devices(provider)
+        return runner_class(engine, provider).devices(provider)
 
     def open(self, folder: Path, manifest: Manifest, plan: Plan) -> Stateful:
-        return Resident(runner_class(plan.engine)(folder, plan))
+        return Resident(runner_class(plan.engine, plan.provider)(folder, plan))
 
 
 Hosts = Callable[[str, str], Sequence[Host]]

@@ -79,16 +79,18 @@ class Runner(ABC):
 RUNNERS = {
     "ort": ".runners.ort:OrtRunner",
     "openvino": ".runners.openvino:OpenVinoRunner",
-    "tvm": ".runners.tvm:TvmRunner",
+    "tvm/llvm": ".runners.tvm:TvmRunner",
+    "tvm": ".runners.tvm_gpu:GpuRunner",
     "tinygrad": ".runners.tinygrad:TinygradRunner",
 }
+"""By engine, or by engine and provider."""
 
 
-def runner_class(engine: str) -> type[Runner]:
+def runner_class(engine: str, provider: str) -> type[Runner]:
     """One of `RUNNERS`, or one that a package offers under the entry point `accelc.runners`."""
     try:
-        if engine in RUNNERS:
-            module, _, name = RUNNERS[engine].partition(":")
+        if place := RUNNERS.get(f"{engine}/{provider}") or RUNNERS.get(engine):
+            module, _, name = place.partition(":")
             return cast(type[Runner], getattr(import_module(module, __package__), name))
         for plugin in metadata.entry_points(group="accelc.runners", name=engine):
             return cast(type[Runner], plugin.load())

@@ -89,7 +89,7 @@ class Loaded(Resident):
     """The worker's side of a `RemoteRunner`."""
 
     def __init__(self, plan: Plan) -> None:
-        kind = runner_class(plan.engine)
+        kind = runner_class(plan.engine, plan.provider)
         started = perf_counter()
         super().__init__(kind(scratch_folder(), plan))
         self.load_seconds = perf_counter() - started
@@ -123,7 +123,7 @@ def find_devices(engine: str, provider: str, interpreter: Interpreter = THIS_PYT
 
 
 def _devices(engine: str, provider: str) -> list[Device]:
-    return runner_class(engine).devices(provider)
+    return runner_class(engine, provider).devices(provider)
 
 
 def _start() -> Arrays:

@@ -30,10 +30,23 @@ def native_path(path: Path) -> str:
     return os.fsencode(path).decode(errors="surrogateescape")
 
 
+def require_fit(name: str, given: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    """For an array on the host or on a device."""
+    if given.shape != shape or given.dtype != dtype:
+        raise InputError(f"Input {name!r} must be {dtype} {list(shape)}, not {given.dtype} {list(given.shape)}.")
+
+
+def index_error(operator: str, index: int, size: int) -> InputError:
+    return InputError(
+        f"{operator} was given the index {index}, for an axis of size {size}.",
+        f"Check the integer inputs: its indices must lie in {-size}..{size - 1}.",
+    )
+
+
 def require_32_bits(engine: str, feeds: Arrays) -> None:
     for name, array in feeds.items():
         if array.dtype == np.int64 and array.size and not -(1 << 31) <= array.min() <= array.max() < 1 << 31:
             raise InputError(
-                f"Input {name!r} holds integers beyond 32 bits, which {engine} would cut short.",
+                f"{f'Input {name!r}' if name else 'An input'} holds integers beyond 32 bits, which {engine} would cut short.",
                 "Compile this model with --target cpu --engine ort.",
             )

@@ -1,27 +1,23 @@
-"""Runs what the TVM engine compiled. Needs TVM's small FFI packages, not TVM itself."""
+"""Runs what the TVM engine compiled for a CPU. Needs TVM's small FFI packages, not TVM itself."""
 
-import json
 import math
 import time
 import weakref
-import zipfile
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..devices import Device, cpu_device
-from ..errors import EngineError, InputError, UnavailableError
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
+from .arguments import index_error, require_fit
+from .tvm_files import LAYOUT, read_layout, read_library, require_size
 from .tvm_native import Library, NativeCall, Pool, Program, aligned, allocate
 
-FORMAT_VERSION = 1
-LAYOUT = "layout.json"
 POOL = "pool.o"
 ARENA, WEIGHTS, FIRST_BOUND = range(3)
 """The memories that calls refer to. From `FIRST_BOUND` on they are the inputs and then the outputs."""
@@ -31,7 +27,8 @@ class TvmRunner(Runner):
     """Kernels read inputs and write outputs in place. Calls from several threads share the arena, and so take turns."""
 
     def __init__(self, root: Path, plan: Plan) -> None:
-        layout, objects = _read_library(root, plan)
+        objects = read_library(root, plan)
+        layout = read_layout(objects.pop(LAYOUT, None), root / plan.files["library"])
         self._inputs, self._outputs = ([_Port(**port) for port in layout[side]] for side in ("inputs", "outputs"))
         arena = allocate(layout["arena"])
         self._memories = [arena, _read_weights(root / plan.files["weights"], layout["weights"])]
@@ -52,8 +49,6 @@ class TvmRunner(Runner):
 
     @classmethod
     def devices(cls, provider: str) -> list[Device]:
-        if provider != "llvm":
-            raise UnavailableError(f"The tvm engine has no provider {provider!r}.", "Its provider is 'llvm'.")
         return [cpu_device("apache-tvm-ffi", "apache-tvm-ffi-orcjit")]
 
     def run(self, feeds: Arrays) -> dict[str, Array]:
@@ -96,11 +91,7 @@ class TvmRunner(Runner):
             self._pool.run(self._program)
             for stray, guard in self._guards:
                 if stray:
-                    size = guard["size"]
-                    raise InputError(
-                        f"{guard['operator']} was given the index {stray}, for an axis of size {size}.",
-                        f"Check the integer inputs: its indices must lie in {-size}..{size - 1}.",
-                    )
+                    raise index_error(guard["operator"], int(stray), guard["size"])
         return outputs
 
     def _bind(self, tensors: Sequence[Array]) -> None:
@@ -119,9 +110,7 @@ class _Port:
     def accept(self, feeds: Arrays) -> Array:
         """Native code would read past the end of an array that is too small."""
         array = np.asarray(feeds[self.name], order="C")
-        if array.shape != self._shape or array.dtype != self._dtype:
-            wanted, given = f"{self._dtype} {list(self._shape)}", f"{array.dtype} {list(array.shape)}"
-            raise InputError(f"Input {self.name!r} must be {wanted}, not {given}.")
+        require_fit(self.name, array, self._shape, self._dtype)
         return array
 
     def new(self) -> Array:
@@ -138,24 +127,8 @@ class _Port:
         return buffer
 
 
-def _read_library(root: Path, plan: Plan) -> tuple[dict[str, Any], dict[str, bytes]]:
-    if not {"library", "weights"} <= plan.files.keys():
-        raise EngineError("The tvm engine has no compiled code for this graph.", "Run: accelc tune ARTIFACT")
-    path = root / plan.files["library"]
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = {name: archive.read(name) for name in archive.namelist()}
-        layout = json.loads(members.pop(LAYOUT))
-    except (OSError, KeyError, zipfile.BadZipFile) as error:
-        raise EngineError(f"{path} cannot be read: {error}", "Compile the model again.") from error
-    if layout.get("format_version") != FORMAT_VERSION:
-        raise EngineError(f"{path} comes from another release of accelc.", "Run: accelc tune ARTIFACT")
-    return layout, members
-
-
 def _read_weights(path: Path, size: int) -> Array:
-    if not path.is_file() or path.stat().st_size != size:
-        raise EngineError(f"{path} is missing, or does not have its {size} bytes.", "Compile the model again.")
+    require_size(path, size)
     weights = allocate(size)
     with path.open("rb") as file:
         file.readinto(weights.data)

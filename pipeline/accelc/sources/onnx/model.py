@@ -94,7 +94,7 @@ class OnnxFile(FrameworkModel):
             return self._session.enter_context(in_this_process(_saved(model), settings)).run
 
         try:  # the user's file as it lies, which nothing of accelc's has read or rewritten
-            own = runner_class("ort")(self._path.parent, Plan("ort", "cpu", self._path.name, settings=settings))
+            own = runner_class("ort", "cpu")(self._path.parent, Plan("ort", "cpu", self._path.name, settings=settings))
             return self._session.enter_context(closing(own)).run
         except EngineError as error:
             refusal = error

@@ -1,7 +1,6 @@
 """Writes a network as the two files that the runner loads: a library of object code, and packed weights."""
 
 import json
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -9,7 +8,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from accelc.runtime.errors import EngineError
-from accelc.runtime.runners.tvm import ARENA, FIRST_BOUND, FORMAT_VERSION, LAYOUT, POOL, WEIGHTS
+from accelc.runtime.runners.tvm import ARENA, FIRST_BOUND, POOL, WEIGHTS
+from accelc.runtime.runners.tvm_files import FORMAT_VERSION, LAYOUT, write_library
 from accelc.runtime.runners.tvm_native import ALIGNMENT
 from accelc.runtime.tensors import Array
 
@@ -43,9 +43,7 @@ def link(network: LoweredNetwork, schedules: Mapping[Op, Schedule], cpu: Process
         "directory.o": directory_code(symbols),
         **{f"{name}.o": code for kernel in compiled.values() for name, code in kernel.objects.items()},
     }
-    with zipfile.ZipFile(files["library"], "w") as archive:
-        for name, content in members.items():
-            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    write_library(files["library"], members)
     return files
 
 
