@@ -46,7 +46,8 @@ def index_error(operator: str, index: int, size: int) -> InputError:
 def require_32_bits(engine: str, feeds: Arrays) -> None:
     for name, array in feeds.items():
         if array.dtype == np.int64 and array.size and not -(1 << 31) <= array.min() <= array.max() < 1 << 31:
+            which = f"Input {name!r}" if name else "An input"
             raise InputError(
-                f"{f'Input {name!r}' if name else 'An input'} holds integers beyond 32 bits, which {engine} would cut short.",
+                f"{which} holds integers beyond 32 bits, which {engine} would cut short.",
                 "Compile this model with --target cpu --engine ort.",
             )
