@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..devices import Device
+from ..errors import UnavailableError
 from ..tensors import Array
 
 ALIGNMENT = 256
@@ -110,3 +111,11 @@ class Launcher(ABC):
     def spilled_bytes(self, function: Function) -> int:
         """What each thread keeps in memory for lack of registers, where the driver tells."""
         return 0
+
+
+def device_at(index: int, devices: Sequence[Device], provider: str) -> Device:
+    for device in devices:
+        if device.index == index:
+            return device
+    choices = ", ".join(f"{device.index} ({device.label})" for device in devices)
+    raise UnavailableError(f"The provider {provider} has no device {index}.", f"Choose from: {choices}.")
