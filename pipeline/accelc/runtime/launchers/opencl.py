@@ -73,6 +73,7 @@ class OpenClLauncher(Launcher):
             self._queue = self._create("CommandQueue", "cannot be opened", self._context, handle, profiling)
         except EngineError as error:
             raise UnavailableError(error.message, _HINT) from error
+        weakref.finalize(self, _library().clFinish, self._queue)  # a driver may crash if Python ends amid its work
 
     @classmethod
     def devices(cls, provider: str) -> list[Device]:
@@ -105,11 +106,11 @@ class OpenClLauncher(Launcher):
         if kernel.threads > threads:
             raise self._error(failure, f"it has {kernel.threads} threads in a group, and the limit is {threads}.")
         if shared > (limit := self.device.gpu.shared_bytes):
-            raise self._error(failure, f"it needs {shared} bytes of shared memory, and the limit is {limit}.")
+            raise self._error(failure, f"it has {shared} bytes of shared memory, and the limit is {limit}.")
         return _Function(program, kernel.name, kernel.threads)
 
     def record(self, submissions: Submissions) -> list[list[_Step]]:
-        return [list(map(self._step, dispatches)) for dispatches in submissions]
+        return [[self._step(dispatch) for dispatch in dispatches if dispatch.groups] for dispatches in submissions]
 
     def run(self, recording: list[list[_Step]]) -> None:
         self._enqueue(recording, {})
@@ -129,7 +130,7 @@ class OpenClLauncher(Launcher):
 
     def _step(self, dispatch: Dispatch) -> _Step:
         function = dispatch.function
-        failure = f"cannot give the kernel {function.name} its tensors"
+        failure = f"cannot run the kernel {function.name}"
         kernel = self._create("Kernel", failure, function.program, function.name.encode())
         values = [value for span in dispatch.tensors for value in (span.memory, c_uint64(span.offset))]
         for number, value in enumerate([*values, c_int32(dispatch.groups.start)]):

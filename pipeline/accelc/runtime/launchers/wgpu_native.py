@@ -1,13 +1,11 @@
 """wgpu's C interface. Its Python classes cost too much for each launch, and allow only one instance in a process."""
 
-import os
 import sys
-from dataclasses import dataclass
-from functools import cache
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..devices import Device, GpuProperties, package_version
-from ..errors import EngineError, UnavailableError, message_of
+from ..errors import EngineError, UnavailableError, engine_error, message_of
 from ..tensors import Array
 
 try:
@@ -15,118 +13,97 @@ try:
 except (ImportError, OSError, RuntimeError) as error:
     raise UnavailableError(f"wgpu cannot be loaded ({message_of(error)}).", "Run: pip install wgpu==0.33.0") from error
 
-__all__ = ["Connection", "adapters", "ffi", "lib", "owned", "text_view"]
+__all__ = ["Connection", "ffi", "lib", "owned", "text_of", "text_view"]
 
-
-@dataclass(frozen=True)
-class Adapter:
-    device: Device
-    handle: Any
-    limits: Any
-    features: tuple[int, ...]
-
-
-@cache
-def adapters(provider: str) -> list[Adapter]:
-    if provider != "vulkan":
-        raise UnavailableError(f"This system has no {provider}.")
-    chain = {"sType": lib.WGPUSType_InstanceExtras}
-    extras = ffi.new("WGPUInstanceExtras *", {"chain": chain, "backends": 1})
-    instance = lib.wgpuCreateInstance(ffi.new("WGPUInstanceDescriptor *", [ffi.addressof(extras.chain)]))
-    handles = ffi.new("WGPUAdapter[64]")
-    found = []
-    for index, handle in enumerate(handles[0 : lib.wgpuInstanceEnumerateAdapters(instance, ffi.NULL, handles)]):
-        info, limits = ffi.new("WGPUAdapterInfo *"), ffi.new("WGPULimits *")
-        lib.wgpuAdapterGetInfo(handle, info)
-        lib.wgpuAdapterGetLimits(handle, limits)
-        wanted = (lib.WGPUFeatureName_ShaderF16, lib.WGPUFeatureName_TimestampQuery)
-        features = tuple(feature for feature in wanted if lib.wgpuAdapterHasFeature(handle, feature))
-        software = info.adapterType == lib.WGPUAdapterType_CPU
-        units = 2 if software else 32 if info.adapterType == lib.WGPUAdapterType_DiscreteGPU else 8
-        threads = min(limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX)
-        half = lib.WGPUFeatureName_ShaderF16 in features
-        gpu = GpuProperties("wgsl", units, limits.maxComputeWorkgroupStorageSize, threads, half)
-        versions = {"wgpu": package_version("wgpu")}
-        device = Device(_text(info.device), index, _text(info.description), software, versions, gpu=gpu)
-        if not software or os.environ.get("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER") == "1":
-            found.append(Adapter(device, handle, limits, features))
-    if not found:
-        raise UnavailableError("Vulkan finds no device.")
-    return found
+_PREAMBLE = "Caused by:"
 
 
 class Connection:
-    """An open device. wgpu reports errors to a callback and goes on, but aborts if what failed is used afterwards."""
+    """An open device.
 
-    def __init__(self, adapter: Adapter) -> None:
-        self._name = adapter.device.name
-        self._errors = errors = []
-        self._losses = losses = []
-        self._mappings = mappings = []
-        opened = []
-        self._callbacks = on_error, on_loss, on_map, on_open = (
-            ffi.callback("WGPUUncapturedErrorCallback", lambda _, kind, message, *data: errors.append(_text(message))),
-            ffi.callback("WGPUDeviceLostCallback", lambda _, reason, message, *data: losses.append(_text(message))),
-            ffi.callback("WGPUBufferMapCallback", lambda status, message, *data: mappings.append(status)),
-            ffi.callback("WGPURequestDeviceCallback", lambda _, it, text, *data: opened.append((it, _text(text)))),
+    wgpu reports an error to a callback and goes on, but aborts the process if what failed is then submitted. So every
+    call is checked. It also aborts if it is in a submission or a wait when it learns that the device is lost.
+    """
+
+    def __init__(self, name: str, adapter: Any, features: Sequence[int], limits: Any) -> None:
+        errors: list[str] = []
+        losses: list[str] = []
+        mappings: list[int] = []
+        opened: list[tuple[Any, str]] = []
+        self._name, self._errors, self._losses, self._mappings = name, errors, losses, mappings
+        callbacks = on_error, on_loss, on_map, on_open = (
+            ffi.callback("WGPUUncapturedErrorCallback", lambda _, kind, text, *data: errors.append(text_of(text))),
+            ffi.callback("WGPUDeviceLostCallback", lambda _, reason, text, *data: losses.append(text_of(text))),
+            ffi.callback("WGPUBufferMapCallback", lambda status, text, *data: mappings.append(status)),
+            ffi.callback("WGPURequestDeviceCallback", lambda _, it, text, *data: opened.append((it, text_of(text)))),
         )
-        features, at_once = ffi.new("WGPUFeatureName[]", adapter.features), lib.WGPUCallbackMode_AllowSpontaneous
+        wanted, at_once = ffi.new("WGPUFeatureName[]", features), lib.WGPUCallbackMode_AllowSpontaneous
         request = {
-            "requiredFeatureCount": len(features),
-            "requiredFeatures": features,
-            "requiredLimits": adapter.limits,
+            "requiredFeatureCount": len(wanted),
+            "requiredFeatures": wanted,
+            "requiredLimits": limits,
             "deviceLostCallbackInfo": {"mode": at_once, "callback": on_loss},
             "uncapturedErrorCallbackInfo": {"callback": on_error},
         }
         answer = ffi.new("WGPURequestDeviceCallbackInfo *", {"mode": at_once, "callback": on_open})
-        lib.wgpuAdapterRequestDevice(adapter.handle, ffi.new("WGPUDeviceDescriptor *", request), answer[0])
+        lib.wgpuAdapterRequestDevice(adapter, ffi.new("WGPUDeviceDescriptor *", request), answer[0])
         ((device, refusal),) = opened
         if not device:
-            raise UnavailableError(f"{self._name} cannot be opened: {refusal}", "Update the graphics driver.")
-        self.device = owned("Device", device)
-        self.queue = owned("Queue", lib.wgpuDeviceGetQueue(device))
+            cause = " ".join(refusal.split(_PREAMBLE)[-1].split())
+            raise UnavailableError(f"{name} cannot be opened: {cause}", "Update the graphics driver.")
+        self.device, self.queue = owned("Device", device), owned("Queue", lib.wgpuDeviceGetQueue(device))
         self._on_map = ffi.new("WGPUBufferMapCallbackInfo *", {"mode": at_once, "callback": on_map})
+        weakref.finalize(self, _settle, self.device, self.queue, losses, callbacks)
 
     def check(self, failure: str) -> None:
         if self._losses:
-            raise EngineError(f"{self._name} was lost.")
+            hint = "A faulty driver can cause that, and so can a kernel that takes too long."
+            raise EngineError(f"{self._name} {failure}: the device was lost.", hint)
         if self._errors:
-            error = EngineError(self._errors[0])
+            first = self._errors[0].split(_PREAMBLE, 1)[-1]
             self._errors.clear()
-            raise EngineError(f"{self._name} {failure}: {message_of(error)}")
+            raise engine_error(f"{self._name} {failure}", Exception(first))
 
-    def create(self, kind: str, failure: str = "failed", **fields: Any) -> Any:
+    def create(self, kind: str, failure: str, **fields: Any) -> Any:
         descriptor = ffi.new(f"WGPU{kind}Descriptor *", fields)
         made = owned(kind, getattr(lib, f"wgpuDeviceCreate{kind}")(self.device, descriptor))
         self.check(failure)
         return made
 
     def encoder(self) -> Any:
-        return lib.wgpuDeviceCreateCommandEncoder(self.device, ffi.NULL)
+        return owned("CommandEncoder", lib.wgpuDeviceCreateCommandEncoder(self.device, ffi.NULL))
 
-    def submit(self, encoder: Any, failure: str) -> None:
-        self.submit_all([encoder], failure)
+    def finish(self, encoder: Any, failure: str) -> Any:
+        commands = owned("CommandBuffer", lib.wgpuCommandEncoderFinish(encoder, ffi.NULL))
+        self.check(failure)
+        return commands
 
-    def submit_all(self, encoders: list[Any], failure: str) -> None:
-        lists = [owned("CommandBuffer", lib.wgpuCommandEncoderFinish(encoder, ffi.NULL)) for encoder in encoders]
-        for encoder in encoders:
-            lib.wgpuCommandEncoderRelease(encoder)
-        for commands in lists:
-            self.check(failure)
+    def submit(self, submissions: Iterable[Any]) -> None:
+        for commands in submissions:
             lib.wgpuQueueSubmit(self.queue, 1, [commands])
 
     def wait(self) -> None:
         lib.wgpuDevicePoll(self.device, True, ffi.NULL)
 
-    def copy_out(self, buffer: Any, content: Array) -> None:
+    def copy_out(self, buffer: Any, content: Array, failure: str) -> None:
+        """If this is interrupted, the buffer may stay mapped, and must not be used again."""
+        self.wait()  # first, since Ctrl-C would be lost in the callback
         self._mappings.clear()
         lib.wgpuBufferMapAsync(buffer, lib.WGPUMapMode_Read, 0, content.size, self._on_map[0])
-        self.check("could not be read from")
+        self.check(failure)
         self.wait()
         if self._mappings != [lib.WGPUMapAsyncStatus_Success]:
-            raise EngineError(f"{self._name} was lost.")
+            raise EngineError(f"{self._name} {failure}: its memory could not be mapped.")
         ffi.memmove(content, lib.wgpuBufferGetConstMappedRange(buffer, 0, content.size), content.size)
         lib.wgpuBufferUnmap(buffer)
+
+
+def _settle(device: Any, queue: Any, losses: list[str], callbacks: object) -> None:
+    """Lets the work end, with the callbacks alive. A lost device is never released, since that waits and so aborts."""
+    if losses:
+        lib.wgpuDeviceAddRef(device)
+    else:
+        lib.wgpuDevicePoll(device, True, ffi.NULL)
 
 
 def owned(kind: str, handle: Any) -> Any:
@@ -136,8 +113,9 @@ def owned(kind: str, handle: Any) -> Any:
 
 
 def text_view(text: bytes) -> tuple[Any, int]:
+    """A WGPUStringView, which is valid while the tuple lives."""
     return ffi.from_buffer(text), len(text)
 
 
-def _text(view: Any) -> str:
+def text_of(view: Any) -> str:
     return bytes(ffi.buffer(view.data, view.length)).decode(errors="replace") if view.data else ""

@@ -17,6 +17,7 @@ from tinygrad import Context, Tensor, TinyJit
 
 from ..devices import Device, package_version
 from ..errors import EngineError, UnavailableError, engine_errors, message_of
+from ..launchers import opencl
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
 from . import gpu_drivers
@@ -27,7 +28,7 @@ with Context(DEV="PYTHON"):  # without a device named, this import would try to 
 
 # HIP and CUDA, and not its AMD and NV, which go round the vendor's libraries and may unbind the system's driver.
 _DEVICE_KINDS = {
-    "opencl": ("CL", gpu_drivers.opencl_devices),
+    "opencl": ("CL", opencl.opencl_devices),
     "amd": ("HIP", gpu_drivers.hip_devices),
     "nvidia": ("CUDA", gpu_drivers.cuda_devices),
 }
@@ -148,7 +149,7 @@ def _offer_every_opencl_device() -> None:
     """By itself it looks only at the first platform, which may be the CPU's."""
     from tinygrad.runtime.ops_cl import CLDevice, cl
 
-    handles = [ctypes.cast(handle, cl.cl_device_id) for handle in gpu_drivers.opencl_handles()]
+    handles = [ctypes.cast(handle, cl.cl_device_id) for handle in opencl.handles()]
     CLDevice.device_ids = (cl.cl_device_id * len(handles))(*handles)
 
 

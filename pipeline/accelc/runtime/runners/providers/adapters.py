@@ -5,8 +5,7 @@ import sys
 from typing import Any
 
 from ...devices import Device
-
-_SOFTWARE_VENDORS = (0x1414, 0x10005)  # Microsoft's Basic Render Driver, and Mesa's llvmpipe
+from ...launchers.cards import SOFTWARE_VENDORS
 
 
 def by_performance(ep_devices: list[Any]) -> list[Any]:
@@ -18,7 +17,7 @@ def describe(ep_device: Any, index: int, versions: dict[str, str]) -> Device:
     hardware = ep_device.device
     name = hardware.metadata.get("Description") or f"{hardware.vendor} GPU".strip()
     megabytes = re.match(r"\d+", hardware.metadata.get("DxgiVideoMemory", ""))
-    software = hardware.vendor_id in _SOFTWARE_VENDORS or hardware.type.name == "CPU"
+    software = hardware.vendor_id in SOFTWARE_VENDORS or hardware.type.name == "CPU"
     memory = int(megabytes[0]) << 20 if megabytes and not software else 0
     return Device(name, index, _driver_version(name), software, versions, memory=memory)
 

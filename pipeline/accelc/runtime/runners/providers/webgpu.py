@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 from ...devices import Device, package_version
 from ...errors import UnavailableError
+from ...launchers.cards import VULKAN_HINT, vulkan_cards
 from ...tensors import Array, Arrays
 from ..arguments import require_32_bits
-from ..gpu_drivers import vulkan_devices
 from ..ort_builds import build_versions
 from . import adapters
 from .base import Attachment, Memory, Provider, digit, plugin_devices
@@ -25,11 +25,7 @@ class WebGpu(Provider):
         "validation": (True, False),
     }
     is_thread_safe = False
-    start_hint = (
-        "Install a recent Vulkan driver (on Debian and Ubuntu: apt install libvulkan1 mesa-vulkan-drivers)."
-        if sys.platform == "linux"
-        else "Update the graphics driver."
-    )
+    start_hint = VULKAN_HINT if sys.platform == "linux" else "Update the graphics driver."
 
     @classmethod
     def devices(cls) -> list[Device]:
@@ -37,8 +33,11 @@ class WebGpu(Provider):
         ep_device = cls._ep_device()
         cls(0, {}).start()
         versions = build_versions() | {"onnxruntime-ep-webgpu": package_version("onnxruntime-ep-webgpu")}
+        if sys.platform != "linux":
+            return [adapters.describe(ep_device, 0, versions)]
         # ONNX Runtime names a card on the bus, even where the only Vulkan driver is one that computes on the CPU.
-        return vulkan_devices(versions)[:1] if sys.platform == "linux" else [adapters.describe(ep_device, 0, versions)]
+        card = min(vulkan_cards(), key=lambda card: card.index)
+        return [Device(card.name, driver=card.driver, software=card.is_fallback, versions=versions)]
 
     def attach(self, options: Any) -> Attachment:
         if self.index:
