@@ -9,7 +9,7 @@ from pathlib import Path
 
 from accelc.runtime.devices import package_version
 from accelc.runtime.errors import AccelcError, InputError, UnavailableError
-from accelc.runtime.runners.gpu_drivers import cuda_version
+from accelc.runtime.launchers.cuda import cuda_version
 from accelc.workers.worker import Worker
 
 BUILDS = {

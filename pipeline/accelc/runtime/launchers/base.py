@@ -1,5 +1,6 @@
 """What a launcher does: it allocates, copies, loads kernels, records lists of launches, and runs and times them."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -119,3 +120,13 @@ def device_at(index: int, devices: Sequence[Device], provider: str) -> Device:
             return device
     choices = ", ".join(f"{device.index} ({device.label})" for device in devices)
     raise UnavailableError(f"The provider {provider} has no device {index}.", f"Choose from: {choices}.")
+
+
+def load_library(what: str, names: Sequence[str], hint: str) -> Any:
+    errors = []
+    for name in names:
+        try:
+            return ctypes.CDLL(name)
+        except OSError as error:
+            errors.append(error)
+    raise UnavailableError(f"{what} is not installed ({errors[0]}).", hint)

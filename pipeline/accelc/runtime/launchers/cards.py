@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import UnavailableError
-from ..runners.gpu_drivers import load_library
+from .base import load_library
 
 SOFTWARE_VENDORS = (0x1414, 0x10005)
 """Microsoft's Basic Render Driver, and Mesa's llvmpipe."""

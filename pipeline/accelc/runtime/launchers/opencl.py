@@ -12,9 +12,8 @@ import numpy as np
 
 from ..devices import Device, GpuProperties
 from ..errors import EngineError, UnavailableError, message_of
-from ..runners.gpu_drivers import load_library
 from ..tensors import Array
-from .base import ALIGNMENT, Dispatch, Kernel, Launcher, Submissions, device_at
+from .base import ALIGNMENT, Dispatch, Kernel, Launcher, Submissions, device_at, load_library
 
 _HINT = "Install the GPU's OpenCL driver (on Debian and Ubuntu: apt install mesa-opencl-icd or intel-opencl-icd)."
 

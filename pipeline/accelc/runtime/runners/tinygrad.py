@@ -18,9 +18,10 @@ from tinygrad import Context, Tensor, TinyJit
 from ..devices import Device, package_version
 from ..errors import EngineError, UnavailableError, engine_errors, message_of
 from ..launchers import opencl
+from ..launchers.cuda import cuda_devices
+from ..launchers.hip import hip_devices
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
-from . import gpu_drivers
 from .tinygrad_kernels import Kernels
 
 with Context(DEV="PYTHON"):  # without a device named, this import would try to open every kind in turn
@@ -29,8 +30,8 @@ with Context(DEV="PYTHON"):  # without a device named, this import would try to 
 # HIP and CUDA, and not its AMD and NV, which go round the vendor's libraries and may unbind the system's driver.
 _DEVICE_KINDS = {
     "opencl": ("CL", opencl.opencl_devices),
-    "amd": ("HIP", gpu_drivers.hip_devices),
-    "nvidia": ("CUDA", gpu_drivers.cuda_devices),
+    "amd": ("HIP", hip_devices),
+    "nvidia": ("CUDA", cuda_devices),
 }
 _READ_ON_HOST = required_input_python_consts | {"If": (0,), "NonZero": (0,)}
 _MOST_SHAPES = 16

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import onnxruntime as ort
 
 from ...devices import Device
-from ..gpu_drivers import cuda_devices
+from ...launchers.cuda import cuda_devices
 from ..ort_builds import build_versions
 from .base import OUT_OF_MEMORY, Attachment, Memory, Provider, digit
 

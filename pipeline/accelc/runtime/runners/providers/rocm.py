@@ -13,7 +13,7 @@ import onnxruntime as ort
 
 from ...devices import Device, package_version
 from ...errors import AccelcWarning, EngineError, UnavailableError
-from ..gpu_drivers import hip_devices
+from ...launchers.hip import hip_devices
 from ..ort_builds import build_versions
 from .base import OUT_OF_MEMORY, Attachment, Memory, Provider, digit, plugin_devices
 from .messages import plain
