@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -28,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_TIMEOUT = 600.0
 _EXIT_SECONDS = 5
+_RUST_PANIC = re.compile(r" panicked at .*\n((?s:.*?))\n(?:stack backtrace|note):")
+"""wgpu ends this way when it loses a device. Its last line does not tell the cause."""
 
 
 class WorkerDiedError(EngineError):
@@ -197,6 +200,8 @@ def _crash(status: int, output: str) -> WorkerDiedError:
         if how.endswith("SIGKILL"):
             hint = "The system does that when memory runs out; a smaller batch may fit."
     last_words = output.partition("Fatal Python error")[0].strip().splitlines()[-1:]
+    if panic := _RUST_PANIC.search(output):
+        last_words = [" ".join(panic[1].split())]
     return WorkerDiedError(
         f"The worker died with {how}{''.join(f': {line[:300]}' for line in last_words) or '.'}", hint
     )
