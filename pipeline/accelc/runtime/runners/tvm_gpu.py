@@ -2,10 +2,12 @@
 
 import heapq
 import itertools
+import os
 import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..devices import Device
-from ..errors import EngineError, UnavailableError
+from ..errors import EngineError, UnavailableError, engine_errors
 from ..launchers import launcher_class
 from ..launchers.base import ALIGNMENT, Dispatch, Kernel, Launcher, Memory, Recording, Span
 from ..records import from_json
@@ -26,6 +28,8 @@ from .tvm_files import LAYOUT, read_layout, read_library, require_size
 _WEIGHTS_IN_A_MEMORY = 128 * 2**20
 _RECORDINGS = 8
 """State goes back and forth between two sets of memories, so a loop needs two."""
+_RUNS_AHEAD = 32
+"""How far the host may get ahead of the device, since each run that waits takes some of the host's memory."""
 
 
 class GpuRunner(Runner):
@@ -35,33 +39,36 @@ class GpuRunner(Runner):
         members = read_library(root, plan)
         self._launcher = launcher = launcher_class(plan.provider)(plan.provider, plan.device_index)
         architecture = _architecture_for(launcher, members)
-        layout = read_layout(members[f"{architecture}/{LAYOUT}"], root / plan.files["library"])
-        self._program = program = from_json(GpuProgram, layout)
+        library = root / plan.files["library"]
+        with engine_errors(f"{library} cannot be read"):
+            self._program = program = from_json(GpuProgram, read_layout(members[f"{architecture}/{LAYOUT}"], library))
+            kernels = [
+                Kernel(name, members[f"{architecture}/{name}"], kernel.threads, kernel.writable)
+                for name, kernel in program.kernels.items()
+            ]
         require_size(root / plan.files["weights"], program.weights)
         _require_room(launcher, program)
-        self._functions = {
-            name: launcher.load(Kernel(name, members[f"{architecture}/{name}"], kernel.threads, kernel.writable))
-            for name, kernel in program.kernels.items()
-        }
+        self._functions = {kernel.name: launcher.load(kernel) for kernel in kernels}
         self._arena = launcher.allocate(_whole(program.arena))
         self._strays = launcher.allocate(_whole(ALIGNMENT * len(program.guards)))
         self._constants = list(_uploaded(launcher, root / plan.files["weights"], program.constants))
         self._pool = _Pool(launcher)
         self._recordings: dict[tuple[int, ...], Recording] = {}
-        self._turn = threading.RLock()
+        self._runs_ahead = 0
+        self._lock, self._process, self._is_open = threading.RLock(), os.getpid(), True
 
     @classmethod
     def devices(cls, provider: str) -> list[Device]:
         return launcher_class(provider).devices(provider)
 
     def run(self, feeds: Arrays) -> dict[str, Array]:
-        with self._turn:
+        with self._turn():
             outputs = self.run_on_device(self._upload_all(feeds))
             return {name: self.download(outputs.pop(name)) for name in list(outputs)}
 
     def profile(self, feeds: Arrays, runs: int) -> list[tuple[list[str], list[float]]]:
         """For each layer in turn, the results of the nodes that it computes, and its seconds in each run."""
-        with self._turn:
+        with self._turn():
             ports = self._ports(self._upload_all(feeds))
             layers = itertools.groupby(self._program.launches, lambda launch: launch.layer)
             recordings = {layer: self._record([[launch] for launch in launches], ports) for layer, launches in layers}
@@ -72,14 +79,14 @@ class GpuRunner(Runner):
     def upload(self, array: Array) -> Buffer:
         require_32_bits("a GPU", {"": array})
         stored = np.ascontiguousarray(array, stored_type(array.dtype)).reshape(-1).view(np.uint8)
-        with self._turn:
+        with self._turn():
             buffer = self._pool.take(Port("", array.shape, array.dtype))
             self._launcher.write(buffer.memory, np.pad(stored, (0, 2)) if stored.size % 4 else stored)
         return buffer
 
     def run_on_device(self, feeds: Mapping[str, Buffer]) -> dict[str, Buffer]:
         program = self._program
-        with self._turn:
+        with self._turn():
             ports = self._ports(feeds)
             key = tuple(buffer.number for buffer in ports)
             recording = self._recordings.pop(key, None) or self._record(program.submissions, ports)
@@ -87,20 +94,36 @@ class GpuRunner(Runner):
             if len(self._recordings) > _RECORDINGS:
                 del self._recordings[next(iter(self._recordings))]
             self._launcher.run(recording)
-            self._check_indices()
+            self._runs_ahead += 1
+            if program.guards or self._runs_ahead == _RUNS_AHEAD:
+                self._check_indices()
         return {port.name: buffer for port, buffer in zip(program.outputs, ports[len(program.inputs) :], strict=True)}
 
     def download(self, buffer: Buffer) -> Array:
         size = Port("", buffer.shape, buffer.dtype).stored_bytes
-        with self._turn:
-            content = self._launcher.read(buffer.memory, size + size % 4)
+        with self._turn():
+            content = self._read(buffer.memory, size + size % 4)
         return content[:size].view(stored_type(buffer.dtype)).reshape(buffer.shape).astype(buffer.dtype, copy=False)
 
     def close(self) -> None:
-        with self._turn:
-            self._recordings, self._functions, self._constants = {}, {}, []
-            self._arena = self._strays = None
-            self._pool = _Pool(self._launcher)
+        with self._lock:
+            if self._is_open:
+                self._is_open = False
+                del self._recordings, self._functions, self._constants, self._arena, self._strays, self._pool
+                del self._launcher
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        if os.getpid() != self._process:  # it would wait for ever for the driver's threads
+            raise EngineError("A model on a GPU cannot be used in the child of a fork.", "Load it after the fork.")
+        with self._lock:
+            if not self._is_open:
+                raise EngineError("This model is closed.")
+            yield
+
+    def _read(self, memory: Memory, size: int) -> Array:
+        self._runs_ahead = 0
+        return self._launcher.read(memory, size)
 
     def _upload_all(self, feeds: Arrays) -> dict[str, Buffer]:
         require_32_bits("a GPU", feeds)
@@ -125,11 +148,12 @@ class GpuRunner(Runner):
         return self._launcher.record([list(map(dispatch, launches)) for launches in submissions])
 
     def _check_indices(self) -> None:
-        if guards := self._program.guards:
-            strays = self._launcher.read(self._strays, ALIGNMENT * len(guards)).view(np.int32)
-            for guard in guards:
-                if stray := strays[guard.offset // strays.itemsize]:
-                    raise index_error(guard.operator, int(stray), guard.size)
+        """Waits for the device, even if there are none."""
+        guards = self._program.guards
+        strays = self._read(self._strays, _whole(ALIGNMENT * len(guards))).view(np.int32)
+        for guard in guards:
+            if stray := strays[guard.offset // strays.itemsize]:
+                raise index_error(guard.operator, int(stray), guard.size)
 
 
 @dataclass(frozen=True)
