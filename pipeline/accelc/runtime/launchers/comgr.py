@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import struct
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -17,6 +18,7 @@ ROCM_HINT = (
     else "Install ROCm, join the groups render and video, and check it with rocminfo."
 )
 _LOG, _RELOCATABLE, _EXECUTABLE = 5, 7, 8  # kinds of data
+_ELF_HEADER = struct.Struct("<4s12xH22xQ10xHH2x")
 
 
 def rocm_libraries(name: str, versions: Sequence[int]) -> list[str]:
@@ -35,8 +37,17 @@ def link(kernel: Kernel, processor: str) -> bytes:
     """The shared object that HIP loads."""
     library = load_library("AMD's library comgr", libraries(), ROCM_HINT)
     failure = f"The kernel {kernel.name} cannot be linked for {processor}"
+    if not _is_whole_object(kernel.code):  # the linker would end the process
+        raise EngineError(f"{failure}: its code is not a whole object file.")
     with ExitStack() as owned:
         return _Linker(library, owned, failure).link(kernel.code, processor)
+
+
+def _is_whole_object(code: bytes) -> bool:
+    if len(code) < _ELF_HEADER.size:
+        return False
+    magic, kind, table, entry_size, entries = _ELF_HEADER.unpack_from(code)
+    return bool((magic, kind) == (b"\x7fELF", 1) and table + entry_size * entries <= len(code))
 
 
 class _Linker:

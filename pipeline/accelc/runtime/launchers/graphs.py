@@ -110,7 +110,7 @@ class GraphLauncher(Launcher):
             return [replace(device, gpu=driver.properties(device.index)) for device in driver.devices({})]
 
     def allocate(self, size: int) -> c_void_p:
-        with self._working(f"cannot give {size >> 20} MiB more"):
+        with self._working(f"has no memory for {size >> 20} MiB more"):
             return self._stream.own(self._driver.create("MemAlloc", c_size_t(size)), "MemFree")
 
     def write(self, memory: c_void_p, content: Array) -> None:
@@ -138,7 +138,8 @@ class GraphLauncher(Launcher):
             return self._driver.number("FuncGetAttribute", _FUNCTION_LOCAL_BYTES, function.handle)
 
     def record(self, submissions: Submissions) -> Graphs:
-        submissions = [list(dispatches) for dispatches in submissions if dispatches]
+        lists = ([dispatch for dispatch in dispatches if dispatch.groups] for dispatches in submissions)
+        submissions = list(filter(None, lists))  # drivers refuse an empty grid
         with self._working("cannot record the kernels"):
             return Graphs(submissions, list(map(self._graph, submissions)))
 
