@@ -1,8 +1,10 @@
 """What a launcher does: it allocates, copies, loads kernels, records lists of launches, and runs and times them."""
 
 import ctypes
+import os
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -130,3 +132,14 @@ def load_library(what: str, names: Sequence[str], hint: str) -> Any:
         except OSError as error:
             errors.append(error)
     raise UnavailableError(f"{what} is not installed ({errors[0]}).", hint)
+
+
+def if_driver_lives(release: Callable[..., object]) -> Callable[..., None]:
+    """Makes it do nothing in the child of a fork, which lacks the driver's threads, or once Python unloads modules."""
+    process, current_process, is_ending = os.getpid(), os.getpid, sys.is_finalizing
+
+    def guarded(*arguments: Any) -> None:
+        if current_process() == process and not is_ending():
+            release(*arguments)
+
+    return guarded

@@ -13,7 +13,7 @@ import numpy as np
 from ..devices import Device, GpuProperties
 from ..errors import EngineError, UnavailableError, message_of
 from ..tensors import Array
-from .base import ALIGNMENT, Dispatch, Kernel, Launcher, Submissions, device_at, load_library
+from .base import ALIGNMENT, Dispatch, Kernel, Launcher, Submissions, device_at, if_driver_lives, load_library
 
 _HINT = "Install the GPU's OpenCL driver (on Debian and Ubuntu: apt install mesa-opencl-icd or intel-opencl-icd)."
 
@@ -42,7 +42,8 @@ class _Object(c_void_p):
     """One of the driver's, which is released with its last reference."""
 
     def owned(self, kind: str) -> "_Object":
-        weakref.finalize(self, getattr(_library(), f"clRelease{kind}"), c_void_p(self.value)).atexit = False
+        release = if_driver_lives(getattr(_library(), f"clRelease{kind}"))
+        weakref.finalize(self, release, c_void_p(self.value)).atexit = False
         return self
 
 
@@ -72,7 +73,8 @@ class OpenClLauncher(Launcher):
             self._queue = self._create("CommandQueue", "cannot be opened", self._context, handle, profiling)
         except EngineError as error:
             raise UnavailableError(error.message, _HINT) from error
-        weakref.finalize(self, _library().clFinish, self._queue)  # a driver may crash if Python ends amid its work
+        # A driver may crash if Python ends amid its work.
+        weakref.finalize(self, if_driver_lives(_library().clFinish), self._queue)
 
     @classmethod
     def devices(cls, provider: str) -> list[Device]:

@@ -93,8 +93,8 @@ def _compilers(provider: str) -> Iterator[tuple[str, dict[str, Any]]]:
     plugin = find_spec("onnxruntime_ep_webgpu")
     folders = [*((plugin and plugin.submodule_search_locations) or ()), Path(sys.executable).parent]
     if dxc := next((path for folder in folders if (path := Path(folder, "dxcompiler.dll")).is_file()), None):
-        model, path = lib.WGPUDxcMaxShaderModel_V6_5, text_view(str(dxc).encode())
-        yield "DXC", {"dx12ShaderCompiler": lib.WGPUDx12Compiler_Dxc, "dxcPath": path, "dxcMaxShaderModel": model}
+        model, view = lib.WGPUDxcMaxShaderModel_V6_5, text_view(str(dxc).encode())
+        yield "DXC", {"dx12ShaderCompiler": lib.WGPUDx12Compiler_Dxc, "dxcPath": view, "dxcMaxShaderModel": model}
     yield "FXC", {"dx12ShaderCompiler": lib.WGPUDx12Compiler_Fxc}
 
 

@@ -1,12 +1,12 @@
 """wgpu's C interface. Its Python classes cost too much for each launch, and allow only one instance in a process."""
 
-import sys
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..errors import EngineError, UnavailableError, engine_error, message_of
 from ..tensors import Array
+from .base import if_driver_lives
 
 try:
     from wgpu.backends.wgpu_native import ffi, lib
@@ -53,7 +53,7 @@ class Connection:
             raise UnavailableError(f"{name} cannot be opened: {cause}", "Update the graphics driver.")
         self.device, self.queue = owned("Device", device), owned("Queue", lib.wgpuDeviceGetQueue(device))
         self._on_map = ffi.new("WGPUBufferMapCallbackInfo *", {"mode": at_once, "callback": on_map})
-        weakref.finalize(self, _settle, self.device, self.queue, losses, callbacks)
+        weakref.finalize(self, if_driver_lives(_settle), self.device, self.queue, losses, callbacks)
 
     def check(self, failure: str) -> None:
         if self._losses:
@@ -107,9 +107,8 @@ def _settle(device: Any, queue: Any, losses: list[str], callbacks: object) -> No
 
 
 def owned(kind: str, handle: Any) -> Any:
-    """Released with its last reference, unless Python is ending and may have unloaded the library."""
-    release, is_ending = getattr(lib, f"wgpu{kind}Release"), sys.is_finalizing
-    return ffi.gc(handle, lambda handle: is_ending() or release(handle))
+    """Released with its last reference."""
+    return ffi.gc(handle, if_driver_lives(getattr(lib, f"wgpu{kind}Release")))
 
 
 def text_view(text: bytes) -> tuple[Any, int]:

@@ -43,9 +43,9 @@ def index_error(operator: str, index: int, size: int) -> InputError:
     )
 
 
-def require_32_bits(engine: str, feeds: Arrays) -> None:
+def require_32_bits(engine: str, feeds: Arrays, types: Sequence[Any] = (np.int64,)) -> None:
     for name, array in feeds.items():
-        if array.dtype == np.int64 and array.size and not -(1 << 31) <= array.min() <= array.max() < 1 << 31:
+        if array.dtype in types and array.size and not -(1 << 31) <= array.min() <= array.max() < 1 << 31:
             which = f"Input {name!r}" if name else "An input"
             raise InputError(
                 f"{which} holds integers beyond 32 bits, which {engine} would cut short.",

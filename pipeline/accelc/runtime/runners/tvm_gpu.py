@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..devices import Device
-from ..errors import EngineError, UnavailableError, engine_errors
+from ..errors import EngineError, InputError, UnavailableError, engine_errors
 from ..launchers import launcher_class
 from ..launchers.base import ALIGNMENT, Dispatch, Kernel, Launcher, Memory, Recording, Span
 from ..records import from_json
@@ -26,6 +26,8 @@ from .gpu_program import Constant, GpuProgram, Port, StoredLaunch, stored_type
 from .tvm_files import LAYOUT, read_layout, read_library, require_size
 
 _WEIGHTS_IN_A_MEMORY = 128 * 2**20
+_WIDE_INTEGERS = (np.int64, np.uint32, np.uint64)
+"""Kernels hold these as int32 too."""
 _RECORDINGS = 8
 """State goes back and forth between two sets of memories, so a loop needs two."""
 _RUNS_AHEAD = 32
@@ -38,8 +40,8 @@ class GpuRunner(Runner):
     def __init__(self, root: Path, plan: Plan) -> None:
         members = read_library(root, plan)
         self._launcher = launcher = launcher_class(plan.provider)(plan.provider, plan.device_index)
-        architecture = _architecture_for(launcher, members)
         library = root / plan.files["library"]
+        architecture = _architecture_for(launcher, members, library)
         with engine_errors(f"{library} cannot be read"):
             self._program = program = from_json(GpuProgram, read_layout(members[f"{architecture}/{LAYOUT}"], library))
             kernels = [
@@ -77,7 +79,7 @@ class GpuRunner(Runner):
         return list(zip(names, map(list, zip(*seconds, strict=True)), strict=True))
 
     def upload(self, array: Array) -> Buffer:
-        require_32_bits("a GPU", {"": array})
+        require_32_bits("a GPU", {"": array}, _WIDE_INTEGERS)
         stored = np.ascontiguousarray(array, stored_type(array.dtype)).reshape(-1).view(np.uint8)
         with self._turn():
             buffer = self._pool.take(Port("", array.shape, array.dtype))
@@ -102,7 +104,7 @@ class GpuRunner(Runner):
     def download(self, buffer: Buffer) -> Array:
         size = Port("", buffer.shape, buffer.dtype).stored_bytes
         with self._turn():
-            content = self._read(buffer.memory, size + size % 4)
+            content = self._read(self._own(buffer).memory, size + size % 4)
         return content[:size].view(stored_type(buffer.dtype)).reshape(buffer.shape).astype(buffer.dtype, copy=False)
 
     def close(self) -> None:
@@ -126,14 +128,21 @@ class GpuRunner(Runner):
         return self._launcher.read(memory, size)
 
     def _upload_all(self, feeds: Arrays) -> dict[str, Buffer]:
-        require_32_bits("a GPU", feeds)
+        require_32_bits("a GPU", feeds, _WIDE_INTEGERS)
         return {port.name: self.upload(np.asarray(feeds[port.name])) for port in self._program.inputs}
 
     def _ports(self, feeds: Mapping[str, Buffer]) -> list["_DeviceArray"]:
         """The inputs, and new outputs."""
         for port in self._program.inputs:
             require_fit(port.name, feeds[port.name], port.shape, port.dtype)
-        return [*(feeds[port.name] for port in self._program.inputs), *map(self._pool.take, self._program.outputs)]
+        inputs = [self._own(feeds[port.name]) for port in self._program.inputs]
+        return [*inputs, *map(self._pool.take, self._program.outputs)]
+
+    def _own(self, buffer: Buffer) -> "_DeviceArray":
+        """Another runner's number would name a recording of other memories."""
+        if not isinstance(buffer, _DeviceArray) or buffer.pool() is not self._pool:
+            raise InputError("A buffer on the device belongs to another model.")
+        return buffer
 
     def _record(self, submissions: Sequence[Sequence[StoredLaunch]], ports: Sequence["_DeviceArray"]) -> Recording:
         own = (self._arena, self._strays, *(port.memory for port in ports))
@@ -158,6 +167,7 @@ class GpuRunner(Runner):
 
 @dataclass(frozen=True)
 class _DeviceArray:
+    pool: "weakref.ref[_Pool]"
     memory: Memory
     number: int
     """Names its memory, which later arrays will have too."""
@@ -180,7 +190,7 @@ class _Pool:
             heapq.heappush(self._free[size], (number, memory))
         free = self._free[size := _whole(port.stored_bytes)]
         number, memory = heapq.heappop(free) if free else (next(self._numbers), self._launcher.allocate(size))
-        array = _DeviceArray(memory, number, port.shape, port.dtype)
+        array = _DeviceArray(weakref.ref(self), memory, number, port.shape, port.dtype)
         weakref.finalize(array, self._dropped.append, (size, number, memory))
         return array
 
@@ -189,9 +199,11 @@ def _whole(size: int) -> int:
     return max(ALIGNMENT, size + -size % ALIGNMENT)
 
 
-def _architecture_for(launcher: Launcher, members: Mapping[str, bytes]) -> str:
+def _architecture_for(launcher: Launcher, members: Mapping[str, bytes], library: Path) -> str:
     offered, device = [name.partition("/")[0] for name in members if name.endswith(f"/{LAYOUT}")], launcher.device
     assert device.gpu is not None
+    if not offered:
+        raise EngineError(f"{library} cannot be read: it has no code for a GPU.", "Compile the model again.")
     if (architecture := launcher.best_architecture(device, offered)) is None:
         raise UnavailableError(
             f"Its kernels are for {', '.join(offered)}, and {device.name} is {device.gpu.architecture}.",
