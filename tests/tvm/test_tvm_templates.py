@@ -7,10 +7,10 @@ import pytest
 
 from accelc.engines.tvm import ops
 from accelc.engines.tvm.cpu import AVX2, AVX512, NEON, Processor, codegen
-from accelc.engines.tvm.cpu.epilogue import VECTOR_FUNCTIONS
 from accelc.engines.tvm.cpu.templates import TEMPLATES, template_for
 from accelc.engines.tvm.frontend import DeviceTraits
 from accelc.engines.tvm.frontend.pipeline import lower
+from accelc.engines.tvm.functions import VECTOR_FUNCTIONS
 
 HERE = Processor.here(threads=3)
 # LLVM splits vectors that are too wide, so every family's tiles run on this processor. A tiny cache makes small tensors

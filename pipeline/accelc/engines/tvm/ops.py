@@ -130,11 +130,13 @@ class Op:
 
     KEY: ClassVar[str]
     """With fields in braces. It leaves the epilogue out, so operators that differ only in that share schedules."""
+    half: bool = field(default=False, kw_only=True, repr=False)
+    """Whether what it reads is stored in fp16."""
 
     @property
     def key(self) -> str:
         key = re.sub(r"{(\w+)}", lambda match: str(getattr(self, match[1])).replace(" ", ""), self.KEY)
-        return key.replace(" arithmetic=None", "")
+        return key.replace(" arithmetic=None", "") + " in fp16" * self.half
 
     @property
     def effort(self) -> float:

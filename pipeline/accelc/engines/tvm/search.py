@@ -24,7 +24,7 @@ from .ops import Access, Epilogue, Op
 Schedule = dict[str, Any]
 """A template's choices, as JSON."""
 
-_TOLERANCE = 5e-5
+_TOLERANCE, _HALF_TOLERANCE = 5e-5, 4e-3
 """Of the largest result."""
 _SMALLEST_SHARE = 0.003
 """Of the network's time, for a kernel to be worth tuning."""
@@ -72,10 +72,12 @@ class Rig(Protocol):
 
     effort_per_second: float
     """Ranks the kernels that have not been measured."""
+    shares_the_processor: bool
+    """Whether other programs' use of the processor disturbs its times."""
 
     def template(self, op: Op) -> Template: ...
 
-    def is_compiled(self, op: Op, schedule: Schedule) -> bool:
+    def is_compiled(self, launch: Launch, schedule: Schedule) -> bool:
         """Whether a build would find its code ready."""
 
     def load(self, launch: Launch, schedules: Sequence[Schedule]) -> Sequence[LoadedKernel | BaseException]:
@@ -167,7 +169,7 @@ def search(
     first, machines = share
     tunable = (task for task in tasks if task.op.effort)
     unfinished = sorted(tunable, key=lambda task: -len(task.launches) * task.op.effort)[first::machines]
-    stopwatch = _Stopwatch(is_quiet=not Watch().was_busy())
+    stopwatch = _Stopwatch(rig.shares_the_processor, is_quiet=not (rig.shares_the_processor and Watch().was_busy()))
     overhead = _USUAL_COMPARISON_SECONDS
     while True:
         total = sum(task.seconds for task in tasks)
@@ -198,8 +200,8 @@ def _tasks(network: LoweredNetwork, rig: Rig, known: Sequence[KernelRecord]) -> 
 
 def _build_seconds(network: LoweredNetwork, tasks: Sequence[_Task]) -> float:
     weights = sum(view.size for view in {launch.weights for launch in network.launches} if view)
-    chosen = {launch.op: (task.rig, best) for task in tasks for best in [task.best] for launch in task.launches}
-    uncompiled = sum(not rig.is_compiled(op, schedule) for op, (rig, schedule) in chosen.items())
+    chosen = {each.op: (task.rig, each, best) for task in tasks for best in [task.best] for each in task.launches}
+    uncompiled = sum(not rig.is_compiled(launch, schedule) for rig, launch, schedule in chosen.values())
     return 1 + _PACK_SECONDS * weights + _COMPILE_SECONDS * uncompiled
 
 
@@ -207,6 +209,7 @@ def _build_seconds(network: LoweredNetwork, tasks: Sequence[_Task]) -> float:
 class _Stopwatch:
     """Times kernels side by side, and again if other programs disturb that."""
 
+    can_be_disturbed: bool
     is_quiet: bool
     """Whether the machine was, when it was last watched."""
     deadline: float = math.inf
@@ -235,7 +238,7 @@ class _Stopwatch:
             for seconds in turns:
                 for number in _RANDOM.permutation(len(kernels)):
                     seconds[number] = kernels[number].seconds(calls)
-            self.is_quiet = not watch.was_busy()
+            self.is_quiet = not (self.can_be_disturbed and watch.was_busy())
             if self.is_quiet or time.monotonic() - start > self.deadline - time.monotonic():
                 break
         return np.asarray(np.quantile(turns, 0.25, axis=0))
@@ -258,7 +261,7 @@ def _compare(
     for schedule, kernel in zip(schedules, loaded, strict=True):
         if isinstance(kernel, BaseException):
             failures.append(KernelRecord(key, schedule, None, first_line(kernel)))
-        elif problem := _difference(kernel.result(), expected):
+        elif problem := _difference(kernel.result(), expected, _HALF_TOLERANCE if launch.op.half else _TOLERANCE):
             failures.append(KernelRecord(key, schedule, None, problem))
         else:
             right.append((schedule, kernel))
@@ -288,13 +291,13 @@ def _without_operations(launch: Launch) -> Launch | None:
     return replace(launch, op=replace(op, epilogue=epilogue), tensors=(floats, *launch.tensors[1:]))
 
 
-def _difference(result: Array, expected: Array) -> str:
+def _difference(result: Array, expected: Array, tolerance: float) -> str:
     finite = np.isfinite(expected)
     if not finite.any():
         return "the made-up inputs give no finite result to check it by"
     largest = np.abs(expected[finite]).max()
     error = np.abs(result[finite] - expected[finite]).max()
-    return "" if error <= _TOLERANCE * largest else f"wrong by {error:.2g}, in results of up to {largest:.2g}"
+    return "" if error <= tolerance * largest else f"wrong by {error:.2g}, in results of up to {largest:.2g}"
 
 
 def _distinct(schedules: Iterable[Schedule]) -> Iterator[Schedule]:

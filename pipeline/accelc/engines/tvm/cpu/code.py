@@ -1,14 +1,9 @@
-"""What a template for the CPU is, and the means by which it writes TIR: pointers, vectors and loops.
-
-A `for` over `Code.loop` or its like runs its body once, in Python, to write the body of a loop in TIR. A `for` over a
-`range` writes its body that many times, unrolled.
-"""
+"""What a template for the CPU is, and the means by which it writes TIR: pointers, vectors and tasks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from math import prod
 from typing import Any, Generic, TypeVar
 
 import tvm_ffi
@@ -19,11 +14,11 @@ from accelc.runtime.tensors import Array
 
 from ..ops import Op
 from ..search import Schedule, Template
-from ..shapes import Dims, coalesce, round_up
+from ..shapes import round_up
+from ..tir import Expr, divide, lanes_of, sequence, splat
 from . import LINE, Processor
+from .maths import VectorMaths
 
-Expr = Any
-"""A TIR expression, or a Python number where the value is known."""
 OpType = TypeVar("OpType", bound=Op)
 
 _UNBOUNDED = (1 << 40,)
@@ -88,15 +83,17 @@ class Pointer:
         return [tirx.Ramp(start, integer(stride), lanes) if lanes > 1 else start]
 
 
-class Code:
+class Code(VectorMaths):
     """One phase of a kernel, in the making."""
 
+    INDEX = "int64"
+
     def __init__(self) -> None:
+        super().__init__()
         self._addresses = tirx.Var("addresses", PointerType(PrimType("int64")))
         self.task = tirx.Var("task", "int64")
         self._workspace = tirx.Var("workspace", PointerType(PrimType("float32")))
         self._declarations: list[Any] = []
-        self._statements: list[Any] = []
         self._table = self._declare("int64", self._addresses)
         self._own = self._declare("float32", self._workspace)
         self._reserved = 0
@@ -105,7 +102,7 @@ class Code:
         self.weights = self._argument(1, "float32")
 
     def phase(self, tasks: int) -> Phase:
-        body = _sequence([*self._declarations, *self._statements])
+        body = sequence([*self._declarations, *self._statements])
         function = tirx.PrimFunc([self._addresses, self.task, self._workspace], body)
         return Phase(function, tasks, 4 * self._reserved, self._subroutines)
 
@@ -118,24 +115,6 @@ class Code:
         self._reserved += round_up(floats, LINE)
         return self._own + start
 
-    def variable(self, initial: Expr) -> Pointer:
-        """A value that changes, and that LLVM keeps in a register."""
-        buffer = tirx.decl_buffer((1,), initial.ty, "variable", scope="local", layout=None)
-        self.emit(tirx.AllocBuffer(buffer))
-        self.assign(Pointer(buffer), initial)
-        return Pointer(buffer)
-
-    def assign(self, variable: Pointer, value: Expr) -> None:
-        self.emit(tirx.BufferStore(variable.buffer, value, [0]))
-
-    def let(self, value: Expr) -> Expr:
-        """Computes a value here, once."""
-        if isinstance(value, int | tirx.IntImm):
-            return int(value)
-        name = tirx.Var("value", value.ty)
-        self.emit(tirx.Bind(name, value))
-        return name
-
     def at(self, pointer: Pointer) -> Pointer:
         """Computes an address here, once."""
         return replace(pointer, offset=self.let(pointer.offset))
@@ -147,18 +126,6 @@ class Code:
         address = tirx.address_of(pointer.load())
         self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 4 - level, 1)))
 
-    def emit(self, statement: Any) -> None:
-        self._statements.append(statement)
-
-    def loop(self, count: Expr, start: Expr = 0) -> Iterator[Expr]:
-        if isinstance(count, int) and count <= 1:
-            yield from [start] * count
-            return
-        counter = tirx.Var("i", "int64")
-        with self._nested() as body:
-            yield counter + start
-        self.emit(tirx.For(counter, integer(0), integer(count), tirx.ForKind.SERIAL, _sequence(body)))
-
     def part(self, number: Expr, parts: int, total: int) -> tuple[Expr, Expr]:
         """The length and start of one of `parts` nearly equal parts of `range(total)`."""
         if total % parts == 0:
@@ -169,15 +136,6 @@ class Code:
     def share(self, tasks: int, total: int) -> Iterator[Expr]:
         """Loops over this task's part of `range(total)`."""
         return self.loop(*self.part(self.task, tasks, total))
-
-    def walk(self, shape: Dims, *strides: Dims) -> Iterator[list[Expr]]:
-        """Loops over each axis of `shape`. Gives the offset by each of `strides`."""
-        if not shape:
-            yield [0] * len(strides)
-            return
-        for place in self.loop(shape[0]):
-            for offsets in self.walk(shape[1:], *(steps[1:] for steps in strides)):
-                yield [place * steps[0] + offset for steps, offset in zip(strides, offsets, strict=True)]
 
     def vectors(self, count: int, lanes: int, together: int = 1) -> Iterator[tuple[Expr, int]]:
         """Loops over `range(count)` in whole vectors, then a shorter one. Gives each one's start and length.
@@ -202,34 +160,20 @@ class Code:
         for _ in self.when(block >= whole):
             yield rest
 
-    def when(self, condition: Expr) -> Iterator[None]:
-        if isinstance(condition, bool):
-            yield from [None] * condition
-            return
-        with self._nested() as body:
-            yield
-        self.emit(tirx.IfThenElse(condition, _sequence(body), None))
-
     @contextmanager
     def apart(self) -> Iterator[None]:
         """Writes a subroutine, and a call to it. It is compiled alone, since LLVM would otherwise inline it and give
         its registers to the constants of the code around it."""
         with self._nested() as body:
             yield
-        used = list(tirx.analysis.undefined_vars(_sequence(body), []))
+        used = list(tirx.analysis.undefined_vars(sequence(body), []))
         addresses = {name: tirx.Var("address", name.data.ty) for name in used if tirx.is_buffer_var(name)}
         declarations = [tirx.DeclBuffer(buffer, data=address) for buffer, address in addresses.items()]
-        function = tirx.PrimFunc([addresses.get(name, name) for name in used], _sequence([*declarations, *body]))
+        function = tirx.PrimFunc([addresses.get(name, name) for name in used], sequence([*declarations, *body]))
         symbol = f"subroutine_{tvm_ffi.structural_hash(function):x}"
         self._subroutines[symbol] = function
         arguments = [name.data if name in addresses else name for name in used]
         self.emit(tirx.Evaluate(tirx.call_extern("void", symbol, *arguments)))
-
-    @contextmanager
-    def _nested(self) -> Iterator[list[Any]]:
-        outer, self._statements = self._statements, []
-        yield self._statements
-        self._statements = outer
 
     def _argument(self, position: int, dtype: str) -> Pointer:
         return self._declare(dtype, tirx.reinterpret(PointerType(PrimType(dtype)), (self._table + position).load()))
@@ -240,68 +184,11 @@ class Code:
         return Pointer(buffer)
 
 
-def _sequence(statements: Sequence[Any]) -> Any:
-    return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0] if statements else tirx.Evaluate(0)
-
-
 def integer(value: Expr) -> Expr:
     return tirx.IntImm("int64", value) if isinstance(value, int) else value
-
-
-def lanes_of(value: Expr) -> int:
-    return int(value.ty.dtype.lanes)
-
-
-def is_mask(value: Expr) -> bool:
-    return "bool" in str(value.ty)
-
-
-def splat(value: Expr, lanes: int) -> Expr:
-    scalar = tirx.FloatImm("float32", value) if isinstance(value, int | float) else value
-    return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
-
-
-def typed(name: str, lanes: int) -> str:
-    return f"{name}x{lanes}" if lanes > 1 else name
-
-
-def bits_of(floats: Expr) -> Expr:
-    return tirx.reinterpret(typed("int32", lanes_of(floats)), floats)
-
-
-def divide(value: Expr, size: int) -> tuple[Expr, Expr]:
-    """`divmod` of what is not negative."""
-    if isinstance(value, int) or size == 1:
-        return (value, 0) if size == 1 else divmod(value, size)
-    return tirx.truncdiv(value, size), tirx.truncmod(value, size)
-
-
-def least(first: Expr, second: Expr) -> Expr:
-    return min(first, second) if isinstance(first, int) and isinstance(second, int) else tirx.min(first, second)
-
-
-def clamp(value: Expr, low: int, high: int) -> Expr:
-    return max(low, min(value, high)) if isinstance(value, int) else tirx.max(tirx.min(value, high), low)
 
 
 def choose(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
     if isinstance(condition, bool):
         return chosen if condition else otherwise
     return tirx.Select(condition, integer(chosen), integer(otherwise))
-
-
-def within(index: Expr, size: int) -> Expr:
-    return 0 <= index < size if isinstance(index, int) else tirx.And(index >= 0, index < size)
-
-
-def unravel(index: Expr, shape: Dims) -> list[Expr]:
-    places = [divide(index, prod(shape[axis + 1 :]))[0] for axis in range(len(shape))]
-    return [
-        divide(place, size)[1] if axis else place for axis, (place, size) in enumerate(zip(places, shape, strict=True))
-    ]
-
-
-def offset_of(index: Expr, shape: Dims, strides: Dims) -> Expr:
-    """Where the element with a flat index lies."""
-    shape, strides = coalesce(shape, strides)
-    return sum(place * stride for place, stride in zip(unravel(index, shape), strides, strict=True) if stride)

@@ -29,6 +29,8 @@ _NOISE = np.random.default_rng(0).standard_normal(100_003, np.float32)
 class CpuRig:
     """Holds what all measurements share: the threads, and memory that takes the place of weights."""
 
+    shares_the_processor = True
+
     def __init__(self, cpu: Processor) -> None:
         self.cpu = cpu
         self.effort_per_second = _EFFORT_PER_SECOND * cpu.threads
@@ -37,8 +39,8 @@ class CpuRig:
     def template(self, op: Op) -> CpuTemplate[Any]:
         return template_for(op, self.cpu)
 
-    def is_compiled(self, op: Op, schedule: Schedule) -> bool:
-        return is_compiled(op, schedule, self.cpu)
+    def is_compiled(self, launch: Launch, schedule: Schedule) -> bool:
+        return is_compiled(launch.op, schedule, self.cpu)
 
     def load(self, launch: Launch, schedules: Sequence[Schedule]) -> list[LoadedKernel | BaseException]:
         results = compile_kernels([(launch.op, schedule) for schedule in schedules], self.cpu)

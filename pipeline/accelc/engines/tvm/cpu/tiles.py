@@ -16,8 +16,9 @@ from accelc.runtime.tensors import Array
 from ..ops import TERMS, Bytes
 from ..search import Schedule
 from ..shapes import Axes, ceil_div, round_up
+from ..tir import Expr, bits_of, lanes_of, offset_of, splat, typed
 from . import LINE, Processor
-from .code import Code, Expr, Pointer, bits_of, choose, lanes_of, offset_of, splat, typed
+from .code import Code, Pointer, choose
 
 _FIRST_CACHE = 8192
 """Floats in the first-level cache of the processors that have least."""

@@ -10,7 +10,7 @@ from accelc.graph.edits import attribute, optional_operand
 
 from ..ops import CONSTANT, FUNCTIONS, LOAD, Access, Epilogue, Operation
 from ..shapes import Dims
-from .planner import Planner, is_float, shape_of
+from .planner import Planner, shape_of
 from .quantised import CONVERSIONS, grid_of, is_optional
 from .views import View
 
@@ -125,14 +125,16 @@ class Fusion:
         if node.outputs[0].shape != ir.Shape(self._shape):
             return False
         if node.op_type in CONVERSIONS:
-            return grid_of(node) is not None and (is_float(inputs[0]) or is_float(node.outputs[0]))
+            return grid_of(node) is not None and (planner.is_float(inputs[0]) or planner.is_float(node.outputs[0]))
         if node.op_type == "Pow":
-            return is_float(inputs[0]) and planner.scalar(inputs[1]) in (1, 2, 3, 4)
+            return planner.is_float(inputs[0]) and planner.scalar(inputs[1]) in (1, 2, 3, 4)
         if node.op_type == "Cast":
-            return is_float(node.outputs[0]) and inputs[0].dtype in (ir.DataType.BOOL, ir.DataType.FLOAT)
+            return planner.is_float(node.outputs[0]) and (
+                planner.is_float(inputs[0]) or inputs[0].dtype == ir.DataType.BOOL
+            )
         if node.op_type in ("Clip", "BatchNormalization") and not all(map(planner.is_constant, inputs[1:])):
             return False
-        return node.op_type in _LOGICAL or all(map(is_float, inputs[1:] if node.op_type == "Where" else inputs))
+        return node.op_type in _LOGICAL or all(map(planner.is_float, inputs[1:] if node.op_type == "Where" else inputs))
 
     def _translate(self, node: ir.Node, numbers: dict[ir.Value, int]) -> int:
         planner, function = self._planner, node.op_type
@@ -140,7 +142,7 @@ class Fusion:
         def number(value: ir.Value | None) -> int:
             assert value is not None
             if value not in numbers:
-                scalar = planner.scalar(value) if is_float(value) else None
+                scalar = planner.scalar(value) if planner.is_float(value) else None
                 numbers[value] = self._operand(planner.view(value) if scalar is None else scalar)
             return numbers[value]
 

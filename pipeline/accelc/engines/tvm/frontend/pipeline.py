@@ -41,7 +41,8 @@ def lower(graph: Path, traits: DeviceTraits) -> LoweredNetwork:
     planner = Planner(nodes, traits)
     for value in model.graph.inputs:
         if value.const_value is None:
-            planner.views[value] = planner.network.inputs[str(value.name)] = View.new(shape_of(value), _type_of(value))
+            view = View.new(shape_of(value), _type_of(value, traits))
+            planner.views[value] = planner.network.inputs[str(value.name)] = view
     for node in nodes:
         planner.nodes = [node]
         if node in in_integers:
@@ -86,7 +87,7 @@ def _alone_in_its_block(planner: Planner, view: View) -> View:
 def _lower_node(planner: Planner, node: ir.Node, opset: int) -> None:
     for value in node.outputs:
         if value.dtype is not None:
-            _type_of(value)
+            _type_of(value, planner.traits)
     try:
         if node.domain or node.op_type not in RULES:
             raise NoTemplateError("it has no template for this operator")
@@ -96,9 +97,9 @@ def _lower_node(planner: Planner, node: ir.Node, opset: int) -> None:
         import_node(planner, node, opset)
 
 
-def _type_of(value: ir.Value) -> str:
+def _type_of(value: ir.Value, traits: DeviceTraits) -> str:
     name = "unknown" if value.dtype is None else value.dtype.numpy().name
-    if name not in _TYPES:
+    if name not in _TYPES and not (traits.half and name == "float16"):
         producer = value.producer()
         what = f"The result of {producer.op_type}" if producer else f"Input {value.name!r}"
         raise EngineError(f"{what} has the type {name}, which the tvm engine does not take.")

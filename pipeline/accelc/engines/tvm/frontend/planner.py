@@ -1,8 +1,10 @@
 """Keeps track, while a graph is lowered, of where each of its values lies."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from accelc.graph.edits import attribute
@@ -42,10 +44,6 @@ def known_shape(value: ir.Value) -> Dims | None:
     return value.shape.numpy() if value.shape is not None and value.shape.is_static() else None
 
 
-def is_float(value: ir.Value | None) -> bool:
-    return value is not None and value.dtype == ir.DataType.FLOAT
-
-
 class Planner:
     def __init__(self, nodes: Sequence[ir.Node], traits: DeviceTraits) -> None:
         self.traits = traits
@@ -70,8 +68,12 @@ class Planner:
             self.views[value] = View.of(value.const_value.numpy())
         return self.views[value]
 
+    def is_float(self, value: ir.Value | None) -> bool:
+        dtype = value and value.dtype
+        return dtype == ir.DataType.FLOAT or (self.traits.half and dtype == ir.DataType.FLOAT16)
+
     def floats(self, value: ir.Value | None) -> View:
-        require(is_float(value), "float32")
+        require(self.is_float(value), "float32")
         return self.view(value)
 
     def is_constant(self, value: ir.Value | None) -> bool:
@@ -102,6 +104,8 @@ class Planner:
         return whole, whole.split(axis, [(known_shape(part) or shape_of(part))[axis] for part in concat.inputs if part])
 
     def add(self, op: Op, tensors: Sequence[View], weights: View | None = None) -> None:
+        if tensors[-1].dtype == np.float16:
+            op = replace(op, half=True)
         self.network.launches.append(Launch(tuple(self.nodes), op, tuple(tensors), weights))
 
     def map(self, source: View, tensors: Sequence[View], epilogue: Epilogue | None = None) -> None:

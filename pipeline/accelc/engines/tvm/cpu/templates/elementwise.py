@@ -9,8 +9,9 @@ from tvm import tirx
 from ...ops import Guard, Map, Take
 from ...search import Schedule
 from ...shapes import ceil_div
+from ...tir import Expr, least, offset_of, unravel, within
 from .. import LINE
-from ..code import Code, CpuTemplate, Expr, Pointer, Routine, choose, integer, least, offset_of, unravel, within
+from ..code import Code, CpuTemplate, Pointer, Routine, choose, integer
 from ..epilogue import EpilogueRow, load
 
 _BLOCK = 1024

@@ -8,8 +8,9 @@ from accelc.runtime.tensors import Array
 from ...ops import Factor, MatrixProduct
 from ...search import Schedule
 from ...shapes import Axes, ceil_div, dense_strides
+from ...tir import Expr, divide, least, offset_of, splat, unravel
 from .. import LINE
-from ..code import Code, CpuTemplate, Expr, Phase, Pointer, Routine, choose, divide, least, offset_of, splat, unravel
+from ..code import Code, CpuTemplate, Phase, Pointer, Routine, choose
 from ..epilogue import EpilogueRow
 from ..tiles import Tile, Upcoming, best_tiles, even_parts, nearby_parts, pack_panels
 

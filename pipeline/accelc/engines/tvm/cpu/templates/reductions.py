@@ -8,18 +8,13 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...ops import Normalize, Reduce, ReduceKind, Softmax
+from ...functions import Combine
+from ...ops import Normalize, Reduce, Softmax
 from ...search import Schedule
 from ...shapes import ceil_div, round_up
-from ..code import Code, CpuTemplate, Expr, Pointer, Routine, divide, lanes_of, offset_of, splat
-from ..epilogue import TOGETHER, EpilogueRow, exp, larger, smaller
-
-Combine = Callable[[Expr, Expr], Expr]
-_REDUCTIONS: dict[ReduceKind, tuple[Combine, float]] = {
-    "sum": (operator.add, 0.0),
-    "max": (larger, -math.inf),
-    "min": (smaller, math.inf),
-}
+from ...tir import Expr, divide, lanes_of, offset_of, splat
+from ..code import Code, CpuTemplate, Pointer, Routine
+from ..epilogue import TOGETHER, EpilogueRow
 
 
 class RowTemplate(CpuTemplate[Softmax | Normalize]):
@@ -55,7 +50,7 @@ class _RowCopy:
         """Fills the row for a softmax, and gives the number by which to multiply it."""
         self._fill(source, stride, -math.inf)
         largest = self._reduce(tirx.max, -math.inf)
-        self._update(round_up(self.length, self.lanes), lambda x: exp(self.code, x - largest), TOGETHER)
+        self._update(round_up(self.length, self.lanes), lambda x: self.code.exp(x - largest), TOGETHER)
         return self.code.let(1.0 / self._reduce(operator.add, 0.0))
 
     def centre(self, source: Pointer, stride: int, epsilon: float) -> Expr:
@@ -116,14 +111,14 @@ class ReduceTemplate(CpuTemplate[Reduce]):
         return Routine([code.phase(tasks)])
 
     def _columns(self, code: Code, start: Pointer, lanes: int) -> Expr:
-        combine, neutral = _REDUCTIONS[self.op.kind]
+        combine, neutral = code.reduction(self.op.kind)
         total = code.variable(splat(neutral, lanes))
         for (offset,) in code.walk(self.op.reduced.shape, self.op.reduced.strides):
             code.assign(total, combine(code.let((start + offset).load(lanes, self.op.strides[-1])), total.load()))
         return total.load()
 
     def _single(self, code: Code, start: Pointer, lanes: int) -> Expr:
-        combine, neutral = _REDUCTIONS[self.op.kind]
+        combine, neutral = code.reduction(self.op.kind)
         (*outer, run), (*apart, stride) = self.op.reduced.shape, self.op.reduced.strides
         lanes = min(lanes, 1 << run.bit_length() - 1)
         whole, rest = code.variable(splat(neutral, lanes)), code.variable(splat(neutral, 1))

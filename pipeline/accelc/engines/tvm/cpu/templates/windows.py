@@ -10,12 +10,14 @@ from math import inf, prod
 
 from accelc.runtime.tensors import Array
 
+from ...functions import counted
 from ...ops import Channelwise, Convolution, Factor, MatrixProduct
 from ...search import Schedule
 from ...shapes import Axes, Dims, ceil_div, coalesce, dense_strides, round_up
+from ...tir import Expr, divide, least, splat, within
 from .. import LINE
-from ..code import Code, CpuTemplate, Expr, Phase, Pointer, Routine, clamp, divide, integer, least, splat, within
-from ..epilogue import EpilogueRow, larger
+from ..code import Code, CpuTemplate, Phase, Pointer, Routine, integer
+from ..epilogue import EpilogueRow
 from ..tiles import padding
 from .product import ProductTemplate
 from .winograd import WinogradTemplate, estimated_cycles
@@ -190,23 +192,17 @@ class ChannelwiseTemplate(CpuTemplate[Channelwise]):
                             continue
                         if place not in loaded:
                             loaded[place] = code.let((line + place * window.strides[2]).load(lanes))
-                        code.assign(total, self._combine(total.load(), loaded[place], factor))
+                        code.assign(total, self._combine(code, total.load(), loaded[place], factor))
         if self.op.kind in ("convolve", "max"):
             return [total.load() for total in totals]
-        counts = (self._counted(0, top) * self._counted(1, left + pixel * window.step[1]) for pixel in range(pixels))
+        counts = (
+            counted(self.op, 0, top) * counted(self.op, 1, left + pixel * window.step[1]) for pixel in range(pixels)
+        )
         return [
             total.load() * (1.0 / integer(count).astype("float32")) for total, count in zip(totals, counts, strict=True)
         ]
 
-    def _combine(self, total: Expr, value: Expr, factor: Expr) -> Expr:
+    def _combine(self, code: Code, total: Expr, value: Expr, factor: Expr) -> Expr:
         if self.op.kind == "max":
-            return larger(total, value)
+            return code.larger(total, value)
         return value * factor + total if self.op.kind == "convolve" else total + value
-
-    def _counted(self, axis: int, start: Expr) -> Expr:
-        """How many of a window's rows or columns count towards its mean."""
-        window = self.op.window
-        low, high = 0, window.image[1 + axis]
-        if self.op.kind == "mean with padding":
-            low, high = -window.before[axis], high + window.after[axis]
-        return clamp(start + window.size[axis], low, high) - clamp(start, low, high)

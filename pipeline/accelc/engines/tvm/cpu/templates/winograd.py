@@ -17,22 +17,9 @@ from accelc.runtime.tensors import Array
 from ...ops import Convolution
 from ...search import Schedule
 from ...shapes import Axes, Dims, ceil_div, round_up
+from ...tir import Expr, clamp, divide, least, splat, unravel, within
 from .. import LINE
-from ..code import (
-    Code,
-    CpuTemplate,
-    Expr,
-    Phase,
-    Pointer,
-    Routine,
-    choose,
-    clamp,
-    divide,
-    least,
-    splat,
-    unravel,
-    within,
-)
+from ..code import Code, CpuTemplate, Phase, Pointer, Routine, choose
 from ..epilogue import EpilogueRow
 from ..tiles import Tile, Upcoming, best_tiles, even_parts, nearby_parts, pack_panels
 

@@ -11,7 +11,7 @@ from accelc.graph.edits import attribute, optional_operand
 from ...ops import TERMS, Bytes, Factor, MatrixProduct
 from ...shapes import Axes, Dims, round_up
 from ..fusion import ELEMENTWISE, Fusion
-from ..planner import Planner, Rule, is_float, require, shape_of
+from ..planner import Planner, Rule, require, shape_of
 from ..quantised import IntegerProduct
 from ..views import View
 from .windows import as_images, convolve
@@ -22,7 +22,7 @@ _FEW = 64
 def _elementwise(planner: Planner, node: ir.Node) -> None:
     """The result keeps the layout of the largest operand, unless it leaves the graph."""
     start = max(
-        filter(None, node.inputs), key=lambda v: (planner.view(v).size, is_float(v), not planner.is_constant(v))
+        filter(None, node.inputs), key=lambda v: (planner.view(v).size, planner.is_float(v), not planner.is_constant(v))
     )
     shape = shape_of(node.outputs[0])
     fusion, source = Fusion(planner, start, shape), planner.view(start).broadcast(shape)
@@ -34,19 +34,19 @@ def _elementwise(planner: Planner, node: ir.Node) -> None:
 def _multiply(planner: Planner, node: ir.Node) -> None:
     """Attention scales its queries and keys. Their product can do that at no cost."""
     result, factor = node.outputs[0], planner.scalar(node.inputs[1])
-    feeds_products = all(user.op_type == "MatMul" and _has_matrices(user) for user in result.consumers())
+    feeds_products = all(user.op_type == "MatMul" and _has_matrices(planner, user) for user in result.consumers())
     if factor is None or not 1e-3 < abs(factor) < 1e3 or not feeds_products or result.is_graph_output():
         _elementwise(planner, node)
     else:
         planner.views[result], planner.scales[result] = planner.view(node.inputs[0]).broadcast(shape_of(result)), factor
 
 
-def _has_matrices(node: ir.Node) -> bool:
-    return all(value and is_float(value) and len(shape_of(value)) >= 2 for value in node.inputs[:2])
+def _has_matrices(planner: Planner, node: ir.Node) -> bool:
+    return all(value and planner.is_float(value) and len(shape_of(value)) >= 2 for value in node.inputs[:2])
 
 
 def _matmul(planner: Planner, node: ir.Node) -> None:
-    require(_has_matrices(node), "float32 matrices")
+    require(_has_matrices(planner, node), "float32 matrices")
     left, right = map(planner.view, node.inputs)
     fusion = Fusion(planner, node.outputs[0]).then("Mul", prod(planner.scales.get(v, 1.0) for v in node.inputs if v))
     _product(planner, left, right, fusion, _order_wanted(node.outputs[0]))
@@ -60,7 +60,7 @@ def _order_wanted(result: ir.Value) -> Dims | None:
 
 
 def _gemm(planner: Planner, node: ir.Node) -> None:
-    require(_has_matrices(node), "float32 matrices")
+    require(_has_matrices(planner, node), "float32 matrices")
     left, right = (
         planner.view(value).permuted((1, 0)) if attribute(node, flag, 0) else planner.view(value)
         for value, flag in zip(node.inputs, ("transA", "transB"), strict=False)

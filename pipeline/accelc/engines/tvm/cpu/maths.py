@@ -1,0 +1,54 @@
+"""Functions of vectors. None of them calls the C library."""
+
+import math
+
+from tvm import tirx
+
+from ..functions import Maths, polynomial, twice_artanh
+from ..tir import Expr, bits_of, lanes_of, like, typed
+
+_LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
+_ROUNDER = 1.5 * 2**23
+"""Adding this rounds to an integer, which is then the low bits of the sum."""
+_BITS_OF_ROOT_HALF = 0x3F3504F3
+
+
+class VectorMaths(Maths):
+    def clip(self, x: Expr, low: float, high: float) -> Expr:
+        """TVM's `min` and `max` give their second operand when either is NaN."""
+        x = x if low == -math.inf else tirx.max(like(x, low), x)
+        return x if high == math.inf else tirx.min(like(x, high), x)
+
+    def larger(self, first: Expr, second: Expr) -> Expr:
+        return tirx.Select(tirx.isnan(first), first, tirx.max(first, second))
+
+    def smaller(self, first: Expr, second: Expr) -> Expr:
+        return tirx.Select(tirx.isnan(first), first, tirx.min(first, second))
+
+    def is_nan(self, x: Expr) -> Expr:
+        return tirx.isnan(x)
+
+    def exp(self, x: Expr) -> Expr:
+        """2^n · e^r for a small r. What would be subnormal is zero."""
+        x = self.let(self.clip(x, -88.0, 89.0))
+        rounded = self.let(x * math.log2(math.e) + _ROUNDER)
+        n = self.let(rounded - _ROUNDER)
+        r = self.let(n * -_LN2_LOW + (n * -_LN2_HIGH + x))
+        power = tirx.reinterpret(x.ty, (bits_of(rounded) + 127) << 23)
+        return polynomial(r, [1 / math.factorial(k) for k in range(7)]) * power
+
+    def log(self, x: Expr) -> Expr:
+        """x is 2^n · m with m between √½ and √2, and ln m = 2 artanh((m - 1) / (m + 1))."""
+        is_subnormal = x < 2.0**-126
+        bits = self.let(bits_of(tirx.Select(is_subnormal, x * 2.0**24, x)))
+        n = self.let((bits - _BITS_OF_ROOT_HALF) >> 23)
+        m = self.let(tirx.reinterpret(x.ty, bits - (n << 23)))
+        exponent = n.astype(x.ty) - tirx.Select(is_subnormal, like(x, 24), like(x, 0))
+        usual = exponent * math.log(2) + twice_artanh(self, (m - 1.0) / (m + 1.0))
+        special = tirx.Select(x < 0.0, like(x, math.nan), tirx.Select(tirx.EQ(x, like(x, 0)), like(x, -math.inf), x))
+        return tirx.Select(tirx.And(x > 0.0, x < like(x, math.inf)), usual, special)
+
+    def quantise(self, x: Expr, zero: Expr | None = None) -> Expr:
+        rounded = self.let(x + _ROUNDER)
+        bits = bits_of(self.clip(rounded if zero is None else rounded + zero, _ROUNDER, _ROUNDER + 255))
+        return bits.astype(typed("uint8", lanes_of(x)))

@@ -1,0 +1,228 @@
+"""What a template for GPUs is, and the means by which it writes a kernel: groups, threads and their memories.
+
+A thread computes on single numbers: floats in fp32, and integers in 32 bits. Only memory is read in vectors.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from tvm import ir, tirx
+
+from accelc.runtime.tensors import Array
+
+from ..functions import Combine, Maths
+from ..ops import ACCESS_EFFORT, Op
+from ..search import Schedule, Template
+from ..shapes import Dims
+from ..tir import Expr, bits_of, divide, is_mask, like, sequence, typed
+from . import VECTOR, Gpu
+from .routines import Tensor
+
+OpType = TypeVar("OpType", bound=Op)
+
+_UNBOUNDED = (1 << 30,)
+_RADIX = 16
+"""The threads whose values are combined between two barriers."""
+_BITS_OF_INFINITY = 0x7F800000
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One kernel of an operator: a TIR function of some tensors, and of the index of its first group."""
+
+    function: Any
+    groups: int
+    threads: int
+    bindings: tuple[tuple[Tensor, str], ...]
+    """Each tensor with the type of its elements. One that is read in two ways comes twice."""
+    shared_bytes: int
+    effort: float
+
+
+@dataclass(frozen=True)
+class GpuTemplate(Template, Generic[OpType], ABC):
+    op: OpType
+    gpu: Gpu
+
+    @abstractmethod
+    def phases(self, schedule: Schedule, tensors: Sequence[Tensor]) -> list[Phase]:
+        """They run one after another. Any schedule must do for any tensors, however they are typed and aligned."""
+
+    def pack(self, weights: Array, schedule: Schedule) -> Array:
+        """Lays constant weights out in the order in which they are read, and keeps their type."""
+        return weights
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Memory that a group's threads have in common."""
+
+    code: "Code"
+    buffer: Any
+    lanes: int
+
+    def load(self, index: Expr) -> list[Expr]:
+        return self.code.parts(tirx.BufferLoad(self.buffer, [integer(index)]), self.lanes)
+
+    def store(self, index: Expr, values: Sequence[Expr]) -> None:
+        self.code.emit(tirx.BufferStore(self.buffer, vector(values), [integer(index)]))
+
+
+class Code(Maths):
+    """One kernel, in the making. Every thread of a group must reach each of its barriers."""
+
+    INDEX = "int32"
+
+    def __init__(self, gpu: Gpu, groups: int, threads: int) -> None:
+        super().__init__()
+        self.gpu, self.groups, self.threads = gpu, groups, threads
+        self.thread, self._block, self._first = (tirx.Var(name, "int32") for name in ("lane", "block", "first"))
+        self._bindings: dict[tuple[Tensor, str], tuple[Any, Any]] = {}
+        self._declarations: list[Any] = []
+        self._shared_bytes = 0
+        self.group = self.let(self._block + self._first)
+
+    def phase(self, effort: float | None = None) -> Phase:
+        """Without an effort, each thread is taken to pass a vector or two through memory."""
+        body = sequence([*self._declarations, *self._statements])
+        for tag, index, count in (("threadIdx.x", self.thread, self.threads), ("blockIdx.x", self._block, self.groups)):
+            body = tirx.AttrStmt(tirx.IterVar(ir.Range(0, count), index, 1, tag), "thread_extent", count, body)
+        function = tirx.PrimFunc([*(address for address, _ in self._bindings.values()), self._first], body)
+        effort = effort or 2 * VECTOR * ACCESS_EFFORT * self.groups * self.threads
+        return Phase(function, self.groups, self.threads, tuple(self._bindings), self._shared_bytes, effort)
+
+    def load(self, tensor: Tensor, at: Expr, lanes: int = 1, strides: Dims = (1,)) -> list[Expr]:
+        """Neighbours along the last of `strides`. `at` is a sum of their multiples, the last by a multiple of `lanes`.
+
+        Floats come in fp32, and booleans as a mask.
+        """
+        if lanes > 1 and not _are_a_vector(tensor, lanes, strides):
+            if strides[-1] == 0:
+                return self.load(tensor, at) * lanes
+            return [value for lane in range(lanes) for value in self.load(tensor, at + lane * strides[-1])]
+        index = integer(divide(at + tensor.offset, lanes)[0])
+        if self._lacks_type(tensor):
+            address = self.binding(tensor, "float16")[0]
+            value = tirx.call_extern(typed("float32", lanes), "vload_half" + "4" * (lanes > 1), index, address)
+        else:
+            value = tirx.BufferLoad(self.binding(tensor, typed(tensor.stored, lanes))[1], [index])
+        values = self.parts(value.astype(typed("float32", lanes)) if tensor.dtype == "float16" else value, lanes)
+        return [tirx.NE(each, integer(0)) for each in values] if tensor.dtype == "bool" else values
+
+    def store(self, tensor: Tensor, at: Expr, values: Sequence[Expr], strides: Dims = (1,)) -> None:
+        if (lanes := len(values)) > 1 and not _are_a_vector(tensor, lanes, strides):
+            for lane, value in enumerate(values):
+                self.store(tensor, at + lane * strides[-1], [value])
+            return
+        index = integer(divide(at + tensor.offset, lanes)[0])
+        value = vector([choose(each, 1, 0) if is_mask(each) else each for each in map(integer, values)])
+        if self._lacks_type(tensor):
+            self.call("vstore_half" + "4" * (lanes > 1), value, index, self.binding(tensor, "float16")[0])
+        else:
+            dtype = typed(tensor.stored, lanes)
+            self.emit(tirx.BufferStore(self.binding(tensor, dtype)[1], value.astype(dtype), [index]))
+
+    def binding(self, tensor: Tensor, dtype: str) -> tuple[Any, Any]:
+        """The argument through which a tensor is seen as elements of this type, and a buffer at that address."""
+        if (tensor, dtype) not in self._bindings:
+            name = f"tensor{len(self._bindings)}"
+            address = tirx.Var(name, ir.PointerType(ir.PrimType(dtype), "global"))
+            buffer = tirx.decl_buffer(_UNBOUNDED, dtype, name, layout=None)
+            self._declarations.append(tirx.DeclBuffer(buffer, data=address))
+            self._bindings[tensor, dtype] = address, buffer
+        return self._bindings[tensor, dtype]
+
+    def shared(self, count: int, lanes: int = 1, dtype: str = "float32") -> Shared:
+        buffer = tirx.decl_buffer((count,), typed(dtype, lanes), "near", scope="shared", layout=None)
+        self._declarations.append(tirx.AllocBuffer(buffer))
+        self._shared_bytes += count * lanes * np.dtype(dtype).itemsize
+        return Shared(self, buffer, lanes)
+
+    def barrier(self) -> None:
+        if self.gpu.dialect == "amdgpu":  # TVM's own does not wait for the wave's stores to shared memory
+            self.call("workgroup_barrier")
+        else:
+            self.emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
+
+    def call(self, name: str, *arguments: Expr) -> None:
+        self.emit(tirx.Evaluate(tirx.call_extern("void", name, *arguments)))
+
+    def parts(self, value: Expr, lanes: int) -> list[Expr]:
+        whole = self.let(value)
+        return [tirx.Shuffle([whole], [lane]) for lane in range(lanes)] if lanes > 1 else [whole]
+
+    def across(self, values: Sequence[Expr], combine: Combine, team: int, apart: int = 1) -> list[Expr]:
+        """Combines each value among teams of threads that are `apart`, and gives all of them the result. Not in loops.
+
+        Both numbers are powers of two.
+        """
+        while team > 1:
+            radix = min(team, _RADIX)
+            board = self.shared(self.threads, len(values), str(values[0].ty.dtype))
+            board.store(self.thread, values)
+            self.barrier()
+            first = self.let(self.thread & ~((radix - 1) * apart))
+            posted = zip(*(board.load(first + member * apart) for member in range(radix)), strict=True)
+            values = [reduce(lambda total, value: self.let(combine(total, value)), each) for each in posted]
+            team, apart = team // radix, apart * radix
+        return list(values)
+
+    def clip(self, x: Expr, low: float, high: float) -> Expr:
+        """A GPU's `min` and `max` drop NaN."""
+        x = self.let(x)
+        x = x if low == -math.inf else self.let(tirx.Select(x < like(x, low), like(x, low), x))
+        return x if high == math.inf else tirx.Select(x > like(x, high), like(x, high), x)
+
+    def larger(self, first: Expr, second: Expr) -> Expr:
+        first, second = self.let(first), self.let(second)
+        return tirx.Select(tirx.Or(first > second, self.is_nan(first)), first, second)
+
+    def smaller(self, first: Expr, second: Expr) -> Expr:
+        first, second = self.let(first), self.let(second)
+        return tirx.Select(tirx.Or(first < second, self.is_nan(first)), first, second)
+
+    def is_nan(self, x: Expr) -> Expr:
+        """By its bits, since a shader's compiler may take every number to equal itself."""
+        return bits_of(x) & 0x7FFFFFFF > _BITS_OF_INFINITY
+
+    def exp(self, x: Expr) -> Expr:
+        return tirx.exp(x)
+
+    def log(self, x: Expr) -> Expr:
+        return tirx.log(x)
+
+    def quantise(self, x: Expr, zero: Expr | None = None) -> Expr:
+        rounded = tirx.nearbyint(x)
+        return self.clip(rounded if zero is None else rounded + zero, 0, 255).astype("int32")
+
+    def _lacks_type(self, tensor: Tensor) -> bool:
+        """Every OpenCL device has functions that load and store fp16, but not every one has the type."""
+        return tensor.dtype == "float16" and self.gpu.dialect == "opencl"
+
+
+def _are_a_vector(tensor: Tensor, lanes: int, strides: Dims) -> bool:
+    return lanes == VECTOR and strides[-1] == 1 and tensor.is_aligned(*strides[:-1])
+
+
+def integer(value: Expr) -> Expr:
+    return tirx.IntImm("int32", value) if isinstance(value, int) else value
+
+
+def choose(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+    if isinstance(condition, bool):
+        return chosen if condition else otherwise
+    return tirx.Select(condition, integer(chosen), integer(otherwise))
+
+
+def vector(values: Sequence[Expr]) -> Expr:
+    return tirx.Shuffle(list(values), list(range(len(values)))) if len(values) > 1 else values[0]
+
+
+def power_of_two(least: float) -> int:
+    """The smallest that is no less."""
+    return 1 << max(0, math.ceil(least) - 1).bit_length()

@@ -1,0 +1,67 @@
+"""Compiles operators' kernels, each only once."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from accelc.runtime.devices import usable_cores
+from accelc.runtime.errors import EngineError
+from accelc.runtime.launchers.base import Kernel
+
+from ..frontend.network import Launch
+from ..ops import Op
+from ..search import Schedule
+from . import Gpu
+from .code import Phase
+from .dialects import generate
+from .routines import CompiledPhase, Tensor, tensors_of
+from .templates import template_for
+
+_Key = tuple[Op, tuple[Tensor, ...], str, Gpu]
+_compiled: dict[_Key, Future[list[CompiledPhase]]] = {}
+"""Kept for the life of the worker, so that a build reuses what the search compiled."""
+
+
+def is_compiled(launch: Launch, schedule: Schedule, gpu: Gpu) -> bool:
+    return _key(launch, schedule, gpu) in _compiled
+
+
+def compile_kernels(kernels: Sequence[tuple[Launch, Schedule]], gpu: Gpu) -> list[Future[list[CompiledPhase]]]:
+    """Gives finished futures, so that each operator fails alone.
+
+    This thread writes the TIR, which needs the interpreter, while the others run the compilers, which do not.
+    """
+    keys = [_key(launch, schedule, gpu) for launch, schedule in kernels]
+    with ThreadPoolExecutor(usable_cores()) as executor:
+        for key, (launch, schedule) in zip(keys, kernels, strict=True):
+            if key in _compiled:
+                continue
+            name = f"{type(launch.op).__name__.lower()}_{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
+            try:
+                _compiled[key] = executor.submit(
+                    _compile, template_for(launch.op, gpu).phases(schedule, key[1]), name, gpu
+                )
+            except (RuntimeError, TypeError, ValueError) as error:
+                _compiled[key] = Future()
+                _compiled[key].set_exception(error)
+    return [_compiled[key] for key in keys]
+
+
+def _key(launch: Launch, schedule: Schedule, gpu: Gpu) -> _Key:
+    return launch.op, tensors_of(launch.tensors, launch.weights), json.dumps(schedule, sort_keys=True), gpu
+
+
+def _compile(phases: Sequence[Phase], stem: str, gpu: Gpu) -> list[CompiledPhase]:
+    compiled = []
+    for number, phase in enumerate(phases):
+        if phase.threads > gpu.threads or phase.shared_bytes > gpu.shared_bytes:
+            needs = f"{phase.threads} threads and {phase.shared_bytes} bytes of shared memory"
+            raise EngineError(f"it needs {needs}, and a group may have {gpu.threads} and {gpu.shared_bytes}")
+        binary, tensors = (
+            generate(phase, name := f"{stem}_{number}", gpu),
+            tuple(tensor for tensor, _ in phase.bindings),
+        )
+        kernel = Kernel(name, binary.code, phase.threads, tuple(not tensor.is_constant for tensor in tensors))
+        compiled.append(CompiledPhase(kernel, binary, phase.groups, tensors, phase.shared_bytes, phase.effort))
+    return compiled

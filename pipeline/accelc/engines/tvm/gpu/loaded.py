@@ -1,0 +1,70 @@
+"""One operator's compiled kernels on a device, with made-up inputs. This needs a launcher, and no TVM."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from accelc.runtime.errors import EngineError
+from accelc.runtime.launchers.base import Dispatch, Launcher, Recording, Span
+from accelc.runtime.runners.gpu_program import stored_type
+from accelc.runtime.tensors import Array
+
+from ..frontend.views import View
+from . import Gpu
+from .routines import CompiledPhase, as_stored, in_submissions, scratch_bytes, window_of
+
+_NOISE = np.random.default_rng(0).standard_normal(100_003, np.float32)
+
+
+class LoadedRoutine:
+    def __init__(
+        self, launcher: Launcher, gpu: Gpu, phases: Sequence[CompiledPhase], spans: Sequence[Span], output: View
+    ) -> None:
+        """`spans` are the launch's tensors and its packed weights. Raises `EngineError` if a kernel spills."""
+        self._launcher, self._gpu, self._output = launcher, gpu, output
+        scratch = {slot: Span(launcher.allocate(size), 0, size) for slot, size in scratch_bytes(phases).items()}
+        self._written, by_slot = [spans[0], *scratch.values()], dict(enumerate(spans)) | scratch
+        self._dispatches: list[tuple[Dispatch, float]] = []
+        for phase in phases:
+            function, tensors = launcher.load(phase.kernel), [by_slot[tensor.slot] for tensor in phase.tensors]
+            if spilled := phase.binary.spilled_bytes or launcher.spilled_bytes(function):
+                raise EngineError(f"it spills {spilled} bytes of registers")
+            self._dispatches += [(Dispatch(function, groups, tensors), effort) for groups, effort in phase.pieces(gpu)]
+        self._recordings: dict[int, Recording] = {}
+
+    def result(self) -> Array:
+        """All that it writes is NaN at first, so that an element which it skips is noticed."""
+        for span in self._written:
+            self._launcher.write(span.memory, np.full(span.offset + span.size, 255, np.uint8))
+        self._launcher.run(self._recording(1))
+        output = self._written[0]
+        content = self._launcher.read(output.memory, output.offset + output.size)
+        return content.view(stored_type(self._output.dtype)).astype(np.float32)
+
+    def seconds(self, calls: int) -> float:
+        return self._launcher.seconds(self._recording(calls)) / calls
+
+    def _recording(self, calls: int) -> Recording:
+        if calls not in self._recordings:
+            self._recordings[calls] = self._launcher.record(in_submissions(self._dispatches * calls, self._gpu))
+        return self._recordings[calls]
+
+
+def made_up(launcher: Launcher, views: Sequence[View]) -> list[Span]:
+    """Each with its whole block. Types other than floats may be indices, of which only zero is safe."""
+    spans = []
+    for view in views:
+        content, count, window = view.block.content, view.block.size // view.dtype.itemsize, window_of(view)
+        if content is None:
+            content = (
+                np.resize(_NOISE, count).astype(view.dtype) if view.dtype.kind == "f" else np.zeros(count, view.dtype)
+            )
+        spans.append(replace(uploaded(launcher, as_stored(content)), offset=window.start, size=len(window)))
+    return spans
+
+
+def uploaded(launcher: Launcher, content: Array) -> Span:
+    memory = launcher.allocate(content.size)
+    launcher.write(memory, content)
+    return Span(memory, 0, content.size)

@@ -1,0 +1,27 @@
+"""The GPUs' template for each operator."""
+
+from typing import Any
+
+from ... import ops
+from .. import Gpu
+from ..code import GpuTemplate
+from .elementwise import GuardTemplate, MapTemplate, TakeTemplate
+from .product import ProductTemplate
+from .reductions import ReduceTemplate, RowTemplate
+from .windows import ChannelwiseTemplate, ConvolutionTemplate
+
+TEMPLATES: dict[type[ops.Op], type[GpuTemplate[Any]]] = {
+    ops.Channelwise: ChannelwiseTemplate,
+    ops.Convolution: ConvolutionTemplate,
+    ops.Guard: GuardTemplate,
+    ops.Map: MapTemplate,
+    ops.MatrixProduct: ProductTemplate,
+    ops.Normalize: RowTemplate,
+    ops.Reduce: ReduceTemplate,
+    ops.Softmax: RowTemplate,
+    ops.Take: TakeTemplate,
+}
+
+
+def template_for(op: ops.Op, gpu: Gpu) -> GpuTemplate[Any]:
+    return TEMPLATES[type(op)](op, gpu)

@@ -1,0 +1,161 @@
+"""How a matrix product is shared among groups and threads, and a model of which way is fastest."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from itertools import product
+
+from ..search import Schedule
+from ..shapes import ceil_div, round_up
+from . import VECTOR, Gpu
+
+_ROWS, _COLUMNS = (1, 2, 4, 7, 8), (4, 8)
+_SIDES = (1, 2, 4, 8, 16, 32)
+_LANES, _REGISTERS, _MOST_GROUPS = 128, 65536, 16
+"""Of one compute unit."""
+_FLOATS_IN_A_CYCLE = 8
+"""What a unit fetches from the last cache."""
+_SHARED_LOAD, _STAGING, _STEP, _RESULT = 6, 24, 24, 8
+"""Costs in multiply-adds: of a vector from shared memory, of bringing one there, of a step's barrier, of a result."""
+_MEMORY_CYCLES, _LAUNCH_CYCLES = 400, 8000
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The size of a product."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Each thread has `rows` by `columns` sums, and `down` by `across` threads make a tile of results.
+
+    A step brings `depth` terms into shared memory, in one or two `buffers`. Layers with few results share each sum
+    out: among `slices` of a group's threads, and among `splits` groups, which takes a second kernel.
+    """
+
+    rows: int
+    columns: int
+    down: int
+    across: int
+    depth: int
+    slices: int = 1
+    buffers: int = 1
+    splits: int = 1
+
+    @classmethod
+    def of(cls, schedule: Schedule) -> "Tiling":
+        return cls(**{name: schedule[name] for name in cls.__dataclass_fields__})
+
+    @property
+    def schedule(self) -> Schedule:
+        return asdict(self)
+
+    @property
+    def height(self) -> int:
+        return self.rows * self.down
+
+    @property
+    def width(self) -> int:
+        return self.columns * self.across
+
+    @property
+    def threads(self) -> int:
+        return self.down * self.across * self.slices
+
+    @property
+    def staged(self) -> tuple[int, int]:
+        """The vectors of shared memory for one step of each factor, with room for padding."""
+        padded = self.depth // VECTOR | 1
+        return self.height * padded, self.width * padded
+
+    @property
+    def shared_vectors(self) -> int:
+        """Slices add their sums up in the memory that the factors were in."""
+        return max(
+            self.buffers * sum(self.staged), (self.slices > 1) * self.slices * self.height * self.width // VECTOR
+        )
+
+    @property
+    def loads(self) -> int:
+        """The vectors that each thread fetches in a step."""
+        return sum(ceil_div(side * self.depth // VECTOR, self.threads) for side in (self.height, self.width))
+
+    @property
+    def registers(self) -> int:
+        """An estimate, for each thread."""
+        return self.rows * self.columns + VECTOR * self.rows + 2 * self.columns + 7 * self.loads + 24
+
+    def grid(self, extent: Extent) -> tuple[int, int, int, int]:
+        return self.splits, extent.batch, ceil_div(extent.rows, self.height), ceil_div(extent.columns, self.width)
+
+    def steps(self, extent: Extent) -> int:
+        return ceil_div(extent.depth, self.depth * self.splits)
+
+    def fits(self, extent: Extent, gpu: Gpu) -> bool:
+        return (
+            gpu.wave <= self.threads <= min(256, gpu.threads)
+            and self.depth % (VECTOR * self.slices) == 0
+            and 16 * self.shared_vectors <= gpu.shared_bytes
+            and self.loads <= 8
+            and self.depth * self.steps(extent) * (self.splits - 1) < extent.depth
+        )
+
+    def cycles(self, extent: Extent, gpu: Gpu) -> float:
+        """A step lasts as long as the longest of its arithmetic, its traffic, and the wait for memory."""
+        splits, batch, tall, wide = self.grid(extent)
+        groups = ceil_div(splits * batch * tall * wide, gpu.units)
+        room = min(_REGISTERS // (self.threads * self.registers), 2 * gpu.shared_bytes // (16 * self.shared_vectors))
+        together = max(1, min(groups, room, _MOST_GROUPS))
+        passes = max(together * self.threads, 2 * _LANES) / _LANES  # a wave cannot issue in every cycle
+        terms = self.depth // self.slices
+        work = terms * (self.rows * self.columns + _SHARED_LOAD * (self.rows + self.columns) / VECTOR)
+        work += _STAGING * self.loads + _STEP * (3 - self.buffers)
+        traffic = together * self.depth * (self.height + self.width) / _FLOATS_IN_A_CYCLE
+        step = max(passes * work, traffic, _MEMORY_CYCLES) + 0.1 * (passes * work + traffic)
+        ending = _MEMORY_CYCLES * (2 + (self.slices > 1)) + passes * _RESULT * self.rows * self.columns
+        partial = 2 * splits * batch * extent.rows * extent.columns / (gpu.units * _FLOATS_IN_A_CYCLE)
+        return groups / together * (self.steps(extent) * step + ending) + (splits > 1) * (_LAUNCH_CYCLES + partial)
+
+    def neighbours(self) -> Iterator["Tiling"]:
+        """Some of them do not fit."""
+        yield replace(self, buffers=3 - self.buffers)
+        for name in ("depth", "splits", "down", "across", "slices"):
+            for size in (getattr(self, name) * 2, getattr(self, name) // 2):
+                if size:
+                    yield replace(self, **{name: size})
+        yield from (replace(self, rows=rows) for rows in _ROWS if rows != self.rows and 2 * rows >= self.rows)
+        yield from (replace(self, columns=columns) for columns in _COLUMNS if columns != self.columns)
+
+
+PLAIN = Tiling(rows=4, columns=4, down=8, across=8, depth=8)
+
+
+@cache
+def best_tilings(extent: Extent, gpu: Gpu) -> list[Tiling]:
+    """The best for each shape of a thread's and a group's tile, the likeliest to be fastest first."""
+    best: dict[tuple[int, ...], Tiling] = {}
+    for tiling in sorted(_tilings(extent, gpu), key=lambda tiling: tiling.cycles(extent, gpu)):
+        best.setdefault((tiling.rows, tiling.columns, tiling.down, tiling.across), tiling)
+    return list(best.values()) or [PLAIN]
+
+
+def _tilings(extent: Extent, gpu: Gpu) -> Iterator[Tiling]:
+    heights = [pair for pair in product(_ROWS, _SIDES) if pair[0] * pair[1] < 2 * round_up(extent.rows, 2)]
+    widths = [pair for pair in product(_COLUMNS, _SIDES) if pair[0] * pair[1] < 2 * round_up(extent.columns, VECTOR)]
+    for (rows, down), (columns, across), threads, terms in product(heights, widths, (64, 128, 256), (4, 8, 16)):
+        slices = threads // (down * across)
+        if not slices or (slices > 1 and slices * terms >= 2 * extent.depth and (threads, terms) != (64, 4)):
+            continue
+        tiling = Tiling(rows, columns, down, across, slices * terms, slices)
+        if 32 * sum(tiling.staged) <= gpu.shared_bytes and tiling.steps(extent) > 1:
+            tiling = replace(tiling, buffers=2)
+        if tiling.fits(extent, gpu):
+            yield tiling
+            _, batch, tall, wide = tiling.grid(extent)
+            if (splits := min(2 * gpu.units // (batch * tall * wide), tiling.steps(extent) // 4)) > 1:
+                yield replace(tiling, splits=ceil_div(tiling.steps(extent), ceil_div(tiling.steps(extent), splits)))
