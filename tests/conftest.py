@@ -2,6 +2,7 @@ import os
 import shutil
 import time
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -52,6 +53,13 @@ def neighbour(monkeypatch):
         monkeypatch.setattr(timing, "_seconds_of_others", seconds_of_others)
 
     return start
+
+
+@pytest.fixture
+def pick(workshop, seed):
+    """Seeds a test's workshop, and chooses among options with it."""
+    workshop.random = np.random.default_rng(seed)
+    return lambda *options: options[workshop.random.integers(len(options))]
 
 
 @pytest.fixture(autouse=True)

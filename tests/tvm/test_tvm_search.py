@@ -149,7 +149,7 @@ def test_the_kind_of_device_depends_on_instructions_and_threads_but_not_on_its_n
 class ToyRig(kernel_search.Template):
     """Another kind of device. Of its six schedules number 2 is the fastest, but 5 seems so on a busy machine."""
 
-    effort_per_second = 1e9
+    effort_per_second, shares_the_processor = 1e9, True
     QUIET, BUSY = (4, 5, 3, 6, 7, 8), (40, 50, 60, 70, 38, 20)
 
     def __init__(self, machine, graph):
@@ -164,7 +164,7 @@ class ToyRig(kernel_search.Template):
     def template(self, op):
         return self
 
-    def is_compiled(self, op, schedule):
+    def is_compiled(self, launch, schedule):
         return True
 
     def load(self, launch, schedules):

@@ -1,29 +1,23 @@
 """Each template against NumPy, on seeded awkward shapes, with schedules from all over its search space."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from accelc.engines.tvm import ops
-from accelc.engines.tvm.cpu import AVX2, AVX512, NEON, Processor, codegen
+from accelc.engines.tvm.cpu import AVX512, NEON, Processor, codegen
 from accelc.engines.tvm.cpu.templates import TEMPLATES, template_for
 from accelc.engines.tvm.frontend import DeviceTraits
 from accelc.engines.tvm.frontend.pipeline import lower
 from accelc.engines.tvm.functions import VECTOR_FUNCTIONS
-
-HERE = Processor.here(threads=3)
-# LLVM splits vectors that are too wide, so every family's tiles run on this processor. A tiny cache makes small tensors
-# split as large ones do.
-CPUS = [
-    replace(HERE, instructions=replace(family, llvm_cpu=HERE.instructions.llvm_cpu), cache=cache, threads=threads)
-    for family, cache, threads in ((AVX512, 4096, 3), (AVX2, 2048, 1), (NEON, HERE.cache, 32))
-]
+from workshops import EVERYWHERE, workshop_on
 
 
-def check_schedules(workshop, seed, body, feeds, constants=None, start=None):
-    graph = workshop.graph(body, feeds, constants)
-    return workshop.wander(graph, feeds, CPUS[seed % len(CPUS)], seed % 4, start)[1]
+@pytest.fixture(params=EVERYWHERE)
+def workshop(request, tmp_path):
+    return workshop_on(request.param, tmp_path)
+
+
+on_the_cpu = pytest.mark.parametrize("workshop", ["llvm"], indirect=True)
 
 
 def test_the_cpu_has_a_template_for_every_operator_and_code_for_every_function():
@@ -45,9 +39,10 @@ def test_direct_convolution_matches_numpy(workshop, seed, pick):
         pads={[pick(0, 1, 2) * pick(0, 1) for _ in range(4)]}"""
     feeds = {"x": workshop.floats(pick(1, 2), groups * channels, height, width)}
     constants = {"w": workshop.floats(groups * filters, channels, *size), "b": workshop.floats(groups * filters)}
-    check_schedules(workshop, seed, f"c = Conv<{attributes}>(x, w, b) y = Relu(c)", *trained(seed, feeds, constants))
+    workshop.check_schedules(seed, f"c = Conv<{attributes}>(x, w, b) y = Relu(c)", *trained(seed, feeds, constants))
 
 
+@on_the_cpu
 @pytest.mark.parametrize("seed", range(15))
 def test_winograd_matches_numpy(workshop, seed, pick):
     side, channels, filters = 2 + seed % 5, pick(16, 19, 40), pick(5, 32, 70, 130)
@@ -60,7 +55,7 @@ def test_winograd_matches_numpy(workshop, seed, pick):
         return next((o for o in template.alternatives(template.default()) if o.get("winograd") == side), None)
 
     body = f"c = Conv<pads={pads}>(x, w, b) s = Add(c, skip) y = Relu(s)"
-    schedules = check_schedules(workshop, seed, body, *trained(seed * (side <= 4), feeds, constants), start)
+    schedules = workshop.check_schedules(seed, body, *trained(seed * (side <= 4), feeds, constants), start)
     assert side in [schedule.get("winograd") for schedule in schedules.values()]
 
 
@@ -70,8 +65,8 @@ def test_depthwise_convolution_matches_numpy(workshop, seed, pick):
     attributes = f"group={channels}, strides={[pick(1, 2)] * 2}, pads={[pick(0, side // 2) for _ in range(4)]}"
     feeds = {"x": workshop.floats(pick(1, 2), channels, pick(7, 10), pick(7, 29, 40))}
     constants = {"w": workshop.floats(channels, 1, side, side), "b": workshop.floats(channels)}
-    check_schedules(
-        workshop, seed, f"c = Conv<{attributes}>(x, w, b) y = HardSwish(c)", *trained(seed, feeds, constants)
+    workshop.check_schedules(
+        seed, f"c = Conv<{attributes}>(x, w, b) y = HardSwish(c)", *trained(seed, feeds, constants)
     )
 
 
@@ -80,7 +75,7 @@ def test_pooling_matches_numpy(workshop, seed, pick):
     start = ("MaxPool<", "AveragePool<count_include_pad=0,", "AveragePool<count_include_pad=1,")[seed // 2]
     window = f"kernel_shape=[3, {pick(2, 3)}], strides=[2, {pick(1, 2)}], pads={[pick(0, 1)] * 4}"
     feeds = {"x": workshop.floats(pick(1, 2), pick(1, 5, 35), pick(6, 10), pick(8, 22))}
-    check_schedules(workshop, seed, f"y = {start} {window}, ceil_mode={int(seed in (1, 3))}>(x)", feeds)
+    workshop.check_schedules(seed, f"y = {start} {window}, ceil_mode={int(seed in (1, 3))}>(x)", feeds)
 
 
 def test_max_pooling_keeps_nan_wherever_it_lies_in_the_window(workshop):
@@ -104,7 +99,7 @@ def test_dense_layer_matches_numpy(workshop, seed, pick):
     feeds = {"x": workshop.floats(*(rows, depth)[:: 1 - 2 * flip_left])}
     constants = {"w": workshop.floats(*(depth, columns)[:: 1 - 2 * flip_right]), "b": workshop.floats(columns)}
     body = f"y = Gemm<transA={flip_left}, transB={flip_right}, alpha=0.5, beta=2.0>(x, w, b)"
-    check_schedules(workshop, seed, body, feeds, constants)
+    workshop.check_schedules(seed, body, feeds, constants)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -114,7 +109,7 @@ def test_product_of_two_inputs_matches_numpy(workshop, seed, pick):
     body = "t = Transpose<perm=[0, 2, 1]>(b) y = MatMul(a, t)"
     if seed % 2:
         feeds["b"], body = feeds["b"].transpose(0, 2, 1).copy(), "y = MatMul(a, b)"
-    check_schedules(workshop, seed, body, feeds)
+    workshop.check_schedules(seed, body, feeds)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -123,7 +118,7 @@ def test_softmax_and_layer_norm_match_numpy(workshop, seed, pick):
     feeds = {"x": 5 * workshop.floats(2, 7, length) + 100}
     constants = {"gain": workshop.floats(length), "shift": workshop.floats(length)}
     body = "n = LayerNormalization(x, gain, shift) s = Softmax(x) t = Softmax<axis=1>(x) u = Add(n, s) y = Add(u, t)"
-    check_schedules(workshop, seed, body, feeds, constants)
+    workshop.check_schedules(seed, body, feeds, constants)
 
 
 def spread(x, w, strides, dilations, pads, extra, groups):
@@ -160,7 +155,7 @@ def test_reductions_match_numpy_in_any_layout(workshop, seed, pick):
     reduce = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")[seed % 4]
     turn = f"t = Transpose<perm={workshop.random.permutation(4).tolist()}>(x)"
     body = f"{turn} r = {reduce}<keepdims={pick(0, 1)}>(t, axes) y = Neg(r)"
-    check_schedules(workshop, seed, body, {"x": workshop.floats(*shape) + 1}, {"axes": axes})
+    workshop.check_schedules(seed, body, {"x": workshop.floats(*shape) + 1}, {"axes": axes})
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -168,7 +163,7 @@ def test_instance_norm_and_global_pooling_match_numpy(workshop, seed, pick):
     turn = f"t = Transpose<perm={[[0, 1, 2, 3], [0, 3, 1, 2]][seed]}>(x)"
     body = f"{turn} n = InstanceNormalization(t, gain, shift) top = GlobalMaxPool(t) y = Mul(n, top)"
     constants = {"gain": workshop.floats(51), "shift": workshop.floats(51)}
-    check_schedules(workshop, seed, body, {"x": workshop.floats(2, 51, 45, 51) + 9}, constants)
+    workshop.check_schedules(seed, body, {"x": workshop.floats(2, 51, 45, 51) + 9}, constants)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -176,7 +171,7 @@ def test_gathering_matches_numpy_in_any_layout(workshop, seed, pick):
     feeds = {"x": (9 * workshop.floats(5, 19, 6)).astype(pick("float32", "float32", "int64", "bool"))}
     constants = {"i": workshop.random.integers(-5, 5, [(), (7,), (2, 9)][seed % 3])}
     body = f"t = Transpose<perm={workshop.random.permutation(3).tolist()}>(x) y = Gather<axis={pick(0, 1, -1)}>(t, i)"
-    check_schedules(workshop, seed, body, *trained(seed, feeds, constants))
+    workshop.check_schedules(seed, body, *trained(seed, feeds, constants))
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
@@ -223,6 +218,7 @@ def test_functions_keep_their_relative_error_small_and_keep_nan(workshop, call):
     np.testing.assert_allclose(workshop.load(workshop.build(graph)).run(feeds)["y"], expected, 1e-5, absolute)
 
 
+@on_the_cpu
 @pytest.mark.parametrize(
     ("family", "triple", "machine"), [(AVX512, "x86_64-linux-gnu", 62), (NEON, "aarch64-linux-gnu", 183)]
 )

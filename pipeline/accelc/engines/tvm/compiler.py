@@ -1,7 +1,8 @@
-"""Joins the front end, the search and the CPU's templates. They import TVM, so they are imported only when used."""
+"""Joins the front end, the search and a device's templates. They import TVM, so they are imported only when used."""
 
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,45 +13,109 @@ from accelc.runtime.devices import Device, package_version
 from accelc.runtime.runners.tvm_native import import_without_torch
 
 from .cpu import Processor, instruction_set
+from .gpu import TRAITS, Gpu
 
 if TYPE_CHECKING:
-    from .cpu.rig import CpuRig
+    from .frontend import DeviceTraits
     from .frontend.network import LoweredNetwork
+    from .ops import Op
+    from .search import Rig, Schedule
 
-TEMPLATES_VERSION = 2
-"""Raise this when a change to a template makes its recorded schedules invalid or their times misleading, or
+CPU_TEMPLATES_VERSION = 2
+GPU_TEMPLATES_VERSION = 1
+"""Raise one of these when a change to a template makes its recorded schedules invalid or their times misleading, or
 when cached builds must be made again."""
 
 
-@dataclass(frozen=True)
-class TvmCompiler:
-    def kind_of(self, device: Device) -> str:
-        family = instruction_set(device.features).name
-        return f"{family}-{device.threads}threads-tvm{package_version('apache-tvm')}-templates{TEMPLATES_VERSION}"
-
+class TvmCompiler(ABC):
     def search(
         self, graph: Path, candidate: Candidate, known: Sequence[KernelRecord], seconds: float, share: Share = WHOLE
     ) -> Iterator[KernelRecord]:
         deadline = time.monotonic() + seconds
-        network, rig = _lowered(graph, candidate)
+        network = self._lowered(graph, candidate)
         from .search import search
 
-        yield from search(network, rig, known, deadline, share)
+        yield from search(network, self._rig(candidate), known, deadline, share)
+
+    def _lowered(self, graph: Path, candidate: Candidate) -> "LoweredNetwork":
+        import_without_torch("tvm")
+        from .frontend.pipeline import lower
+
+        return lower(graph, self._traits(candidate))
+
+    @abstractmethod
+    def _traits(self, candidate: Candidate) -> "DeviceTraits": ...
+
+    @abstractmethod
+    def _rig(self, candidate: Candidate) -> "Rig": ...
+
+
+@dataclass(frozen=True)
+class CpuCompiler(TvmCompiler):
+    def kind_of(self, device: Device) -> str:
+        return f"{instruction_set(device.features).name}-{device.threads}threads-{_edition(CPU_TEMPLATES_VERSION)}"
 
     def build(self, graph: Path, candidate: Candidate, known: Sequence[KernelRecord], folder: Path) -> Compiled:
-        network, rig = _lowered(graph, candidate)
+        network = self._lowered(graph, candidate)
         from .cpu.linker import link
-        from .search import best_schedules
 
-        schedules = best_schedules(network, rig, known, float(candidate.settings.get("largest_winograd", math.inf)))
-        keys = sorted({op.key for op in schedules})
-        return Compiled(link(network, schedules, rig.cpu, folder), tuple(keys), network.notices())
+        schedules = _best(network, self._rig(candidate), known, candidate)
+        return Compiled(link(network, schedules, _processor(candidate), folder), _keys(network), network.notices())
+
+    def _traits(self, candidate: Candidate) -> "DeviceTraits":
+        return _processor(candidate).traits
+
+    def _rig(self, candidate: Candidate) -> "Rig":
+        from .cpu.rig import CpuRig
+
+        return CpuRig(_processor(candidate))
 
 
-def _lowered(graph: Path, candidate: Candidate) -> tuple["LoweredNetwork", "CpuRig"]:
-    import_without_torch("tvm")
-    from .cpu.rig import CpuRig
-    from .frontend.pipeline import lower
+@dataclass(frozen=True)
+class GpuCompiler(TvmCompiler):
+    gpus: tuple[Gpu, ...]
+    """The first is the one that is searched, and that kernel records are for. The others keep default schedules."""
+    provider: str = ""
+    device_index: int = 0
 
-    cpu = Processor.here(int(candidate.settings["threads"]))
-    return lower(graph, cpu.traits), CpuRig(cpu)
+    def kind_of(self, device: Device) -> str:
+        """Drivers come and go, but what is fast on a card stays much the same."""
+        return f"{self.provider}-{device.name or self.gpus[0].architecture}-{_edition(GPU_TEMPLATES_VERSION)}"
+
+    def build(self, graph: Path, candidate: Candidate, known: Sequence[KernelRecord], folder: Path) -> Compiled:
+        network = self._lowered(graph, candidate)
+        from .gpu.linker import link
+        from .gpu.rig import GpuRig
+
+        schedules = {
+            gpu: _best(network, GpuRig(gpu), known if gpu == self.gpus[0] else (), candidate) for gpu in self.gpus
+        }
+        return Compiled(link(network, schedules, folder), _keys(network), network.notices())
+
+    def _traits(self, candidate: Candidate) -> "DeviceTraits":
+        return TRAITS
+
+    def _rig(self, candidate: Candidate) -> "Rig":
+        from .gpu.rig import GpuRig
+
+        return GpuRig(self.gpus[0], self.provider, self.device_index)
+
+
+def _edition(templates: int) -> str:
+    return f"tvm{package_version('apache-tvm')}-templates{templates}"
+
+
+def _processor(candidate: Candidate) -> Processor:
+    return Processor.here(int(candidate.settings["threads"]))
+
+
+def _best(
+    network: "LoweredNetwork", rig: "Rig", known: Sequence[KernelRecord], candidate: Candidate
+) -> "dict[Op, Schedule]":
+    from .search import best_schedules
+
+    return best_schedules(network, rig, known, float(candidate.settings.get("largest_winograd", math.inf)))
+
+
+def _keys(network: "LoweredNetwork") -> tuple[str, ...]:
+    return tuple(sorted({launch.op.key for launch in network.launches}))

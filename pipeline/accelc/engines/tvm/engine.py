@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from accelc.engines.base import Engine, Route, Space, Tweak
 from accelc.engines.kernel_times import KernelTime, NamedNodes
-from accelc.engines.tvm.compiler import TvmCompiler
+from accelc.engines.tvm.compiler import CpuCompiler
 from accelc.engines.tvm.cpu import instruction_set
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Arrays
@@ -23,7 +23,7 @@ class TvmEngine(Engine):
     def space(self, route: Route, operators: Mapping[str, int], stateful: bool = False) -> Space:
         """One candidate: its choices are made kernel by kernel, in the compiler's own search."""
         default = replace(route.default, settings={"threads": route.device.threads})
-        return Space(route, default, remedy=Tweak({"largest_winograd": 2}), compiler=TvmCompiler())
+        return Space(route, default, remedy=Tweak({"largest_winograd": 2}), compiler=CpuCompiler())
 
     def gains_from(self, precision: str, route: Route) -> bool:
         return precision == "int8" and instruction_set(route.device.features).dot is not None

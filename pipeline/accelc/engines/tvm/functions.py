@@ -45,13 +45,8 @@ class Maths(Writer, ABC):
 
     def reduction(self, kind: ReduceKind) -> tuple[Combine, float]:
         """How it combines two values, and the value that changes nothing."""
-        return (
-            (operator.add, 0.0)
-            if kind == "sum"
-            else (self.larger, -math.inf)
-            if kind == "max"
-            else (self.smaller, math.inf)
-        )
+        ways = {"sum": (operator.add, 0.0), "max": (self.larger, -math.inf), "min": (self.smaller, math.inf)}
+        return ways[kind]
 
     def apply(self, epilogue: Epilogue, result: Expr, load: Callable[[int], Expr]) -> dict[int, Expr]:
         """Gives what is to be stored, by the position of its tensor. `load` reads the tensor at a position."""

@@ -142,7 +142,7 @@ class Panel:
     def read(
         self, shared: Shared, start: Expr, quad: Expr, thread: Expr, threads: int, count: int
     ) -> Callable[[int], Sequence[Expr]]:
-        """Gives a thread's values for each of a quad's four terms. They are read as late as can be, to spare registers."""
+        """Gives a thread's values for each of a quad's four terms. Reading them late spares registers."""
         if not self._by_depth:
             first = self._code.let(start + quad * (VECTOR * self._pitch) + thread)
             groups = range(0, count // VECTOR * threads, threads)

@@ -1,4 +1,4 @@
-"""Writes a network as the two files that the runner loads: a library with a program for each GPU, and packed weights."""
+"""Writes a network as the runner's two files: a library with a program for each GPU, and packed weights."""
 
 import hashlib
 import json

@@ -1,0 +1,8 @@
+import pytest
+
+from workshops import GpuWorkshop
+
+
+@pytest.fixture
+def workshop(tmp_path):
+    return GpuWorkshop(tmp_path)
