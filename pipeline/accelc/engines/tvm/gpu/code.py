@@ -96,6 +96,10 @@ class Code(Maths):
         effort = effort or 2 * VECTOR * ACCESS_EFFORT * self.groups * self.threads
         return Phase(function, self.groups, self.threads, tuple(self._bindings), self._shared_bytes, effort)
 
+    def let(self, value: Expr) -> Expr:
+        """TVM's analysis copies a value into each use, which for a chain of choices takes exponential time."""
+        return super().let(self.variable(value).load() if isinstance(value, tirx.Select) else value)
+
     def load(self, tensor: Tensor, at: Expr, lanes: int = 1, strides: Dims = (1,)) -> list[Expr]:
         """Neighbours along the last of `strides`. `at` is a sum of their multiples, the last by a multiple of `lanes`.
 
@@ -174,16 +178,16 @@ class Code(Maths):
 
     def clip(self, x: Expr, low: float, high: float) -> Expr:
         """A GPU's `min` and `max` drop NaN."""
-        x = self._opaque(x)
+        x = self.let(x)
         x = x if low == -math.inf else self.let(tirx.Select(x < like(x, low), like(x, low), x))
         return x if high == math.inf else tirx.Select(x > like(x, high), like(x, high), x)
 
     def larger(self, first: Expr, second: Expr) -> Expr:
-        first, second = self._opaque(first), self.let(second)
+        first, second = self.let(first), self.let(second)
         return tirx.Select(tirx.Or(first > second, self.is_nan(first)), first, second)
 
     def smaller(self, first: Expr, second: Expr) -> Expr:
-        first, second = self._opaque(first), self.let(second)
+        first, second = self.let(first), self.let(second)
         return tirx.Select(tirx.Or(first < second, self.is_nan(first)), first, second)
 
     def is_nan(self, x: Expr) -> Expr:
@@ -199,10 +203,6 @@ class Code(Maths):
     def quantise(self, x: Expr, zero: Expr | None = None) -> Expr:
         rounded = tirx.nearbyint(x)
         return self.clip(rounded if zero is None else rounded + zero, 0, 255).astype("int32")
-
-    def _opaque(self, x: Expr) -> Expr:
-        """TVM's analysis copies a value into each of its uses, which in a chain of choices takes exponential time."""
-        return self.let(self.variable(x).load())
 
     def _lacks_type(self, tensor: Tensor) -> bool:
         """Every OpenCL device has functions that load and store fp16, but not every one has the type."""
