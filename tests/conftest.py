@@ -11,7 +11,7 @@ from accelc.measure import rounds
 from accelc.support import timing
 from toolkit import save_dense
 
-pytest_plugins = ["target_options"]
+pytest_plugins = ["target_options", "stub_drivers"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

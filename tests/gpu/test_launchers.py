@@ -22,15 +22,23 @@ ON_WINDOWS = sys.platform == "win32"
 THREADS = 4
 ROW = ALIGNMENT // 4
 """The integers between two offsets that a span may have."""
+STUBBED = {"cuda": None, "hip": None}
+"""Each with its stub driver, while it is in turn. test_cuda_and_hip.py has their faults."""
 
 
-@pytest.fixture(scope="module", params=["d3d12", "vulkan"] if ON_WINDOWS else ["opencl", "vulkan"])
+@pytest.fixture(scope="module", params=["d3d12", "vulkan"] if ON_WINDOWS else ["opencl", "vulkan", *STUBBED])
 def provider(request):
+    if request.param in STUBBED:
+        from stub_drivers import stub_driver
+
+        with stub_driver(request.param) as STUBBED[request.param]:
+            yield request.param
+        return
     try:
         launcher_class(request.param).devices(request.param)
     except UnavailableError as error:
         missing(error.message)
-    return request.param
+    yield request.param
 
 
 def opened(provider):
@@ -44,6 +52,10 @@ def launcher(provider):
 
 def kernel(launcher, statement, writable=(True, True), threads=THREADS, shared=THREADS):
     """Of the integer tensors t0, t1 and so on, the shared array s, the thread's index n, and its index i among all."""
+    if stub := STUBBED.get({"sm_": "cuda", "gfx": "hip"}.get(launcher.device.gpu.architecture[:3])):
+        head = f"__shared__ int s[{shared}]; int n = threadIdx.x, i = (blockIdx.x + first) * {threads} + n;"
+        body = f"{head} {statement.replace('BARRIER', '__syncthreads()')};"
+        return stub.kernel(launcher.device, body, len(writable), threads)
     if launcher.device.gpu.architecture == "wgsl":
         bindings = "".join(
             f"@group(0) @binding({number}) var<storage, {'read_write' if writes else 'read'}> t{number}: array<i32>;"
@@ -195,6 +207,13 @@ def test_any_thread_may_call_and_launchers_do_not_disturb_each_other(provider, l
         list(pool.map(lambda pair: [assert_works(*pair) for _ in range(10)], pairs))
 
 
+@pytest.fixture
+def _real_driver(provider):
+    if provider in STUBBED:
+        pytest.skip("A stub's faults have tests of their own.")
+
+
+@pytest.mark.usefixtures("_real_driver")
 def test_a_rejected_kernel_is_an_error_that_names_the_cause(launcher, step):
     gpu, sharing = launcher.device.gpu, "s[t0[i]] = 1; BARRIER; t0[i] = s[t1[i]]"
     causes = {
@@ -218,7 +237,7 @@ def test_too_much_memory_is_an_error(launcher, step):
 
 @pytest.fixture
 def wgpu(provider):
-    if provider == "opencl":
+    if provider in ("opencl", *STUBBED):
         pytest.skip("Only wgpu has this.")
     return opened(provider)
 
@@ -258,6 +277,7 @@ def test_ticks_are_scaled_by_the_clocks_period_and_the_host_stands_in_for_a_miss
     assert 0 < wgpu.seconds(recording) != pytest.approx(40e-6)
 
 
+@pytest.mark.usefixtures("_real_driver")
 def test_a_lost_device_is_an_error_from_then_on(provider, monkeypatch):
     launcher = opened(provider)
     memory = launcher.allocate(ALIGNMENT)
