@@ -130,7 +130,7 @@ def load_library(what: str, names: Sequence[str], hint: str) -> Any:
         try:
             return ctypes.CDLL(name)
         except OSError as error:
-            errors.append(error)
+            errors.append(str(error))  # the error itself would keep all of its callers' variables alive
     raise UnavailableError(f"{what} is not installed ({errors[0]}).", hint)
 
 

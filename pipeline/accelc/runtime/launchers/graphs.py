@@ -3,7 +3,6 @@
 Graphs are built node by node. Capturing a stream would fail whenever another thread waits for the whole device.
 """
 
-import os
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +16,7 @@ import numpy as np
 from ..devices import Device
 from ..errors import EngineError
 from ..tensors import Array
-from .base import ALIGNMENT, Dispatch, Kernel, Launcher, Submissions, device_at
+from .base import ALIGNMENT, Dispatch, Kernel, Launcher, Submissions, device_at, if_driver_lives
 from .driver import Driver, DriverError
 
 _STREAM_NON_BLOCKING = 1
@@ -77,18 +76,16 @@ class _Stream:
 
 
 def _on_last_reference(owner: object, free: Callable[..., None], *arguments: Any) -> None:
-    """Not at exit, when the driver may be gone and frees everything by itself, nor in a forked process."""
-    process = os.getpid()
+    """Not at exit, when the driver frees everything by itself."""
 
     def finalize() -> None:
         try:
-            if os.getpid() == process:
-                free(*arguments)
+            free(*arguments)
         except DriverError as error:
             if error.status not in _LOST:  # which every call repeats, and the next one with a caller will report
                 raise
 
-    weakref.finalize(owner, finalize).atexit = False
+    weakref.finalize(owner, if_driver_lives(finalize)).atexit = False
 
 
 class GraphLauncher(Launcher):
