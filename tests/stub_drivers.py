@@ -161,11 +161,10 @@ def _twin(name, source):
 
 def _radeon_object(architecture, tensors, mark):
     """One with the right arguments, which the mark tells from others. No stub can run its instructions."""
+    from accelc.engines.tvm.gpu import Gpu
     from accelc.engines.tvm.gpu.code import Code
     from accelc.engines.tvm.gpu.dialects import generate
     from accelc.engines.tvm.gpu.routines import Tensor
-
-    from accelc.engines.tvm.gpu import Gpu
 
     code = Code(gpu := Gpu.typical(architecture), groups=1, threads=1)
     for slot in range(tensors):

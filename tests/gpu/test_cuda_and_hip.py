@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from workshops import GpuWorkshop
 
 from accelc.runtime.devices import Device, GpuProperties
 from accelc.runtime.errors import EngineError, UnavailableError
@@ -19,6 +18,7 @@ from accelc.runtime.launchers.base import ALIGNMENT, Dispatch, Span
 from accelc.runtime.launchers.cuda import CudaLauncher, cuda_devices
 from accelc.runtime.launchers.hip import HipLauncher
 from stub_drivers import stub_driver
+from workshops import GpuWorkshop
 
 THREADS = 64
 COUNT = "t0[threadIdx.x] += 1;"
@@ -220,7 +220,6 @@ def test_what_is_dropped_while_the_device_needs_it_is_freed_afterwards_by_any_th
     objects = either_stub.count("objects")
     held = [launcher.record([[counting(either_stub, launcher)]])]
     launcher.run(held[0])
-    gc.collect()  # TVM's generator leaves cycles that hold its callers' frames
     with ThreadPoolExecutor(1) as pool:
         pool.submit(held.clear).result()
     assert (either_stub.count("kernel_launches"), either_stub.count("objects")) == (1, objects)
