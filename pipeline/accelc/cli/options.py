@@ -10,8 +10,10 @@ from accelc.cli.command import Flags
 
 # Written out, since to import the real lists would make `--help` slow. A test holds them equal.
 TARGET_NAMES = "cpu, dml, rocm, cuda, webgpu, opencl"
-ENGINE_NAMES = "ort, openvino, tvm, tinygrad"
-PROVIDER_NAMES = "cpu, openvino, llvm, dml, rocm, migraphx, amd, cuda, tensorrt, nvidia, webgpu, opencl"
+ENGINE_NAMES = "ort, openvino, tinygrad, tvm"
+PROVIDER_NAMES = (
+    "cpu, openvino, llvm, dml, d3d12, vulkan, rocm, migraphx, amd, hip, cuda, tensorrt, nvidia, webgpu, metal, opencl"
+)
 PRECISION_NAMES = "fp32, fp16, int8"
 LOSS_NAMES = "cross-entropy, mse, bce, model"
 OPTIMIZER_NAMES = "sgd, adam, adamw, rmsprop"

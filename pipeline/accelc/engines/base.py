@@ -58,6 +58,10 @@ class Route:
     reason: str | None = None
     """Why it does not work on the machine that was surveyed. `hint` says what would mend that."""
     hint: str | None = None
+    systems: tuple[str, ...] = ()
+    """The only ones that have it, as `sys.platform` names them. Empty if any may."""
+    is_foreign: bool = False
+    """Whether the machine that was surveyed has another system, so that there is nothing to mend or to mention."""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -161,6 +165,8 @@ class Engine:
     routes: ClassVar[tuple[Route, ...]]
     rewrites: ClassVar[Mapping[str, str]] = {"fold": "accelc.graph.fold:fold"}
     """Functions that change a model in place. Their names are stored in tuning logs, so they never change meaning."""
+    uses_environments: ClassVar[bool] = True
+    """Whether it can work in a Python that `accelc setup` gave a provider of the same name."""
 
     def space(self, route: Route, operators: Mapping[str, int], stateful: bool = False) -> Space:
         """What to try on the route's device, given how many operators of each type the graph has."""

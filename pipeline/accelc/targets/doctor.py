@@ -92,8 +92,8 @@ def examine(targets: tuple[Target, ...] = ()) -> Checkup:
 
 
 def _diagnose(target: Target, model: File) -> Diagnosis:
-    routes = sorted((route for found in explore(target) for route in found), key=lambda route: bool(route.reason))
-    findings = [_compute(target, route, model) for route in routes]
+    routes = [route for found in explore(target) for route in found if not route.is_foreign]
+    findings = [_compute(target, route, model) for route in sorted(routes, key=lambda route: bool(route.reason))]
     return Diagnosis(target.name, findings, target.absence())
 
 

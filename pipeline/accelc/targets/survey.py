@@ -1,10 +1,12 @@
 """Looks for a target's devices on this machine, by every route at once."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from accelc.engines.base import Route
+from accelc.engines.registry import engines
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import AccelcError, InputError, UnavailableError
 from accelc.runtime.manifest import Variant
@@ -12,6 +14,8 @@ from accelc.targets.environments import interpreters_for
 from accelc.targets.registry import Target, all_targets
 from accelc.workers.interpreter import THIS_PYTHON
 from accelc.workers.runner import find_devices
+
+_SYSTEMS = {"win32": "Windows", "darwin": "macOS", "linux": "Linux"}
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Survey:
 
     @property
     def failing(self) -> list[Route]:
-        return [route for route in self.routes if route.reason is not None]
+        return [route for route in self.routes if route.reason is not None and not route.is_foreign]
 
     @property
     def device(self) -> Device | None:
@@ -86,11 +90,15 @@ def explore(target: Target) -> list[list[Route]]:
 
 
 def _follow(target: Target, route: Route) -> list[Route]:
+    if route.systems and sys.platform not in route.systems:
+        return [
+            replace(route, reason=f"It needs {' or '.join(map(_SYSTEMS.__getitem__, route.systems))}.", is_foreign=True)
+        ]
     try:
-        interpreters = [*interpreters_for(target.name, route.provider), THIS_PYTHON]
+        own = interpreters_for(target.name, route.provider) if engines()[route.engine].uses_environments else []
     except AccelcError as error:
         return [replace(route, reason=error.message, hint=error.hint)]
-    errors = []
+    errors, interpreters = [], [*own, THIS_PYTHON]
     for interpreter in interpreters:
         try:
             devices = find_devices(route.engine, route.provider, interpreter)

@@ -69,13 +69,14 @@ class Search:
 
     def run(self) -> None:
         """Candidates whose results are in the logs cost nothing, so a repeated search retraces the earlier one."""
-        self.attempt(self.spaces[0], self.spaces[0].default, always=True)
-        for space in self._admitted:
-            if space is not self.spaces[0] and not space.compiler:
-                self._attempt_default(space, always=space.default.precision != "fp32" or not self.ranking())
-        for space in self._compilers:
+        self._attempt_default(self.spaces[0], always=True)
+        others = [space for space in self._admitted if space is not self.spaces[0]]
+        for space in (space for space in others if not space.compiler):
+            self._attempt_default(space, always=space.default.precision != "fp32" or not self.ranking())
+        reduced = {space.route.key for space in self._compilers if space.default.precision != "fp32"}
+        for space in (space for space in others if space.compiler):
             # A reduced precision is always tried, and its lead means little unless fp32 had the same engine.
-            self._attempt_default(space, always=len(self._compilers) > 1 or not self.ranking("fp32"))
+            self._attempt_default(space, always=space.route.key in reduced or not self.ranking("fp32"))
         for space, candidate in self._tweaks():
             mends = self.baseline is None and any(result.status == "ok" for result in self._logged(space, candidate))
             self.attempt(space, candidate, always=mends)
@@ -222,8 +223,8 @@ class Search:
             hang = DeadlineError(f"No answer within {patience:.3g} s.", "If it is only slow, raise --budget.")
             was_slowed = isinstance(error, DeadlineError) and watch is not None and (watch.was_busy() or is_busy())
             result = _failed(replace(blank, busy=was_slowed), hang if is_hang else error)
-        if is_first:  # it runs every time, outside the budget
-            self._usual_seconds, self._clock = time.monotonic() - started, time.monotonic()
+        if is_first:  # it runs every time, so only a search of its kernels counts towards the budget
+            self._usual_seconds, self._clock = time.monotonic() - self._clock, time.monotonic()
         return self._log(result)
 
     def _compilers_to_come(self) -> int:
@@ -250,8 +251,10 @@ class Search:
                 self._log(blank)  # so that the time counts even if the run is killed
                 self._announce(f"{space.route.engine} has measured {measured} kernel schedules")
 
-        if blank.candidate == space.default and until > time.monotonic():
+        if space in self._compilers and blank.candidate == space.default and until > time.monotonic():
             self.builder.search_kernels(space, until, not_after, share, on_record)
+            if not self.results:
+                self._log(blank)
         return blank
 
     def _time(self, trial: Trial, blank: Result, not_after: float) -> Result:

@@ -85,7 +85,7 @@ def _usable(found: Survey, options: TuningOptions) -> bool:
 
 
 def _unavailable(found: Survey, options: TuningOptions) -> UnavailableError:
-    route = next(route for route in found.failing if _admitted(route, options))
+    route = next(route for route in (*found.failing, *found.routes) if _admitted(route, options))
     what = " ".join(filter(None, [found.target.name, options.engine or options.provider]))
     return UnavailableError(f"{what} is not available here. {route.reason}", route.hint)
 

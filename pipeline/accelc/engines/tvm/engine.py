@@ -8,25 +8,50 @@ from typing import TYPE_CHECKING, Any
 
 from accelc.engines.base import Engine, Route, Space, Tweak
 from accelc.engines.kernel_times import KernelTime, NamedNodes
-from accelc.engines.tvm.compiler import CpuCompiler
+from accelc.engines.tvm.compiler import CpuCompiler, GpuCompiler
 from accelc.engines.tvm.cpu import instruction_set
+from accelc.engines.tvm.gpu import Gpu
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Arrays
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+_REMEDY = Tweak({"largest_winograd": 2})
+
+
+def _route(target: str, provider: str, packages: tuple[str, ...] = (), *systems: str) -> Route:
+    return Route(target, "tvm", provider, packages, ("fold",), systems=systems)
+
 
 class TvmEngine(Engine):
-    routes = (Route("cpu", "tvm", "llvm", ("apache-tvm-ffi", "apache-tvm-ffi-orcjit"), ("fold",)),)
+    routes = (
+        _route("cpu", "llvm", ("apache-tvm-ffi", "apache-tvm-ffi-orcjit")),
+        _route("dml", "d3d12", ("wgpu",), "win32"),
+        _route("dml", "vulkan", ("wgpu",), "win32"),
+        _route("rocm", "hip", (), "linux", "win32"),
+        _route("cuda", "cuda", (), "linux", "win32"),
+        _route("webgpu", "vulkan", ("wgpu",), "linux", "win32"),
+        _route("webgpu", "d3d12", ("wgpu",), "win32"),
+        _route("webgpu", "metal", ("wgpu",), "darwin"),
+        _route("opencl", "opencl"),
+    )
+    uses_environments = False  # they have no TVM
 
     def space(self, route: Route, operators: Mapping[str, int], stateful: bool = False) -> Space:
         """One candidate: its choices are made kernel by kernel, in the compiler's own search."""
-        default = replace(route.default, settings={"threads": route.device.threads})
-        return Space(route, default, remedy=Tweak({"largest_winograd": 2}), compiler=CpuCompiler())
+        device = route.device
+        if route.target == "cpu":
+            default = replace(route.default, settings={"threads": device.threads})
+            return Space(route, default, remedy=_REMEDY, compiler=CpuCompiler())
+        assert device.gpu is not None
+        compiler = GpuCompiler((Gpu.of(device.gpu),), route.provider, device.index)
+        return Space(route, route.default, remedy=_REMEDY, compiler=compiler)
 
     def gains_from(self, precision: str, route: Route) -> bool:
-        return precision == "int8" and instruction_set(route.device.features).dot is not None
+        if route.target == "cpu":
+            return precision == "int8" and instruction_set(route.device.features).dot is not None
+        return precision == "fp16" and (route.device.gpu is None or route.device.gpu.half)
 
     def time_kernels(self, runner: Any, root: Path, plan: Plan, feeds: Arrays, runs: int) -> Iterator[KernelTime]:
         return (KernelTime(tuple(names), median(seconds)) for names, seconds in runner.profile(feeds, runs))
