@@ -124,7 +124,7 @@ class Code(Maths):
                 self.store(tensor, at + lane * strides[-1], [value])
             return
         index = integer(divide(at + tensor.offset, lanes)[0])
-        value = vector([choose(each, 1, 0) if is_mask(each) else each for each in map(integer, values)])
+        value = vector([as_number(integer(each)) for each in values])
         if self._lacks_type(tensor):
             self.call("vstore_half" + "4" * (lanes > 1), value, index, self.binding(tensor, "float16")[0])
         else:
@@ -221,6 +221,10 @@ def choose(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
     if isinstance(condition, bool):
         return chosen if condition else otherwise
     return tirx.Select(condition, integer(chosen), integer(otherwise))
+
+
+def as_number(value: Expr) -> Expr:
+    return choose(value, 1, 0) if is_mask(value) else value
 
 
 def vector(values: Sequence[Expr]) -> Expr:

@@ -6,6 +6,7 @@ from ... import ops
 from .. import Gpu
 from ..code import GpuTemplate
 from .elementwise import GuardTemplate, MapTemplate, TakeTemplate
+from .imported import ImportedTemplate
 from .product import ProductTemplate
 from .reductions import ReduceTemplate, RowTemplate
 from .windows import ChannelwiseTemplate, ConvolutionTemplate
@@ -14,6 +15,7 @@ TEMPLATES: dict[type[ops.Op], type[GpuTemplate[Any]]] = {
     ops.Channelwise: ChannelwiseTemplate,
     ops.Convolution: ConvolutionTemplate,
     ops.Guard: GuardTemplate,
+    ops.Imported: ImportedTemplate,
     ops.Map: MapTemplate,
     ops.MatrixProduct: ProductTemplate,
     ops.Normalize: RowTemplate,
