@@ -135,6 +135,10 @@ class GpuWorkshop(Workshop):
         return [replace(self.gpu, units=units, shared_bytes=32 * 1024) for units in (1, 128, 12)]
 
     @property
+    def candidate(self):
+        return Candidate("webgpu", "tvm", self.provider)
+
+    @property
     def compiler(self):
         return GpuCompiler((self.gpu,), self.provider, self.device.index)
 
@@ -143,7 +147,7 @@ class GpuWorkshop(Workshop):
         return Plan("tvm", self.provider, "graph.onnx", self.device.index, files=names)
 
     def build(self, graph, records=()):
-        return self.compiler.build(graph, Candidate("webgpu", "tvm", self.provider), records, self.folder).files
+        return self.compiler.build(graph, self.candidate, records, self.folder).files
 
     def load(self, files):
         return GpuRunner(self.folder, self.plan(files))

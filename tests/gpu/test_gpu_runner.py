@@ -11,13 +11,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from workshops import GpuWorkshop
 
 from accelc.runtime.errors import EngineError, InputError, UnavailableError
 from accelc.runtime.functions import Resident
 from accelc.runtime.launchers import launcher_class
 from accelc.runtime.runners import tvm_gpu
 from accelc.runtime.runners.tvm_files import write_library
+from workshops import GpuWorkshop
 
 on_both = pytest.mark.parametrize("workshop", ["vulkan", "opencl"], indirect=True)
 X = np.arange(9, dtype=np.float32)

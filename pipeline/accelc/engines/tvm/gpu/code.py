@@ -19,7 +19,7 @@ from ..functions import Combine, Maths
 from ..ops import ACCESS_EFFORT, Op
 from ..search import Schedule, Template
 from ..shapes import Dims
-from ..tir import Expr, bits_of, divide, is_mask, like, sequence, typed
+from ..tir import Expr, bits_of, divide, is_mask, like, sequence, splat, typed
 from . import VECTOR, Gpu
 from .routines import Tensor
 
@@ -117,6 +117,16 @@ class Code(Maths):
             value = tirx.BufferLoad(self.binding(tensor, typed(tensor.stored, lanes))[1], [index])
         values = self.parts(value.astype(typed("float32", lanes)) if tensor.dtype == "float16" else value, lanes)
         return [tirx.NE(each, integer(0)) for each in values] if tensor.dtype == "bool" else values
+
+    def load_if(
+        self, condition: Expr, tensor: Tensor, at: Expr, lanes: int = 1, strides: Dims = (1,), otherwise: float = 0.0
+    ) -> list[Expr]:
+        """Of floats. Touches no memory where the condition fails."""
+        held = [self.variable(splat(otherwise)) for _ in range(lanes)]
+        for _ in self.when(condition):
+            for variable, value in zip(held, self.load(tensor, at, lanes, strides), strict=True):
+                self.assign(variable, value)
+        return [variable.load() for variable in held]
 
     def store(self, tensor: Tensor, at: Expr, values: Sequence[Expr], strides: Dims = (1,)) -> None:
         if (lanes := len(values)) > 1 and not _are_a_vector(tensor, lanes, strides):

@@ -130,6 +130,10 @@ class Tiling:
                     yield replace(self, **{name: size})
         yield from (replace(self, rows=rows) for rows in _ROWS if rows != self.rows and 2 * rows >= self.rows)
         yield from (replace(self, columns=columns) for columns in _COLUMNS if columns != self.columns)
+        if (self.rows, self.columns) == (8, 8):  # often the fastest, but too near to spilling for a default
+            yield from (
+                replace(self, columns=16, across=across) for across in (self.across // 2, self.across) if across
+            )
 
 
 PLAIN = Tiling(rows=4, columns=4, down=8, across=8, depth=8)

@@ -5,11 +5,12 @@ from typing import Any
 from ... import ops
 from .. import Gpu
 from ..code import GpuTemplate
+from .channelwise import ChannelwiseTemplate
 from .elementwise import GuardTemplate, MapTemplate, TakeTemplate
 from .imported import ImportedTemplate
 from .product import ProductTemplate
 from .reductions import ReduceTemplate, RowTemplate
-from .windows import ChannelwiseTemplate, ConvolutionTemplate
+from .windows import ConvolutionTemplate
 
 TEMPLATES: dict[type[ops.Op], type[GpuTemplate[Any]]] = {
     ops.Channelwise: ChannelwiseTemplate,

@@ -1,0 +1,61 @@
+"""A tiny graph for each way in which a GPU template can work, for devices that are slow."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from accelc.engines.tvm.gpu.tiling import Tiling
+
+
+@dataclass(frozen=True)
+class SmallGraph:
+    body: str
+    inputs: dict
+    """Their shapes, or arrays."""
+    constants: dict = field(default_factory=dict)
+    schedule: dict | None = None
+    """For its one tuned operator, in place of the default."""
+
+    def check(self, workshop, gpu=None, dtype="float32"):
+        def arrays(shapes):
+            return {k: workshop.floats(*v).astype(dtype) if isinstance(v, tuple) else v for k, v in shapes.items()}
+
+        def start(template):
+            return template.default() | self.schedule if self.schedule and template.op.effort else None
+
+        feeds = arrays(self.inputs)
+        workshop.tolerance = max(workshop.tolerance, 4 * np.finfo(dtype).eps)
+        graph = workshop.graph(self.body, feeds, arrays(self.constants))
+        return workshop.wander(graph, feeds, gpu or workshop.gpu, 0, start)[0]
+
+
+def tiling(*sizes, **more):
+    return Tiling(*sizes, **more).schedule
+
+
+DENSE = "p = MatMul(x, w) s = Add(p, b) y = Relu(s)"
+SMALL_GRAPHS = {
+    "two buffers": SmallGraph(DENSE, {"x": (19, 40)}, {"w": (40, 36), "b": (36,)}, tiling(2, 4, 8, 8, 8, buffers=2)),
+    "one buffer": SmallGraph(DENSE, {"x": (30, 21)}, {"w": (21, 35), "b": (35,)}, tiling(7, 8, 4, 8, 8)),
+    "slices": SmallGraph(DENSE, {"x": (5, 70)}, {"w": (70, 12), "b": (12,)}, tiling(2, 4, 2, 2, 32, 8, 2)),
+    "splits": SmallGraph(DENSE, {"x": (3, 92)}, {"w": (92, 9), "b": (9,)}, tiling(1, 4, 4, 4, 8, 2, splits=3)),
+    "turned factors": SmallGraph(
+        "y = Gemm<transA=1, transB=1>(x, w)", {"x": (12, 20), "w": (36, 12)}, {}, tiling(4, 4, 4, 8, 8, buffers=2)
+    ),
+    "convolution": SmallGraph(
+        "t = Transpose<perm=[0, 3, 1, 2]>(x) y = Conv<pads=[1, 1, 1, 1], strides=[2, 1]>(t, w)",
+        {"x": (1, 5, 4, 8)},
+        {"w": (12, 8, 3, 3)},
+    ),
+    "first convolution": SmallGraph("y = Conv<pads=[1, 0, 1, 2]>(x, w)", {"x": (2, 3, 4, 3)}, {"w": (5, 3, 3, 2)}),
+    "depthwise": SmallGraph(
+        "y = Conv<group=4, pads=[1, 1, 1, 1]>(x, w)", {"x": (1, 4, 3, 7)}, {"w": (4, 1, 3, 3)}, {"pixels": 4}
+    ),
+    "pooling": SmallGraph("y = AveragePool<kernel_shape=[2, 3], pads=[1, 1, 0, 1]>(x)", {"x": (1, 3, 4, 5)}),
+    "softmax": SmallGraph("y = Softmax(x)", {"x": (3, 37)}),
+    "layer norm": SmallGraph("y = LayerNormalization(x, gain)", {"x": (5, 24)}, {"gain": (24,)}),
+    "sum of rows": SmallGraph("y = ReduceSum(x, axes)", {"x": (3, 150)}, {"axes": [1]}),
+    "maximum of columns": SmallGraph("y = ReduceMax(x, axes)", {"x": (70, 12)}, {"axes": [0]}),
+    "look-up": SmallGraph("y = Gather(table, i)", {"i": np.arange(-20, 20) % 9 - 2}, {"table": (7, 8)}),
+    "transposition": SmallGraph("t = Transpose(x) y = Gelu(t)", {"x": (12, 11)}),
+}
