@@ -81,7 +81,7 @@ class Rig(Protocol):
         """Whether a build would find its code ready."""
 
     def load(self, launch: Launch, schedules: Sequence[Schedule]) -> Sequence[LoadedKernel | BaseException]:
-        """All on the same inputs. One that does not compile gives its error."""
+        """All on the same inputs. One that does not compile or load, or that spills, gives its error."""
 
 
 @dataclass
@@ -257,19 +257,21 @@ def _compare(
         yield from (KernelRecord(key, schedule, None, first_line(plain)) for schedule in challengers)
         return
     expected = plain.result()
-    right, failures = [], []
+    tolerance = _HALF_TOLERANCE if launch.op.half else _TOLERANCE
+    right, wrong = [], []
     for schedule, kernel in zip(schedules, loaded, strict=True):
         if isinstance(kernel, BaseException):
-            failures.append(KernelRecord(key, schedule, None, first_line(kernel)))
-        elif problem := _difference(kernel.result(), expected, _HALF_TOLERANCE if launch.op.half else _TOLERANCE):
-            failures.append(KernelRecord(key, schedule, None, problem))
+            challengers = [other for other in challengers if other != schedule]
+            yield KernelRecord(key, schedule, None, first_line(kernel))
+        elif problem := _difference(kernel.result(), expected, tolerance):
+            wrong.append(KernelRecord(key, schedule, None, problem))
         else:
             right.append((schedule, kernel))
-    if failures and (bare := _without_operations(launch)):
+    if wrong and (bare := _without_operations(launch)):
         # On made-up inputs, a threshold or a division can magnify rounding errors without bound.
         yield from _compare(task, bare, challengers, stopwatch)
         return
-    yield from failures
+    yield from wrong
     if right:
         scale, ratios, busy = stopwatch.compare([kernel for _, kernel in right])
         if leader and leader.seconds and leader.schedule == right[0][0] and (busy or not leader.busy):
