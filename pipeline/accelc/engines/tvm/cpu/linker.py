@@ -36,7 +36,7 @@ def link(network: LoweredNetwork, schedules: Mapping[Op, Schedule], cpu: Process
     folder.mkdir(parents=True, exist_ok=True)
     files = {"library": folder / "kernels.zip", "weights": folder / "packed-weights.bin"}
     with files["weights"].open("wb") as weights:
-        layout = _lay_out(network, schedules, compiled, cpu, weights)
+        layout = lay_out(network, schedules, compiled, cpu, weights)
     members = {
         LAYOUT: json.dumps(layout).encode(),
         POOL: pool_code(),
@@ -47,7 +47,7 @@ def link(network: LoweredNetwork, schedules: Mapping[Op, Schedule], cpu: Process
     return files
 
 
-def _lay_out(
+def lay_out(
     network: LoweredNetwork,
     schedules: Mapping[Op, Schedule],
     compiled: dict[Op, ObjectCode],

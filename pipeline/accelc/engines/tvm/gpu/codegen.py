@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from accelc.runtime.devices import usable_cores
@@ -15,9 +15,10 @@ from ..search import Schedule
 from . import Gpu
 from .code import Phase
 from .dialects import generate
-from .routines import CompiledPhase, Tensor, tensors_of
+from .routines import Binary, CompiledPhase, Tensor, tensors_of
 from .templates import template_for
 
+_Generator = Callable[[Phase, str, Gpu], Binary]
 _Key = tuple[Op, tuple[Tensor, ...], str, Gpu]
 _compiled: dict[_Key, Future[list[CompiledPhase]]] = {}
 """Kept for the life of the worker, so that a build reuses what the search compiled."""
@@ -37,29 +38,44 @@ def compile_kernels(kernels: Sequence[tuple[Launch, Schedule]], gpu: Gpu) -> lis
         for key, (launch, schedule) in zip(keys, kernels, strict=True):
             if key in _compiled:
                 continue
-            name = f"{type(launch.op).__name__.lower()}_{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
             try:
-                _compiled[key] = executor.submit(
-                    _compile, template_for(launch.op, gpu).phases(schedule, key[1]), name, gpu
-                )
+                _compiled[key] = executor.submit(_compile, *_written(launch, schedule, gpu), gpu, generate)
             except (RuntimeError, TypeError, ValueError) as error:
                 _compiled[key] = Future()
                 _compiled[key].set_exception(error)
     return [_compiled[key] for key in keys]
 
 
+def compile_with(generator: _Generator, launch: Launch, schedule: Schedule, gpu: Gpu) -> list[CompiledPhase]:
+    """With a generator that stops short, this leaves the rest to a machine without TVM, which will `adopt` it."""
+    return _compile(*_written(launch, schedule, gpu), gpu, generator)
+
+
+def adopt(phases: list[CompiledPhase], launch: Launch, schedule: Schedule, gpu: Gpu) -> None:
+    """Makes searches and builds take these as if they had been compiled here."""
+    _compiled[key := _key(launch, schedule, gpu)] = Future()
+    _compiled[key].set_result(phases)
+
+
 def _key(launch: Launch, schedule: Schedule, gpu: Gpu) -> _Key:
     return launch.op, tensors_of(launch.tensors, launch.weights), json.dumps(schedule, sort_keys=True), gpu
 
 
-def _compile(phases: Sequence[Phase], stem: str, gpu: Gpu) -> list[CompiledPhase]:
+def _written(launch: Launch, schedule: Schedule, gpu: Gpu) -> tuple[list[Phase], str]:
+    """Its phases, and the stem of their names."""
+    key = _key(launch, schedule, gpu)
+    stem = f"{type(launch.op).__name__.lower()}_{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
+    return template_for(launch.op, gpu).phases(schedule, key[1]), stem
+
+
+def _compile(phases: Sequence[Phase], stem: str, gpu: Gpu, generator: _Generator) -> list[CompiledPhase]:
     compiled = []
     for number, phase in enumerate(phases):
         if phase.threads > gpu.threads or phase.shared_bytes > gpu.shared_bytes:
             needs = f"{phase.threads} threads and {phase.shared_bytes} bytes of shared memory"
             raise EngineError(f"it needs {needs}, and a group may have {gpu.threads} and {gpu.shared_bytes}")
         binary, tensors = (
-            generate(phase, name := f"{stem}_{number}", gpu),
+            generator(phase, name := f"{stem}_{number}", gpu),
             tuple(tensor for tensor, _ in phase.bindings),
         )
         kernel = Kernel(name, binary.code, phase.threads, tuple(not tensor.is_constant for tensor in tensors))

@@ -35,6 +35,11 @@ def cuda_source(phase: Phase, name: str, gpu: Gpu) -> str:
     return Path(__file__).with_name("prelude.cu").read_text(encoding="utf-8") + source[source.rindex('extern "C"') :]
 
 
+def cuda_binary(source: str, gpu: Gpu) -> Binary:
+    cubin = compile_cuda(source, gpu.architecture)
+    return Binary(cubin.code, source, cubin.registers, cubin.spilled_bytes)
+
+
 def _wgsl(phase: Phase, name: str, gpu: Gpu) -> Binary:
     """TVM folds long grids into a second axis, where launchers split them instead."""
     source = _built(_with_exact_constants(phase.function), name, {"kind": "webgpu"}).inspect_source()
@@ -64,8 +69,7 @@ def _opencl(phase: Phase, name: str, gpu: Gpu) -> Binary:
 
 
 def _cuda(phase: Phase, name: str, gpu: Gpu) -> Binary:
-    cubin = compile_cuda(source := cuda_source(phase, name, gpu), gpu.architecture)
-    return Binary(cubin.code, source, cubin.registers, cubin.spilled_bytes)
+    return cuda_binary(cuda_source(phase, name, gpu), gpu)
 
 
 def _amdgpu(phase: Phase, name: str, gpu: Gpu) -> Binary:
