@@ -35,6 +35,7 @@ class Workshop:
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
     tolerance: float = 3e-5
     """Of the largest result."""
+    winograd_sides = (2, 3, 4, 5, 6)
     space = TvmEngine().space(replace(TvmEngine.routes[0], device=TvmRunner.devices("llvm")[0]), {})
 
     def floats(self, *shape):
@@ -120,6 +121,7 @@ class Workshop:
 @dataclass
 class GpuWorkshop(Workshop):
     provider: str = "vulkan"
+    winograd_sides = (2, 4)
 
     @property
     def device(self):

@@ -48,6 +48,10 @@ SMALL_GRAPHS = {
         {"w": (12, 8, 3, 3)},
     ),
     "first convolution": SmallGraph("y = Conv<pads=[1, 0, 1, 2]>(x, w)", {"x": (2, 3, 4, 3)}, {"w": (5, 3, 3, 2)}),
+    "winograd": SmallGraph(
+        "y = Conv<pads=[1, 1, 1, 1]>(x, w)", {"x": (1, 16, 3, 5)}, {"w": (5, 16, 3, 3)}, {"winograd": 2}
+    ),
+    "winograd in training": SmallGraph("y = Conv(x, w)", {"x": (1, 16, 5, 4), "w": (3, 16, 3, 3)}, {}, {"winograd": 2}),
     "depthwise": SmallGraph(
         "y = Conv<group=4, pads=[1, 1, 1, 1]>(x, w)", {"x": (1, 4, 3, 7)}, {"w": (4, 1, 3, 3)}, {"pixels": 4}
     ),

@@ -42,10 +42,14 @@ def test_direct_convolution_matches_numpy(workshop, seed, pick):
     workshop.check_schedules(seed, f"c = Conv<{attributes}>(x, w, b) y = Relu(c)", *trained(seed, feeds, constants))
 
 
-@on_the_cpu
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize(
+    ("workshop", "seed"),
+    [(provider, seed) for provider in EVERYWHERE for seed in range(15 if provider == "llvm" else 4)],
+    indirect=["workshop"],
+)
 def test_winograd_matches_numpy(workshop, seed, pick):
-    side, channels, filters = 2 + seed % 5, pick(16, 19, 40), pick(5, 32, 70, 130)
+    sides = workshop.winograd_sides  # each meets constant weights, and those that are inputs
+    side, channels, filters = sides[seed // 2 % len(sides)], pick(16, 19, 40), pick(5, 32, 70, 130)
     images, height, width, pads = pick(1, 3), pick(3, 7, 12, 19), pick(4, 13, 24), [pick(0, 1, 1, 2) for _ in range(4)]
     shape = (images, filters, height + pads[0] + pads[2] - 2, width + pads[1] + pads[3] - 2)
     feeds = {"x": workshop.floats(images, channels, height, width), "skip": workshop.floats(*shape)}

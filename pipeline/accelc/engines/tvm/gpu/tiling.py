@@ -15,6 +15,8 @@ _LANES, _REGISTERS, _MOST_GROUPS = 128, 65536, 16
 """Of one compute unit."""
 _FLOATS_IN_A_CYCLE = 8
 """What a unit fetches from the last cache."""
+_STREAMED_IN_A_CYCLE = 3
+"""What it reads or writes for the first time, which that cache is less likely to hold."""
 _SHARED_LOAD, _STAGING, _STEP, _RESULT = 6, 24, 24, 8
 """Costs in multiply-adds: of a vector from shared memory, of bringing one there, of a step's barrier, of a result."""
 _MEMORY_CYCLES, _LAUNCH_CYCLES = 400, 8000
@@ -134,6 +136,12 @@ class Tiling:
             yield from (
                 replace(self, columns=16, across=across) for across in (self.across // 2, self.across) if across
             )
+
+
+def launch_cycles(gpu: Gpu, floats: float, working: float = 2 * _MEMORY_CYCLES) -> float:
+    """Of a kernel that passes so many different floats through memory, and that would otherwise take `working`."""
+    streaming = floats / (gpu.units * _STREAMED_IN_A_CYCLE)
+    return _LAUNCH_CYCLES + max(streaming, working) + 0.1 * min(streaming, working)
 
 
 PLAIN = Tiling(rows=4, columns=4, down=8, across=8, depth=8)

@@ -15,6 +15,7 @@ from ...ops import Channelwise, Convolution, Factor, MatrixProduct
 from ...search import Schedule
 from ...shapes import Axes, Dims, ceil_div, coalesce, dense_strides, round_up
 from ...tir import Expr, divide, least, splat, within
+from ...winograd import suits_winograd
 from .. import LINE
 from ..code import Code, CpuTemplate, Phase, Pointer, Routine, integer
 from ..epilogue import EpilogueRow
@@ -59,9 +60,7 @@ class ConvolutionTemplate(CpuTemplate[Convolution]):
 
     def _methods(self) -> list[ProductTemplate | WinogradTemplate]:
         """Those that apply, the likeliest to be fastest first."""
-        window, channels = self.op.window, self.op.window.image[3]
-        fits = (window.size, window.step, window.dilation) == ((3, 3), (1, 1), (1, 1)) and not self.op.integers
-        if not fits or self.op.groups > 1 or window.strides[3] != 1 or channels < self.cpu.lanes:
+        if not suits_winograd(self.op) or self.op.window.image[3] < self.cpu.lanes:
             return [self._direct()]
         cycles = partial(estimated_cycles, self.op, self.cpu.lanes)
         sides = sorted(range(1, 1 + (_LARGEST_SIDE if self.op.weights is None else _LARGEST_IN_TRAINING)), key=cycles)

@@ -1,16 +1,10 @@
-"""Winograd's convolution for 3×3 filters, which trades most multiplications for additions and larger weights.
-
-Each square patch of the image is transformed into as many points. Each point is then a matrix product over the
-channels, and a patch's points are transformed back into a smaller square of results.
-"""
+"""Winograd's convolution, with the transforms and the products of some patches in one task."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from math import prod
 
 import numpy as np
-from numpy.polynomial import polynomial
 
 from accelc.runtime.tensors import Array
 
@@ -18,26 +12,18 @@ from ...ops import Convolution
 from ...search import Schedule
 from ...shapes import Axes, Dims, ceil_div, round_up
 from ...tir import Expr, clamp, divide, least, splat, unravel, within
+from ...winograd import dot, patch_grid, transform_inputs, transform_results, transforms
 from .. import LINE
 from ..code import Code, CpuTemplate, Phase, Pointer, Routine, choose
 from ..epilogue import EpilogueRow
 from ..tiles import Tile, Upcoming, best_tiles, even_parts, nearby_parts, pack_panels
-
-# Pairs of opposite points share their sums and differences; points near 1 in size keep rounding errors small.
-_POINTS = {
-    2: (0, 1, -1),
-    3: (0, 1, -1, 0.5),
-    4: (0, 0.625, -0.625, 1.5, -1.5),
-    5: (0, 1, -1, 0.5, -0.5, 2),
-    6: (0, 1, -1, 0.5, -0.5, 2, -2),
-}
 
 
 def estimated_cycles(op: Convolution, lanes: int, side: int) -> float:
     """A rough cost that ranks the methods before any is measured. A side of 1 is direct convolution."""
     window, filters = op.window, op.filters
     channels, points = window.image[3], (side + 2) ** 2
-    patches = window.image[0] * prod(ceil_div(places, side) for places in window.places)
+    patches = prod(patch_grid(op, side))
     arithmetic = patches * points * channels * filters / (1.7 * lanes)
     fetching = points * channels * filters * 0.8
     transforming = patches * points * (channels + filters) * (7 + side) / lanes if side > 1 else 0
@@ -58,7 +44,7 @@ class WinogradTemplate(CpuTemplate[Convolution]):
 
     @property
     def _grid(self) -> Dims:
-        return self.op.window.image[0], *(ceil_div(places, self.side) for places in self.op.window.places)
+        return patch_grid(self.op, self.side)
 
     @property
     def _patches(self) -> int:
@@ -85,7 +71,7 @@ class WinogradTemplate(CpuTemplate[Convolution]):
 
     def pack(self, weights: Array, schedule: Schedule) -> Array:
         """To the axes (panel, point, channel, filter)."""
-        matrix = _transforms(self.side).filters
+        matrix = transforms(self.side).filters
         panels = pack_panels(weights.reshape(9 * self._channels, self.op.filters), Tile.of(schedule, self.cpu).width)
         packed: Array = np.kron(matrix, matrix).astype(np.float32) @ panels.reshape(len(panels), 9, -1)
         return packed
@@ -148,7 +134,7 @@ class WinogradTemplate(CpuTemplate[Convolution]):
         """Does what `pack` does, into the scratch memory from `start` on."""
         _, down, across, channel_stride, filter_stride = strides
         span, panels, block = self.side + 2, self._counts(tile)[1], self._channels * tile.width
-        units, matrix = panels * self._channels, _transforms(self.side).filters
+        units, matrix = panels * self._channels, transforms(self.side).filters
         tasks = self.tasks_for(panels * span**2 * block, units)
         code = Code()
         taps = code.reserve(9 * tile.width)
@@ -168,12 +154,12 @@ class WinogradTemplate(CpuTemplate[Convolution]):
                         code.store(taps + (tap + column), value)
             for (place,) in code.walk((3 * tile.vectors,), (tile.lanes,)):
                 above = _loaded(code, taps, [3 * y * tile.width + place for y in range(3)], tile.lanes)
-                for y, value in enumerate(_dot(weights, above) for weights in matrix):
+                for y, value in enumerate(dot(weights, above) for weights in matrix):
                     code.store(half_done + (3 * y * tile.width + place), value)
             steps = (3 * tile.width, tile.lanes), (span * block, tile.lanes)
             for place, point in code.walk((span, tile.vectors), *steps):
                 row = _loaded(code, half_done, [x * tile.width + place for x in range(3)], tile.lanes)
-                for x, value in enumerate(_dot(weights, row) for weights in matrix):
+                for x, value in enumerate(dot(weights, row) for weights in matrix):
                     code.store(target + (x * block + point), value)
         return code.phase(tasks)
 
@@ -193,11 +179,11 @@ class WinogradTemplate(CpuTemplate[Convolution]):
                 offset = code.let(clamp(left + x, 0, width - 1) * window.strides[2] + channel)
                 column = [(line + offset).load(lanes) for line in lines]
                 column = [code.let(choose(within(top + y, height), value, zeros)) for y, value in enumerate(column)]
-                for y, value in enumerate(_transform_inputs(code, self.side, column)):
+                for y, value in enumerate(transform_inputs(code, self.side, column)):
                     code.store(half_done + (y * span + x) * lanes, choose(within(left + x, width), value, zeros))
             for y in code.loop(span):
                 row = _loaded(code, half_done, [(y * span + x) * lanes for x in range(span)], lanes)
-                for x, value in enumerate(_transform_inputs(code, self.side, row)):
+                for x, value in enumerate(transform_inputs(code, self.side, row)):
                     code.store(target + ((y * span + x) * plane + channel), value)
 
     def _restore(self, code: Code, patch: Expr, source: Pointer, plane: int, first: Expr, filters: int) -> None:
@@ -212,12 +198,12 @@ class WinogradTemplate(CpuTemplate[Convolution]):
         for x in code.loop(span):
             for vector in code.loop(vectors):
                 column = _loaded(code, source, [(y * span + x) * plane + vector * lanes for y in range(span)], lanes)
-                for y, value in enumerate(_transform_results(code, side, column)):
+                for y, value in enumerate(transform_results(code, side, column)):
                     code.store(half_done + ((y * span + x) * pixel + vector * lanes), value)
         for y in code.loop(code.let(least(height - top, side)) if height % side else side):
             for vector in code.loop(vectors):
                 row = _loaded(code, half_done, [(y * span + x) * pixel + vector * lanes for x in range(span)], lanes)
-                for x, value in enumerate(_transform_results(code, side, row)):
+                for x, value in enumerate(transform_results(code, side, row)):
                     code.store(done + (x * pixel + vector * lanes), value)
             for x in code.loop(code.let(least(width - left, side)) if width % side else side):
                 output = EpilogueRow.at(code, self.op.epilogue, (image * height + top + y) * width + left + x)
@@ -249,63 +235,5 @@ def _plane(floats: int) -> int:
     return (ceil_div(floats, LINE) | 1) * LINE
 
 
-@dataclass(frozen=True)
-class _Transforms:
-    """The three matrices of F(m, 3), from Toom-Cook interpolation.
-
-    The correlation of a signal d with a filter g is `results @ ((filters @ g) * (inputs @ d))`.
-    """
-
-    inputs: Array
-    filters: Array
-    results: Array
-
-
-@cache
-def _transforms(side: int) -> _Transforms:
-    """The point at infinity comes last."""
-    points = np.array(_POINTS[side], np.float64)
-    others = [np.delete(points, position) for position in range(len(points))]
-    inputs = [*(np.append(polynomial.polyfromroots(roots), 0) for roots in others), polynomial.polyfromroots(points)]
-    scales = np.array([np.prod(point - roots) for point, roots in zip(points, others, strict=True)])
-    filters = np.vstack([np.vander(points, 3, increasing=True) / scales[:, None], [0, 0, 1]])
-    results = np.vstack([np.vander(points, side, increasing=True), np.eye(side)[-1]]).T
-    return _Transforms(np.array(inputs), filters, results)
-
-
 def _loaded(code: Code, start: Pointer, offsets: Sequence[Expr], lanes: int) -> list[Expr]:
     return [code.let((start + offset).load(lanes)) for offset in offsets]
-
-
-def _transform_inputs(code: Code, side: int, values: Sequence[Expr]) -> list[Expr]:
-    """Where all points come in opposite pairs, a pair's rows are the sum and difference of the same two halves."""
-    matrix = _transforms(side).inputs
-    results = [_dot(row, values) for row in matrix]
-    for first, second in _opposites(side) if side % 2 == 0 else ():
-        even, odd = (code.let(_dot(matrix[first, start::2], values[start::2])) for start in (0, 1))
-        results[first], results[second] = even + odd, even - odd
-    return results
-
-
-def _transform_results(code: Code, side: int, values: Sequence[Expr]) -> list[Expr]:
-    """Even rows need only the sum of two opposite points' values, and odd rows their difference."""
-    matrix = _transforms(side).results.copy()
-    even, odd = list(values), list(values)
-    for first, second in _opposites(side):
-        even[first], odd[first] = code.let(values[first] + values[second]), code.let(values[first] - values[second])
-        matrix[:, second] = 0
-    return [_dot(row, odd if number % 2 else even) for number, row in enumerate(matrix)]
-
-
-def _opposites(side: int) -> list[tuple[int, int]]:
-    points = _POINTS[side]
-    return [(points.index(point), points.index(-point)) for point in points if point > 0 and -point in points]
-
-
-def _dot(weights: Array, values: Sequence[Expr]) -> Expr:
-    """Starts from a weight of 1 where there is one, so that each further term is a single instruction."""
-    terms = sorted(((float(w), value) for w, value in zip(weights, values, strict=True) if w), key=lambda t: t[0] != 1)
-    total = terms[0][1] * terms[0][0]
-    for weight, value in terms[1:]:
-        total = total - value if weight == -1 else value * weight + total
-    return total

@@ -17,7 +17,7 @@ from ..code import Code, GpuTemplate, Phase, Shared
 from ..epilogue import Output
 from ..factors import Matrices, Panel
 from ..routines import Tensor
-from ..tiling import PLAIN, Extent, Tiling, best_tilings
+from ..tiling import PLAIN, Extent, Tiling, best_tilings, launch_cycles
 from .reductions import ReduceTemplate
 
 _WAVE_DOWN, _WAVE_ACROSS = 4, 8
@@ -32,6 +32,12 @@ class ProductTemplate(GpuTemplate[MatrixProduct]):
     @property
     def extent(self) -> Extent:
         return Extent(self.op.batch.size, self.op.rows.size, self.op.columns, self.op.depth.size)
+
+    def cycles(self, left_floats: int) -> float:
+        """An estimate for the default schedule, with a left factor that takes so much memory."""
+        extent, gpu = self.extent, self.gpu
+        floats = left_floats + extent.batch * (extent.rows + extent.depth) * extent.columns
+        return launch_cycles(gpu, floats / (1 + self.op.half), best_tilings(extent, gpu)[0].cycles(extent, gpu))
 
     def default(self) -> Schedule:
         return best_tilings(self.extent, self.gpu)[0].schedule
