@@ -61,5 +61,13 @@ SMALL_GRAPHS = {
     "sum of rows": SmallGraph("y = ReduceSum(x, axes)", {"x": (3, 150)}, {"axes": [1]}),
     "maximum of columns": SmallGraph("y = ReduceMax(x, axes)", {"x": (70, 12)}, {"axes": [0]}),
     "look-up": SmallGraph("y = Gather(table, i)", {"i": np.arange(-20, 20) % 9 - 2}, {"table": (7, 8)}),
+    "largest of a long row": SmallGraph("y = ArgMax<axis=1>(x)", {"x": (2, 150)}),
+    "padded windows in space": SmallGraph(
+        "y = MaxPool<kernel_shape=[2, 2, 2], pads=[1, 1, 1, 1, 1, 1]>(x)", {"x": (1, 1, 2, 3, 2)}
+    ),
+    "running sum": SmallGraph("y = CumSum<reverse=1>(x, axis)", {"x": (2, 70)}, {"axis": 1}),
+    "scatter": SmallGraph(
+        'y = ScatterND<reduction="add">(x, i, u)', {"x": (3, 4), "i": np.arange(270)[:, None] % 2, "u": (270, 4)}
+    ),
     "transposition": SmallGraph("t = Transpose(x) y = Gelu(t)", {"x": (12, 11)}),
 }

@@ -269,6 +269,36 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
+class Scan(Op):
+    """Running sums along the middle of three axes. Its tensors are the result and the source, and both are dense."""
+
+    KEY = "Scan(shape={shape} exclusive={exclusive} reverse={reverse})"
+    shape: Dims
+    exclusive: bool
+    reverse: bool
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """Copies a source, and combines rows of updates with the rows that indices name, in each of many lines.
+
+    Its tensors are the result, the source, indices that are in range, and the updates. All have the axes (*lines, row,
+    column), and the columns of the indices are their parts.
+    """
+
+    KEY = "Scatter(reduction={reduction} shape={shape} sizes={sizes} count={count} strides={strides})"
+    reduction: str
+    """Under its ONNX name."""
+    shape: Dims
+    """The result's."""
+    sizes: Dims
+    """Of the axes that the parts of an index select from, and that together are the result's rows."""
+    count: int
+    """The updates in each line."""
+    strides: tuple[Dims, ...]
+
+
+@dataclass(frozen=True)
 class Imported(Op):
     """A TIR function from Relax, with no schedule yet. Its tensors are its `outputs`, and then its inputs."""
 

@@ -16,5 +16,7 @@ class DeviceTraits:
     """The most floats that a layer should read or write at a time. A larger batch goes through in slices."""
     line: int = 16
     """Floats that are fetched from memory together."""
+    serial: bool = True
+    """Whether one thread may run through a whole tensor, as in the code that Relax has for scattering and scanning."""
     half: bool = False
     """Whether it takes fp16. That is only a way to store floats: kernels compute in fp32."""

@@ -13,7 +13,7 @@ from . import DeviceTraits
 from .network import LoweredNetwork
 from .planner import NoTemplateError, Planner, known_shape, shape_of
 from .quantised import restore_row_axes, take_integer_products
-from .rules import RULES
+from .rules import RULES, sequences
 from .rules.arithmetic import lower_integer_product
 from .rules.movement import VIEWS
 from .rules.relax import import_node
@@ -88,10 +88,11 @@ def _lower_node(planner: Planner, node: ir.Node, opset: int) -> None:
     for value in node.outputs:
         if value.dtype is not None:
             _type_of(value, planner.traits)
+    rules = RULES if planner.traits.serial else RULES | sequences.RULES
     try:
-        if node.domain or node.op_type not in RULES:
+        if node.domain or node.op_type not in rules:
             raise NoTemplateError("it has no template for this operator")
-        RULES[node.op_type](planner, node)
+        rules[node.op_type](planner, node)
     except NoTemplateError as reason:
         planner.network.fallbacks[node] = str(reason)
         import_node(planner, node, opset)

@@ -125,7 +125,8 @@ class Planner:
 
     def copy(self, view: View, order: Sequence[int] | None = None) -> View:
         copied = View.new(view.shape, view.dtype, order)
-        self.map(view, [copied])
+        if view.size:
+            self.map(view, [copied])
         return copied
 
     def dense(self, view: View) -> View:

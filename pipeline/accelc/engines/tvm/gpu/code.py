@@ -167,7 +167,8 @@ class Code(Maths):
         self.emit(tirx.Evaluate(tirx.call_extern("void", name, *arguments)))
 
     def parts(self, value: Expr, lanes: int) -> list[Expr]:
-        whole = self.let(value)
+        """TVM's generator for WGSL takes every integer that is bound to a name for an index, and so for no vector."""
+        whole = self.variable(value).load() if str(value.ty.dtype).startswith("int32x") else self.let(value)
         return [tirx.Shuffle([whole], [lane]) for lane in range(lanes)] if lanes > 1 else [whole]
 
     def across(self, values: Sequence[Expr], combine: Combine, team: int, apart: int = 1) -> list[Expr]:

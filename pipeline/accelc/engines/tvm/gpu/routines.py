@@ -43,6 +43,10 @@ class Tensor:
         """Memory that an operator's kernels share with each other."""
         return cls(-1 - number, dtype, size=size)
 
+    def partial(self, number: int, size: int) -> "Tensor":
+        """Scratch memory for partial totals of its elements, which fp16 would round."""
+        return self.scratch(number, size, self.dtype.replace("float16", "float32"))
+
     @property
     def stored(self) -> str:
         return stored_type(self.dtype).name

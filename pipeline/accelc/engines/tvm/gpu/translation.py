@@ -58,7 +58,7 @@ class Translation:
             case ir.TensorLoad():
                 return self._code.load(self._tensors[node.source], self.offset(node.source, node.indices))[0]
             case tirx.Cast():
-                return _cast(self.value(node.value), type_of(node))
+                return cast(self.value(node.value), type_of(node))
             case tirx.Let():
                 self.known[node.var] = self.held(self.value(node.value))
                 return self.value(node.body)
@@ -143,8 +143,9 @@ def _wrapped(value: Expr, dtype: np.dtype[Any]) -> Expr:
     return (value - limits.min & limits.max - limits.min) + limits.min
 
 
-def _cast(value: Expr, dtype: np.dtype[Any]) -> Expr:
-    value = as_number(value)
+def cast(value: Expr, kind: Any) -> Expr:
+    """To what stands on the device for a type of NumPy's."""
+    value, dtype = as_number(value), np.dtype(kind)
     if dtype.kind == "b":
         return tirx.NE(bits_of(value) & _INT32.max if type_of(value).kind == "f" else value, integer(0))
     return value.astype("float32") if dtype.kind == "f" else _wrapped(value.astype("int32"), dtype)

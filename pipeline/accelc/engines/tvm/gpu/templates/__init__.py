@@ -10,6 +10,8 @@ from .elementwise import GuardTemplate, MapTemplate, TakeTemplate
 from .imported import ImportedTemplate
 from .product import ProductTemplate
 from .reductions import ReduceTemplate, RowTemplate
+from .scan import ScanTemplate
+from .scatter import ScatterTemplate
 from .windows import ConvolutionTemplate
 
 TEMPLATES: dict[type[ops.Op], type[GpuTemplate[Any]]] = {
@@ -21,6 +23,8 @@ TEMPLATES: dict[type[ops.Op], type[GpuTemplate[Any]]] = {
     ops.MatrixProduct: ProductTemplate,
     ops.Normalize: RowTemplate,
     ops.Reduce: ReduceTemplate,
+    ops.Scan: ScanTemplate,
+    ops.Scatter: ScatterTemplate,
     ops.Softmax: RowTemplate,
     ops.Take: TakeTemplate,
 }
