@@ -14,9 +14,10 @@ from accelc.artifact.commit import earlier_manifest
 from accelc.artifact.exports import read_export
 from accelc.artifact.pack import editing
 from accelc.artifact.write import write_artifact
+from accelc.engines.tvm.architectures import by_target, target_of
 from accelc.measure.trials import is_loaded_alone
 from accelc.runtime.errors import AccelcError, InputError, file_errors
-from accelc.runtime.manifest import ModelInfo, read_manifest
+from accelc.runtime.manifest import Manifest, ModelInfo, read_manifest
 from accelc.sources.export import Export
 from accelc.sources.options import SourceOptions
 from accelc.sources.source import Source
@@ -41,6 +42,7 @@ def compile(
     out: PathLike | None = None,
     engine: str | None = None,
     provider: str | None = None,
+    arch: str | Sequence[str] = (),
     require_device: bool = False,
     budget: str | float = "60s",
     trial_timeout: str | float = "10m",
@@ -77,6 +79,8 @@ def compile(
             same model in it are kept.
         engine: Lets only this engine compete.
         provider: Lets only this provider compete.
+        arch: GPU architectures to carry accelc's own kernels for, such as "gfx1100" or "sm_89", whether or not such a
+            device is here. Each goes to the target that it belongs to.
         require_device: Fails where a target's device is absent, instead of writing a prepared variant.
         budget: Search time for each target, in seconds or as "10m". Time already in the logs counts.
         trial_timeout: How long one step of a trial may take before its worker is killed.
@@ -117,7 +121,7 @@ def compile(
     if train and request.reduced:
         raise InputError(f"A training step is computed in fp32, and cannot take --precision {precision}.")
     in_fp32 = None if request.reduced else tolerance  # a bound that suits int8 would let anything pass in fp32
-    options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, in_fp32)
+    options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, in_fp32, _several(arch))
     training = TrainingOptions(loss, optimizer, lr, momentum, weight_decay, _several(freeze), clip)
     if not train:
         training.require_none()
@@ -142,7 +146,9 @@ def compile(
         names = _several(target or ())
         progress.step("Looking for devices")
         surveys = background.submit(select_targets, names, options, require_device, site)
-        if fleet or engine or provider or set(names) - {"cpu"}:  # what may be refused is, before the model loads
+        if (
+            fleet or engine or provider or arch or set(names) - {"cpu"}
+        ):  # what may be refused is, before the model loads
             surveys.result()
         with closing(open_model(model, example_inputs, source_options)) as source:
             folder = Path("artifacts", source.info.name + "-train" * train) if out is None else Path(out)
@@ -156,6 +162,7 @@ def tune(
     target: str | Sequence[str] | None = None,
     engine: str | None = None,
     provider: str | None = None,
+    arch: str | Sequence[str] = (),
     require_device: bool = False,
     budget: str | float = "60s",
     trial_timeout: str | float = "10m",
@@ -168,17 +175,19 @@ def tune(
     """Tunes an artifact on this machine, without its source model. The arguments are those of `compile`.
 
     By default it tunes each of the artifact's targets whose device is here, to the tolerance it was compiled with.
+    A target keeps the architectures that it has code for, unless `arch` names others or `engine` rules them out.
     """
     with file_errors(), open_site(fleet, credentials) as site, editing(artifact) as folder:
         manifest = read_manifest(folder)
         if tolerance is None:
             tolerance = next((old.tolerance for old in reversed(manifest.variants) if not old.reduction), None)
-        options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, tolerance)
+        options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, tolerance, _several(arch))
         progress.step("Looking for devices")
         if target:
             surveys = select_targets(_several(target), options, require_device, site)
         else:
             surveys = select_for_artifact(manifest, options, require_device, site)
+        options = replace(options, architectures=_further_architectures(manifest) | dict(options.architectures))
         exports = [read_export(folder, manifest, stored) for stored in manifest.exports]
         return replace(_tune_into(folder, manifest.model, exports, surveys, site, options), path=Path(artifact))
 
@@ -205,7 +214,7 @@ def _tune_into(
         for export in exports:
             if request:
                 export = request.applied_to(
-                    export, surveys, model.preprocessing, Path(workspace), options.trial_timeout, options.admits
+                    export, surveys, model.preprocessing, Path(workspace), options.trial_timeout, options
                 )
             tuner = Tuner(model.name, export, source, Path(workspace), logs, options)
             for survey in surveys:
@@ -222,6 +231,15 @@ def _tune_into(
         lines = [*dict.fromkeys(error.message for error in failures), f"{folder} has the variants that did work."]
         raise type(failures[0])("\n".join(lines), failures[0].hint) from failures[0]
     return Artifact(folder, manifest, tuple(new.variant for new in variants))
+
+
+def _further_architectures(manifest: Manifest) -> dict[str, tuple[str, ...]]:
+    """By target, those that variants have code for beside their own device's."""
+    names = []
+    for variant in manifest.variants:
+        own = variant.tuned_on and variant.tuned_on.gpu and variant.tuned_on.gpu.architecture
+        names += [name for name in variant.architectures if name != own and target_of(name)]
+    return by_target(names)
 
 
 def _several(value: str | Sequence[str]) -> tuple[str, ...]:

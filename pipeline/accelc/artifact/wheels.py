@@ -22,7 +22,7 @@ from accelc.targets.registry import parse_target
 from accelc.tuning.variants import requirements_of
 
 _TAG = "py3-none-any"  # native code is checked when it is loaded, and has a graph to fall back on
-_TAKEN = {*sys.stdlib_module_names, "accelc", "numpy", "onnx", "onnxruntime", "pip", "tinygrad", "tvm_ffi"}
+_TAKEN = {*sys.stdlib_module_names, "accelc", "numpy", "onnx", "onnxruntime", "pip", "tinygrad", "tvm_ffi", "wgpu"}
 _DIRECTML = "onnxruntime-directml"
 
 
@@ -95,9 +95,9 @@ def _packages_by_target(manifest: Manifest, artifact: Mapping[str, Content]) -> 
         own = list(_requirements(artifact.get(requirements_of(variant), b""), requirements_of(variant)))
         packages = found.setdefault(variant.target, {})
         packages |= {item.name: str(item.specifier) for item in own}
-        for package in routes.get((variant.untuned[0].engine, variant.untuned[0].provider), ()):
-            if not (_is_build(package) and any(map(_is_build, packages))):
-                packages.setdefault(package, "")
+        for package in map(Requirement, routes.get((variant.untuned[0].engine, variant.untuned[0].provider), ())):
+            if not (_is_build(package.name) and any(map(_is_build, packages))):
+                packages.setdefault(package.name, str(package.specifier))
     return found
 
 

@@ -99,7 +99,7 @@ def _files_to_keep(folder: Path, earlier: Manifest, variant: Variant, export: St
     try:
         verify_files(folder, earlier, graphs)
         names = {name for graph in graphs for name in open_graph(folder / graph).files}
-        names |= {*variant.needs, *own}
+        names |= {*own, *(name for plan in variant.plans for name in plan.needs)}
         verify_files(folder, earlier, names)
     except InputError as error:
         warnings.warn(

@@ -41,7 +41,7 @@ class BenchMachine:
         key = survey.target.name, survey.device.index
         known = self._peaks.get(key)
         if key not in self._settled and not (known and busy and achieved <= known.gflops):
-            measured = peak_of(survey.working[0], self._options.trial_timeout)
+            measured = peak_of(survey.working, self._options.trial_timeout)
             self._peaks[key] = max(filter(None, [known, measured]), key=lambda peak: peak.gflops, default=None)
             if not (busy and measured):
                 self._settled.add(key)

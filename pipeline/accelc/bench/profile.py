@@ -64,7 +64,7 @@ class Profile:
 def profile_artifact(path: Path) -> list[Profile]:
     """Warns of each variant that cannot run here as it was tuned, and raises if that is true of them all."""
     surveyed = cache(_survey)
-    peak = cache(lambda *device: peak_of(surveyed(*device).working[0], DEFAULT_TIMEOUT))
+    peak = cache(lambda *device: peak_of(surveyed(*device).working, DEFAULT_TIMEOUT))
     profiles, problems = [], []
     with artifact_folder(path) as folder:
         manifest = read_manifest(folder)

@@ -41,10 +41,11 @@ def compile(
         accelc compile net.py:Net --weights net.pt --shape 1x3x224x224
         accelc compile model.onnx -t cpu -t dml --batch 1,8 --budget 5m
         accelc compile resnet --precision int8 --calibration photos/
+        accelc compile resnet -t rocm --arch gfx1100 --arch gfx1201
         accelc compile mlp --train --optimizer sgd --batch 256
     """
     with output.working(resumable=True):
-        if fleet.fleet is None:
+        if _may_need_environments(search, fleet):
             offer_environments(search.target, yes)
         artifact = accelc.compile(model, out=out, train=train, **keywords(search, export, precision, recipe, fleet))
     _print(artifact, output)
@@ -64,7 +65,7 @@ def tune(
     from accelc.artifact.archives import manifest_of
 
     with output.working(resumable=True):
-        if fleet.fleet is None:
+        if _may_need_environments(search, fleet):
             offer_environments(search.target or [variant.target for variant in manifest_of(folder).variants], yes)
         artifact = accelc.tune(folder, **keywords(search, fleet))
     _print(artifact, output)
@@ -85,6 +86,10 @@ def models(output: OutputFlags) -> None:
     ]
     table = TextTable(["Name", "Framework", "Weights", "Extra", "Description"], rows)
     output.result({"models": [asdict(model) for model in BUILTINS]}, table)
+
+
+def _may_need_environments(search: SearchFlags, fleet: FleetFlags) -> bool:
+    return fleet.fleet is None and (search.engine or "ort").lower() == "ort"
 
 
 def _print(artifact: "accelc.Artifact", output: OutputFlags) -> None:

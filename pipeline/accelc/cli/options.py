@@ -51,6 +51,12 @@ class TrialFlags(Flags):
 
 @dataclass(frozen=True)
 class SearchFlags(TrialFlags):
+    arch: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME", help="Carry accelc's own kernels for this GPU too, such as gfx1100 or sm_89. Repeatable."
+        ),
+    ] = None
     budget: Annotated[str, Option(metavar="TIME", help="Search time for each target, such as 0, 90s or 10m.")] = "60s"
     require_device: Annotated[
         bool, Option("--require-device", help="Fail if a target's device is absent, instead of preparing for it.")

@@ -68,7 +68,7 @@ def setup(
             hint = "Its packages come with accelc; `accelc doctor` says whether a driver is missing."
             raise InputError(f"The {name} target needs no environment.", hint)
         if python is None:
-            _announce(name, wheels := wheels_for(name, index, tensorrt))
+            _announce(name, name, wheels := wheels_for(name, index, tensorrt))
             if not (yes or all(wheel.is_official for wheel in wheels) or _agrees("Install these?")):
                 hint = "To accept them, add --yes."
                 raise InputError("Nothing was installed, since these wheels are not the vendor's.", hint)
@@ -112,8 +112,9 @@ def _offer(target: "Target", yes: bool) -> None:
 
     try:
         wheels = wheels_for(target.name)
-        _announce(target.name, wheels)
-        if yes or _agrees(f"This machine has a GPU for {target.name}, but not the software. Install that now?"):
+        say(f"This machine has a GPU for {target.name}. accelc's own kernels need only its driver.", stderr=True)
+        _announce(f"To compete with them, ONNX Runtime on {target.name}", target.name, wheels)
+        if yes or _agrees("Install that now?"):
             for wheel in wheels:
                 create(target.name, _providers(target), wheel)
         else:
@@ -122,10 +123,10 @@ def _offer(target: "Target", yes: bool) -> None:
         warnings.warn(f"{target.name} cannot be set up for you. {error}", AccelcWarning, stacklevel=2)
 
 
-def _announce(name: str, wheels: list["VendorBuild"]) -> None:
+def _announce(who: str, name: str, wheels: list["VendorBuild"]) -> None:
     from accelc.targets.vendor_builds import amd_index_hint, rocm_version
 
-    lines = [f"{name} needs {wheel.requirement}, from {wheel.publisher}." for wheel in wheels]
+    lines = [f"{who} needs {wheel.requirement}, from {wheel.publisher}." for wheel in wheels]
     if name == "rocm" and rocm_version() is None:
         lines.append("No ROCm was found in /opt/rocm or ROCM_PATH, so these are the builds for ROCm 7.0.")
     if not all(wheel.is_official for wheel in wheels):

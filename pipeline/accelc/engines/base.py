@@ -62,6 +62,8 @@ class Route:
     """The only ones that have it, as `sys.platform` names them. Empty if any may."""
     is_foreign: bool = False
     """Whether the machine that was surveyed has another system, so that there is nothing to mend or to mention."""
+    architectures: tuple[str, ...] = ()
+    """Those that its compiler is to write code for, beside the device's own."""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -143,6 +145,8 @@ class Space:
     remedy: Tweak | None = None
     """Slower and more exact: tried, whatever the budget, only if the default is wrong."""
     compiler: Compiler | None = None
+    architectures: tuple[str, ...] = ()
+    """All that the compiler writes code for."""
 
     def label(self, candidate: Candidate, tuned_kernels: bool = False) -> str:
         """How a candidate differs from the default."""
@@ -175,6 +179,13 @@ class Engine:
     def gains_from(self, precision: str, route: Route) -> bool:
         """Whether it has kernels in a reduced precision, for a device that may not be here."""
         return False
+
+    def routes_for_code_of(self, route: Route) -> list[Route]:
+        """Those that can run what it compiles for this route, on other devices too. The route's own comes first.
+
+        Where there are any, it compiles without the device as well.
+        """
+        return []
 
     def expected_cpu_nodes(self, route: Route, graph: "Graph") -> dict[str, int]:
         """How many operators of each type it would leave on the CPU, as far as is known without the device."""

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from accelc.engines.base import Route
+from accelc.engines.compiling import default_plan
+from accelc.engines.registry import engines
 from accelc.measure.rounds import rounded
 from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError
 from accelc.runtime.runner import Plan, runner_class
@@ -35,29 +37,38 @@ class Peak:
     gigabytes_per_second: float
 
 
-def peak_of(route: Route, timeout: float) -> Peak | None:
-    """None for a software adapter, whose peak would say nothing, and with a warning if it cannot be measured."""
-    if route.device.software:
+def peak_of(routes: Sequence[Route], timeout: float) -> Peak | None:
+    """By the first of the routes that reach a device, and on a GPU by accelc's own kernels too, which may be faster.
+
+    None for a software adapter, whose peak would say nothing, and with a warning if it cannot be measured.
+    """
+    first, *others = routes
+    if first.device.software:
         return None
-    progress.step(f"Measuring the peak of {route.device.label}")
-    try:
-        return measure_peak(route, timeout)
-    except AccelcError as error:
-        warnings.warn(f"The peak of {route.device.label} cannot be measured. {error.message}", AccelcWarning, 2)
+    progress.step(f"Measuring the peak of {first.device.label}")
+    peaks, problems = [], []
+    for route in (first, *(route for route in others if engines()[route.engine].routes_for_code_of(route))):
+        try:
+            peaks.append(measure_peak(route, timeout))
+        except AccelcError as error:
+            problems.append(error.message)
+    if not peaks:
+        warnings.warn(f"The peak of {first.device.label} cannot be measured. {problems[0]}", AccelcWarning, 2)
         return None
+    return Peak(max(peak.gflops for peak in peaks), max(peak.gigabytes_per_second for peak in peaks))
 
 
 def measure_peak(route: Route, timeout: float) -> Peak:
     """The fastest of several calls: products of square matrices for arithmetic, and of a row by them for bandwidth.
 
-    The operands stay on the device. `route` is one whose engine needs no compiler, such as a survey's first.
+    The operands stay on the device.
     """
     with TemporaryDirectory(prefix="accelc-") as folder, route.interpreter.start(timeout) as worker:
 
         def seconds(rows: int, side: int) -> float:
-            name = f"products-{rows}-{side}.onnx"
-            worker.put({name: _save_products(Path(folder, name), rows, side)})
-            plan = Plan(route.engine, route.provider, name, route.device.index, needs=(name,))
+            graph = _save_products(Path(folder, f"products-{rows}-{side}.onnx"), rows, side)
+            plan, files = default_plan(route, graph, timeout)
+            worker.put(files)
             return worker.call(_fastest_call, plan, rows, side, _SECONDS_FOR_EACH)
 
         def rates() -> Iterator[float]:

@@ -55,6 +55,8 @@ def _summary(profile: Profile) -> Iterator[str]:
         yield f"Measured peak: {number(peak.gflops)} GFLOPS in fp32{memory}."
         if any((_giga(layer.flops, layer.ms) or 0) > peak.gflops for layer in profile.layers):
             yield "Operations are counted by the textbook, so fewer or narrower multiplications can pass the peak."
+    if profile.engine == "tvm" and profile.provider != "llvm":
+        yield "Layers are timed one by one, by the device's own clock. A whole call also has the copies to and from it."
     if profile.launches_only:
         yield "ONNX Runtime does not wait for a GPU's layers: these are the times that the host takes to start them."
 

@@ -53,9 +53,13 @@ def _section(manifest: Manifest, variant: Variant) -> Iterator[RenderableType]:
         yield lines(_recipe(step.training))
     if variant.reduction:
         yield lines(_narrowing(variant.precision, variant.reduction.narrowing))
+    if variant.architectures:
+        yield lines(f"Holds accelc's own kernels for: {', '.join(variant.architectures)}.")
     error = f"error {text.error(variant.error)} (bound {variant.tolerance:g})."
     if (measured := variant.measurements) is None:
         yield lines(f"Prepared, and not yet run on {variant.target}. Checked on the CPU: largest {error}")
+        if variant.architectures:
+            yield lines("The kernels have default schedules, and are checked on the samples when they are loaded.")
         yield lines(f"Operators expected on the CPU: {text.counts(variant.cpu_node_counts) or 'none'}.", "")
         return
     yield from _comparison(manifest, measured, variant.precision)

@@ -1,6 +1,7 @@
 """Chooses the best variants of an artifact that work on this machine, and opens them."""
 
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -20,6 +21,9 @@ from .tensors import Array
 
 class Host:
     """A process in which engines can be loaded: this one, unless a subclass says otherwise."""
+
+    def may_run(self, plan: Plan) -> bool:
+        return not plan.systems or sys.platform in plan.systems
 
     def devices(self, engine: str, provider: str) -> list[Device]:
         return runner_class(engine, provider).devices(provider)
@@ -80,6 +84,16 @@ def open_best(opener: "Opener", variants: Sequence[Variant], any_target: bool) -
 
 
 @dataclass(frozen=True)
+class _Obstacle:
+    """Why one way to run a variant is closed."""
+
+    engine: str
+    error: AccelcError
+    on_device: bool = False
+    """Whether it got as far as loading."""
+
+
+@dataclass(frozen=True)
 class Opener:
     folder: Path
     manifest: Manifest
@@ -99,10 +113,10 @@ class Opener:
     def open(self, variant: Variant, real_only: bool = False) -> OpenVariant:
         """As tuned if this is the device it was tuned on, and otherwise with default settings on the same target."""
         signature = self.manifest.export_of(variant).signature
-        problems: list[AccelcError] = []
-        for host, device, plan, is_tuned in self._ways(variant, problems):
+        obstacles: list[_Obstacle] = []
+        for host, device, plan, is_tuned in self._ways(variant, obstacles):
             if real_only and device.software:
-                problems.append(UnavailableError(f"{device.name} is a software adapter."))
+                obstacles.append(_Obstacle(plan.engine, UnavailableError(f"{device.name} is a software adapter.")))
                 continue
             verify_files(self.folder, self.manifest, plan.needs)
             try:
@@ -113,15 +127,15 @@ class Opener:
             except InputError:
                 raise
             except AccelcError as error:
-                problems.append(error)
+                obstacles.append(_Obstacle(plan.engine, error, on_device=True))
             else:
-                because = (
-                    problems[0].message if variant.tuned_on and problems else "It was prepared without this device."
-                )
-                return OpenVariant(variant, signature, plan, device, function, because)
-        last = problems[-1]
-        kind = CheckError if isinstance(last, CheckError) else UnavailableError
-        raise kind(f"The {variant.target} variant cannot run here: {last.message}", last.hint) from last
+                return OpenVariant(variant, signature, plan, device, function, _why_untuned(variant, obstacles))
+        # Of the engine that the variant's requirements install, since the others may never have been meant to be here.
+        cause = max(
+            reversed(obstacles), key=lambda item: (item.engine == variant.untuned[0].engine, item.on_device)
+        ).error
+        kind = CheckError if isinstance(cause, CheckError) else UnavailableError
+        raise kind(f"The {variant.target} variant cannot run here: {cause.message}", cause.hint) from cause
 
     def start(self, variant: Variant) -> dict[str, Array]:
         """The arrays that its state starts from."""
@@ -137,36 +151,33 @@ class Opener:
         verify_files(self.folder, self.manifest, [name])
         return self.folder / name
 
-    def _ways(self, variant: Variant, problems: list[AccelcError]) -> Iterator[tuple[Host, Device, Plan, bool]]:
-        """Yields the ways to run a variant, best first, and adds to `problems` why others are closed."""
+    def _ways(self, variant: Variant, obstacles: list[_Obstacle]) -> Iterator[tuple[Host, Device, Plan, bool]]:
+        """Yields the ways to run a variant, best first, and adds to `obstacles` why others are closed."""
         is_main = self.function == MAIN
         if is_main and variant.tuned_on is not None:
-            for host, device in self._devices(variant, variant.engine, variant.provider, problems):
+            for host, device in self._devices(variant, variant.plan(), obstacles):
                 try:
                     variant.require_tuned_for(device)
                 except UnavailableError as error:
-                    problems.insert(0, error)
+                    obstacles.insert(0, _Obstacle(variant.engine, error))
                 else:
                     yield host, device, variant.plan(device), True
         for plan in variant.untuned if is_main else variant.functions[self.function]:
-            for host, device in self._devices(variant, plan.engine, plan.provider, problems):
+            for host, device in self._devices(variant, plan, obstacles):
                 yield host, device, replace(plan, device_index=device.index), False
 
-    def _devices(
-        self, variant: Variant, engine: str, provider: str, problems: list[AccelcError]
-    ) -> Iterator[tuple[Host, Device]]:
+    def _devices(self, variant: Variant, plan: Plan, obstacles: list[_Obstacle]) -> Iterator[tuple[Host, Device]]:
         """From each host, the device that was asked for, or else the one most like the variant's own."""
         own = variant.tuned_on
-        for host in self.hosts(variant.target, provider):
+        for host in (host for host in self.hosts(variant.target, plan.provider) if host.may_run(plan)):
             try:
-                devices = [
-                    found for found in host.devices(engine, provider) if self.device_index in (None, found.index)
-                ]
+                offered = host.devices(plan.engine, plan.provider)
             except AccelcError as error:
-                problems.append(error)
+                obstacles.append(_Obstacle(plan.engine, error))
                 continue
-            if not devices:
-                problems.append(UnavailableError(f"There is no device {variant.target}:{self.device_index}."))
+            if not (devices := [found for found in offered if self.device_index in (None, found.index)]):
+                absent = UnavailableError(f"There is no device {variant.target}:{self.device_index}.")
+                obstacles.append(_Obstacle(plan.engine, absent))
             elif own is None:
                 yield host, devices[0]
             else:
@@ -178,6 +189,11 @@ class Opener:
             if problem := self.verdict(function, variant).problem:
                 raise CheckError(f"With default settings, {problem}.")
             undo.pop_all()
+
+
+def _why_untuned(variant: Variant, obstacles: Sequence[_Obstacle]) -> str:
+    first = obstacles[0].error.message if variant.tuned_on and obstacles else "It was prepared without this device."
+    return " ".join(dict.fromkeys([first, *(item.error.message for item in obstacles if item.on_device)]))
 
 
 def matching(manifest: Manifest, target: str | None, precision: str | None) -> list[Variant]:
@@ -202,7 +218,7 @@ def _ranked(variants: Sequence[Variant]) -> list[list[Variant]]:
     machines = {variant.measurements.machine if variant.measurements else None for variant in variants}
     comparable = len(machines) == 1 and len(set(map(_shapes_of, choices))) == 1 and None not in machines
 
-    def rank(group: list[Variant]) -> tuple[bool, bool, float, float]:
+    def rank(group: list[Variant]) -> tuple[bool, bool, float, bool, float]:
         device = group[0].tuned_on
         elsewhere = (
             group[0].target == "cpu"
@@ -214,7 +230,7 @@ def _ranked(variants: Sequence[Variant]) -> list[list[Variant]]:
         gain = 1.0 if group is in_fp32 else 0.0 if elsewhere else proven_gain(group, in_fp32)
         times = [variant.measurements.winner.median_ms or 0.0 for variant in in_fp32 if variant.measurements]
         order = sum(times) / max(gain, 1.0) if comparable else group[0].target == "cpu"
-        return device is not None and device.software, elsewhere, order, -gain
+        return device is not None and device.software, elsewhere, order, device is None, -gain
 
     return sorted(choices, key=rank)
 

@@ -194,6 +194,8 @@ class Variant:
     """Present unless the precision is fp32."""
     functions: dict[str, tuple[Plan, ...]] = field(default_factory=dict)
     """Ways to run each function but the main one, with default settings."""
+    architectures: tuple[str, ...] = ()
+    """All that it holds accelc's own kernels for."""
 
     def __post_init__(self) -> None:
         if self.evaluation:

@@ -31,6 +31,8 @@ class Plan:
     """Native code, packed weights and caches, by the role that the runner knows them under."""
     needs: tuple[str, ...] = ()
     """Every file that the runner will read, the graph's weights among them."""
+    systems: tuple[str, ...] = ()
+    """The only ones on which it is tried, as `sys.platform` names them. Empty for all."""
 
 
 class Runner(ABC):

@@ -11,14 +11,14 @@ import numpy as np
 import onnx
 
 from accelc.engines.base import Route
+from accelc.engines.compiling import default_plan
 from accelc.engines.registry import engines
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import AccelcError, CheckError
-from accelc.runtime.runner import Plan
 from accelc.runtime.runners.ort_builds import installed_builds
 from accelc.support.files import File
 from accelc.targets.environments import interpreters_for
-from accelc.targets.registry import Target, all_targets
+from accelc.targets.registry import CPU, Target, all_targets
 from accelc.targets.survey import explore
 from accelc.workers.interpreter import THIS_PYTHON, Interpreter
 from accelc.workers.runner import RemoteRunner
@@ -46,7 +46,7 @@ class RouteReport:
     python: str | None = None
     """The vendor environment that it runs in, if any."""
     computed: bool = False
-    """Whether it gave the right result. An engine that must compile first is only looked for."""
+    """Whether it gave the right result. An engine that must compile first for the CPU is only looked for."""
     reason: str | None = None
     hint: str | None = None
 
@@ -102,16 +102,14 @@ def _compute(target: Target, route: Route, model: File) -> RouteReport:
     if route.reason:
         return RouteReport(engine, provider, reason=route.reason, hint=route.hint)
     python = route.interpreter.name if route.interpreter.command else None
-    space = engines()[engine].space(route, {})
-    if space.compiler:
+    if target is CPU and engines()[engine].space(route, {}).compiler:
         return RouteReport(engine, provider, device, python)
     random = np.random.default_rng(0)
     feeds = {name: random.standard_normal(shape, np.float32) for name, shape in _SHAPES.items()}
     windows = np.lib.stride_tricks.sliding_window_view(feeds["image"][0], (4, 3, 3))[0]
     expected = np.einsum("hwcij,ocij->ohw", windows, feeds["kernel"]) @ feeds["matrix"]
-    plan = Plan(engine, provider, model.path.name, device.index, space.default.settings)
     try:
-        with RemoteRunner(plan, {model.path.name: model}, route.interpreter, _TIMEOUT) as runner:
+        with RemoteRunner(*default_plan(route, model, _TIMEOUT), route.interpreter, _TIMEOUT) as runner:
             if not np.allclose(runner.run(feeds)["y"], expected, rtol=1e-3, atol=1e-3):
                 raise CheckError("It gets a small convolution and product wrong.", "Another driver version may help.")
             if left := runner.cpu_nodes():

@@ -75,6 +75,10 @@ class WorkerHost(Host):
 
     interpreter: Interpreter
 
+    def may_run(self, plan: Plan) -> bool:
+        """Another Python may be another system's, as Windows' is under WSL."""
+        return bool(self.interpreter.command) or super().may_run(plan)
+
     def devices(self, engine: str, provider: str) -> list[Device]:
         return find_devices(engine, provider, self.interpreter)
 

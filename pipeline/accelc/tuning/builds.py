@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from accelc import __version__
 from accelc.engines.base import WHOLE, Candidate, Compiler, KernelRecord, Share, Space
+from accelc.engines.compiling import compile_in
 from accelc.engines.registry import rewrite
 from accelc.graph.store import Graph, open_graph
 from accelc.measure.trials import Trial, Trials
@@ -26,7 +27,7 @@ from accelc.support.files import File, short_hash
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import TuningOptions
 from accelc.workers.connection import Connection
-from accelc.workers.server import name_in_scratch, scratch_folder
+from accelc.workers.server import scratch_folder
 from accelc.workers.worker import OutOfTimeError, Worker
 
 _INDEX = "index"
@@ -81,7 +82,8 @@ class Builder:
         """Builds the candidate if need be, and lays its products out under `folder`."""
         self.graph(candidate.rewrites, not_after)
         if self._find(space, candidate) is None and space.compiler:
-            with space.route.interpreter.start(self._options.trial_timeout, not_after) as worker:
+            timeout = self._options.trial_timeout * max(1, len(space.architectures))
+            with space.route.interpreter.start(timeout, not_after) as worker:
                 self._compile(worker, space, space.compiler, candidate)
         products, made = self._find(space, candidate) or (_Products({}), {})
         products.tell()
@@ -159,9 +161,8 @@ class Builder:
         graph, folder = self.graph(candidate.rewrites), self.new_folder()
         worker.put(graph.files)
         known = self._logs.kernels(compiler.kind_of(space.route.device))
-        names, kernels, notices = worker.call(_build, compiler, graph.name, candidate, known)
-        files = {role: worker.get(name, folder / Path(name).name) for role, name in names.items()}
-        self._keep(space, candidate, files, kernels, notices)
+        files, compiled = compile_in(worker, compiler, graph.name, candidate, known, folder)
+        self._keep(space, candidate, files, compiled.kernels, compiled.notices)
 
     def _keep(
         self, space: Space, candidate: Candidate, files: dict[str, File],
@@ -199,7 +200,7 @@ class Builder:
     def _key(self, space: Space, candidate: Candidate) -> str:
         graph, device = self.graph(candidate.rewrites), space.route.device
         kind = space.compiler and space.compiler.kind_of(device)
-        return short_hash(repr((__version__, graph.file.sha256, candidate, device, kind)))
+        return short_hash(repr((__version__, graph.file.sha256, candidate, device, kind, space.architectures)))
 
 
 def _rewrite(graph: Graph, rewrites: tuple[str, ...], folder: Path) -> tuple[Graph, tuple[str, ...]]:
@@ -210,10 +211,3 @@ def _rewrite(graph: Graph, rewrites: tuple[str, ...], folder: Path) -> tuple[Gra
 
 def _search(compiler: Compiler, graph: str, *arguments: Any) -> Iterator[KernelRecord]:
     return compiler.search(scratch_folder() / graph, *arguments)
-
-
-def _build(
-    compiler: Compiler, graph: str, candidate: Candidate, known: Sequence[KernelRecord]
-) -> tuple[dict[str, str], tuple[str, ...], tuple[str, ...]]:
-    compiled = compiler.build(scratch_folder() / graph, candidate, known, Path(tempfile.mkdtemp(dir=scratch_folder())))
-    return {role: name_in_scratch(path) for role, path in compiled.files.items()}, compiled.kernels, compiled.notices

@@ -3,9 +3,11 @@
 import math
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from accelc.engines.tvm.architectures import by_target
 from accelc.runtime.compare import DEFAULT_TOLERANCE
 from accelc.runtime.errors import InputError
 
@@ -24,6 +26,8 @@ class TuningOptions:
     logs: Path = DEFAULT_LOGS
     fresh: bool = False
     tolerance: float = DEFAULT_TOLERANCE
+    architectures: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """By target, those to carry code for."""
 
     def __post_init__(self) -> None:
         if not 0 < self.tolerance < math.inf:
@@ -45,6 +49,7 @@ def tuning_options(
     logs: str | os.PathLike[str],
     fresh: bool,
     tolerance: float | None,
+    architectures: Sequence[str] = (),
 ) -> TuningOptions:
     """From the values as users give them."""
     return TuningOptions(
@@ -55,6 +60,7 @@ def tuning_options(
         Path(logs),
         fresh,
         DEFAULT_TOLERANCE if tolerance is None else tolerance,
+        by_target(architectures),
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from accelc.runtime.errors import AccelcWarning, CheckError, EngineError, InputE
 from accelc.runtime.manifest import Variant
 from accelc.sources.export import Export
 from accelc.targets.survey import Survey
+from accelc.tuning.options import TuningOptions
 
 _ALIASES = {"float32": "fp32", "f32": "fp32", "float16": "fp16", "f16": "fp16", "half": "fp16", "i8": "int8"}
 
@@ -27,7 +28,9 @@ def spaces_of(survey: Survey, export: Export) -> list[Space]:
         forms = [] if space.compiler else [Tweak(rewrites=(form,)) for form in export.main().forms]
         spaces.append(replace(space, tweaks=(*forms, *space.tweaks)))
     return spaces + [
-        replace(space, default=space.default.in_precision(precision), remedy=None)
+        replace(
+            space, default=space.default.in_precision(precision), remedy=space.remedy if precision == "fp16" else None
+        )
         for precision in export.reduced
         for space in spaces
         if gains_from(precision, space.route)
@@ -36,6 +39,23 @@ def spaces_of(survey: Survey, export: Export) -> list[Space]:
 
 def gains_from(precision: str, route: Route) -> bool:
     return engines()[route.engine].gains_from(precision, route)
+
+
+def travels(route: Route) -> bool:
+    """Whether its engine compiles code for it that runs on other devices too."""
+    return bool(engines()[route.engine].routes_for_code_of(route))
+
+
+def route_to_prepare(survey: Survey, options: TuningOptions) -> Route | None:
+    """None if a route that may compete works here, and if the user should rather mend one that does not."""
+    admitted = [route for route in survey.routes if options.admits(*route.key)]
+    if any(route in survey.working for route in admitted):
+        return None
+    compiled = next(filter(travels, admitted), None)
+    is_absent, wants_code = survey.device is None, compiled and survey.target.name in options.architectures
+    if is_absent and not wants_code and survey.routes[0] in admitted:
+        return survey.routes[0]
+    return compiled if compiled and (is_absent or wants_code or compiled.is_foreign) else None
 
 
 @dataclass(frozen=True)
@@ -83,7 +103,7 @@ class PrecisionRequest:
         preprocessing: Mapping[str, Any],
         workspace: Path,
         timeout: float,
-        admits: Callable[[str, str], bool] = lambda engine, provider: True,
+        options: TuningOptions | None = None,
     ) -> Export:
         """The export with its reduced precisions. A warning says why one that was asked for is left out."""
         if not self.reduced:
@@ -94,7 +114,7 @@ class PrecisionRequest:
         calibration = read_calibration(self.calibration, export, preprocessing) if self.calibration else None
         reduced = dict(export.reduced)
         for name in self.reduced:
-            gaining = [survey for survey in surveys if _gains(survey, name, admits)]
+            gaining = [survey for survey in surveys if _gains(survey, name, options or TuningOptions())]
             if name in self.names and (others := [s.target.name for s in surveys if s not in gaining]):
                 _warn(f"No competing engine of {' or '.join(others)} gains from {name}, so it stays in fp32.")
             if gaining and name == "int8" and calibration is None:
@@ -108,8 +128,9 @@ class PrecisionRequest:
         return replace(export, reduced=reduced)
 
 
-def _gains(survey: Survey, precision: str, admits: Callable[[str, str], bool]) -> bool:
-    routes = [route for route in survey.working if admits(*route.key)] if survey.device else survey.routes[:1]
+def _gains(survey: Survey, precision: str, options: TuningOptions) -> bool:
+    prepared = route_to_prepare(survey, options)
+    routes = [prepared] if prepared else [route for route in survey.working if options.admits(*route.key)]
     return any(gains_from(precision, route) for route in routes)
 
 

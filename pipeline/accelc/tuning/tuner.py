@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from accelc.engines.base import Candidate, Space, engine_name
+from accelc.engines.base import Candidate, Route, Space, engine_name
 from accelc.engines.registry import engines
 from accelc.measure.trials import Trials
 from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError, EngineError
@@ -25,8 +25,8 @@ from accelc.tuning.final import FinalComparison
 from accelc.tuning.logs import Logs, Result
 from accelc.tuning.options import TuningOptions
 from accelc.tuning.search import Search
-from accelc.tuning.spaces import gains_from, spaces_of
-from accelc.tuning.variants import NewVariant, new_variant
+from accelc.tuning.spaces import gains_from, route_to_prepare, spaces_of, travels
+from accelc.tuning.variants import Fallbacks, NewVariant, new_variant
 
 AnySearch = TypeVar("AnySearch", bound=Search)
 
@@ -46,8 +46,8 @@ class Tuner:
 
     def variants_for(self, survey: Survey) -> list[NewVariant]:
         """One for each precision in which something was right."""
-        if survey.device is None:
-            return self._prepare(survey)
+        if route := route_to_prepare(survey, self._options):
+            return self._prepare(survey, route)
         with self.search(survey, Search) as search:
             search.run()
             return self._winners(survey, search)
@@ -83,9 +83,23 @@ class Tuner:
         variants = []
         for winner, timed in zip(decision.winners, decision.measurements, strict=True):
             measurements = replace(timed, search_seconds=round(search.seconds, 1), eliminated=tuple(eliminated))
-            built = self._export, self._builder, search.space_of(winner), winner
-            variants.append(new_variant(*built, fallbacks, self._options.tolerance, timed.winner, measurements))
+            space, compiled = search.space_of(winner), self._carried(survey)
+            if travels(space.route):
+                space = compiled = replace(self._with_code(space.route), default=winner)
+            built = self._export, self._builder, space, winner, Fallbacks(fallbacks, compiled)
+            variants.append(new_variant(*built, self._options.tolerance, timed.winner, measurements))
         return variants
+
+    def _carried(self, survey: Survey) -> Space | None:
+        """Architectures that are asked for get their code whichever engine wins."""
+        routes = [route for route in survey.routes if travels(route) and self._options.admits(*route.key)]
+        return self._with_code(routes[0]) if routes and survey.target.name in self._options.architectures else None
+
+    def _with_code(self, route: Route) -> Space:
+        """For every architecture that is asked for. No trial will check its default, so that is the more exact one."""
+        route = replace(route, architectures=self._options.architectures.get(route.target, ()))
+        space = engines()[route.engine].space(route, self._export.graph.operators, self._export.state is not None)
+        return replace(space, default=space.remedy.applied_to(space.default)) if space.remedy else space
 
     def _eliminated(self, survey: Survey, search: Search, compared: Sequence[Candidate]) -> list[Outcome]:
         """All that did not reach the final comparison."""
@@ -107,11 +121,12 @@ class Tuner:
             search.space_of(wrong.candidate), wrong.candidate, self._export, folder, self._logs, self._options
         )
 
-    def _prepare(self, survey: Survey) -> list[NewVariant]:
-        route, variants = survey.routes[0], []
+    def _prepare(self, survey: Survey, route: Route) -> list[NewVariant]:
+        compiled = self._with_code(route) if travels(route) else None
+        space, variants = compiled or Space(route, route.default), []
         for precision in ("fp32", *(name for name in self._export.reduced if gains_from(name, route))):
             progress.step(f"{route.target}: preparing the {precision} graph, and checking it on the CPU")
-            candidate = route.default.in_precision(precision)
+            candidate = space.default.in_precision(precision)
             graph, on_cpu = self._builder.graph(candidate.rewrites), CPU.routes[0]
             try:
                 with self._trials() as trials:
@@ -123,8 +138,10 @@ class Tuner:
             else:
                 cpu_nodes = engines()[route.engine].expected_cpu_nodes(route, graph)
                 outcome = Outcome(*route.key, "ok", error=error, cpu_nodes=cpu_nodes)
-                built = self._export, self._builder, Space(route, candidate), candidate
-                variants.append(new_variant(*built, [route.default], self._options.tolerance, outcome))
+                if compiled:
+                    progress.step(f"{route.target}: compiling {precision} kernels for {', '.join(space.architectures)}")
+                built = self._export, self._builder, space, candidate, Fallbacks([survey.routes[0].default], compiled)
+                variants.append(new_variant(*built, self._options.tolerance, outcome))
         message = f"{route.target} is not available here, so its variant is prepared: checked on the CPU, and not yet"
         _warn(f"{message} run on {route.target}. {route.reason} {route.hint or ''}".strip())
         return variants

@@ -1,12 +1,15 @@
 """A candidate on its way into an artifact."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from accelc.engines.base import NO_DEVICE, Candidate, Space
+from accelc.engines.registry import engines
 from accelc.precision.accuracy import stored_part
+from accelc.runtime.errors import AccelcWarning, EngineError
 from accelc.runtime.files import write_samples
 from accelc.runtime.functions import MAIN
 from accelc.runtime.manifest import Measurements, Outcome, StoredReduction, Variant
@@ -26,17 +29,26 @@ class NewVariant:
     files: dict[str, File]
 
 
+@dataclass(frozen=True)
+class Fallbacks:
+    """What runs where a variant cannot run as it was tuned, and what runs its other functions."""
+
+    plain: Sequence[Candidate]
+    compiled: Space | None = None
+    """Its default is built for each function, and goes first if the variant is of its engine."""
+
+
 def new_variant(
     export: Export,
     builder: Builder,
     space: Space,
     candidate: Candidate,
-    fallbacks: Sequence[Candidate],
+    fallbacks: Fallbacks,
     tolerance: float,
     outcome: Outcome,
     measurements: Measurements | None = None,
 ) -> NewVariant:
-    """Without `measurements`, the variant is a prepared one. `fallbacks` run where it cannot run as it was tuned."""
+    """Without `measurements`, the variant is a prepared one."""
     device, precision = None if space.route.device == NO_DEVICE else space.route.device, candidate.precision
     shapes, function = export.signature.shapes, export.main(precision)
     first_shape = re.sub(r"\W", "", "x".join(map(str, next(iter(shapes.values()), ()))), flags=re.ASCII)[:24]
@@ -45,17 +57,12 @@ def new_variant(
     plan, files = builder.plan(space, candidate, f"{VARIANTS}/{name}")
     files |= builder.graph(candidate.rewrites).files
 
-    def plans(candidates: Sequence[Candidate]) -> tuple[Plan, ...]:
-        planned = [builder.plain_plan(each) for each in candidates]
+    functions = {}
+    for each in export.functions:
+        planned = _untuned(builder, fallbacks, candidate, each, f"{VARIANTS}/{name}")
         files.update(item for _, needed in planned for item in needed.items())
-        return tuple(each for each, _ in planned)
-
-    untuned = plans([each.in_precision(precision) for each in fallbacks if each.precision in ("fp32", precision)])
-    functions = {
-        other: plans([replace(each, rewrites=(other, *each.rewrites)) for each in fallbacks])
-        for other in export.functions
-        if other != MAIN
-    }
+        functions[each] = tuple(way for way, _ in planned)
+    untuned = functions.pop(MAIN)
     reduction = None
     if function.narrowing:  # `tune` and `verify` have no calibration data to make it from
         samples, file = store_samples(stored_part(function.samples), builder.new_folder())
@@ -88,8 +95,38 @@ def new_variant(
         evaluation=functions.get(EVALUATION, ()),
         reduction=reduction,
         functions=functions,
+        architectures=(fallbacks.compiled or space).architectures,
     )
     return NewVariant(variant, files | {requirements_of(variant): File.at(requirements)})
+
+
+def _untuned(
+    builder: Builder, fallbacks: Fallbacks, winner: Candidate, function: str, folder: str
+) -> list[tuple[Plan, dict[str, File]]]:
+    """The ways to run one function, the best first, each with its files."""
+
+    def of_function(candidate: Candidate) -> Candidate:
+        if function == MAIN:
+            return candidate.in_precision(winner.precision)
+        return replace(candidate, rewrites=(function, *candidate.rewrites))
+
+    fitting = [each for each in fallbacks.plain if each.precision in ("fp32", winner.precision)]
+    plain = [builder.plain_plan(of_function(each)) for each in fitting]
+    if (space := fallbacks.compiled) is None:
+        return plain
+    candidate = of_function(space.default)
+    try:
+        plan, files = builder.plan(space, candidate, folder)
+    except EngineError as error:
+        if function == MAIN:
+            raise
+        message = f"The function {function!r} will need {plain[0][0].engine} on {winner.target}. {error.message}"
+        warnings.warn(message, AccelcWarning, stacklevel=2)
+        return plain
+    files |= builder.graph(candidate.rewrites).files
+    routes = engines()[plan.engine].routes_for_code_of(space.route)
+    compiled = [(replace(plan, provider=route.provider, systems=route.systems), files) for route in routes]
+    return compiled + plain if plan.engine == winner.engine else plain + compiled
 
 
 def requirements_of(variant: Variant) -> str:

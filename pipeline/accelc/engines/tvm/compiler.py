@@ -25,6 +25,7 @@ CPU_TEMPLATES_VERSION = 2
 GPU_TEMPLATES_VERSION = 1
 """Raise one of these when a change to a template makes its recorded schedules invalid or their times misleading, or
 when cached builds must be made again."""
+_NO_DOUBLES = "On a GPU, the tvm engine computes this model's float64 values in fp32."
 
 
 class TvmCompiler(ABC):
@@ -90,7 +91,9 @@ class GpuCompiler(TvmCompiler):
         schedules = {
             gpu: _best(network, GpuRig(gpu), known if gpu == self.gpus[0] else (), candidate) for gpu in self.gpus
         }
-        return Compiled(link(network, schedules, folder), _keys(network), network.notices())
+        has_doubles = any(view.dtype == "float64" for launch in network.launches for view in launch.tensors)
+        notices = network.notices() + (_NO_DOUBLES,) * has_doubles
+        return Compiled(link(network, schedules, folder), _keys(network), notices)
 
     def _traits(self, candidate: Candidate) -> "DeviceTraits":
         return TRAITS

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from accelc.engines.base import Engine, Route, Space, Tweak
 from accelc.engines.kernel_times import KernelTime, NamedNodes
+from accelc.engines.tvm.architectures import USUAL
 from accelc.engines.tvm.compiler import CpuCompiler, GpuCompiler
 from accelc.engines.tvm.cpu import instruction_set
 from accelc.engines.tvm.gpu import Gpu
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 _REMEDY = Tweak({"largest_winograd": 2})
+_WGPU = ("wgpu==0.33.0",)  # the launcher uses its private parts
 
 
 def _route(target: str, provider: str, packages: tuple[str, ...] = (), *systems: str) -> Route:
@@ -27,13 +29,13 @@ def _route(target: str, provider: str, packages: tuple[str, ...] = (), *systems:
 class TvmEngine(Engine):
     routes = (
         _route("cpu", "llvm", ("apache-tvm-ffi", "apache-tvm-ffi-orcjit")),
-        _route("dml", "d3d12", ("wgpu",), "win32"),
-        _route("dml", "vulkan", ("wgpu",), "win32"),
+        _route("dml", "d3d12", _WGPU, "win32"),
+        _route("dml", "vulkan", _WGPU, "win32"),
         _route("rocm", "hip", (), "linux", "win32"),
         _route("cuda", "cuda", (), "linux", "win32"),
-        _route("webgpu", "vulkan", ("wgpu",), "linux", "win32"),
-        _route("webgpu", "d3d12", ("wgpu",), "win32"),
-        _route("webgpu", "metal", ("wgpu",), "darwin"),
+        _route("webgpu", "vulkan", _WGPU, "linux", "win32"),
+        _route("webgpu", "d3d12", _WGPU, "win32"),
+        _route("webgpu", "metal", _WGPU, "darwin"),
         _route("opencl", "opencl"),
     )
     uses_environments = False  # they have no TVM
@@ -43,15 +45,22 @@ class TvmEngine(Engine):
         device = route.device
         if route.target == "cpu":
             default = replace(route.default, settings={"threads": device.threads})
-            return Space(route, default, remedy=_REMEDY, compiler=CpuCompiler())
-        assert device.gpu is not None
-        compiler = GpuCompiler((Gpu.of(device.gpu),), route.provider, device.index)
-        return Space(route, route.default, remedy=_REMEDY, compiler=compiler)
+            return Space(route, default, (), _REMEDY, CpuCompiler(), (instruction_set(device.features).name,))
+        gpus = {device.gpu.architecture: Gpu.of(device.gpu)} if device.gpu else {}
+        for name in route.architectures or (() if gpus else USUAL[route.target]):
+            gpus.setdefault(name, Gpu.typical(name))
+        compiler = GpuCompiler(tuple(gpus.values()), route.provider, device.index)
+        return Space(route, route.default, (), _REMEDY, compiler, tuple(gpus))
 
     def gains_from(self, precision: str, route: Route) -> bool:
         if route.target == "cpu":
             return precision == "int8" and instruction_set(route.device.features).dot is not None
         return precision == "fp16" and (route.device.gpu is None or route.device.gpu.half)
+
+    def routes_for_code_of(self, route: Route) -> list[Route]:
+        """A GPU target's providers all take the same code. A CPU's is for one instruction set and number of cores."""
+        alike = [other for other in self.routes if other.target == route.target != "cpu"]
+        return sorted(alike, key=lambda other: other.key != route.key)
 
     def time_kernels(self, runner: Any, root: Path, plan: Plan, feeds: Arrays, runs: int) -> Iterator[KernelTime]:
         return (KernelTime(tuple(names), median(seconds)) for names, seconds in runner.profile(feeds, runs))

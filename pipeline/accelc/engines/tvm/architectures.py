@@ -1,0 +1,63 @@
+"""The GPU architectures that users name with `--arch`, and those that an absent device gets code for without it."""
+
+import re
+from collections.abc import Sequence
+
+from accelc.runtime.errors import InputError
+from accelc.runtime.runners.tvm_native import import_without_torch
+
+USUAL = {
+    "dml": ("wgsl",),
+    "rocm": ("gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1101", "gfx1201"),
+    "cuda": ("sm_75", "sm_80", "sm_90", "sm_120"),  # that for sm_80 runs on sm_86 and sm_89 too
+    "webgpu": ("wgsl",),
+    "opencl": ("opencl",),
+}
+"""By target."""
+
+_NAMES = {"rocm": r"gfx[0-9a-f]{3,4}", "cuda": r"sm_\d{2,3}"}
+_RADEONS = r"gfx(9|1\d)[0-9a-f]{2}"
+"""From Vega on, as in ROCm itself."""
+_PROCESSORS = ("avx2", "avx512", "neon")
+
+
+def target_of(architecture: str) -> str | None:
+    return next((target for target, pattern in _NAMES.items() if re.fullmatch(pattern, architecture)), None)
+
+
+def by_target(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """From an option that is repeated, or whose values are joined by commas."""
+    found: dict[str, tuple[str, ...]] = {}
+    for name in dict.fromkeys(name.strip().lower() for text in names for name in text.split(",")):
+        if name in _PROCESSORS:
+            raise InputError(
+                f"--arch takes only GPU architectures so far, and {name} is a CPU's.",
+                "To get code for that processor, run `accelc tune ARTIFACT` on a machine that has it.",
+            )
+        if (target := target_of(name)) is None:
+            hint = "Name a Radeon's, such as gfx1100, or NVIDIA's, such as sm_89. WGSL and OpenCL C need no --arch."
+            raise InputError(f"There is no architecture {name!r}.", hint)
+        found[target] = (*found.get(target, ()), name)
+    return found
+
+
+def require_compilers(target: str, architectures: Sequence[str]) -> None:
+    """Loads the target's compiler, so it is for a worker."""
+    compiler, known = ("NVRTC", _known_to_nvrtc()) if target == "cuda" else ("TVM's LLVM", _known_to_llvm())
+    for name in architectures:
+        if name not in known:
+            raise InputError(f"{compiler} cannot compile accelc's kernels for {name}.", f"It knows {', '.join(known)}.")
+
+
+def _known_to_nvrtc() -> list[str]:
+    from .gpu.nvrtc import architectures
+
+    return architectures()
+
+
+def _known_to_llvm() -> list[str]:
+    import_without_torch("tvm")
+    from tvm.target import Target, codegen
+
+    names = codegen.llvm_get_cpu_archlist(Target({"kind": "llvm", "mtriple": "amdgcn-amd-amdhsa-hcc"}))
+    return [str(name) for name in names if re.fullmatch(_RADEONS, name)]
