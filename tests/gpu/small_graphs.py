@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from accelc.engines.tvm.gpu.blocking import Blocking
 from accelc.engines.tvm.gpu.tiling import Tiling
 
 
@@ -34,6 +35,7 @@ def tiling(*sizes, **more):
 
 
 DENSE = "p = MatMul(x, w) s = Add(p, b) y = Relu(s)"
+ATTENTION = "t = Transpose(k) p = MatMul(q, t) s = Add(p, mask) w = Softmax(s) y = MatMul(w, v)"
 SMALL_GRAPHS = {
     "two buffers": SmallGraph(DENSE, {"x": (19, 40)}, {"w": (40, 36), "b": (36,)}, tiling(2, 4, 8, 8, 8, buffers=2)),
     "one buffer": SmallGraph(DENSE, {"x": (30, 21)}, {"w": (21, 35), "b": (35,)}, tiling(7, 8, 4, 8, 8)),
@@ -56,6 +58,15 @@ SMALL_GRAPHS = {
         "y = Conv<group=4, pads=[1, 1, 1, 1]>(x, w)", {"x": (1, 4, 3, 7)}, {"w": (4, 1, 3, 3)}, {"pixels": 4}
     ),
     "pooling": SmallGraph("y = AveragePool<kernel_shape=[2, 3], pads=[1, 1, 0, 1]>(x)", {"x": (1, 3, 4, 5)}),
+    "attention": SmallGraph(
+        ATTENTION,
+        {"q": (9, 12), "k": (37, 12), "v": (37, 20), "mask": (9, 37)},
+        {},
+        Blocking(4, 4, 8, 4, 8, 8).schedule,
+    ),
+    "split attention": SmallGraph(
+        ATTENTION, {"q": (1, 3), "k": (48, 3), "v": (48, 5), "mask": (48,)}, {}, Blocking(1, 4, 8, 4, 4, 16, 2).schedule
+    ),
     "softmax": SmallGraph("y = Softmax(x)", {"x": (3, 37)}),
     "layer norm": SmallGraph("y = LayerNormalization(x, gain)", {"x": (5, 24)}, {"gain": (24,)}),
     "sum of rows": SmallGraph("y = ReduceSum(x, axes)", {"x": (3, 150)}, {"axes": [1]}),

@@ -5,6 +5,7 @@ import pytest
 
 from accelc.engines.tvm.frontend import DeviceTraits
 from accelc.engines.tvm.frontend.pipeline import lower
+from accelc.engines.tvm.gpu import TRAITS
 
 BYTES = "q = QuantizeLinear(x, s, z) r = DequantizeLinear(q, s, z) w = DequantizeLinear(steps, s)"
 GRID = {"s": np.float32(0.5), "z": np.uint8(3)}
@@ -57,3 +58,10 @@ def test_keys_are_those_of_the_first_release(workshop, case):
     body, constants = CASES[case]
     network = lower(workshop.graph(body, {"x": workshop.floats(1, 4, 8, 8)}, constants), DeviceTraits(dot="vnni"))
     assert [launch.op.key for launch in network.launches] == RELEASED[case]
+
+
+def test_the_key_of_fused_attention_stays(workshop):
+    graph = workshop.graph("p = MatMul(x, x) w = Softmax(p) y = MatMul(w, x)", {"x": workshop.floats(1, 4, 8, 8)})
+    assert [launch.op.key for launch in lower(graph, TRAITS).launches] == [
+        "Attention(batch=4:64 rows=8:8 depth=8:1 keys=8;4:64;8:8;1 values=8;4:64;8:8;1)"
+    ]

@@ -21,7 +21,7 @@ on_the_cpu = pytest.mark.parametrize("workshop", ["llvm"], indirect=True)
 
 
 def test_the_cpu_has_a_template_for_every_operator_and_code_for_every_function():
-    assert set(TEMPLATES) == set(ops.Op.__subclasses__())
+    assert set(TEMPLATES) == set(ops.Op.__subclasses__()) - {ops.Attention, ops.Scan, ops.Scatter}  # GPUs only
     assert set(VECTOR_FUNCTIONS) == ops.FUNCTIONS
 
 

@@ -249,6 +249,33 @@ class Softmax(Op):
 
 
 @dataclass(frozen=True)
+class Attention(Op):
+    """softmax(queries · keys) · values. Its first fields are those of a product of the queries, which are its rows.
+
+    After the epilogue's, its tensors are the operands of `scoring`, and then the queries, the keys and the values.
+    """
+
+    KEY = "Attention(batch={batch} rows={rows} depth={depth} keys={length};{keys} values={columns};{values})"
+    batch: Axes
+    rows: Axes
+    depth: Axes
+    length: int
+    """The number of keys."""
+    keys: Factor
+    values: Factor
+    columns: int
+    scoring: tuple[Epilogue, ...]
+    """What the scores pass through before the softmax, such as a scale and a mask. None of them stores anything."""
+    zeroes_nan: bool
+    """Whether a row of the softmax that is NaN, as when all its keys are masked, counts as zeros."""
+    epilogue: Epilogue
+
+    @property
+    def effort(self) -> float:
+        return self.batch.size * (self.rows.size + ACCESS_EFFORT) * self.length * (self.depth.size + self.columns)
+
+
+@dataclass(frozen=True)
 class Normalize(Op):
     """To a mean of 0 and a variance of 1, along the last axis."""
 

@@ -20,3 +20,5 @@ class DeviceTraits:
     """Whether one thread may run through a whole tensor, as in the code that Relax has for scattering and scanning."""
     half: bool = False
     """Whether it takes fp16. That is only a way to store floats: kernels compute in fp32."""
+    attention: bool = False
+    """Whether it has one template for the whole of attention."""

@@ -10,6 +10,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 from accelc.runtime.errors import EngineError
 
 from . import DeviceTraits
+from .attention import fuse_attention
 from .network import LoweredNetwork
 from .planner import NoTemplateError, Planner, known_shape, shape_of
 from .quantised import restore_row_axes, take_integer_products
@@ -52,6 +53,8 @@ def lower(graph: Path, traits: DeviceTraits) -> LoweredNetwork:
     for value in model.graph.outputs:
         planner.nodes = [value.producer() or ir.node("Identity", [], outputs=[ir.Value(name=value.name)])]
         planner.network.outputs[str(value.name)] = _alone_in_its_block(planner, planner.view(value))
+    if traits.attention:
+        fuse_attention(planner.network)
     return planner.network
 
 

@@ -1,5 +1,10 @@
 ; What TVM's generator for Radeons lacks. It is linked into each kernel in the place of ROCm's device libraries.
 
+define linkonce_odr float @settled(float %value) {
+  %same = call float asm sideeffect "", "=v,0"(float %value)
+  ret float %same
+}
+
 define linkonce_odr void @workgroup_barrier() convergent {
   fence syncscope("workgroup") release, !mmra !0
   call void @llvm.amdgcn.s.barrier()

@@ -5,7 +5,7 @@ A thread computes on single numbers: floats in fp32, and integers in 32 bits. On
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Generic, TypeVar
@@ -19,7 +19,7 @@ from ..functions import Combine, Maths
 from ..ops import ACCESS_EFFORT, Op
 from ..search import Schedule, Template
 from ..shapes import Dims
-from ..tir import Expr, bits_of, divide, is_mask, like, sequence, splat, typed
+from ..tir import Expr, Variable, bits_of, divide, is_mask, like, sequence, splat, typed
 from . import VECTOR, Gpu
 from .routines import Tensor
 
@@ -162,6 +162,11 @@ class Code(Maths):
             self.call("workgroup_barrier")
         else:
             self.emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
+
+    def settle(self, sums: Iterable[Variable]) -> None:
+        """Has them computed by now. LLVM would put that off until their use, past barriers, and spill their terms."""
+        for variable in sums if self.gpu.dialect == "amdgpu" else ():
+            self.assign(variable, tirx.call_extern("float32", "settled", variable.load()))
 
     def call(self, name: str, *arguments: Expr) -> None:
         self.emit(tirx.Evaluate(tirx.call_extern("void", name, *arguments)))

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 from ..ops import ImageWindow
 from ..shapes import Axes, ceil_div
-from ..tir import Expr, all_of, divide, least, offset_of, splat, unravel, within
+from ..tir import Expr, Variable, all_of, divide, least, offset_of, splat, unravel, within
 from . import VECTOR
 from .code import Code, Shared
 from .routines import Tensor
+
+Quad = Callable[[int], Sequence[Expr]]
+"""Gives a thread's values of a factor for each of four terms."""
 
 
 @dataclass(frozen=True)
@@ -139,10 +142,8 @@ class Panel:
             return [thread + number * threads for number in range(count)]
         return [(thread + number // VECTOR * threads) * VECTOR + number % VECTOR for number in range(count)]
 
-    def read(
-        self, shared: Shared, start: Expr, quad: Expr, thread: Expr, threads: int, count: int
-    ) -> Callable[[int], Sequence[Expr]]:
-        """Gives a thread's values for each of a quad's four terms. Reading them late spares registers."""
+    def read(self, shared: Shared, start: Expr, quad: Expr, thread: Expr, threads: int, count: int) -> Quad:
+        """Reading a term's values late spares registers."""
         if not self._by_depth:
             first = self._code.let(start + quad * (VECTOR * self._pitch) + thread)
             groups = range(0, count // VECTOR * threads, threads)
@@ -169,3 +170,11 @@ class Panel:
         if self._by_depth:
             return [(same, term + lane) for same in [line(own)] for lane in lanes]
         return [(line(own + lane), term) for lane in lanes]
+
+
+def multiply_quad(code: Code, lefts: Quad, rights: Quad, sums: Sequence[Sequence[Variable]]) -> None:
+    for term in range(VECTOR):
+        factors = rights(term)
+        for value, line in zip(lefts(term), sums, strict=True):
+            for factor, total in zip(factors, line, strict=True):
+                code.assign(total, value * factor + total.load())

@@ -52,14 +52,13 @@ class LoadedRoutine:
 
 
 def made_up(launcher: Launcher, views: Sequence[View]) -> list[Span]:
-    """Each with its whole block. Types other than floats may be indices, of which only zero is safe."""
+    """Each with its whole block. Integers may be indices, of which only zero is safe."""
     spans = []
     for view in views:
         content, count, window = view.block.content, view.block.size // view.dtype.itemsize, window_of(view)
         if content is None:
-            content = (
-                np.resize(_NOISE, count).astype(view.dtype) if view.dtype.kind == "f" else np.zeros(count, view.dtype)
-            )
+            noise = {"f": _NOISE, "b": _NOISE > 0}.get(view.dtype.kind, np.zeros_like(_NOISE))
+            content = np.resize(noise, count).astype(view.dtype)
         spans.append(replace(uploaded(launcher, as_stored(content)), offset=window.start, size=len(window)))
     return spans
 

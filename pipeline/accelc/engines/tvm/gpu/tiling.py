@@ -83,9 +83,14 @@ class Tiling:
         )
 
     @property
+    def fetched(self) -> tuple[int, ...]:
+        """The rows and the columns whose terms a step brings."""
+        return self.height, self.width
+
+    @property
     def loads(self) -> int:
         """The vectors that each thread fetches in a step."""
-        return sum(ceil_div(side * self.depth // VECTOR, self.threads) for side in (self.height, self.width))
+        return sum(ceil_div(side * self.depth // VECTOR, self.threads) for side in self.fetched)
 
     @property
     def registers(self) -> int:
@@ -107,18 +112,23 @@ class Tiling:
             and self.depth * self.steps(extent) * (self.splits - 1) < extent.depth
         )
 
-    def cycles(self, extent: Extent, gpu: Gpu) -> float:
+    def passes(self, together: int) -> float:
+        """The cycles for one instruction of all threads of so many groups. A wave cannot issue in every cycle."""
+        return max(together * self.threads, 2 * _LANES) / _LANES
+
+    def step_cycles(self, together: int) -> float:
         """A step lasts as long as the longest of its arithmetic, its traffic, and the wait for memory."""
-        splits, batch, tall, wide = self.grid(extent)
-        groups = ceil_div(splits * batch * tall * wide, gpu.units)
-        room = min(_REGISTERS // (self.threads * self.registers), 2 * gpu.shared_bytes // (16 * self.shared_vectors))
-        together = max(1, min(groups, room, _MOST_GROUPS))
-        passes = max(together * self.threads, 2 * _LANES) / _LANES  # a wave cannot issue in every cycle
         terms = self.depth // self.slices
         work = terms * (self.rows * self.columns + _SHARED_LOAD * (self.rows + self.columns) / VECTOR)
-        work += _STAGING * self.loads + _STEP * (3 - self.buffers)
-        traffic = together * self.depth * (self.height + self.width) / _FLOATS_IN_A_CYCLE
-        step = max(passes * work, traffic, _MEMORY_CYCLES) + 0.1 * (passes * work + traffic)
+        work = self.passes(together) * (work + _STAGING * self.loads + _STEP * (3 - self.buffers))
+        traffic = together * self.depth * sum(self.fetched) / _FLOATS_IN_A_CYCLE
+        return max(work, traffic, _MEMORY_CYCLES) + 0.1 * (work + traffic)
+
+    def cycles(self, extent: Extent, gpu: Gpu) -> float:
+        splits, batch, tall, wide = self.grid(extent)
+        groups = ceil_div(splits * batch * tall * wide, gpu.units)
+        together = groups_together(gpu, groups, self.threads * self.registers, 16 * self.shared_vectors)
+        passes, step = self.passes(together), self.step_cycles(together)
         ending = _MEMORY_CYCLES * (2 + (self.slices > 1)) + passes * _RESULT * self.rows * self.columns
         partial = 2 * splits * batch * extent.rows * extent.columns / (gpu.units * _FLOATS_IN_A_CYCLE)
         return groups / together * (self.steps(extent) * step + ending) + (splits > 1) * (_LAUNCH_CYCLES + partial)
@@ -136,6 +146,11 @@ class Tiling:
             yield from (
                 replace(self, columns=16, across=across) for across in (self.across // 2, self.across) if across
             )
+
+
+def groups_together(gpu: Gpu, groups: int, registers: int, shared_bytes: int) -> int:
+    """How many of a unit's groups run at once, if each takes so much."""
+    return max(1, min(groups, _REGISTERS // registers, 2 * gpu.shared_bytes // shared_bytes, _MOST_GROUPS))
 
 
 def launch_cycles(gpu: Gpu, floats: float, working: float = 2 * _MEMORY_CYCLES) -> float:

@@ -5,6 +5,7 @@ from typing import Any
 from ... import ops
 from .. import Gpu
 from ..code import GpuTemplate
+from .attention import AttentionTemplate
 from .channelwise import ChannelwiseTemplate
 from .elementwise import GuardTemplate, MapTemplate, TakeTemplate
 from .imported import ImportedTemplate
@@ -15,6 +16,7 @@ from .scatter import ScatterTemplate
 from .windows import ConvolutionTemplate
 
 TEMPLATES: dict[type[ops.Op], type[GpuTemplate[Any]]] = {
+    ops.Attention: AttentionTemplate,
     ops.Channelwise: ChannelwiseTemplate,
     ops.Convolution: ConvolutionTemplate,
     ops.Guard: GuardTemplate,

@@ -15,7 +15,7 @@ from ...tir import Expr, Variable, divide, splat, unravel
 from .. import VECTOR, Gpu
 from ..code import Code, GpuTemplate, Phase, Shared
 from ..epilogue import Output
-from ..factors import Matrices, Panel
+from ..factors import Matrices, Panel, multiply_quad
 from ..routines import Tensor
 from ..tiling import PLAIN, Extent, Tiling, best_tilings, launch_cycles
 from .reductions import ReduceTemplate
@@ -162,11 +162,7 @@ class _Multiplier:
             for quad in range(quads):
                 lefts = left.read(shared, left_start, part * quads + quad, down, tiling.down, tiling.rows)
                 rights = right.read(shared, right_start, part * quads + quad, across, tiling.across, tiling.columns)
-                for term in range(VECTOR):
-                    factors = rights(term)
-                    for value, line in zip(lefts(term), sums, strict=True):
-                        for factor, total in zip(factors, line, strict=True):
-                            code.assign(total, value * factor + total.load())
+                multiply_quad(code, lefts, rights, sums)
             if tiling.buffers == 1 and steps > 1:
                 code.barrier()
         return sums
