@@ -18,6 +18,8 @@ class DeviceTraits:
     """Floats that are fetched from memory together."""
     serial: bool = True
     """Whether one thread may run through a whole tensor, as in the code that Relax has for scattering and scanning."""
+    integers: str = "int64"
+    """The widest that it has."""
     half: bool = False
     """Whether it takes fp16. That is only a way to store floats: kernels compute in fp32."""
     attention: bool = False

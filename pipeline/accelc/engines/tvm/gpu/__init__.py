@@ -16,7 +16,7 @@ Dialect = Literal["wgsl", "opencl", "cuda", "amdgpu"]
 
 VECTOR = 4
 """The numbers that one instruction loads."""
-TRAITS = DeviceTraits(line=2**31, serial=False, half=True, attention=True)
+TRAITS = DeviceTraits(line=2**31, serial=False, integers="int32", half=True, attention=True)
 """Products go through shared memory, and so read a factor equally well in either direction."""
 
 _EFFORT_FOR_EACH_UNIT = 2e9

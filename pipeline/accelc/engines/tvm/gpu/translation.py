@@ -13,7 +13,7 @@ from .code import Code, as_number, choose, integer
 from .intrinsics import INTRINSICS, fmod
 from .routines import Tensor
 
-_INT32, _INT64 = np.iinfo(np.int32), np.iinfo(np.int64)
+_INT32 = np.iinfo(np.int32)
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
 _BITWISE = {
     tirx.BitwiseAnd: tirx.And,
@@ -46,6 +46,12 @@ class Translation:
             return self.held(as_number(value)) > 0
         return self._code.variable(value).load()
 
+    def initial(self, node: Expr) -> Expr:
+        """A reduction's. An end of the range of 64 bits stands for no bound at all, as one of 32 bits does here."""
+        if isinstance(node, tirx.IntImm):
+            return integer(max(_INT32.min, min(node.value, _INT32.max)))
+        return as_number(self.value(node))
+
     def value(self, node: Expr) -> Expr:
         if node in self.known:
             return self.known[node]
@@ -54,7 +60,9 @@ class Translation:
                 with np.errstate(over="ignore"):
                     return splat(float(np.float32(node.value)))
             case tirx.IntImm():
-                return node if is_mask(node) else _constant(node.value)
+                if not _INT32.min <= node.value <= _INT32.max:
+                    raise ValueError(f"a GPU's kernels count in 32 bits, which cannot hold {node.value}")
+                return node if is_mask(node) else integer(node.value)
             case ir.TensorLoad():
                 return self._code.load(self._tensors[node.source], self.offset(node.source, node.indices))[0]
             case tirx.Cast():
@@ -124,14 +132,6 @@ class Translation:
 
 def type_of(node: Expr) -> np.dtype[Any]:
     return np.dtype(str(node.ty.dtype))
-
-
-def _constant(number: int) -> Expr:
-    """The ends of the range of 64 bits stand for no bound at all, and so become those of 32."""
-    number = {_INT64.min: _INT32.min, _INT64.max: _INT32.max}.get(number, number)
-    if not _INT32.min <= number <= _INT32.max:
-        raise ValueError(f"a GPU's kernels count in 32 bits, which cannot hold {number}")
-    return integer(number)
 
 
 def _wrapped(value: Expr, dtype: np.dtype[Any]) -> Expr:

@@ -42,6 +42,7 @@ def import_node(planner: Planner, node: ir.Node, opset: int) -> None:
         raise refusal(node.op_type, "an integer divisor that may be zero would crash the process")
     if sizes := _indexed_sizes(node, inputs):
         inputs[1] = safe_indices(planner, node, sizes)
+    inputs = [view and _narrowed(node, position, view, planner.traits.integers) for position, view in enumerate(inputs)]
     variables = [view for view in inputs if view and not _is_parameter(view)]
     try:
         module = _legalized(_alone(node, inputs, opset))
@@ -57,6 +58,18 @@ def import_node(planner: Planner, node: ir.Node, opset: int) -> None:
 
 def _is_parameter(view: View) -> bool:
     return view.is_constant and view.size <= _LARGEST_PARAMETER
+
+
+def _narrowed(node: ir.Node, position: int, view: View, integers: str) -> View:
+    """A constant bound beyond a device's integers bounds nothing, and neither does the end of their range."""
+    if not view.is_constant or view.dtype != np.int64:
+        return view
+    limits = np.iinfo(integers)
+    if node.op_type == "Max" or (node.op_type, position) == ("Clip", 1):
+        return View.of(np.maximum(view.array(), limits.min))
+    if node.op_type == "Min" or (node.op_type, position) == ("Clip", 2):
+        return View.of(np.minimum(view.array(), limits.max))
+    return view
 
 
 def _may_trap(divisor: View | None) -> bool:
@@ -83,6 +96,10 @@ def _alone(node: ir.Node, inputs: Sequence[View | None], opset: int) -> bytes:
     alone = onnx.helper.make_node(node.op_type, names, results)
     alone.attribute.extend(ir.serde.serialize_attribute(item) for item in node.attributes.values())
     graph = onnx.helper.make_graph([alone], "node", [], [onnx.ValueInfoProto(name=name) for name in results if name])
+    if node.op_type == "OneHot" and inputs[2] and inputs[2].dtype.name in ("float16", "float32"):
+        graph.node[0].output[0] = "doubles"  # which the importer gives for any floats
+        kind = onnx.helper.np_dtype_to_tensor_dtype(inputs[2].dtype)
+        graph.node.append(onnx.helper.make_node("Cast", ["doubles"], results, to=kind))
     for name, view in zip(names, inputs, strict=True):
         if view and _is_parameter(view):
             graph.initializer.append(onnx.numpy_helper.from_array(view.array(), name))

@@ -146,7 +146,7 @@ class _Kernels:
         for point in points(code, grid):
             result, part = point if by_rows else point[::-1]
             translation.place(block.kept, unravel(result, _shape(block.kept)))
-            totals = [code.variable(as_number(translation.value(value))) for value in block.initial]
+            totals = [code.variable(translation.initial(value)) for value in block.initial]
             for step in code.loop(ceil_div(terms, parts)):
                 term = code.let(step * parts + part)
                 for _ in code.when(terms % parts == 0 or term < terms):
