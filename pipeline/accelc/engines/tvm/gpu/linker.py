@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
+
 from accelc.runtime.errors import UnavailableError
 from accelc.runtime.launchers.base import ALIGNMENT
 from accelc.runtime.records import to_json
@@ -63,6 +65,9 @@ def compile_network(
     for launch in network.launches:
         if any(view.block.size // view.dtype.itemsize > _MOST_ELEMENTS for view in launch.tensors):
             raise refusal(launch.op_type, "a GPU's kernels count elements in 32 bits")
+        constants = (view.block.content for view in launch.tensors if view.dtype == np.int64)
+        if any(array is not None and (array != array.astype(np.int32)).any() for array in constants):
+            raise refusal(launch.op_type, "a GPU's kernels cannot hold constant integers beyond 32 bits")
     results = compile_kernels([(launch, schedules[launch.op]) for launch in network.launches], gpu)
     for launch, result in zip(network.launches, results, strict=True):
         if (error := result.exception()) is not None:

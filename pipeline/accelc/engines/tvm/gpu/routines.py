@@ -7,7 +7,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from accelc.runtime.errors import EngineError
 from accelc.runtime.launchers.base import ALIGNMENT, MOST_GROUPS, Kernel
 from accelc.runtime.runners.gpu_program import stored_type
 from accelc.runtime.tensors import Array
@@ -63,8 +62,6 @@ def tensors_of(views: Sequence[View], weights: View | None) -> tuple[Tensor, ...
 def as_stored(array: Array) -> Array:
     """Its bytes on the device, filled up to the next place where a tensor may start."""
     stored = np.ascontiguousarray(array, stored_type(array.dtype))
-    if array.dtype == np.int64 and not np.array_equal(stored.reshape(array.shape), array):
-        raise EngineError("The graph has constant integers beyond 32 bits, which a GPU's kernels cannot hold.")
     content = stored.reshape(-1).view(np.uint8)
     return np.pad(content, (0, -content.size % ALIGNMENT if content.size else ALIGNMENT))
 

@@ -103,7 +103,8 @@ class Translation:
         if kind in (tirx.Min, tirx.Max) and is_float:
             return (self._code.larger if kind is tirx.Max else self._code.smaller)(a, b)
         if kind in (tirx.EQ, tirx.NE) and isinstance(b, tirx.FloatImm) and math.isinf(b.value):
-            return kind(bits_of(a), bits_of(b))  # a shader's compiler may take every number to be finite
+            # By its bits, since a shader's compiler may take every number to be finite.
+            return kind(bits_of(a), integer(int(np.float32(b.value).view(np.int32))))
         if kind in (tirx.FloorDiv, tirx.FloorMod, tirx.Mod) or (kind is tirx.Div and not is_float):
             return self._divided(node, self.held(a), b if isinstance(b, tirx.IntImm) else self.held(b))
         if kind in (tirx.And, tirx.Or):
