@@ -7,6 +7,7 @@ from torch import nn
 
 from accelc.graph.reference import in_this_process
 from accelc.runtime.files import read_weights
+from accelc.runtime.functions import Resident
 from accelc.runtime.training.step import Stepper
 from accelc.sources.options import SourceOptions
 from accelc.training.options import TrainingOptions
@@ -45,7 +46,7 @@ def test_steps_go_as_on_onnx_runtime(workshop, network, draw, labels, optimizer)
     with in_this_process(export.graph) as reference:
         steppers = [
             Stepper(export.training, reference),
-            Stepper(export.training, workshop.load(workshop.build(export.graph.path))),
+            Stepper(export.training, Resident(workshop.load(workshop.build(export.graph.file.path)))),
         ]
         for stepper in steppers:
             stepper.start(state)

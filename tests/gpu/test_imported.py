@@ -6,7 +6,7 @@ from onnx.reference import ReferenceEvaluator
 
 from accelc.engines.tvm.gpu import Gpu
 from accelc.engines.tvm.gpu.linker import compile_network
-from accelc.runtime.errors import EngineError
+from accelc.runtime.errors import EngineError, InputError
 from workshops import GpuWorkshop
 
 RANDOM = np.random.default_rng(0)
@@ -177,6 +177,15 @@ def test_one_place_may_take_more_updates_than_a_shader_may_loop(workshop):
     feeds = {"x": integers(0, 9, 3), "i": np.ones(70_001, np.int64), "u": integers(0, 9, 70_001)}
     graph = graph_of(workshop, 'y = ScatterElements<reduction="add">(x, i, u)', feeds)
     np.testing.assert_array_equal(results_of(workshop, graph, feeds)[0], feeds["x"] + [0, feeds["u"].sum(), 0])
+
+
+def test_one_stray_index_among_many_is_reported(workshop):
+    feeds = {"x": floats(5), "i": integers(-5, 5, 20_000)}
+    runner = workshop.load(workshop.build(graph_of(workshop, "y = GatherElements(x, i)", feeds)))
+    np.testing.assert_array_equal(runner.run(feeds)["y"], feeds["x"][feeds["i"]])
+    feeds["i"][19_000] = 77
+    with pytest.raises(InputError, match="77"):
+        runner.run(feeds)
 
 
 def test_an_empty_result_needs_no_kernel(workshop):

@@ -9,6 +9,7 @@ from accelc.engines.tvm.cpu.templates import TEMPLATES, template_for
 from accelc.engines.tvm.frontend import DeviceTraits
 from accelc.engines.tvm.frontend.pipeline import lower
 from accelc.engines.tvm.functions import VECTOR_FUNCTIONS
+from accelc.engines.tvm.gpu.templates import TEMPLATES as GPU_TEMPLATES
 from workshops import EVERYWHERE, workshop_on
 
 
@@ -20,8 +21,9 @@ def workshop(request, tmp_path):
 on_the_cpu = pytest.mark.parametrize("workshop", ["llvm"], indirect=True)
 
 
-def test_the_cpu_has_a_template_for_every_operator_and_code_for_every_function():
-    assert set(TEMPLATES) == set(ops.Op.__subclasses__()) - {ops.Attention, ops.Scan, ops.Scatter}  # GPUs only
+def test_every_operator_has_its_templates_and_every_function_its_code():
+    assert set(GPU_TEMPLATES) == set(ops.Op.__subclasses__())
+    assert set(TEMPLATES) == set(GPU_TEMPLATES) - {ops.Attention, ops.Scan, ops.Scatter}  # GPUs only
     assert set(VECTOR_FUNCTIONS) == ops.FUNCTIONS
 
 

@@ -1,7 +1,7 @@
 """Kernels that look at each element once."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from math import prod
 
@@ -19,6 +19,7 @@ from ..routines import Tensor
 _THREADS = 128
 _BAND = 8
 """The floats in the smallest piece that a GPU fetches from memory."""
+_GUARDED_BY_A_GROUP = 8192
 
 
 def lanes_for(columns: int) -> int:
@@ -82,18 +83,34 @@ class TakeTemplate(GpuTemplate[Take]):
 
 class GuardTemplate(GpuTemplate[Guard]):
     def phases(self, schedule: Schedule, tensors: Sequence[Tensor]) -> list[Phase]:
-        """One group, so that one thread can report for all."""
+        """Each group reports for its own indices. If there are several, one more reports for them all."""
         op, (safe, stray, given) = self.op, tensors
-        code = Code(self.gpu, 1, min(self.gpu.threads, 256, power_of_two(op.count)))
+        groups = ceil_div(op.count, _GUARDED_BY_A_GROUP)
+        strays = Tensor.scratch(0, groups, "int32") if groups > 1 else stray
+
+        def check(code: Code, position: Expr) -> Expr:
+            (index,) = code.load(given, position * op.stride)
+            wrapped = code.let(choose(index < 0, index + op.size, index))
+            code.store(safe, position * op.stride, [choose(within(wrapped, op.size), wrapped, 0)])
+            return choose(within(wrapped, op.size), 0, index)
+
+        phases = [self._report(check, op.count, groups, strays)]
+        if groups > 1:
+            phases.append(self._report(lambda code, group: code.load(strays, group)[0], groups, 1, stray))
+        return phases
+
+    def _report(self, stray_at: Callable[[Code, Expr], Expr], count: int, groups: int, strays: Tensor) -> Phase:
+        code = Code(self.gpu, groups, min(self.gpu.threads, 256, power_of_two(count)))
         found = code.variable(integer(0))
-        for step in code.loop(ceil_div(op.count, code.threads)):
-            position = code.let(step * code.threads + code.thread)
-            for _ in code.when(position < op.count):
-                (index,) = code.load(given, position * op.stride)
-                wrapped = code.let(choose(index < 0, index + op.size, index))
-                code.store(safe, position * op.stride, [choose(within(wrapped, op.size), wrapped, 0)])
-                code.assign(found, choose(within(wrapped, op.size), found.load(), index))
-        any_found = code.across([found.load()], lambda a, b: choose(tirx.EQ(a, integer(0)), b, a), code.threads)
+        for step in code.loop(ceil_div(count, groups * code.threads)):
+            position = code.let((step * groups + code.group) * code.threads + code.thread)
+            for _ in code.when(position < count):
+                code.assign(found, _either(found.load(), stray_at(code, position)))
+        any_found = code.across([found.load()], _either, code.threads)
         for _ in code.when(code.thread < 1):
-            code.store(stray, 0, any_found)
-        return [code.phase(ACCESS_EFFORT * self.gpu.units * op.count)]
+            code.store(strays, code.group, any_found)
+        return code.phase(ACCESS_EFFORT * count * ceil_div(self.gpu.units, groups))
+
+
+def _either(stray: Expr, other: Expr) -> Expr:
+    return choose(tirx.EQ(stray, integer(0)), other, stray)

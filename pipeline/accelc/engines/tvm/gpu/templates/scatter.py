@@ -64,8 +64,7 @@ class ScatterTemplate(GpuTemplate[Scatter]):
         return offset_of(line, self.op.shape[:-2], tuple(between_lines)) + row * down + column * across
 
     def _load(self, code: Code, tensors: Sequence[Tensor], tensor: int, *place: Expr) -> list[Expr]:
-        values = code.load(tensors[tensor], code.let(self._at(tensor, *place)), self._lanes, self.op.strides[tensor])
-        return list(map(as_number, values))
+        return code.load(tensors[tensor], code.let(self._at(tensor, *place)), self._lanes, self.op.strides[tensor])
 
     def _entry(self, code: Code, table: Tensor, line: Expr, position: Expr) -> Expr:
         return code.load(table, line * self.op.count + position)[0]
@@ -102,7 +101,8 @@ class ScatterTemplate(GpuTemplate[Scatter]):
         for line, chunk, across in points(code, grid):
             update = partial(self._update, code, tensors, order, line, across * self._lanes)
             totals = _Totals(code, self.op.reduction, chunks.dtype, update(chunk * self._chunk))
-            totals.take(update, chunk * self._chunk + 1, (chunk + 1) * self._chunk)
+            for position in code.loop(self._chunk - 1, chunk * self._chunk + 1):
+                totals.take(update(position))
             code.store(chunks, (line * grid[1] + chunk) * columns + across * self._lanes, totals.values())
         return code.phase(ACCESS_EFFORT * prod(lines) * self.op.count * columns)
 
@@ -123,12 +123,16 @@ class ScatterTemplate(GpuTemplate[Scatter]):
             given = self._load(code, tensors, _SOURCE, line, place, column)
             totals = _Totals(code, op.reduction, tensors[_SOURCE].dtype, given)
             if chunks:
-                first, last = code.let(divide(start + size - 1, size)[0]), code.let(divide(end, size)[0])
-                totals.take(update, start, tirx.min(first * size, end))
-                at = line * (op.count // size) * columns + column
-                totals.take(lambda chunk, at=at: code.load(chunks, at + chunk * columns, self._lanes), first, last)
-                start = tirx.max(first, last) * size
-            totals.take(update, tirx.max(start, end - 1) if op.reduction == "none" else start, end)
+                first = code.let(divide(start + size - 1, size)[0])
+                whole = code.let(tirx.max(divide(end, size)[0] - first, 0))
+                for chunk in code.loop(whole, line * (op.count // size) + first):
+                    totals.take(code.load(chunks, chunk * columns + column, self._lanes))
+                for position in code.loop(code.let(end - start - whole * size), start):
+                    totals.take(update(choose(position < first * size, position, position + whole * size)))
+            else:
+                start = code.let(tirx.max(start, end - 1)) if op.reduction == "none" else start
+                for position in code.loop(code.let(end - start), start):
+                    totals.take(update(position))
             code.store(tensors[_RESULT], self._at(_RESULT, line, place, column), totals.values(), op.strides[_RESULT])
         searches, updates = prod(shape) * op.count.bit_length(), prod(shape[:-2]) * op.count * columns
         return code.phase(2 * ACCESS_EFFORT * (prod(op.shape) + searches + updates))
@@ -144,11 +148,9 @@ class _Totals:
         self._code, self._combine, self._dtype = code, ways[reduction], dtype
         self._totals = [code.variable(as_number(value)) for value in first]
 
-    def take(self, terms: Callable[[Expr], Sequence[Expr]], start: Expr, end: Expr) -> None:
-        code = self._code
-        for position in code.loop(code.let(tirx.max(integer(end - start), 0)), code.let(start)):
-            for total, term in zip(self._totals, terms(position), strict=True):
-                code.assign(total, as_number(cast(self._combine(total.load(), as_number(term)), self._dtype)))
+    def take(self, terms: Sequence[Expr]) -> None:
+        for total, term in zip(self._totals, terms, strict=True):
+            self._code.assign(total, as_number(cast(self._combine(total.load(), as_number(term)), self._dtype)))
 
     def values(self) -> list[Expr]:
         return [total.load() for total in self._totals]
