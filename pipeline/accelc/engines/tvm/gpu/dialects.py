@@ -42,7 +42,8 @@ def cuda_binary(source: str, gpu: Gpu) -> Binary:
 
 def _wgsl(phase: Phase, name: str, gpu: Gpu) -> Binary:
     """TVM folds long grids into a second axis, where launchers split them instead."""
-    source = _built(_with_exact_constants(phase.function), name, {"kind": "webgpu"}).inspect_source()
+    target = {"kind": "webgpu", "max_shared_memory_per_block": gpu.shared_bytes}
+    source = _built(_with_exact_constants(phase.function), name, target).inspect_source()
     source = re.sub(r".*(packGridDimX|num_workgroups).*\n", "", source).replace("blockIdx.z * gridDim.x + ", "")
     source = source.replace("-2147483648i", "i32(-2147483648)")  # the sign is no part of a literal
     for number, (tensor, _) in enumerate(phase.bindings):
