@@ -257,13 +257,12 @@ def _compare(
         yield from (KernelRecord(key, schedule, None, first_line(plain)) for schedule in challengers)
         return
     expected = plain.result()
-    tolerance = _HALF_TOLERANCE if launch.op.half else _TOLERANCE
     right, wrong = [], []
     for schedule, kernel in zip(schedules, loaded, strict=True):
         if isinstance(kernel, BaseException):
             challengers = [other for other in challengers if other != schedule]
             yield KernelRecord(key, schedule, None, first_line(kernel))
-        elif problem := _difference(kernel.result(), expected, tolerance):
+        elif problem := difference(kernel.result(), expected, launch.op):
             wrong.append(KernelRecord(key, schedule, None, problem))
         else:
             right.append((schedule, kernel))
@@ -293,12 +292,15 @@ def _without_operations(launch: Launch) -> Launch | None:
     return replace(launch, op=replace(op, epilogue=epilogue), tensors=(floats, *launch.tensors[1:]))
 
 
-def _difference(result: Array, expected: Array, tolerance: float) -> str:
+def difference(result: Array, expected: Array, op: Op) -> str:
+    """What is wrong with a schedule's result, if anything."""
+    tolerance = _HALF_TOLERANCE if op.half else _TOLERANCE
     finite = np.isfinite(expected)
     if not finite.any():
         return "the made-up inputs give no finite result to check it by"
-    largest = np.abs(expected[finite]).max()
-    error = np.abs(result[finite] - expected[finite]).max()
+    if not finite.all():
+        result, expected = result[finite], expected[finite]
+    largest, error = np.abs(expected).max(), np.abs(result - expected).max()
     return "" if error <= tolerance * largest else f"wrong by {error:.2g}, in results of up to {largest:.2g}"
 
 
