@@ -154,7 +154,7 @@ def _compiled(provider, flags):
 
 @cache
 def _twin(name, source):
-    kernel = re.sub(r"__shared__( alignas\(\d+\))?", r"\1 static", source[source.rindex('extern "C"') :])
+    kernel = re.sub(r"__shared__( alignas\(\d+\))?", r"\1 static", source.rpartition("// The rest is plain C++.")[2])
     definitions = f"-DKERNEL={name}", '-DKERNEL_FILE="kernel.cu"'
     return _built("g++", _SOURCES / "twin.cpp", "-std=c++17", *definitions, files={"kernel.cu": kernel})
 

@@ -121,10 +121,14 @@ class Workshop:
 @dataclass
 class GpuWorkshop(Workshop):
     provider: str = "vulkan"
+    architecture: str = ""
+    """Picks among the devices of a stub or an emulator."""
     winograd_sides = (2, 4)
 
     @property
     def device(self):
+        if self.architecture:
+            return next(d for d in GpuRunner.devices(self.provider) if d.gpu.architecture == self.architecture)
         return software_gpu(self.provider)
 
     @property

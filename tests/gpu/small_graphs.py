@@ -1,10 +1,11 @@
 """A tiny graph for each way in which a GPU template can work, for devices that are slow."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from accelc.engines.tvm.gpu.blocking import Blocking
+from accelc.engines.tvm.gpu.matrix_units import matrix_unit_of
 from accelc.engines.tvm.gpu.tiling import Tiling
 
 
@@ -82,3 +83,34 @@ SMALL_GRAPHS = {
     ),
     "transposition": SmallGraph("t = Transpose(x) y = Gelu(t)", {"x": (12, 11)}),
 }
+
+
+def check_on_matrix_unit(name, workshop):
+    graph, unit = UNIT_GRAPHS[name], matrix_unit_of(workshop.gpu)
+    assert unit
+    replace(graph, schedule=graph.schedule | {"unit": unit}).check(workshop, dtype="float16")
+
+
+UNIT_GRAPHS = {
+    "whole vectors": SmallGraph(
+        DENSE, {"x": (70, 104)}, {"w": (104, 72), "b": (72,)}, tiling(2, 4, 2, 1, 64, buffers=2)
+    ),
+    "single numbers": SmallGraph(DENSE, {"x": (35, 45)}, {"w": (45, 37), "b": (37,)}, tiling(2, 1, 1, 2, 16)),
+    "slices and splits": SmallGraph(
+        DENSE, {"x": (17, 172)}, {"w": (172, 20), "b": (20,)}, tiling(1, 2, 2, 1, 32, 2, 2, 2)
+    ),
+    "turned factors in pairs": SmallGraph(
+        "y = Gemm<transA=1, transB=1>(x, w)", {"x": (38, 50), "w": (33, 38)}, {}, tiling(4, 1, 1, 1, 32)
+    ),
+    "batch": SmallGraph("y = MatMul(x, w)", {"x": (2, 19, 32), "w": (2, 32, 21)}, {}, tiling(1, 1, 2, 2, 32)),
+    "convolution": SmallGraph(
+        "t = Transpose<perm=[0, 3, 1, 2]>(x) y = Conv<pads=[1, 1, 1, 1], strides=[2, 1], group=2>(t, w)",
+        {"x": (2, 5, 4, 16)},
+        {"w": (40, 8, 3, 3)},
+        tiling(1, 2, 2, 1, 32, buffers=2),
+    ),
+    "first convolution": SmallGraph(
+        "y = Conv<pads=[1, 0, 1, 2]>(x, w)", {"x": (2, 3, 5, 4)}, {"w": (18, 3, 3, 3)}, tiling(1, 1, 2, 2, 16)
+    ),
+}
+"""For matrix units, in fp16."""

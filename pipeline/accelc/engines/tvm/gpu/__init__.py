@@ -44,7 +44,12 @@ class Gpu(GpuProperties):
     @property
     def wave(self) -> int:
         """The threads that run in step. Only speed may depend on it, unless the dialect is a vendor's own."""
-        return 64 if self.architecture.startswith("gfx9") else 32
+        return 64 if self.dialect == "amdgpu" and not self.pairs_units else 32
+
+    @property
+    def pairs_units(self) -> bool:
+        """RDNA spreads a group over two, unless its kernel says otherwise."""
+        return self.architecture.startswith("gfx1")
 
     @property
     def longest_submission(self) -> float:

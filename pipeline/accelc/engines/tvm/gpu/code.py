@@ -19,7 +19,7 @@ from ..functions import Combine, Maths
 from ..ops import ACCESS_EFFORT, Op
 from ..search import Schedule, Template
 from ..shapes import Dims
-from ..tir import Expr, Variable, bits_of, divide, is_mask, like, sequence, splat, typed
+from ..tir import Expr, Variable, bits_of, divide, is_mask, lanes_of, like, sequence, splat, typed
 from . import VECTOR, Gpu
 from .routines import Tensor
 
@@ -42,6 +42,8 @@ class Phase:
     """Each tensor with the type of its elements. One that is read in two ways comes twice."""
     shared_bytes: int
     effort: float
+    confined: bool = False
+    """To one compute unit, on a GPU that pairs them."""
 
 
 @dataclass(frozen=True)
@@ -109,14 +111,20 @@ class Code(Maths):
             if strides[-1] == 0:
                 return self.load(tensor, at) * lanes
             return [value for lane in range(lanes) for value in self.load(tensor, at + lane * strides[-1])]
-        index = integer(divide(at + tensor.offset, lanes)[0])
-        if self._lacks_type(tensor):
-            address = self.binding(tensor, "float16")[0]
-            value = tirx.call_extern(typed("float32", lanes), "vload_half" + "4" * (lanes > 1), index, address)
-        else:
-            value = tirx.BufferLoad(self.binding(tensor, typed(tensor.stored, lanes))[1], [index])
-        values = self.parts(value.astype(typed("float32", lanes)) if tensor.dtype == "float16" else value, lanes)
+        values = self.widened(self.fetch(tensor, at, lanes))
         return [tirx.NE(each, integer(0)) for each in values] if tensor.dtype == "bool" else values
+
+    def fetch(self, tensor: Tensor, at: Expr, lanes: int) -> Expr:
+        """One aligned vector, as it is stored. A thread does not wait for it until it is `widened`."""
+        index = in_vectors(at + tensor.offset, lanes)
+        if not self._lacks_type(tensor):
+            return tirx.reinterpret(typed(tensor.stored, lanes), tirx.BufferLoad(self._buffer(tensor, lanes), [index]))
+        address = self.binding(tensor, "float16")[0]
+        return tirx.call_extern(typed("float32", lanes), "vload_half" + "4" * (lanes > 1), index, address)
+
+    def widened(self, fetched: Expr) -> list[Expr]:
+        lanes = lanes_of(fetched)
+        return self.parts(fetched.astype(typed("float32", lanes)) if "float" in str(fetched.ty) else fetched, lanes)
 
     def load_if(
         self, condition: Expr, tensor: Tensor, at: Expr, lanes: int = 1, strides: Dims = (1,), otherwise: float = 0.0
@@ -133,13 +141,13 @@ class Code(Maths):
             for lane, value in enumerate(values):
                 self.store(tensor, at + lane * strides[-1], [value])
             return
-        index = integer(divide(at + tensor.offset, lanes)[0])
+        index = in_vectors(at + tensor.offset, lanes)
         value = vector([as_number(integer(each)) for each in values])
         if self._lacks_type(tensor):
             self.call("vstore_half" + "4" * (lanes > 1), value, index, self.binding(tensor, "float16")[0])
         else:
-            dtype = typed(tensor.stored, lanes)
-            self.emit(tirx.BufferStore(self.binding(tensor, dtype)[1], value.astype(dtype), [index]))
+            buffer, stored = self._buffer(tensor, lanes), value.astype(typed(tensor.stored, lanes))
+            self.emit(tirx.BufferStore(buffer, tirx.reinterpret(buffer.dtype, stored), [index]))
 
     def binding(self, tensor: Tensor, dtype: str) -> tuple[Any, Any]:
         """The argument through which a tensor is seen as elements of this type, and a buffer at that address."""
@@ -220,6 +228,11 @@ class Code(Maths):
         rounded = tirx.nearbyint(x)
         return self.clip(rounded if zero is None else rounded + zero, 0, 255).astype("int32")
 
+    def _buffer(self, tensor: Tensor, lanes: int) -> Any:
+        """TVM tells LLVM that a vector is aligned only as its elements are, so fp16 goes as words to stay whole."""
+        in_words = self.gpu.dialect == "amdgpu" and tensor.dtype == "float16" and lanes > 1
+        return self.binding(tensor, typed("uint32", lanes // 2) if in_words else typed(tensor.stored, lanes))[1]
+
     def _lacks_type(self, tensor: Tensor) -> bool:
         """Every OpenCL device has functions that load and store fp16, but not every one has the type."""
         return tensor.dtype == "float16" and self.gpu.dialect == "opencl"
@@ -227,6 +240,23 @@ class Code(Maths):
 
 def _are_a_vector(tensor: Tensor, lanes: int, strides: Dims) -> bool:
     return lanes == VECTOR and strides[-1] == 1 and tensor.is_aligned(*strides[:-1])
+
+
+def in_vectors(at: Expr, lanes: int) -> Expr:
+    """Divides what it can term by term. After a shift of the whole sum, compilers work out each address anew."""
+
+    def split(term: Expr) -> tuple[Expr, Expr]:
+        if isinstance(term, int | tirx.IntImm):
+            return divmod(int(term), lanes)
+        if isinstance(term, tirx.Add):
+            (first, rest), (second, more) = split(term.a), split(term.b)
+            return first + second, rest + more
+        if isinstance(term, tirx.Mul) and isinstance(term.b, tirx.IntImm) and int(term.b) % lanes == 0:
+            return term.a * (int(term.b) // lanes), 0
+        return 0, term
+
+    whole, rest = split(at)
+    return integer(divide(rest, lanes)[0] + whole)
 
 
 def integer(value: Expr) -> Expr:

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,9 @@ import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
+from tvm.target.codegen import llvm_get_cpu_archlist
+
+from accelc.runtime.errors import EngineError
 
 from . import Dialect, Gpu
 from .code import Phase
@@ -75,10 +79,21 @@ def _cuda(phase: Phase, name: str, gpu: Gpu) -> Binary:
 
 
 def _amdgpu(phase: Phase, name: str, gpu: Gpu) -> Binary:
-    target = {"kind": "rocm", "mcpu": gpu.architecture, "thread_warp_size": gpu.wave}
+    if gpu.architecture not in (known := _radeons()):  # LLVM would end the process
+        raise EngineError(f"TVM's LLVM cannot compile for {gpu.architecture}.", f"It knows {', '.join(known)}.")
+    # LLVM would otherwise join fp16 neighbours into accesses that are not aligned, which the emulator
+    # that tests this code cannot run.
+    features = ["-unaligned-access-mode", *["+cumode"] * phase.confined]
+    target = {"kind": "rocm", "mcpu": gpu.architecture, "mattr": features, "thread_warp_size": gpu.wave}
     assembly = _built(phase.function, name, target).inspect_source("asm")
     figures = dict(re.findall(r"\.(\w+): +(\d+)", assembly))
     return Binary(_linked.code, assembly, int(figures["vgpr_count"]), int(figures["private_segment_fixed_size"]))
+
+
+@cache
+def _radeons() -> list[str]:
+    names = llvm_get_cpu_archlist(tvm.target.Target({"kind": "llvm", "mtriple": "amdgcn-amd-amdhsa"}))
+    return [str(name) for name in names if re.fullmatch(r"gfx[89]\w\w|gfx1\w{3}", name)]
 
 
 _GENERATORS: dict[Dialect, Callable[[Phase, str, Gpu], Binary]] = {

@@ -12,6 +12,8 @@ from .routines import Tensor
 
 Quad = Callable[[int], Sequence[Expr]]
 """Gives a thread's values of a factor for each of four terms."""
+ResultRow = tuple[Expr, Sequence[tuple[Expr, Sequence[Expr]]]]
+"""A row of a tile, and some vectors of its results with their columns."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ class Panel:
         self._code, self._matrices, self._size, self._depth, self._in_fours = code, matrices, size, depth, in_fours
         self._by_depth = matrices.lies_by_depth or not in_fours
         self._lanes = VECTOR if matrices.has_runs(self._by_depth) else 1
+        self._zero = splat(0.0, self._lanes).astype(code.fetch(matrices.tensor, 0, self._lanes).ty)
         self._pitch = depth // VECTOR | 1 if self._by_depth else size // VECTOR  # an odd one spreads over the banks
         count, across = size * depth // VECTOR, (depth if self._by_depth else size) // VECTOR
         self._vectors = []
@@ -115,26 +118,25 @@ class Panel:
             own, term = map(code.let, (outer, inner * VECTOR) if self._by_depth else (inner * VECTOR, outer))
             slot = code.let((self._row_of(own) if self._by_depth else term) * self._pitch + inner)
             exists = (number + 1) * code.threads <= count or code.thread < count - number * code.threads
-            held = [code.variable(splat(0.0)) for _ in range(VECTOR)]
+            held = [code.variable(self._zero) for _ in range(VECTOR // self._lanes)]
             self._vectors.append((exists, slot, held, self._sources(batch, first + own, term)))
 
     def fetch(self, first: Expr, overhangs: bool) -> None:
         """Starts to load a step into registers. `overhangs` says whether steps may reach past the last term."""
         code, matrices = self._code, self._matrices
         for exists, _, held, sources in self._vectors:
-            for lane, (line, term) in enumerate(sources):
+            for variable, (line, term) in zip(held, sources, strict=True):
                 at, inside = line.term(first, term, self._depth)
                 inside = all_of(inside, not overhangs or first + term < matrices.depth.size)
-                for variable in held[lane : lane + self._lanes] if inside is not True else ():
-                    code.assign(variable, splat(0.0))
+                if inside is not True:
+                    code.assign(variable, self._zero)
                 for _ in code.when(all_of(exists, inside)):
-                    for variable, value in zip(held[lane:], code.load(matrices.tensor, at, self._lanes), strict=False):
-                        code.assign(variable, value)
+                    code.assign(variable, code.fetch(matrices.tensor, at, self._lanes))
 
     def put(self, shared: Shared, start: Expr) -> None:
         for exists, slot, held, _ in self._vectors:
             for _ in self._code.when(exists):
-                shared.store(start + slot, [variable.load() for variable in held])
+                shared.store(start + slot, [value for each in held for value in self._code.widened(each.load())])
 
     def indices(self, thread: Expr, threads: int, count: int) -> list[Expr]:
         """The `count` own indices of one of `threads`."""

@@ -1,9 +1,10 @@
 """How a matrix product is shared among groups and threads, and a model of which way is fastest."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
 from itertools import product
+from typing import ClassVar
 
 from ..search import Schedule
 from ..shapes import ceil_div, round_up
@@ -37,9 +38,12 @@ class Tiling:
     """Each thread has `rows` by `columns` sums, and `down` by `across` threads make a tile of results.
 
     A step brings `depth` terms into shared memory, in one or two `buffers`. Layers with few results share each sum
-    out: among `slices` of a group's threads, and among `splits` groups, which takes a second kernel.
+    out: among `slices` of a group's threads, and among `splits` groups, which takes a second kernel. `confined` keeps
+    a group to one of the two compute units that RDNA otherwise pairs.
     """
 
+    IN_A_VECTOR: ClassVar[int] = VECTOR
+    """Terms, in shared memory."""
     rows: int
     columns: int
     down: int
@@ -48,10 +52,13 @@ class Tiling:
     slices: int = 1
     buffers: int = 1
     splits: int = 1
+    confined: bool = False
+    unit: str = ""
+    """The matrix unit, in a `UnitTiling`."""
 
     @classmethod
     def of(cls, schedule: Schedule) -> "Tiling":
-        return cls(**{name: schedule[name] for name in cls.__dataclass_fields__})
+        return cls(**{field.name: schedule[field.name] for field in fields(cls)})
 
     @property
     def schedule(self) -> Schedule:
@@ -68,6 +75,10 @@ class Tiling:
     @property
     def threads(self) -> int:
         return self.down * self.across * self.slices
+
+    @property
+    def sums(self) -> int:
+        return self.rows * self.columns
 
     @property
     def staged(self) -> tuple[int, int]:
@@ -90,12 +101,17 @@ class Tiling:
     @property
     def loads(self) -> int:
         """The vectors that each thread fetches in a step."""
-        return sum(ceil_div(side * self.depth // VECTOR, self.threads) for side in self.fetched)
+        return sum(ceil_div(side * self.depth // self.IN_A_VECTOR, self.threads) for side in self.fetched)
 
     @property
     def registers(self) -> int:
         """An estimate, for each thread."""
-        return self.rows * self.columns + VECTOR * self.rows + 2 * self.columns + 7 * self.loads + 24
+        return self.sums + VECTOR * self.rows + 2 * self.columns + 7 * self.loads + 24
+
+    @property
+    def work(self) -> float:
+        """A thread's for each term, in multiply-adds."""
+        return self.sums + _SHARED_LOAD * (self.rows + self.columns) / VECTOR
 
     def grid(self, extent: Extent) -> tuple[int, int, int, int]:
         return self.splits, extent.batch, ceil_div(extent.rows, self.height), ceil_div(extent.columns, self.width)
@@ -109,6 +125,7 @@ class Tiling:
             and self.depth % (VECTOR * self.slices) == 0
             and 16 * self.shared_vectors <= gpu.shared_bytes
             and self.loads <= 8
+            and (gpu.pairs_units or not self.confined)
             and self.depth * self.steps(extent) * (self.splits - 1) < extent.depth
         )
 
@@ -118,10 +135,9 @@ class Tiling:
 
     def step_cycles(self, together: int) -> float:
         """A step lasts as long as the longest of its arithmetic, its traffic, and the wait for memory."""
-        terms = self.depth // self.slices
-        work = terms * (self.rows * self.columns + _SHARED_LOAD * (self.rows + self.columns) / VECTOR)
-        work = self.passes(together) * (work + _STAGING * self.loads + _STEP * (3 - self.buffers))
-        traffic = together * self.depth * sum(self.fetched) / _FLOATS_IN_A_CYCLE
+        work = self.depth // self.slices * self.work + _STAGING * self.loads + _STEP * (3 - self.buffers)
+        work *= self.passes(together)
+        traffic = together * self.depth * sum(self.fetched) * VECTOR / self.IN_A_VECTOR / _FLOATS_IN_A_CYCLE
         return max(work, traffic, _MEMORY_CYCLES) + 0.1 * (work + traffic)
 
     def cycles(self, extent: Extent, gpu: Gpu) -> float:
@@ -129,17 +145,21 @@ class Tiling:
         groups = ceil_div(splits * batch * tall * wide, gpu.units)
         together = groups_together(gpu, groups, self.threads * self.registers, 16 * self.shared_vectors)
         passes, step = self.passes(together), self.step_cycles(together)
-        ending = _MEMORY_CYCLES * (2 + (self.slices > 1)) + passes * _RESULT * self.rows * self.columns
+        ending = _MEMORY_CYCLES * (2 + (self.slices > 1)) + passes * _RESULT * self.sums
         partial = 2 * splits * batch * extent.rows * extent.columns / (gpu.units * _FLOATS_IN_A_CYCLE)
         return groups / together * (self.steps(extent) * step + ending) + (splits > 1) * (_LAUNCH_CYCLES + partial)
 
     def neighbours(self) -> Iterator["Tiling"]:
         """Some of them do not fit."""
         yield replace(self, buffers=3 - self.buffers)
+        yield replace(self, confined=not self.confined)
         for name in ("depth", "splits", "down", "across", "slices"):
             for size in (getattr(self, name) * 2, getattr(self, name) // 2):
                 if size:
                     yield replace(self, **{name: size})
+        yield from self._other_shares()
+
+    def _other_shares(self) -> Iterator["Tiling"]:
         yield from (replace(self, rows=rows) for rows in _ROWS if rows != self.rows and 2 * rows >= self.rows)
         yield from (replace(self, columns=columns) for columns in _COLUMNS if columns != self.columns)
         if (self.rows, self.columns) == (8, 8):  # often the fastest, but too near to spilling for a default
@@ -164,21 +184,30 @@ PLAIN = Tiling(rows=4, columns=4, down=8, across=8, depth=8)
 
 @cache
 def best_tilings(extent: Extent, gpu: Gpu) -> list[Tiling]:
+    return ranked(_shapes(extent), extent, gpu) or [PLAIN]
+
+
+def ranked(shapes: Iterable[Tiling], extent: Extent, gpu: Gpu) -> list[Tiling]:
     """The best for each shape of a thread's and a group's tile, the likeliest to be fastest first."""
     best: dict[tuple[int, ...], Tiling] = {}
-    for tiling in sorted(_tilings(extent, gpu), key=lambda tiling: tiling.cycles(extent, gpu)):
+    for tiling in sorted(_tilings(shapes, extent, gpu), key=lambda tiling: tiling.cycles(extent, gpu)):
         best.setdefault((tiling.rows, tiling.columns, tiling.down, tiling.across), tiling)
-    return list(best.values()) or [PLAIN]
+    return list(best.values())
 
 
-def _tilings(extent: Extent, gpu: Gpu) -> Iterator[Tiling]:
+def _shapes(extent: Extent) -> Iterator[Tiling]:
     heights = [pair for pair in product(_ROWS, _SIDES) if pair[0] * pair[1] < 2 * round_up(extent.rows, 2)]
     widths = [pair for pair in product(_COLUMNS, _SIDES) if pair[0] * pair[1] < 2 * round_up(extent.columns, VECTOR)]
     for (rows, down), (columns, across), threads, terms in product(heights, widths, (64, 128, 256), (4, 8, 16)):
         slices = threads // (down * across)
         if not slices or (slices > 1 and slices * terms >= 2 * extent.depth and (threads, terms) != (64, 4)):
             continue
-        tiling = Tiling(rows, columns, down, across, slices * terms, slices)
+        yield Tiling(rows, columns, down, across, slices * terms, slices)
+
+
+def _tilings(shapes: Iterable[Tiling], extent: Extent, gpu: Gpu) -> Iterator[Tiling]:
+    """Those that fit, with their buffers and splits."""
+    for tiling in shapes:
         if 32 * sum(tiling.staged) <= gpu.shared_bytes and tiling.steps(extent) > 1:
             tiling = replace(tiling, buffers=2)
         if tiling.fits(extent, gpu):

@@ -1,7 +1,7 @@
 """Matrix products: dense layers, and the core of convolution."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
@@ -11,11 +11,13 @@ from accelc.runtime.tensors import Array
 from ...ops import ACCESS_EFFORT, MatrixProduct, Reduce
 from ...search import Schedule
 from ...shapes import Axes, ceil_div, dense_strides, round_up
-from ...tir import Expr, Variable, divide, splat, unravel
+from ...tir import Expr, divide, splat, unravel
 from .. import VECTOR, Gpu
 from ..code import Code, GpuTemplate, Phase, Shared
 from ..epilogue import Output
-from ..factors import Matrices, Panel, multiply_quad
+from ..factors import Matrices, Panel, ResultRow, multiply_quad
+from ..fragments import WaveSums
+from ..matrix_units import UnitTiling, best_unit_tilings
 from ..routines import Tensor
 from ..tiling import PLAIN, Extent, Tiling, best_tilings, launch_cycles
 from .reductions import ReduceTemplate
@@ -37,20 +39,26 @@ class ProductTemplate(GpuTemplate[MatrixProduct]):
         """An estimate for the default schedule, with a left factor that takes so much memory."""
         extent, gpu = self.extent, self.gpu
         floats = left_floats + extent.batch * (extent.rows + extent.depth) * extent.columns
-        return launch_cycles(gpu, floats / (1 + self.op.half), best_tilings(extent, gpu)[0].cycles(extent, gpu))
+        return launch_cycles(gpu, floats / (1 + self.op.half), self.tilings[0].cycles(extent, gpu))
+
+    @property
+    def tilings(self) -> list[Tiling]:
+        """The likeliest to be fastest first. The best without matrix units comes early, since some cards fake them."""
+        extent, gpu = self.extent, self.gpu
+        ordinary, with_units = best_tilings(extent, gpu), best_unit_tilings(extent, gpu) if self.op.half else []
+        if with_units and with_units[0].cycles(extent, gpu) <= ordinary[0].cycles(extent, gpu):
+            return [*with_units[:3], ordinary[0], *with_units[3:]]
+        return [*ordinary[:3], *with_units[:1], *ordinary[3:]]
 
     def default(self) -> Schedule:
-        return best_tilings(self.extent, self.gpu)[0].schedule
+        return self.tilings[0].schedule
 
     def plain(self) -> Schedule:
         return PLAIN.schedule
 
     def alternatives(self, best: Schedule) -> Iterator[Schedule]:
         extent, gpu = self.extent, self.gpu
-        others, near = (
-            best_tilings(extent, gpu),
-            (each for each in Tiling.of(best).neighbours() if each.fits(extent, gpu)),
-        )
+        others, near = self.tilings, (each for each in _tiling_of(best).neighbours() if each.fits(extent, gpu))
         near_ones = sorted(near, key=lambda tiling: tiling.cycles(extent, gpu))
         return (tiling.schedule for tiling in (*others[:4], *near_ones, *others[4:12]))
 
@@ -65,7 +73,9 @@ class ProductTemplate(GpuTemplate[MatrixProduct]):
 
     def reading(self, left: Matrices, schedule: Schedule, tensors: Sequence[Tensor]) -> list[Phase]:
         """With this left factor. The last of `tensors` is the right one."""
-        op, tiling, extent, right = self.op, Tiling.of(schedule), self.extent, self._right(tensors[-1])
+        op, tiling, extent, right = self.op, _tiling_of(schedule), self.extent, self._right(tensors[-1])
+        if isinstance(tiling, UnitTiling) and not left.tensor.dtype == right.tensor.dtype == "float16":
+            tiling = best_tilings(extent, self.gpu)[0]
         if tiling.splits == 1:
             return [_Multiplier(self.gpu, tiling, extent, left, right).phase(Output(op.epilogue, tensors))]
         shape = (tiling.splits, *op.epilogue.shape)
@@ -83,6 +93,10 @@ class ProductTemplate(GpuTemplate[MatrixProduct]):
         return Matrices(tensor, batch, columns, depth)
 
 
+def _tiling_of(schedule: Schedule) -> Tiling:
+    return (UnitTiling if schedule["unit"] else Tiling).of(schedule)
+
+
 @dataclass
 class _Multiplier:
     gpu: Gpu
@@ -98,52 +112,26 @@ class _Multiplier:
         code = Code(self.gpu, prod(grid), tiling.threads)
         split, batch, tall, wide = map(code.let, unravel(code.group, grid))
         top, edge = code.let(tall * tiling.height), code.let(wide * tiling.width)
-        rows_in_fours = not self.left.lies_by_depth and tiling.rows % VECTOR == 0
-        left = Panel(code, self.left, batch, top, tiling.height, tiling.depth, rows_in_fours)
-        right = Panel(code, self.right, batch, edge, tiling.width, tiling.depth, in_fours=True)
-        shared = code.shared(tiling.shared_vectors, VECTOR)
-        place = part, down, across = self._place(code)
-        sums = self._sums(code, left, right, shared, split, place)
-
-        rows, columns = (
-            left.indices(down, tiling.down, tiling.rows),
-            right.indices(across, tiling.across, tiling.columns),
+        factors = self.left, self.right, batch, top, edge
+        sums = (
+            WaveSums(code, tiling, *factors) if isinstance(tiling, UnitTiling) else _ThreadSums(code, tiling, *factors)
         )
-        results = [
-            (
-                row,
-                [
-                    (columns[at], [total.load() for total in line[at : at + VECTOR]])
-                    for at in range(0, len(line), VECTOR)
-                ],
-            )
-            for row, line in zip(rows, sums, strict=True)
-        ]
-        for row, vectors in results if tiling.slices == 1 else self._added_up(code, shared, part, results):
+        shared = code.shared(tiling.shared_vectors, VECTOR)
+        self._multiply(code, sums, shared, split)
+        results = sums.results()
+        for row, vectors in results if tiling.slices == 1 else self._added_up(code, shared, sums.part, results):
             for _ in code.when(extent.rows % tiling.height == 0 or top + row < extent.rows):
                 target = output.row(code, (split * extent.batch + batch) * extent.rows + top + row)
                 for column, values in vectors:
                     target.finish(values, code.let(edge + column), tiling.width)
         work = tiling.height * tiling.width + ACCESS_EFFORT / VECTOR * (tiling.height + tiling.width)
-        return code.phase(prod(grid) * work * (tiling.steps(extent) * tiling.depth + ACCESS_EFFORT))
+        effort = prod(grid) * work * (tiling.steps(extent) * tiling.depth + ACCESS_EFFORT)
+        return replace(code.phase(effort), confined=tiling.confined)
 
-    def _place(self, code: Code) -> tuple[Expr, ...]:
-        """A thread's slice, and its place down and across the tile."""
-        tiling = self.tiling
-        tall, wide = min(tiling.down, _WAVE_DOWN), min(tiling.across, _WAVE_ACROSS)
-        part, y, x, down, across = unravel(
-            code.thread, (tiling.slices, tiling.down // tall, tiling.across // wide, tall, wide)
-        )
-        return tuple(map(code.let, (part, y * tall + down, x * wide + across)))
-
-    def _sums(
-        self, code: Code, left: Panel, right: Panel, shared: Shared, split: Expr, place: Sequence[Expr]
-    ) -> list[list[Variable]]:
+    def _multiply(self, code: Code, sums: "_ThreadSums | WaveSums", shared: Shared, split: Expr) -> None:
         """While one step is multiplied, the next is on its way into registers."""
-        tiling, steps, (part, down, across) = self.tiling, self.tiling.steps(self.extent), place
+        tiling, steps, left, right = self.tiling, self.tiling.steps(self.extent), sums.left, sums.right
         overhangs = tiling.splits * steps * tiling.depth > self.extent.depth
-        quads = tiling.depth // (VECTOR * tiling.slices)
-        sums = [[code.variable(splat(0.0)) for _ in range(tiling.columns)] for _ in range(tiling.rows)]
 
         def fetch(step: Expr) -> None:
             first = code.let((split * steps + step) * tiling.depth)
@@ -159,15 +147,11 @@ class _Multiplier:
             code.barrier()
             for _ in code.when(step + 1 < steps):
                 fetch(step + 1)
-            for quad in range(quads):
-                lefts = left.read(shared, left_start, part * quads + quad, down, tiling.down, tiling.rows)
-                rights = right.read(shared, right_start, part * quads + quad, across, tiling.across, tiling.columns)
-                multiply_quad(code, lefts, rights, sums)
+            sums.add(shared, left_start, right_start)
             if tiling.buffers == 1 and steps > 1:
                 code.barrier()
-        return sums
 
-    def _added_up(self, code: Code, shared: Shared, part: Expr, results: Sequence["_Row"]) -> Iterator["_Row"]:
+    def _added_up(self, code: Code, shared: Shared, part: Expr, results: Sequence[ResultRow]) -> Iterator[ResultRow]:
         """Each slice posts its sums, and all threads share the adding and the epilogue."""
         tiling, across = self.tiling, self.tiling.width // VECTOR
         count = tiling.height * across
@@ -187,5 +171,35 @@ class _Multiplier:
                 yield row, [(column * VECTOR, [total.load() for total in totals])]
 
 
-_Row = tuple[Expr, Sequence[tuple[Expr, Sequence[Expr]]]]
-"""A row of a tile, and some vectors of its results with their columns."""
+class _ThreadSums:
+    """The results that one thread sums by itself."""
+
+    def __init__(
+        self, code: Code, tiling: Tiling, left: Matrices, right: Matrices, batch: Expr, top: Expr, edge: Expr
+    ) -> None:
+        self._code, self._tiling = code, tiling
+        rows_in_fours = not left.lies_by_depth and tiling.rows % VECTOR == 0
+        self.left = Panel(code, left, batch, top, tiling.height, tiling.depth, rows_in_fours)
+        self.right = Panel(code, right, batch, edge, tiling.width, tiling.depth, in_fours=True)
+        tall, wide = min(tiling.down, _WAVE_DOWN), min(tiling.across, _WAVE_ACROSS)
+        part, y, x, down, across = unravel(
+            code.thread, (tiling.slices, tiling.down // tall, tiling.across // wide, tall, wide)
+        )
+        self.part, self._down, self._across = map(code.let, (part, y * tall + down, x * wide + across))
+        self._sums = [[code.variable(splat(0.0)) for _ in range(tiling.columns)] for _ in range(tiling.rows)]
+
+    def add(self, shared: Shared, left_start: Expr, right_start: Expr) -> None:
+        tiling, quads = self._tiling, self._tiling.depth // (VECTOR * self._tiling.slices)
+        for quad in (self.part * quads + number for number in range(quads)):
+            lefts = self.left.read(shared, left_start, quad, self._down, tiling.down, tiling.rows)
+            rights = self.right.read(shared, right_start, quad, self._across, tiling.across, tiling.columns)
+            multiply_quad(self._code, lefts, rights, self._sums)
+
+    def results(self) -> list[ResultRow]:
+        tiling, starts = self._tiling, range(0, self._tiling.columns, VECTOR)
+        rows = self.left.indices(self._down, tiling.down, tiling.rows)
+        columns = self.right.indices(self._across, tiling.across, tiling.columns)
+        return [
+            (row, [(columns[at], [total.load() for total in line[at : at + VECTOR]]) for at in starts])
+            for row, line in zip(rows, self._sums, strict=True)
+        ]
