@@ -1,4 +1,5 @@
 import os
+import sys
 from functools import cache
 
 import pytest
@@ -12,12 +13,17 @@ from target_options import DEVICES, missing
 WITHOUT_A_GPU = ("cpu", "dml", "webgpu", "opencl")
 
 
+def is_covered(route):
+    """TVM's kernels for the CPU have a suite of their own."""
+    return route.provider != "llvm" and (not route.systems or sys.platform in route.systems)
+
+
 def pytest_generate_tests(metafunc):
     names = metafunc.config.getoption("--target") or WITHOUT_A_GPU
     if "rig" in metafunc.fixturenames:
-        # TVM compiles ahead of time, and has a suite of its own.
-        routes = [(name, route) for name in names for route in parse_target(name)[0].routes if route.engine != "tvm"]
-        metafunc.parametrize("rig", routes, ids=[f"{name}-{route.provider}" for name, route in routes], indirect=True)
+        routes = [(name, route) for name in names for route in parse_target(name)[0].routes if is_covered(route)]
+        ids = [f"{name}-{route.engine}-{route.provider}" for name, route in routes]
+        metafunc.parametrize("rig", routes, ids=ids, indirect=True)
     elif "target" in metafunc.fixturenames:
         if not metafunc.config.getoption("--target"):
             names = [name for name in names if name != "dml"]  # slow under Wine, where test_directml.py does the same

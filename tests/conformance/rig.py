@@ -1,10 +1,12 @@
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import mkdtemp
 
 import pytest
 
 from accelc.engines.base import Route
+from accelc.engines.compiling import compile_in
 from accelc.engines.registry import engines, rewrite
 from accelc.graph.store import Graph, save_graph
 from accelc.runtime.errors import AccelcError
@@ -47,6 +49,10 @@ class Rig:
     def load(self, case, candidate=None, caches=None):
         candidate = candidate or self.space(case).default
         graph = rewrite(self.graph(case), candidate.rewrites, self.folder)
+        if compiler := self.space(case).compiler:
+            with self.route.interpreter.start(600) as worker:
+                worker.put(graph.files)
+                caches, _ = compile_in(worker, compiler, graph.name, candidate, (), Path(mkdtemp(dir=self.folder)))
         files = graph.files | {file.path.name: file for file in (caches or {}).values()}
         roles = {role: file.path.name for role, file in (caches or {}).items()}
         index = self.route.device.index

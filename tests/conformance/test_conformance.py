@@ -38,11 +38,12 @@ def test_half_precision_is_right_and_stays_on_the_device(rig):
 
 
 def test_calls_of_different_sizes_from_several_threads_get_their_own_results(rig):
-    all_feeds = [DYNAMIC.feeds(seed, size=1 + seed % 2) for seed in range(12)]
-    with rig.load(DYNAMIC) as runner:
+    case = CONVOLUTIONAL if rig.space(DYNAMIC).compiler else DYNAMIC  # a compiler takes one size
+    all_feeds = [case.feeds(seed, size=1 + seed % 2) for seed in range(12)]
+    with rig.load(case) as runner:
         results = runner.loaded.call(in_worker.run_in_threads, all_feeds)
     for outputs, feeds in zip(results, all_feeds, strict=True):
-        DYNAMIC.assert_right(outputs, feeds)
+        case.assert_right(outputs, feeds)
 
 
 def test_outputs_can_be_fed_back_on_the_device_and_stay_as_they_were(rig):
@@ -56,7 +57,7 @@ def test_outputs_can_be_fed_back_on_the_device_and_stay_as_they_were(rig):
 
 def _with_all(space, wanted):
     candidate = space.default
-    for tweak in filter(wanted, space.tweaks):
+    for tweak in filter(wanted, [*space.tweaks, *filter(None, [space.remedy])]):
         candidate = tweak.applied_to(candidate)
     short_search = {"beam_seconds": 2} if "beam_seconds" in candidate.settings else {}
     return replace(candidate, settings=candidate.settings | short_search)
@@ -85,10 +86,13 @@ def test_a_captured_graph_sees_each_calls_inputs(rig):
             CONVOLUTIONAL.assert_right(runner.run(CONVOLUTIONAL.feeds(seed)), CONVOLUTIONAL.feeds(seed))
 
 
-def test_a_compiled_artifact_loads_on_its_device(target, look_for):
-    route = look_for(target).working[0]
+@pytest.mark.parametrize("place", [0, -1], ids=["first route", "last route"])
+def test_a_compiled_artifact_loads_on_its_device(target, look_for, place):
+    route = look_for(target).working[place]
     model = CONVOLUTIONAL.save("model.onnx")
-    artifact = accelc.compile(model, target=target, engine=route.engine, budget=0, out="artifact")
+    artifact = accelc.compile(
+        model, target=target, engine=route.engine, provider=route.provider, budget=0, out="artifact"
+    )
     (variant,) = artifact.manifest.variants
     assert (variant.status, variant.tuned_on, variant.cpu_nodes) == ("tuned", route.device, ())
 

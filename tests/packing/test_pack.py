@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import zipfile
 from email import message_from_bytes
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -116,6 +117,30 @@ def test_eight_threads_share_a_wheel_s_model_and_memory_stays_flat(
     np.savez("given.npz", x=rows(16), z=dense(rows(16))["z"])
     grown = subprocess.check_output([python, "-I", "-c", SHARED_BY_THREADS, engine])
     assert int(grown) < 1_000_000  # the outputs alone, if they were kept, would take 15 MB
+
+
+@pytest.mark.parametrize(
+    ("target", "launcher", "its_needs"), [("webgpu", ["wgpu"], ["cffi", "pycparser"]), ("opencl", [], [])]
+)
+def test_our_gpu_kernels_run_with_only_numpy_and_their_launcher(invoke, bare_python, target, launcher, its_needs):
+    installed("lavapipe")
+    artifact = accelc.compile(save_dense("dense.onnx"), target=target, engine="tvm", budget=0)
+    wheel = json.loads(invoke("pack", artifact.path, "--format", "wheel", "--json").stdout)["path"]
+    invoke("pack", artifact.path, "-o", "net.zip")
+    python = bare_python("numpy", *launcher, *its_needs, wheel=wheel)
+    shutil.rmtree(artifact)
+    wanted = ["numpy>=2", *(f"{name}=={metadata.version(name)}" for name in launcher)]
+    assert next(unpack("net.zip").glob("variants/*/requirements.txt")).read_text().split() == wanted
+    assert metadata.PathDistribution(next(python.parents[1].rglob("dense-*.dist-info"))).requires == wanted
+
+    np.savez("in.npz", x=rows(2))
+    command = [python, "-E", "-s", "unpacked/run.py", "--inputs", "in.npz", "-o", "out.npz"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.stdout.startswith(f"tvm on {target}"), "untuned" in done.stderr) == (True, False), done.stderr
+    assert_dense(dict(np.load("out.npz")), rows(2))
+    program = "import dense, numpy; numpy.savez('wheel.npz', **dense.load().run(dict(numpy.load('in.npz'))))"
+    subprocess.run([python, "-I", "-W", "error", "-c", program], check=True)
+    assert_dense(dict(np.load("wheel.npz")), rows(2))
 
 
 def test_the_dml_variant_of_a_zip_runs_under_windows_python(invoke, two_targets):

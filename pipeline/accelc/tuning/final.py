@@ -192,7 +192,7 @@ class FinalComparison:
         history = [result for candidate in others for result in search.history(candidate)]
         results = [(result.candidate, result.date, result.speedup) for result in history]
         graphs = [graph.file.sha256 for graph in search.trials.export.graphs.values()]
-        built = [search.builder.compiled_hashes(search.space_of(candidate), candidate) for candidate in others]
+        built = [search.builder.compiled_hashes(search.space_of(one), one) for one in filter(None, [baseline, *others])]
         devices = [space.route.device for space in search.spaces]
         framework = self._source and self._source.info.framework_version
         return short_hash(repr((__version__, self._machine, devices, framework, graphs, may_win, results, built)))
