@@ -57,7 +57,7 @@ def rows_of(*arguments):
 def test_a_sweep_has_every_figure_and_times_only_what_ran():
     installed("lavapipe")
     model = save_dense("dense.onnx", batch="N")
-    done = invoke(model, "--batch", "1,16", "-t", "webgpu", "-t", "dml", "-o", "results.json")
+    done = invoke(model, "--batch", "1,16", "-t", "webgpu", "-t", "dml", "--engine", "ort", "-o", "results.json")
     assert "webgpu (software)" in done.stdout
     assert "dense, inference, fp32: webgpu" in done.stdout
     document = json.loads(Path("results.json").read_text())

@@ -109,7 +109,7 @@ def test_every_route_is_taken_to_the_same_device(reachable):
     reachable.update(rocm=[card, integrated], migraphx=[integrated, card], amd=[integrated])
     best = survey.survey(ROCM)
     assert [route.device for route in best.working] == [card, card]
-    assert [route.provider for route in best.failing] == ["amd"]
+    assert [route.provider for route in best.failing] == ["amd", "hip"]
     assert [route.device for route in survey.survey(ROCM, 0).working] == [integrated] * 3
 
 

@@ -55,7 +55,7 @@ def test_doctor_and_bench_say_unavailable_and_why_and_give_no_time(wheels):
     rows = [row for row in rows["results"] if row["target"] != "cpu"]
     assert {(row["status"], row.get("median_ms")) for row in rows} == {("unavailable", None)}
     for entries in (findings, rows):
-        reasons = {entry["provider"]: entry["reason"] for entry in entries}
+        reasons = {entry["provider"]: entry["reason"] for entry in entries if entry["engine"] == "ort"}
         assert [provider for provider, library in causes.items() if library not in reasons[provider]] == []
 
 
