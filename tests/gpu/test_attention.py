@@ -9,6 +9,7 @@ from accelc.engines.tvm.frontend import DeviceTraits
 from accelc.engines.tvm.frontend.pipeline import lower
 from accelc.engines.tvm.gpu import Gpu
 from accelc.engines.tvm.gpu.blocking import Blocking, Heads, best_blockings, plain_blocking
+from accelc.engines.tvm.gpu.codegen import compile_kernels
 from gpu.small_graphs import SmallGraph
 from workshops import GpuWorkshop
 
@@ -120,6 +121,17 @@ def test_default_and_plain_blockings_fit_the_device_whatever_the_shape(card):
 def test_a_batch_of_one_keeps_a_large_card_busy(heads):
     card = Gpu.typical("gfx1100")
     assert np.prod(best_blockings(heads, card)[0].grid(heads)) >= 0.75 * card.units
+
+
+@pytest.mark.parametrize("architecture", ["gfx1100", "sm_90"])
+def test_the_attention_of_a_vision_transformer_spills_no_register(workshop, architecture):
+    feeds = {name: np.zeros((32, 197, 12, 64), np.float16) for name in "qkv"} | {"m": np.zeros((197, 197), np.float16)}
+    body = """
+        a = Transpose<perm=[0, 2, 1, 3]>(q) b = Transpose<perm=[0, 2, 3, 1]>(k) c = Transpose<perm=[0, 2, 1, 3]>(v)
+        p = MatMul(a, b) s = Add(p, m) w = Softmax(s) y = MatMul(w, c)"""
+    (launch,), card = workshop.lower(workshop.graph(body, feeds)).launches, Gpu.typical(architecture)
+    (compiled,) = compile_kernels([(launch, workshop.template(launch.op, card).default())], card)
+    assert [phase.binary.spilled_bytes for phase in compiled.result()] == [0]
 
 
 def test_the_search_can_check_attention_with_a_boolean_mask(workshop):

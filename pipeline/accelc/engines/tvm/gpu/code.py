@@ -5,7 +5,7 @@ A thread computes on single numbers: floats in fp32, and integers in 32 bits. On
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Generic, TypeVar
@@ -101,6 +101,10 @@ class Code(Maths):
     def let(self, value: Expr) -> Expr:
         """TVM's analysis copies a value into each use, which for a chain of choices takes exponential time."""
         return super().let(self.variable(value).load() if isinstance(value, tirx.Select) else value)
+
+    def rolled(self, count: int) -> Iterator[Expr]:
+        """A loop whose count compilers cannot tell. Were it unrolled, each turn's addresses would hold registers."""
+        return self.loop(count if count <= 1 else self.let(tirx.min(self._first, 0) + count))
 
     def load(self, tensor: Tensor, at: Expr, lanes: int = 1, strides: Dims = (1,)) -> list[Expr]:
         """Neighbours along the last of `strides`. `at` is a sum of their multiples, the last by a multiple of `lanes`.

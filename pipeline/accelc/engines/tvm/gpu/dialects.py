@@ -40,7 +40,11 @@ def cuda_source(phase: Phase, name: str, gpu: Gpu) -> str:
 
 
 def cuda_binary(source: str, gpu: Gpu) -> Binary:
+    """The assembler may spill a few registers to fit one more group into a unit, unless it is told that one will do."""
     cubin = compile_cuda(source, gpu.architecture)
+    if cubin.spilled_bytes:
+        source = re.sub(r"(__launch_bounds__\(\d+)\)", r"\1, 1)", source)
+        cubin = compile_cuda(source, gpu.architecture)
     return Binary(cubin.code, source, cubin.registers, cubin.spilled_bytes)
 
 

@@ -161,7 +161,7 @@ class _Group:
 
             self._multiply(queries, keys, step, blocking.depth, products)
 
-        for step in code.loop(steps - 1):
+        for step in code.rolled(steps - 1):
             code.barrier()
             following = self._fetch_keys(edge, step + 1)
             multiply(step)
@@ -211,7 +211,7 @@ class _Group:
             vectors = [self._weights.load(self._weights_at(row, quad)) for row in range(len(sums))]
             return lambda term: [vector[term] for vector in vectors]
 
-        for step in code.loop(steps - 1):
+        for step in code.rolled(steps - 1):
             code.barrier()
             following = self._fetch_values(edge + (step + 1) * span)
             self._multiply(weights, values, step, span, sums)

@@ -116,7 +116,8 @@ class WinogradTemplate(GpuTemplate[Convolution]):
             return [Axes((size,), (stride,)) for size, stride in zip(shape, dense_strides(shape), strict=True)]
 
         batch, rows, depth = walks(self._inputs)
-        right = Factor(*walks(self._weights)[:2], across=1) if self.op.weights else None
+        matrices, terms, _ = walks(self._weights)
+        right = Factor(matrices, terms, across=1) if self.op.weights else None
         epilogue = Output.into(Tensor.scratch(_SUMS, prod(self._sums)), self._sums).epilogue
         return ProductTemplate(MatrixProduct(batch, rows, depth, self.op.filters, epilogue, right), self.gpu)
 
