@@ -8,10 +8,12 @@ import struct
 import time
 from dataclasses import dataclass
 from importlib import import_module
+from unittest import mock
 
 import numpy as np
 
 from accelc.engines.tvm.gpu import Gpu
+from accelc.engines.tvm.shapes import ceil_div
 from accelc.runtime.devices import Device
 from accelc.runtime.launchers.base import Launcher, device_at
 
@@ -28,6 +30,8 @@ class _Function:
     text: ctypes.Array
     threads: int
     settings: int
+    granules: int
+    """Of shared memory."""
     private_bytes: int
 
 
@@ -36,7 +40,7 @@ class EmulatedRadeon(Launcher):
 
     def __init__(self, provider, index):
         self.device = device_at(index, self.devices(provider), provider)
-        self._emulate = import_module("test.mockgpu.amd.emu").run_asm
+        self._emulator = import_module("test.mockgpu.amd.emu")
 
     @classmethod
     def devices(cls, provider):
@@ -57,7 +61,7 @@ class EmulatedRadeon(Launcher):
         shared, private, settings, preloaded = struct.unpack_from("<II44xIH", sections[".rodata"])
         assert preloaded & 0x7F == _ONLY_THE_ARGUMENTS_ADDRESS
         text = ctypes.create_string_buffer(sections[".text"] + bytes(16))  # the decoder reads ahead
-        return _Function(text, kernel.threads, settings | -(-shared // _SHARED_GRANULE) << _SHARED_SHIFT, private)
+        return _Function(text, kernel.threads, settings, ceil_div(shared, _SHARED_GRANULE), private)
 
     def record(self, submissions):
         return [dispatch for dispatches in submissions for dispatch in dispatches]
@@ -68,13 +72,25 @@ class EmulatedRadeon(Launcher):
             arguments = np.uint64([*addresses, dispatch.groups.start, *[0] * 8])  # a load may take more than it needs
             code = ctypes.addressof(function.text), len(function.text)
             grid = len(dispatch.groups), 1, 1, function.threads, 1, 1
-            family = FAMILIES[self.device.name]
-            self._emulate(*code, *grid, arguments.ctypes.data, function.settings, function.private_bytes, family)
+            settings = function.settings | function.granules << _SHARED_SHIFT
+            with self._room_behind(function.granules * _SHARED_GRANULE):
+                self._emulator.run_asm(
+                    *code, *grid, arguments.ctypes.data, settings, function.private_bytes, FAMILIES[self.device.name]
+                )
 
     def seconds(self, recording):
         start = time.perf_counter()
         self.run(recording)
         return time.perf_counter() - start
+
+    def _room_behind(self, shared_bytes):
+        """The emulator reads shared memory for idle lanes too, at whatever 32-bit address their registers hold."""
+        real = self._emulator.Buffer
+
+        def buffer(device, words, *arguments, **options):
+            return real(device, words + 2**30 * (4 * words == shared_bytes), *arguments, **options)
+
+        return mock.patch.object(self._emulator, "Buffer", buffer)
 
 
 def _sections(elf):

@@ -11,7 +11,7 @@ import pytest
 
 from accelc.engines.tvm.gpu import Gpu
 from accelc.engines.tvm.gpu.code import Code
-from accelc.engines.tvm.gpu.dialects import generate
+from accelc.engines.tvm.gpu.dialects import cuda_source, generate
 from accelc.engines.tvm.gpu.fragments import slot_of
 from accelc.engines.tvm.gpu.linker import compile_network
 from accelc.engines.tvm.gpu.matrix_units import MATRIX_UNITS, plane_of
@@ -157,6 +157,14 @@ def test_the_search_compares_matrix_units_with_ordinary_lanes_early():
     template = template_for(launch.op, Gpu.typical("sm_75"))
     assert {each["unit"] for each in list(template.alternatives(template.default()))[:4]} == {"mma_turing", ""}
     assert not template.plain()["unit"]
+
+
+def test_a_schedule_for_matrix_units_does_without_them_for_a_factor_in_fp32():
+    (launch,) = lowered("cube", "float16").launches
+    template, half = template_for(launch.op, Gpu.typical("sm_90")), [Tensor(slot, "float16") for slot in range(3)]
+    for left, uses_units in ((half[1], True), (Tensor(1), False)):
+        (phase,) = template.phases(template.default(), [half[0], left, half[2]])
+        assert ("mma_ampere((" in cuda_source(phase, "mixed", template.gpu)) == uses_units
 
 
 @pytest.mark.parametrize("architecture", ["gfx1999", "gfx600", "sm_999"])
