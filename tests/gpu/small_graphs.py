@@ -75,7 +75,7 @@ SMALL_GRAPHS = {
     "look-up": SmallGraph("y = Gather(table, i)", {"i": np.arange(-20, 20) % 9 - 2}, {"table": (7, 8)}),
     "largest of a long row": SmallGraph("y = ArgMax<axis=1>(x)", {"x": (2, 150)}),
     "padded windows in space": SmallGraph(
-        "y = MaxPool<kernel_shape=[2, 2, 2], pads=[1, 1, 1, 1, 1, 1]>(x)", {"x": (1, 1, 2, 3, 2)}
+        "y = MaxPool<kernel_shape=[2, 2, 2], strides=[1, 2, 1], pads=[1, 1, 1, 1, 1, 1]>(x)", {"x": (1, 1, 2, 3, 2)}
     ),
     "running sum": SmallGraph("y = CumSum<reverse=1>(x, axis)", {"x": (2, 70)}, {"axis": 1}),
     "scatter": SmallGraph(

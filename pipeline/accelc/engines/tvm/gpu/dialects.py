@@ -25,9 +25,15 @@ _DEVICE_KERNEL = 2
 _OPENCL_TYPES = {"float32": "float", "float16": "half", "int32": "int"}
 _linked = threading.local()
 
+
+def _keep(code: bytes) -> bytes:
+    _linked.code = bytes(code)
+    return code
+
+
 # Without these two, the generator for Radeons looks for ROCm's device libraries and for a linker.
 tvm.register_global_func("tvm_callback_rocm_bitcode_path", lambda: [str(Path(__file__).with_name("amdgpu.ll"))], True)
-tvm.register_global_func("tvm_callback_rocm_link", lambda code: setattr(_linked, "code", bytes(code)) or code, True)
+tvm.register_global_func("tvm_callback_rocm_link", _keep, True)
 
 
 def generate(phase: Phase, name: str, gpu: Gpu) -> Binary:
@@ -35,7 +41,7 @@ def generate(phase: Phase, name: str, gpu: Gpu) -> Binary:
 
 
 def cuda_source(phase: Phase, name: str, gpu: Gpu) -> str:
-    source = _built(phase.function, name, {"kind": "cuda", "arch": gpu.architecture}).inspect_source()
+    source: str = _built(phase.function, name, {"kind": "cuda", "arch": gpu.architecture}).inspect_source()
     return Path(__file__).with_name("prelude.cu").read_text(encoding="utf-8") + source[source.rindex('extern "C"') :]
 
 

@@ -116,7 +116,8 @@ class WaveSums:
                     self._code.call(self._tiling.unit, *map(_address, (sums, left, right)))
 
     def results(self) -> list[ResultRow]:
-        code, rows = self._code, []
+        code = self._code
+        rows: list[ResultRow] = []
         for fragment, line in zip(self._rows, self._sums, strict=True):
             totals = [[code.variable(tirx.BufferLoad(sums, [at])) for at in range(SUMS)] for sums in line]
             code.settle(chain(*totals))  # or the last WMMAs would sink into branches that only some lanes take
