@@ -83,7 +83,7 @@ def _angle(code: Code, up: Expr, across: Expr) -> Expr:
     """Of a point that has no negative coordinate."""
     up, across = code.let(up), code.let(across)
     is_steep = up > across
-    slope = code.let(_select(code, is_steep, across, up) / _select(code, is_steep, up, across))
+    slope = _select(code, is_steep, across / up, up / across)  # Direct3D's FXC fails to swap magnitudes
     is_far = slope > math.tan(math.pi / 8)
     near = _select(code, is_far, (slope - 1.0) / (slope + 1.0), slope)
     series = code.let(near * polynomial(code.let(near * near), [(-1) ** n / (2 * n + 1) for n in range(9)]))
@@ -106,9 +106,8 @@ def _log1p(code: Code, x: Expr) -> Expr:
 
 
 def _cosh(code: Code, x: Expr, sign: float = 1.0) -> Expr:
-    """Squares a root, so as not to overflow before the result does."""
-    root = code.let(code.exp(tirx.abs(x) * 0.5))
-    return root * 0.5 * root + code.exp(tirx.abs(x) * -1.0) * (0.5 * sign)
+    """Halves in the exponent, so as not to overflow before the result does."""
+    return code.exp(tirx.abs(x) - math.log(2)) + code.exp(tirx.abs(x) * -1.0) * (0.5 * sign)
 
 
 def _sinh(code: Code, x: Expr) -> Expr:

@@ -42,9 +42,10 @@ class Tensor:
         """Memory that an operator's kernels share with each other."""
         return cls(-1 - number, dtype, size=size)
 
-    def partial(self, number: int, size: int) -> "Tensor":
-        """Scratch memory for partial totals of its elements, which fp16 would round."""
-        return self.scratch(number, size, self.dtype.replace("float16", "float32"))
+    @classmethod
+    def unrounded(cls, number: int, size: int, dtype: str) -> "Tensor":
+        """Scratch memory for what is computed in a type, such as partial totals. For fp16 that is fp32."""
+        return cls.scratch(number, size, dtype.replace("float16", "float32"))
 
     @property
     def stored(self) -> str:

@@ -121,7 +121,7 @@ class _Kernels:
 
     def scratch(self, size: int, buffer: Any) -> Tensor:
         self._scratches += 1
-        return Tensor.scratch(self._scratches - 1, size, str(buffer.dtype).replace("float16", "float32"))
+        return Tensor.unrounded(self._scratches - 1, size, str(buffer.dtype))
 
     def of(self, block: _Block) -> Iterator[Phase]:
         """A long reduction takes several kernels, each of which leaves partial totals as the terms of the next."""

@@ -18,12 +18,13 @@ _RUN = 64
 
 class ScanTemplate(GpuTemplate[Scan]):
     def phases(self, schedule: Schedule, tensors: Sequence[Tensor]) -> list[Phase]:
-        return list(self._scan(self.op, *tensors))
+        target, source = tensors
+        return list(self._scan(self.op, target, source))
 
     def _scan(self, op: Scan, target: Tensor, source: Tensor, level: int = 0) -> Iterator[Phase]:
         outer, length, inner = op.shape
         grid = (outer, ceil_div(length, _RUN), inner)
-        sums, starts = (source.partial(2 * level + number, prod(grid)) for number in range(2))
+        sums, starts = (Tensor.unrounded(2 * level + number, prod(grid), source.dtype) for number in range(2))
         effort, zero = 2 * ACCESS_EFFORT * prod(op.shape), cast(integer(0), source.dtype)
 
         def walk(code: Code, line: Expr, run: Expr, column: Expr) -> Iterator[Expr]:

@@ -46,7 +46,8 @@ class ScatterTemplate(GpuTemplate[Scatter]):
             order, spare, run = spare, order, run * ways
         chunks = None
         if op.reduction != "none" and op.count > 2 * self._chunk:
-            chunks = tensors[_UPDATES].partial(len(scratch), lines * (op.count // self._chunk) * op.shape[-1])
+            size = lines * (op.count // self._chunk) * op.shape[-1]
+            chunks = Tensor.unrounded(len(scratch), size, tensors[_UPDATES].dtype)
             phases.append(self._combine_chunks(tensors, order, chunks))
         return [*phases, self._apply(tensors, order, chunks)]
 
