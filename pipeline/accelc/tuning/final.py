@@ -186,7 +186,7 @@ class FinalComparison:
 
     def _key(self) -> str:
         """Changes with the model, the machine, what competes, any new result, and the records of any kernel in use."""
-        search, baseline = self._search, self._baseline and self._baseline.candidate
+        search, baseline = self._search, self._baseline.candidate if self._baseline else None
         others = sorted((result.candidate for result in search.ranking() if result.candidate != baseline), key=repr)
         may_win = baseline, len(others) < len(search.ranking())
         history = [result for candidate in others for result in search.history(candidate)]
