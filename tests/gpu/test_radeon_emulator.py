@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from accelc.runtime.launchers import LAUNCHERS
+from gpu import test_imported
 from gpu.radeon_emulator import FAMILIES, EmulatedRadeon
 from gpu.small_graphs import SMALL_GRAPHS, UNIT_GRAPHS, check_on_matrix_unit
 from workshops import GpuWorkshop
@@ -14,6 +15,7 @@ from workshops import GpuWorkshop
 CHECKOUT = "ACCELC_TEST_TINYGRAD"
 
 pytestmark = pytest.mark.skipif(CHECKOUT not in os.environ, reason=f"{CHECKOUT} names no checkout of tinygrad.")
+on_rdna = pytest.mark.parametrize("workshop", ["gfx1100", "gfx1201"], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +48,19 @@ def test_every_template_runs_right(workshop, name, dtype):
     SMALL_GRAPHS[name].check(workshop, dtype=dtype)
 
 
-@pytest.mark.parametrize("workshop", ["gfx1100", "gfx1201"], indirect=True)
+@on_rdna
 @pytest.mark.parametrize("name", UNIT_GRAPHS)
 def test_wmma_multiplies_right(workshop, name):
     check_on_matrix_unit(name, workshop)
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@on_rdna
+@pytest.mark.parametrize("name", test_imported.CASES)
+def test_the_operators_from_relax_run_right(workshop, name):
+    test_imported.test_operators_match_the_reference(workshop, name)
+
+
+@on_rdna
+def test_functions_are_accurate_without_a_library(workshop):
+    test_imported.test_functions_are_accurate_for_any_argument(workshop)

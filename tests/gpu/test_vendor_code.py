@@ -55,6 +55,7 @@ PRODUCTS = {
     "cube": ("y = MatMul(x, w)", {"x": (4096, 4096), "w": (4096, 4096)}, {}),
     "BERT's widening": dense(32 * 128, 768, 3072, "Gelu(s)"),
     "BERT's narrowing of one text": dense(128, 3072, 768, "Identity(s)"),
+    "ragged layer of one step": dense(111 * 111, 32, 88, "Relu(s)"),
 }
 LAYERS = PRODUCTS | {
     "softmax": ("y = Softmax(x)", {"x": (12, 128, 128)}, {}),
@@ -133,11 +134,10 @@ def test_a_radeon_multiplies_before_it_waits_for_the_next_step(architecture, nam
 
 @pytest.mark.parametrize("architecture", ["gfx1100", "gfx1201"])
 def test_no_wmma_sinks_among_the_branches_that_store_a_ragged_tile(architecture):
-    listing = compiled("late 1x1 of one image", "float16", architecture)[0].listing
-    assert not re.search(
-        r"saveexec|v_cmpx",
-        listing[listing.rindex("ds_load_b128", 0, listing.rindex("v_wmma")) :].rpartition("v_wmma")[0],
-    )
+    listing = compiled("ragged layer of one step", "float16", architecture)[0].listing
+    multiplying = listing[listing.index("s_barrier") : listing.rindex("v_wmma")]
+    assert "v_wmma" in multiplying
+    assert not re.search(r"saveexec|v_cmpx", multiplying)
 
 
 @pytest.mark.parametrize("architecture", ["gfx1100", "gfx90a", "sm_90"])
