@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from accelc.engines.tvm.gpu import Gpu
 from accelc.runtime.devices import cpu_name, usable_cores
 from accelc.runtime.runners.tvm_gpu import GpuRunner
 from accelc.tuning.logs import Logs
@@ -74,7 +75,11 @@ class _Run:
         for provider in self._given.providers:
             with self._report.attempt(LANGUAGES[provider]):
                 device = self._devices[provider] = self._ask(GpuRunner.devices, provider)[0]
-                self._report.note(f"{LANGUAGES[provider]}: {device.label}, {device.driver}, {device.gpu}.")
+                self._report.note(f"{LANGUAGES[provider]}: {device.label}, {device.driver}.")
+                if (assumed := self._kit.gpus[provider]) != (
+                    real := replace(Gpu.of(device.gpu), threads=assumed.threads)
+                ):
+                    self._report.note(f"Its default schedules are those for {assumed}, though it is {real}.")
         skipped = []
         for title, step in (pair for part in self._given.parts for pair in self._steps(part)):
             if time.monotonic() >= self._deadline:

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 _CONTAINER_DRIVER = {
-    "VK_ADD_DRIVER_FILES": Path("/usr/local/nvidia/share/vulkan/icd.d/nvidia_icd.json"),
+    "VK_DRIVER_FILES": Path("/usr/local/nvidia/share/vulkan/icd.d/nvidia_icd.json"),
     "__EGL_VENDOR_LIBRARY_FILENAMES": Path("/usr/local/nvidia/share/glvnd/egl_vendor.d/10_nvidia.json"),
 }
 """Where some containers have NVIDIA's driver, and no loader looks for it."""
@@ -21,7 +21,7 @@ def main():
     with TemporaryDirectory(prefix="gpu-kit-", ignore_cleanup_errors=True) as folder:
         with zipfile.ZipFile(sys.path[0]) as archive:
             archive.extractall(folder)
-        sys.path[0] = folder
+        sys.path[0] = os.environ["TMPDIR"] = folder  # a worker that is killed leaves its files behind
         _offer_libraries(Path(folder, "libraries"))
         _keep_bytecode(Path(folder, "bytecode"))
         from benchmarks.gpu_kit import run
