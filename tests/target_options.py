@@ -1,6 +1,9 @@
 """`pytest --target T` runs the conformance suite on this machine's own T. Other runs use the software devices."""
 
+import json
 import os
+import shutil
+import subprocess
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 
@@ -9,6 +12,7 @@ import pytest
 from accelc.runtime.errors import AccelcError
 from accelc.targets.environments import register
 from accelc.targets.registry import parse_target
+from toolkit import ROOT
 
 DEVICES = "ACCELC_TEST_DEVICES"
 """Where `.ci/devices` has put them. While it is set, a missing one fails instead of skipping."""
@@ -67,3 +71,20 @@ def windows_python(tmp_path_factory):
 def directml(own_home, windows_python):
     """The real DirectML provider, in a Windows Python under Wine."""
     register("dml", "dml", windows_python)
+
+
+@pytest.fixture(scope="session")
+def on_windows(tmp_path_factory, windows_python):
+    """Runs the Windows Python with accelc and its lighter dependencies, and with neither PyTorch nor TVM."""
+    site = tmp_path_factory.mktemp("windows site é")
+    shutil.copytree(ROOT / "pipeline/accelc", site / "accelc")
+
+    def run(*arguments):
+        paths = ";".join(f"Z:{path}" for path in (site, installed("windows-packages")))
+        environment = os.environ | {"PYTHONPATH": paths, "ACCELC_HOME": f"Z:{site}/home"}
+        command = [windows_python, *arguments]
+        done = subprocess.run(command, env=environment, input=b"", capture_output=True, timeout=600)
+        assert done.returncode == 0, done.stderr.decode(errors="replace")
+        return json.loads(done.stdout)
+
+    return run

@@ -1,10 +1,16 @@
 """Whole models at full size on accelc's own GPU kernels, against their frameworks."""
 
+import copy
 from contextlib import closing
+from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 import pytest
+import torch
+from torch import nn
 
+import accelc
 from accelc.engines.tvm.gpu import Gpu
 from accelc.engines.tvm.gpu.rig import GpuRig
 from accelc.engines.tvm.gpu.routines import tensors_of
@@ -52,3 +58,60 @@ def test_resnet_50_takes_at_most_80_launches_without_winograd(workshop):
         }
         assert sum(len(phases[launch.op]) for launch in network.launches) <= 80
         assert all(phase.effort < gpu.longest_submission for each in phases.values() for phase in each)
+
+
+RUN_ON_WINDOWS = """
+import json, accelc
+with accelc.load("out", target="dml") as session:
+    print(json.dumps([session.engine, session.provider]))
+"""
+TRAIN_ON_WINDOWS = """
+import json, numpy, accelc
+with accelc.load_trainer("out", target="dml") as trainer, numpy.load("batch.npz") as batch:
+    print(json.dumps([trainer.engine, trainer.provider, [trainer.step(dict(batch)) for _ in range(3)]]))
+"""
+
+
+@pytest.mark.xdist_group("on_windows")
+@pytest.mark.filterwarnings("ignore::accelc.AccelcWarning")
+@pytest.mark.parametrize("model", ["mobilenet", "distilbert"])
+def test_a_model_that_wines_directml_refuses_runs_on_direct3d(on_windows, model):
+    """A prepared variant opens only if it gives PyTorch's results on its samples."""
+    accelc.compile(model, target="dml", engine="tvm", out="out")
+    assert on_windows("-c", RUN_ON_WINDOWS) == ["tvm", "d3d12"]
+
+
+@pytest.fixture
+def training():
+    """A model, a batch, and the losses of three steps in PyTorch."""
+    torch.manual_seed(0)
+    convolutions = nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 8, 3)
+    model = nn.Sequential(*convolutions, nn.GELU(), nn.Flatten(), nn.Linear(8 * 4 * 4, 5))
+    images, labels = torch.randn(6, 3, 12, 12), torch.randint(5, (6,))
+    twin, losses = copy.deepcopy(model), []
+    optimizer = torch.optim.SGD(twin.parameters(), lr=0.05, momentum=0.9)
+    for _ in range(3):
+        optimizer.zero_grad()
+        (loss := nn.functional.cross_entropy(twin(images), labels)).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    options = {"train": True, "optimizer": "sgd", "lr": 0.05, "momentum": 0.9, "engine": "tvm", "budget": 0}
+    batch = {"input": images.numpy(), "labels": labels.numpy()}
+    return partial(accelc.compile, model, images, out="out", **options), batch, pytest.approx(losses, rel=1e-4)
+
+
+@pytest.mark.usefixtures("workshop")
+def test_training_on_webgpu_follows_pytorch(training):
+    compile_for, batch, losses = training
+    compile_for(target="webgpu")
+    with accelc.load_trainer("out", target="webgpu") as trainer:
+        assert (trainer.engine, trainer.tuned, [trainer.step(batch) for _ in range(3)]) == ("tvm", True, losses)
+
+
+@pytest.mark.xdist_group("on_windows")
+@pytest.mark.filterwarnings("ignore::accelc.AccelcWarning")
+def test_training_on_direct3d_follows_pytorch(on_windows, training):
+    compile_for, batch, losses = training
+    compile_for(target="dml")
+    np.savez("batch.npz", **batch)
+    assert on_windows("-c", TRAIN_ON_WINDOWS) == ["tvm", "d3d12", losses]

@@ -1,9 +1,6 @@
 """The real DirectML provider under Wine: as a worker of accelc on Linux, and with accelc itself on Windows."""
 
 import json
-import os
-import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +8,7 @@ import pytest
 
 import accelc
 from conformance.models import CONVOLUTIONAL, Case
-from target_options import installed
-from toolkit import ROOT, cli
+from toolkit import cli
 
 pytestmark = pytest.mark.usefixtures("own_home")
 
@@ -45,23 +41,6 @@ def test_a_model_that_the_driver_refuses_gets_the_cause_and_keeps_its_other_vari
         accelc.compile(model, target=["dml", "cpu"], engine="ort", budget=0, out="out")
     with accelc.load("out") as session:
         assert session.target == "cpu"
-
-
-@pytest.fixture(scope="module")
-def on_windows(tmp_path_factory, windows_python):
-    """Runs the Windows Python with accelc and its lighter dependencies, and with neither PyTorch nor TVM."""
-    site = tmp_path_factory.mktemp("windows site é")
-    shutil.copytree(ROOT / "pipeline/accelc", site / "accelc")
-
-    def run(*arguments):
-        paths = ";".join(f"Z:{path}" for path in (site, installed("windows-packages")))
-        environment = os.environ | {"PYTHONPATH": paths, "ACCELC_HOME": f"Z:{site}/home"}
-        command = [windows_python, *arguments]
-        done = subprocess.run(command, env=environment, input=b"", capture_output=True, timeout=600)
-        assert done.returncode == 0, done.stderr.decode(errors="replace")
-        return json.loads(done.stdout)
-
-    return run
 
 
 @pytest.mark.xdist_group("on_windows")
