@@ -16,8 +16,6 @@ USUAL = {
 """By target."""
 
 _NAMES = {"rocm": r"gfx[0-9a-f]{3,4}", "cuda": r"sm_\d{2,3}"}
-_RADEONS = r"gfx(9|1\d)[0-9a-f]{2}"
-"""From Vega on, as in ROCm itself."""
 _PROCESSORS = ("avx2", "avx512", "neon")
 
 
@@ -57,7 +55,6 @@ def _known_to_nvrtc() -> list[str]:
 
 def _known_to_llvm() -> list[str]:
     import_without_torch("tvm")
-    from tvm.target import Target, codegen
+    from .gpu.dialects import radeon_architectures
 
-    names = codegen.llvm_get_cpu_archlist(Target({"kind": "llvm", "mtriple": "amdgcn-amd-amdhsa-hcc"}))
-    return [str(name) for name in names if re.fullmatch(_RADEONS, name)]
+    return radeon_architectures()

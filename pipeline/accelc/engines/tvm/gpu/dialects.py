@@ -91,7 +91,7 @@ def _cuda(phase: Phase, name: str, gpu: Gpu) -> Binary:
 
 
 def _amdgpu(phase: Phase, name: str, gpu: Gpu) -> Binary:
-    if gpu.architecture not in (known := _radeons()):  # LLVM would end the process
+    if gpu.architecture not in (known := radeon_architectures()):  # LLVM would end the process
         raise EngineError(f"TVM's LLVM cannot compile for {gpu.architecture}.", f"It knows {', '.join(known)}.")
     # LLVM would otherwise join fp16 neighbours into accesses that are not aligned, which the emulator
     # that tests this code cannot run.
@@ -103,7 +103,8 @@ def _amdgpu(phase: Phase, name: str, gpu: Gpu) -> Binary:
 
 
 @cache
-def _radeons() -> list[str]:
+def radeon_architectures() -> list[str]:
+    """Those that LLVM knows, from Polaris on."""
     names = llvm_get_cpu_archlist(tvm.target.Target({"kind": "llvm", "mtriple": "amdgcn-amd-amdhsa"}))
     return [str(name) for name in names if re.fullmatch(r"gfx[89]\w\w|gfx1\w{3}", name)]
 

@@ -43,7 +43,8 @@ _MOST_ELEMENTS = 2**31 - 2**16
 def link(network: LoweredNetwork, schedules: Mapping[Gpu, Mapping[Op, Schedule]], folder: Path) -> dict[str, Path]:
     folder.mkdir(parents=True, exist_ok=True)
     files = {"library": folder / "kernels.zip", "weights": folder / "packed-weights.bin"}
-    members, programs = {}, {}
+    members: dict[str, bytes] = {}
+    programs = {}
     with files["weights"].open("wb") as file:
         weights = _Weights(file)
         for gpu, chosen in schedules.items():
@@ -52,9 +53,8 @@ def link(network: LoweredNetwork, schedules: Mapping[Gpu, Mapping[Op, Schedule]]
             kernels = (phase.kernel for phases in compiled.values() for phase in phases)
             members |= {f"{gpu.architecture}/{kernel.name}": kernel.code for kernel in kernels}
         for gpu, program in programs.items():
-            members[f"{gpu.architecture}/{LAYOUT}"] = json.dumps(
-                to_json(replace(program, weights=file.tell()))
-            ).encode()
+            layout = to_json(replace(program, weights=file.tell()))
+            members[f"{gpu.architecture}/{LAYOUT}"] = json.dumps(layout).encode()
     write_library(files["library"], members)
     return files
 
