@@ -1,4 +1,4 @@
-"""Rehearses the kit for a borrowed card: on lavapipe and on a stub of NVIDIA's driver, where TVM cannot be imported."""
+"""Rehearses the kit for a machine with a card: on lavapipe and a stub of its driver, where TVM cannot be imported."""
 
 import json
 import os
