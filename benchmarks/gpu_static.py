@@ -105,7 +105,7 @@ def report(name: str, network: LoweredNetwork, gpu: Gpu, largest_winograd: float
     schedules = best_schedules(network, rig, [], largest_winograd)
     compiled = compile_network(network, schedules, gpu)
     moved = {launch: bytes_moved(launch, phases, rig, schedules[launch.op]) for launch, phases in compiled.items()}
-    uses = Counter(phase for phases in compiled.values() for phase in phases for _ in phase.pieces(gpu))
+    uses = Counter(phase for phases in compiled.values() for phase in phases)
     shares = {phase: multiply_add_share(assembly_of(phase, gpu)) for phase in uses}
     is_known = gpu.architecture in UNITS
     if in_detail:

@@ -77,7 +77,7 @@ def _gpus(given):
     card = Gpu.typical(given.arch)
     return {
         "cuda": card,
-        "vulkan": Gpu.typical("wgsl") if given.small else replace(card, architecture="wgsl", units=_WGPU_UNITS),
+        "vulkan": Gpu.typical("wgsl") if given.small else replace(Gpu.typical("wgsl"), units=_WGPU_UNITS),
     }
 
 

@@ -8,6 +8,7 @@ import pytest
 from accelc.engines.tvm.gpu import codegen
 from accelc.engines.tvm.gpu.code import Code
 from accelc.engines.tvm.gpu.templates.product import ProductTemplate
+from accelc.runtime.errors import EngineError
 from accelc.runtime.launchers import launcher_class
 
 
@@ -93,3 +94,12 @@ def test_fp16_has_records_of_its_own_and_is_not_failed_for_its_rounding(workshop
     feeds, weights = {"x": workshop.floats(24, 64).astype("float16")}, {"w": workshop.floats(64, 40).astype("float16")}
     records = search(workshop, workshop.graph("y = MatMul(x, w)", feeds, weights))
     assert {(record.kernel.endswith(" in fp16"), record.problem) for record in records} == {(True, "")}
+
+
+def test_a_lack_of_memory_ends_the_search_and_leaves_no_record_against_a_schedule(workshop, graph, monkeypatch):
+    def full(launcher, content):
+        raise EngineError("The device has no memory.")
+
+    monkeypatch.setattr("accelc.engines.tvm.gpu.rig.uploaded", full)
+    with pytest.raises(EngineError, match="no memory"):
+        search(workshop, graph, most=1)

@@ -1,16 +1,15 @@
 """What is particular to the GPUs' templates. `tvm/test_tvm_templates.py` has what they share with the CPU's."""
 
-import json
-import zipfile
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from accelc.engines.tvm import gpu
-from accelc.engines.tvm.gpu import Gpu, routines
+from accelc.engines.tvm.gpu import Gpu
 from accelc.engines.tvm.gpu.tiling import Extent, Tiling, best_tilings
-from accelc.runtime.errors import EngineError
+from accelc.runtime.devices import GpuProperties
+from accelc.runtime.errors import EngineError, InputError
+from accelc.runtime.launchers import launcher_class, submissions
 from gpu.small_graphs import SMALL_GRAPHS, SmallGraph
 from workshops import GpuWorkshop
 
@@ -66,26 +65,56 @@ def test_constants_keep_all_their_digits(workshop):
     assert runner.run(feeds)["y"].tolist() == [factor] * 3
 
 
-def layout_of(files, architecture):
-    with zipfile.ZipFile(files["library"]) as library:
-        return json.loads(library.read(f"{architecture}/layout.json"))
+@pytest.fixture
+def recorded(monkeypatch):
+    """The submissions of the last recording."""
+    seen, kind = [], launcher_class("vulkan")
+    record = kind.record
+
+    def spy(launcher, given):
+        seen[:] = given
+        return record(launcher, given)
+
+    monkeypatch.setattr(kind, "record", spy)
+    return seen
 
 
-def test_long_work_is_cut_into_submissions_even_within_a_kernel(workshop, monkeypatch):
-    monkeypatch.setattr(gpu, "_EFFORT_FOR_EACH_UNIT", 1e6)
+def test_long_work_is_cut_for_the_device_at_hand_even_within_a_kernel(workshop, monkeypatch, recorded):
+    monkeypatch.setattr(submissions, "EFFORT_FOR_EACH_UNIT", 1e6)
     feeds = {"x": workshop.floats(500, 100)}
     graph = workshop.graph("p = MatMul(x, w) y = Softmax(p)", feeds, {"w": workshop.floats(100, 300) / 10})
-    workshop.compare(graph, files := workshop.build(graph), feeds)
-    submissions = layout_of(files, "wgsl")["submissions"]
-    assert len(submissions) >= 500 * 100 * 300 / workshop.gpu.longest_submission > 3
-    assert {launch["layer"] for launches in submissions for launch in launches if launch["first_group"]} == {0, 1}
+    workshop.wander(graph, feeds, replace(workshop.gpu, units=1000), 0)
+    assert len(recorded) >= 500 * 100 * 300 / (1e6 * workshop.gpu.units) > 3
+    assert len({id(each.function) for dispatches in recorded for each in dispatches if each.groups.start}) == 2
 
 
-def test_more_groups_than_a_dispatch_takes_are_cut_too(workshop, monkeypatch):
-    monkeypatch.setattr(routines, "MOST_GROUPS", 3)
-    feeds = {"x": workshop.floats(1001)}
-    workshop.compare(graph := workshop.graph("y = Neg(x)", feeds), files := workshop.build(graph), feeds)
-    assert [launch["groups"] for launch in layout_of(files, "wgsl")["submissions"][0]] == [3, 3, 2]
+def test_more_groups_than_a_dispatch_takes_are_cut_too(workshop, monkeypatch, recorded):
+    monkeypatch.setattr(submissions, "MOST_GROUPS", 3)
+    workshop.check("y = Neg(x)", {"x": workshop.floats(1001)})
+    assert [[len(each.groups) for each in dispatches] for dispatches in recorded] == [[3, 3, 2]]
+
+
+def test_source_text_that_is_tuned_on_a_larger_card_fits_a_smaller_one(workshop):
+    feeds = {"x": workshop.floats(128, 768)}
+    graph = workshop.graph("y = MatMul(x, w)", feeds, {"w": workshop.floats(768, 768)})
+    workshop.wander(graph, feeds, Gpu.of(GpuProperties("wgsl", 32, 48 * 1024, 1024)), 0)
+
+
+@pytest.mark.parametrize(
+    ("body", "fitting", "beyond"),
+    [
+        ("p = Mul(x, large) y = Mod(p, small)", np.int64([1, -2147]), np.int64([1, -30_000])),
+        ("y = Add(x, x)", np.int64([5, 2**29]), np.int64([5, 2**30])),
+        ("y = Sub(large, x)", np.int64([5, 2**30]), np.int64([5, 7 - 2**31])),
+        ("y = Cast<to=7>(x)", np.float32([1.5, -2e9]), np.float32([1.5, 3e9])),
+    ],
+)
+def test_integers_that_outgrow_32_bits_are_an_error_and_do_not_wrap_round(workshop, body, fitting, beyond):
+    graph = workshop.graph(body, {"x": fitting}, {"large": np.int64(1_000_003), "small": np.int64(97)})
+    workshop.tolerance = 0
+    workshop.compare(graph, files := workshop.build(graph), {"x": fitting})
+    with pytest.raises(InputError, match=r"(Mul|Add|Sub|Cast) gave an integer beyond 32 bits"):
+        workshop.load(files).run({"x": beyond})
 
 
 def test_architectures_share_their_weights(workshop):

@@ -143,11 +143,3 @@ def test_a_target_is_judged_against_the_fastest_of_pytorchs_forms(part, tmp_path
     times = {"CUDA tuned": [[each] for each in ours], "PyTorch, slow": [[9]] * 3, "PyTorch, fast": [[1.5]] * 3}
     report.add(part("kit").Case("resnet", 1, "fp32", {}, {}), times, dict.fromkeys(times, 0))
     assert f"| 1.20: {verdict} |" in report.text()
-
-
-def test_wgsl_is_written_for_all_the_shared_memory_that_a_card_has(part, workshop, tmp_path):
-    card = Gpu.typical("sm_90")
-    kit = part("kit").Kit(tmp_path, False, {"cuda": card, "vulkan": replace(card, architecture="wgsl")})
-    graph = workshop.graph("y = MatMul(x, x)", {"x": workshop.floats(2048, 2048)})
-    part("writing").write_kernels(kit, case := part("kit").Case("product", 1, "fp32", {}, {}), graph, "vulkan", 6, [])
-    assert max(phase.shared_bytes for phases in kit.load(case.file("vulkan")).values() for phase in phases) > 32 * 1024

@@ -19,6 +19,7 @@ from accelc.graph.fold import fold
 from accelc.precision.accuracy import bound_for
 from accelc.precision.reduce import reduce
 from accelc.runtime.compare import DEFAULT_TOLERANCE, check
+from accelc.runtime.launchers.submissions import EFFORT_FOR_EACH_UNIT
 from accelc.sources.options import SourceOptions
 from accelc.sources.source import open_source
 
@@ -57,7 +58,7 @@ def test_resnet_50_takes_at_most_80_launches_without_winograd(workshop):
             for op, one in launches.items()
         }
         assert sum(len(phases[launch.op]) for launch in network.launches) <= 80
-        assert all(phase.effort < gpu.longest_submission for each in phases.values() for phase in each)
+        assert all(phase.effort < EFFORT_FOR_EACH_UNIT for each in phases.values() for phase in each)
 
 
 RUN_ON_WINDOWS = """

@@ -72,8 +72,10 @@ class Rig(Protocol):
 
     effort_per_second: float
     """Ranks the kernels that have not been measured."""
-    shares_the_processor: bool
-    """Whether other programs' use of the processor disturbs its times."""
+
+    @property
+    def shares_the_processor(self) -> bool:
+        """Whether other programs' use of the processor disturbs its times."""
 
     def template(self, op: Op) -> Template: ...
 

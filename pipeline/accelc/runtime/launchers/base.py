@@ -57,7 +57,7 @@ class Dispatch:
 
 
 Submissions = Sequence[Sequence[Dispatch]]
-"""Each list goes to the driver on its own, since Windows resets a card that stays in one for two seconds."""
+"""Each list goes to the driver on its own."""
 
 
 class Launcher(ABC):

@@ -104,7 +104,7 @@ class CudaLauncher(GraphLauncher):
                 raise EngineError(
                     f"NVIDIA's driver is too old for the kernel {kernel.name}: it runs {self.device.driver}, "
                     f"and the kernel needs CUDA {needed}.",
-                    "Update the driver, or compile the model again after: pip install nvidia-cuda-nvrtc-cu12",
+                    "Update the driver, or compile again with --fresh after: pip install nvidia-cuda-nvrtc-cu12",
                 ) from error
             raise
 

@@ -13,6 +13,8 @@ from ..tensors import Arrays
 
 Choices = Mapping[str, Sequence[Any]]
 """The values that each setting may take. The first is the default."""
+OVERFLOW = 0
+"""In the place of an axis's size, it marks the guard of an integer's range."""
 
 
 def checked_settings(engine: str, choices: Choices, settings: Settings) -> Settings:
@@ -37,6 +39,11 @@ def require_fit(name: str, given: Any, shape: tuple[int, ...], dtype: np.dtype[A
 
 
 def index_error(operator: str, index: int, size: int) -> InputError:
+    if size == OVERFLOW:
+        return InputError(
+            f"{operator} gave an integer beyond 32 bits, which a GPU's kernels cannot hold.",
+            "Compile this model with --target cpu.",
+        )
     return InputError(
         f"{operator} was given the index {index}, for an axis of size {size}.",
         f"Check the integer inputs: its indices must lie in {-size}..{size - 1}.",

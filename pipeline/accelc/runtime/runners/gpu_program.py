@@ -58,8 +58,9 @@ class StoredKernel:
 @dataclass(frozen=True)
 class StoredLaunch:
     kernel: str
-    first_group: int
     groups: int
+    effort: float
+    """Roughly how many multiply-adds could be done in its time."""
     tensors: tuple[Place, ...]
     layer: int
 
@@ -85,11 +86,7 @@ class GpuProgram:
     arena: int
     guards: tuple[StoredGuard, ...]
     kernels: dict[str, StoredKernel]
-    submissions: tuple[tuple[StoredLaunch, ...], ...]
+    launches: tuple[StoredLaunch, ...]
     layers: tuple[tuple[str, ...], ...]
     """For each, the results of the nodes that it computes."""
     uses_half: bool = False
-
-    @property
-    def launches(self) -> list[StoredLaunch]:
-        return [launch for submission in self.submissions for launch in submission]

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ from ..devices import Device
 from ..errors import EngineError, InputError, UnavailableError, engine_errors
 from ..launchers import launcher_class
 from ..launchers.base import ALIGNMENT, Dispatch, Kernel, Launcher, Memory, Recording, Span
+from ..launchers.submissions import in_submissions
 from ..records import from_json
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
@@ -73,7 +74,7 @@ class GpuRunner(Runner):
         with self._turn():
             ports = self._ports(self._upload_all(feeds))
             layers = itertools.groupby(self._program.launches, lambda launch: launch.layer)
-            recordings = {layer: self._record([[launch] for launch in launches], ports) for layer, launches in layers}
+            recordings = {layer: self._record(launches, ports) for layer, launches in layers}
             seconds = [[self._launcher.seconds(recording) for recording in recordings.values()] for _ in range(runs)]
         names = (list(self._program.layers[layer]) for layer in recordings)
         return list(zip(names, map(list, zip(*seconds, strict=True)), strict=True))
@@ -91,7 +92,7 @@ class GpuRunner(Runner):
         with self._turn():
             ports = self._ports(feeds)
             key = tuple(buffer.number for buffer in ports)
-            recording = self._recordings.pop(key, None) or self._record(program.submissions, ports)
+            recording = self._recordings.pop(key, None) or self._record(program.launches, ports)
             self._recordings[key] = recording
             if len(self._recordings) > _RECORDINGS:
                 del self._recordings[next(iter(self._recordings))]
@@ -144,17 +145,17 @@ class GpuRunner(Runner):
             raise InputError("A buffer on the device belongs to another model.")
         return buffer
 
-    def _record(self, submissions: Sequence[Sequence[StoredLaunch]], ports: Sequence["_DeviceArray"]) -> Recording:
+    def _record(self, launches: Iterable[StoredLaunch], ports: Sequence["_DeviceArray"]) -> Recording:
         own = (self._arena, self._strays, *(port.memory for port in ports))
         starts = [*((memory, 0) for memory in own), *self._constants]
 
         def dispatch(launch: StoredLaunch) -> Dispatch:
             places = ((*starts[place.memory], place) for place in launch.tensors)
             spans = [Span(memory, start + place.offset, place.size) for memory, start, place in places]
-            groups = range(launch.first_group, launch.first_group + launch.groups)
-            return Dispatch(self._functions[launch.kernel], groups, spans)
+            return Dispatch(self._functions[launch.kernel], range(launch.groups), spans)
 
-        return self._launcher.record([list(map(dispatch, launches)) for launches in submissions])
+        work = ((dispatch(launch), launch.effort) for launch in launches)
+        return self._launcher.record(in_submissions(work, self._launcher.device))
 
     def _check_indices(self) -> None:
         """Waits for the device, even if there are none."""

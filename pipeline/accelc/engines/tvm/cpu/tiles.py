@@ -16,7 +16,7 @@ from accelc.runtime.tensors import Array
 from ..ops import TERMS, Bytes
 from ..search import Schedule
 from ..shapes import Axes, ceil_div, round_up
-from ..tir import Expr, bits_of, lanes_of, offset_of, splat, typed
+from ..tir import Expr, Variable, bits_of, lanes_of, offset_of, splat, typed
 from . import LINE, Processor
 from .code import Code, Pointer, choose
 
@@ -85,7 +85,7 @@ class Tile:
         """The floats that a finished sum means."""
         return bits_of(total).astype(total.ty) if self.integers else total
 
-    def _step(self, code: Code, column: Sequence[Pointer], line: Pointer, sums: list[list[Pointer]]) -> None:
+    def _step(self, code: Code, column: Sequence[Pointer], line: Pointer, sums: list[list[Variable]]) -> None:
         right = [code.let((line + vector * self.lanes).load(self.lanes)) for vector in range(self.vectors)]
         for start in range(0, self.width * self.prefetch, LINE):
             code.prefetch(line + (_STEPS_AHEAD * self.width + start), level=1)

@@ -12,6 +12,7 @@ from accelc.runtime.errors import EngineError
 from . import DeviceTraits
 from .attention import fuse_attention
 from .network import LoweredNetwork
+from .overflow import guard_overflow
 from .planner import NoTemplateError, Planner, known_shape, shape_of
 from .quantised import restore_row_axes, take_integer_products
 from .rules import RULES, sequences
@@ -91,6 +92,7 @@ def _lower_node(planner: Planner, node: ir.Node, opset: int) -> None:
     for value in node.outputs:
         if value.dtype is not None:
             _type_of(value, planner.traits)
+    guard_overflow(planner, node)
     rules = RULES if planner.traits.serial else RULES | sequences.RULES
     try:
         if node.domain or node.op_type not in rules:

@@ -4,7 +4,7 @@ This file describes the GPU, and needs neither TVM nor ONNX.
 """
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 from accelc.runtime.devices import GpuProperties
@@ -19,8 +19,6 @@ VECTOR = 4
 TRAITS = DeviceTraits(line=2**31, serial=False, integers="int32", half=True, attention=True)
 """Products go through shared memory, and so read a factor equally well in either direction."""
 
-_EFFORT_FOR_EACH_UNIT = 2e9
-"""In one submission. A unit that reaches a tenth of its peak takes about a third of a second for that."""
 _TYPICAL_UNITS = {"wgsl": 16, "opencl": 16, "sm_80": 108, "sm_90": 132, "gfx90a": 104, "gfx942": 304, "gfx1100": 96}
 _USUAL_UNITS = 48
 
@@ -29,7 +27,11 @@ _USUAL_UNITS = 48
 class Gpu(GpuProperties):
     @classmethod
     def of(cls, properties: GpuProperties) -> "Gpu":
-        return cls(**asdict(properties))
+        """Source text runs on any card, so it takes no more shared memory than all of them have."""
+        gpu = cls(**asdict(properties))
+        if gpu.dialect in ("wgsl", "opencl"):
+            return replace(gpu, shared_bytes=min(gpu.shared_bytes, GpuProperties.shared_bytes))
+        return gpu
 
     @classmethod
     def typical(cls, architecture: str) -> "Gpu":
@@ -50,11 +52,6 @@ class Gpu(GpuProperties):
     def pairs_units(self) -> bool:
         """RDNA spreads a group over two, unless its kernel says otherwise."""
         return self.architecture.startswith("gfx1")
-
-    @property
-    def longest_submission(self) -> float:
-        """As an effort. Windows resets a card that stays in one submission for two seconds."""
-        return _EFFORT_FOR_EACH_UNIT * self.units
 
 
 def dialect_of(architecture: str) -> Dialect:

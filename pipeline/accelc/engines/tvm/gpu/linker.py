@@ -33,7 +33,7 @@ from ..ops import Op
 from ..search import Schedule
 from . import Gpu
 from .codegen import compile_kernels
-from .routines import CompiledPhase, as_stored, in_submissions, scratch_bytes, stored_bytes, window_of
+from .routines import CompiledPhase, as_stored, scratch_bytes, stored_bytes, window_of
 from .templates import template_for
 
 _MOST_ELEMENTS = 2**31 - 2**16
@@ -133,8 +133,7 @@ def _lay_out(
             places[len(launch.tensors)] = store(packed)
         for phase in compiled[launch]:
             tensors = tuple(places[tensor.slot] for tensor in phase.tensors)
-            for groups, effort in phase.pieces(gpu):
-                launches.append((StoredLaunch(phase.kernel.name, groups.start, len(groups), tensors, layer), effort))
+            launches.append(StoredLaunch(phase.kernel.name, phase.groups, phase.effort, tensors, layer))
 
     def describe(views: Mapping[str, View]) -> tuple[Port, ...]:
         return tuple(Port(name, view.shape, view.dtype) for name, view in views.items())
@@ -149,7 +148,7 @@ def _lay_out(
         arena=max((offset + block.size for block, offset in offsets.items()), default=0),
         guards=tuple(StoredGuard(homes[check.stray.block][1], check.op_type, check.size) for check in network.checks),
         kernels={phase.kernel.name: StoredKernel(phase.kernel.threads, phase.kernel.writable) for phase in phases},
-        submissions=tuple(map(tuple, in_submissions(launches, gpu))),
+        launches=tuple(launches),
         layers=tuple(tuple(str(node.outputs[0].name) for node in launch.nodes) for launch in network.launches),
         uses_half=any(tensor.dtype == "float16" for phase in phases for tensor in phase.tensors),
     )

@@ -6,31 +6,39 @@ from dataclasses import replace
 import numpy as np
 
 from accelc.runtime.errors import EngineError
-from accelc.runtime.launchers.base import Dispatch, Launcher, Recording, Span
+from accelc.runtime.launchers.base import Dispatch, Function, Launcher, Recording, Span
+from accelc.runtime.launchers.submissions import in_submissions
 from accelc.runtime.runners.gpu_program import stored_type
 from accelc.runtime.tensors import Array
 
 from ..frontend.views import View
-from . import Gpu
-from .routines import CompiledPhase, as_stored, in_submissions, scratch_bytes, window_of
+from .routines import CompiledPhase, as_stored, scratch_bytes, window_of
 
 _NOISE = np.random.default_rng(0).standard_normal(100_003, np.float32)
 
 
+def functions_of(launcher: Launcher, phases: Sequence[CompiledPhase]) -> list[tuple[CompiledPhase, Function]]:
+    """Raises `EngineError` if the driver rejects one, or if one spills."""
+    functions = [(phase, launcher.load(phase.kernel)) for phase in phases]
+    for phase, function in functions:
+        if spilled := phase.binary.spilled_bytes or launcher.spilled_bytes(function):
+            raise EngineError(f"it spills {spilled} bytes of registers")
+    return functions
+
+
 class LoadedRoutine:
     def __init__(
-        self, launcher: Launcher, gpu: Gpu, phases: Sequence[CompiledPhase], spans: Sequence[Span], output: View
+        self, launcher: Launcher, phases: Sequence[tuple[CompiledPhase, Function]], spans: Sequence[Span], output: View
     ) -> None:
-        """`spans` are the launch's tensors and its packed weights. Raises `EngineError` if a kernel spills."""
-        self._launcher, self._gpu, self._output = launcher, gpu, output
-        scratch = {slot: Span(launcher.allocate(size), 0, size) for slot, size in scratch_bytes(phases).items()}
+        """`spans` are the launch's tensors and its packed weights."""
+        self._launcher, self._output = launcher, output
+        sizes = scratch_bytes([phase for phase, _ in phases])
+        scratch = {slot: Span(launcher.allocate(size), 0, size) for slot, size in sizes.items()}
         self._written, by_slot = [spans[0], *scratch.values()], dict(enumerate(spans)) | scratch
-        self._dispatches: list[tuple[Dispatch, float]] = []
-        for phase in phases:
-            function, tensors = launcher.load(phase.kernel), [by_slot[tensor.slot] for tensor in phase.tensors]
-            if spilled := phase.binary.spilled_bytes or launcher.spilled_bytes(function):
-                raise EngineError(f"it spills {spilled} bytes of registers")
-            self._dispatches += [(Dispatch(function, groups, tensors), effort) for groups, effort in phase.pieces(gpu)]
+        self._work = [
+            (Dispatch(function, range(phase.groups), [by_slot[tensor.slot] for tensor in phase.tensors]), phase.effort)
+            for phase, function in phases
+        ]
         self._recordings: dict[int, Recording] = {}
 
     def result(self) -> Array:
@@ -47,7 +55,7 @@ class LoadedRoutine:
 
     def _recording(self, calls: int) -> Recording:
         if calls not in self._recordings:
-            self._recordings[calls] = self._launcher.record(in_submissions(self._dispatches * calls, self._gpu))
+            self._recordings[calls] = self._launcher.record(in_submissions(self._work * calls, self._launcher.device))
         return self._recordings[calls]
 
 

@@ -14,7 +14,7 @@ from ..search import LoadedKernel, Schedule
 from . import Gpu
 from .code import GpuTemplate
 from .codegen import compile_kernels, is_compiled
-from .loaded import LoadedRoutine, made_up, uploaded
+from .loaded import LoadedRoutine, functions_of, made_up, uploaded
 from .routines import CompiledPhase, as_stored
 from .templates import template_for
 
@@ -54,10 +54,12 @@ class GpuRig:
     def _loaded(
         self, launch: Launch, schedule: Schedule, phases: Sequence[CompiledPhase], spans: list[Span]
     ) -> LoadedKernel | BaseException:
+        """A lack of memory is raised, since it may pass, and so must not stand in the logs against a schedule."""
         try:
-            if launch.weights:
-                packed = self.template(launch.op).pack(launch.weights.array(), schedule)
-                spans = [*spans, uploaded(self.launcher, as_stored(packed))]
-            return LoadedRoutine(self.launcher, self.gpu, phases, spans, launch.tensors[0])
+            functions = functions_of(self.launcher, phases)
         except EngineError as error:
             return error
+        if launch.weights:
+            packed = self.template(launch.op).pack(launch.weights.array(), schedule)
+            spans = [*spans, uploaded(self.launcher, as_stored(packed))]
+        return LoadedRoutine(self.launcher, functions, spans, launch.tensors[0])

@@ -1,21 +1,17 @@
 """An operator's kernels once they are compiled, and how they see their tensors. None of this needs TVM."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from math import ceil
-from typing import TypeVar
 
 import numpy as np
 
-from accelc.runtime.launchers.base import ALIGNMENT, MOST_GROUPS, Kernel
+from accelc.runtime.launchers.base import ALIGNMENT, Kernel
 from accelc.runtime.runners.gpu_program import stored_type
 from accelc.runtime.tensors import Array
 
 from ..frontend.views import View
-from ..shapes import ceil_div, round_up
-from . import VECTOR, Gpu
-
-Item = TypeVar("Item")
+from ..shapes import round_up
+from . import VECTOR
 
 
 @dataclass(frozen=True)
@@ -101,28 +97,8 @@ class CompiledPhase:
     shared_bytes: int
     effort: float
 
-    def pieces(self, gpu: Gpu) -> Iterator[tuple[range, float]]:
-        """Its groups in as few equal dispatches as will do, each with its effort."""
-        count = max(ceil(self.effort / gpu.longest_submission), ceil_div(self.groups, MOST_GROUPS))
-        size = ceil_div(self.groups, count)
-        for start in range(0, self.groups, size):
-            yield range(start, min(start + size, self.groups)), self.effort * size / self.groups
-
 
 def scratch_bytes(phases: Sequence[CompiledPhase]) -> dict[int, int]:
     """By slot."""
     scratch = (tensor for phase in phases for tensor in phase.tensors if tensor.slot < 0)
     return {tensor.slot: round_up(tensor.size * stored_type(tensor.dtype).itemsize, ALIGNMENT) for tensor in scratch}
-
-
-def in_submissions(items: Sequence[tuple[Item, float]], gpu: Gpu) -> list[list[Item]]:
-    """Takes dispatches with their efforts."""
-    submissions: list[list[Item]] = []
-    room = 0.0
-    for item, effort in items:
-        if effort > room or not submissions:
-            submissions.append([])
-            room = gpu.longest_submission
-        submissions[-1].append(item)
-        room -= effort
-    return submissions
