@@ -5,11 +5,12 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from accelc.engines.base import WHOLE, Candidate, Compiled, KernelRecord, Share
-from accelc.runtime.devices import Device, package_version
+from accelc.runtime.devices import Device
 from accelc.runtime.runners.tvm_native import import_without_torch
 
 from .cpu import Processor, instruction_set
@@ -105,7 +106,9 @@ class GpuCompiler(TvmCompiler):
 
 
 def _edition(templates: int) -> str:
-    return f"tvm{package_version('apache-tvm')}-templates{templates}"
+    """A machine may have a launcher and no TVM. That costs only this engine's candidates, when they are built."""
+    version = next((found.version for found in metadata.distributions(name="apache-tvm")), "")
+    return f"tvm{version}-templates{templates}"
 
 
 def _processor(candidate: Candidate) -> Processor:
