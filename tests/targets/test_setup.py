@@ -26,7 +26,7 @@ pytestmark = [
 def write_wheel(folder, package, version, files):
     files = files | fake_vendors.metadata_of(package, version)
     stem = f"{package.replace('-', '_')}-{version}"
-    files[f"{stem}.dist-info/WHEEL"] = "VendorBuild-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    files[f"{stem}.dist-info/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     files[f"{stem}.dist-info/RECORD"] = ""
     folder.mkdir(exist_ok=True)
     with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:

@@ -221,7 +221,8 @@ def test_one_false_sample_drops_no_engine_and_does_not_stay_the_truth(export, pr
 
 def test_an_engine_is_left_out_once_it_has_lost_twice_beyond_its_interval(export):
     timed = []
-    for tweaks in ((), ({"after": 1},), ({"after": 1}, {"after": 2})):
+    for count in range(3):  # each run has a new tweak to try, which is too slow to take the lead
+        tweaks = [{"delay": 0.01 + number / 1000} for number in range(count)]
         variant = tune(export, SLOW, rivals=[space("best", FAST, *tweaks), RIVALS[1]])
         timed.append({loser.provider: bool(loser.median_ms) for loser in losers(variant) if loser.provider != "best"})
     assert timed == [{"cpu": True, "middling": True}] * 2 + [{"cpu": True, "middling": False}]
