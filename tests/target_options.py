@@ -12,7 +12,6 @@ import pytest
 from accelc.runtime.errors import AccelcError
 from accelc.targets.environments import register
 from accelc.targets.registry import parse_target
-from toolkit import ROOT
 
 DEVICES = "ACCELC_TEST_DEVICES"
 """Where `.ci/devices` has put them. While it is set, a missing one fails instead of skipping."""
@@ -77,7 +76,7 @@ def directml(own_home, windows_python):
 def on_windows(tmp_path_factory, windows_python):
     """Runs the Windows Python with accelc and its lighter dependencies, and with neither PyTorch nor TVM."""
     site = tmp_path_factory.mktemp("windows site é")
-    shutil.copytree(ROOT / "pipeline/accelc", site / "accelc")
+    shutil.copytree(Path(__file__).parents[1] / "pipeline/accelc", site / "accelc")
 
     def run(*arguments):
         paths = ";".join(f"Z:{path}" for path in (site, installed("windows-packages")))
