@@ -16,6 +16,7 @@ from accelc.runtime.functions import MAIN
 from accelc.sources.check import first_mismatch
 from accelc.sources.export import Export, Function
 from accelc.sources.options import SourceOptions
+from toolkit import cli
 
 pytestmark = pytest.mark.xdist_group("sources-pytorch")
 
@@ -118,3 +119,8 @@ def test_a_photograph_is_prepared_as_torchvision_itself_prepares_it(opened, no_n
     (pixels,) = read_inputs(Path("cat.png"), source.exports[0].signature.inputs, source.info.preprocessing).values()
     np.testing.assert_allclose(pixels[0], SqueezeNet1_1_Weights.DEFAULT.transforms()(Image.open("cat.png")), atol=1e-5)
     assert source.info.classes[281] == "tabby"
+
+
+def test_a_hub_model_compiles_in_a_process_that_has_imported_nothing_yet():
+    done = cli("compile", "timm:test_resnet", "--random-weights", "-t", "cpu", "--engine", "ort", "--budget", "0")
+    assert done.returncode == 0, done.stderr

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import huggingface_hub
 import numpy as np
 import torch
+from huggingface_hub import constants, errors
 
 from accelc.runtime.errors import AccelcError, InputError, UnavailableError, did_you_mean, is_disk_full, message_of
 from accelc.runtime.tensors import Array
@@ -47,7 +48,7 @@ def build_hub_model(hub: str, name: str, options: SourceOptions) -> tuple[object
 
 def with_local_files_first(what: str, build: Callable[[], Built], options: SourceOptions) -> Built:
     """Hugging Face's client asks the network even for files that it has, and waits long where there is none."""
-    was_offline, huggingface_hub.constants.HF_HUB_OFFLINE = huggingface_hub.constants.HF_HUB_OFFLINE, True
+    was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     try:
         torch.manual_seed(0)
         return build()
@@ -56,7 +57,7 @@ def with_local_files_first(what: str, build: Callable[[], Built], options: Sourc
     except Exception:
         logger.debug("%s cannot be built from local files alone", what, exc_info=True)
     finally:
-        huggingface_hub.constants.HF_HUB_OFFLINE = was_offline
+        constants.HF_HUB_OFFLINE = was_offline
     with model_errors(f"{what} cannot be loaded"):
         try:
             torch.manual_seed(0)
@@ -163,7 +164,7 @@ def _fetch_processor(model: Any, name: str) -> dict[str, Any]:
     is_text_or_local = model.main_input_name == "input_ids" or Path(name).is_dir()
     if not is_text_or_local and huggingface_hub.try_to_load_from_cache(name, PROCESSOR_FILE) is None:
         # Without them the model still compiles, and images get a warning.
-        with suppress(huggingface_hub.errors.EntryNotFoundError, huggingface_hub.errors.HfHubHTTPError):
+        with suppress(errors.EntryNotFoundError, errors.HfHubHTTPError):
             huggingface_hub.hf_hub_download(name, PROCESSOR_FILE)
     return processor_settings(name)
 
