@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from accelc.runtime.errors import InputError
 from accelc.runtime.runners.tvm_native import import_without_torch
 
+from .gpu import NVIDIA_NAMES, RADEON_NAMES
+
 USUAL = {
     "dml": ("wgsl",),
     "rocm": ("gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1101", "gfx1201"),
@@ -15,7 +17,7 @@ USUAL = {
 }
 """By target."""
 
-_NAMES = {"rocm": r"gfx[0-9a-f]{3,4}", "cuda": r"sm_\d{2,3}"}
+_NAMES = {"rocm": RADEON_NAMES, "cuda": NVIDIA_NAMES}
 _PROCESSORS = ("avx2", "avx512", "neon")
 
 

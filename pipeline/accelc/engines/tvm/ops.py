@@ -181,6 +181,17 @@ class Convolution(Op):
         images, *_, channels = self.window.image
         return (images * prod(self.window.places) + ACCESS_EFFORT) * prod(self.window.size) * channels * self.filters
 
+    def as_product(self, image_strides: Dims) -> MatrixProduct:
+        """Of the patches of an image that lies so, by the weights. Padding is left to the template."""
+        window, channels = self.window, self.window.image[3] // self.groups
+        image, down, across, channel = image_strides
+        rows = Axes.of((window.image[0], *window.places), (image, down * window.step[0], across * window.step[1]))
+        depth = Axes.of((*window.size, channels), (down * window.dilation[0], across * window.dilation[1], channel))
+        batch, right = Axes((self.groups,), (channels * channel,)), None
+        if (strides := self.weights) is not None:
+            right = Factor(Axes(batch.shape, strides[:1]), Axes.of((*window.size, channels), strides[1:4]), strides[4])
+        return MatrixProduct(batch, rows, depth, self.filters, self.epilogue, right, self.integers, half=self.half)
+
 
 @dataclass(frozen=True)
 class Channelwise(Op):

@@ -81,11 +81,8 @@ class GpuRunner(Runner):
 
     def upload(self, array: Array) -> Buffer:
         require_32_bits("a GPU", {"": array}, _WIDE_INTEGERS)
-        stored = np.ascontiguousarray(array, stored_type(array.dtype)).reshape(-1).view(np.uint8)
         with self._turn():
-            buffer = self._pool.take(Port("", array.shape, array.dtype))
-            self._launcher.write(buffer.memory, np.pad(stored, (0, 2)) if stored.size % 4 else stored)
-        return buffer
+            return self._upload(array)
 
     def run_on_device(self, feeds: Mapping[str, Buffer]) -> dict[str, Buffer]:
         program = self._program
@@ -130,7 +127,13 @@ class GpuRunner(Runner):
 
     def _upload_all(self, feeds: Arrays) -> dict[str, Buffer]:
         require_32_bits("a GPU", feeds, _WIDE_INTEGERS)
-        return {port.name: self.upload(np.asarray(feeds[port.name])) for port in self._program.inputs}
+        return {port.name: self._upload(np.asarray(feeds[port.name])) for port in self._program.inputs}
+
+    def _upload(self, array: Array) -> "_DeviceArray":
+        stored = np.ascontiguousarray(array, stored_type(array.dtype)).reshape(-1).view(np.uint8)
+        buffer = self._pool.take(Port("", array.shape, array.dtype))
+        self._launcher.write(buffer.memory, np.pad(stored, (0, 2)) if stored.size % 4 else stored)
+        return buffer
 
     def _ports(self, feeds: Mapping[str, Buffer]) -> list["_DeviceArray"]:
         """The inputs, and new outputs."""

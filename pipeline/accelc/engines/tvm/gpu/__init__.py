@@ -19,6 +19,9 @@ VECTOR = 4
 TRAITS = DeviceTraits(line=2**31, serial=False, integers="int32", half=True, attention=True)
 """Products go through shared memory, and so read a factor equally well in either direction."""
 
+NVIDIA_NAMES, RADEON_NAMES = r"sm_\d{2,3}", r"gfx[0-9a-f]{3,4}"
+"""Patterns for the vendors' architectures."""
+
 _TYPICAL_UNITS = {"wgsl": 16, "opencl": 16, "sm_80": 108, "sm_90": 132, "gfx90a": 104, "gfx942": 304, "gfx1100": 96}
 _USUAL_UNITS = 48
 
@@ -55,12 +58,7 @@ class Gpu(GpuProperties):
 
 
 def dialect_of(architecture: str) -> Dialect:
-    dialects: dict[str, Dialect] = {
-        "wgsl": "wgsl",
-        "opencl": "opencl",
-        r"sm_\d{2,3}": "cuda",
-        r"gfx[0-9a-f]{3,4}": "amdgpu",
-    }
+    dialects: dict[str, Dialect] = {"wgsl": "wgsl", "opencl": "opencl", NVIDIA_NAMES: "cuda", RADEON_NAMES: "amdgpu"}
     for pattern, dialect in dialects.items():
         if re.fullmatch(pattern, architecture):
             return dialect

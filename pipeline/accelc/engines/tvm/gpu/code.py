@@ -28,7 +28,8 @@ OpType = TypeVar("OpType", bound=Op)
 _UNBOUNDED = (1 << 30,)
 _RADIX = 16
 """The threads whose values are combined between two barriers."""
-_BITS_OF_INFINITY = 0x7F800000
+MAGNITUDE, INFINITY = 0x7FFFFFFF, 0x7F800000
+"""Bits of a float."""
 
 
 @dataclass(frozen=True)
@@ -220,7 +221,7 @@ class Code(Maths):
 
     def is_nan(self, x: Expr) -> Expr:
         """By its bits, since a shader's compiler may take every number to equal itself."""
-        return bits_of(x) & 0x7FFFFFFF > _BITS_OF_INFINITY
+        return bits_of(x) & MAGNITUDE > INFINITY
 
     def exp(self, x: Expr) -> Expr:
         return tirx.exp(x)

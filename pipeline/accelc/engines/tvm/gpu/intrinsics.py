@@ -11,9 +11,8 @@ from tvm import tirx
 
 from ..functions import VECTOR_FUNCTIONS, polynomial, twice_artanh
 from ..tir import Expr, bits_of, splat
-from .code import Code, choose
+from .code import INFINITY, MAGNITUDE, Code, choose
 
-_MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
 _FRACTION_BITS = 23
 _TURNS_IN_A_RADIAN = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410)
 """1/2π in words, of which the first is before the point."""
@@ -24,7 +23,7 @@ _SPARE_BITS = 7
 
 def _is_finite(x: Expr) -> Expr:
     """By its bits, since a shader's compiler may take every number to be."""
-    return bits_of(x) & _MAGNITUDE < _INFINITY
+    return bits_of(x) & MAGNITUDE < INFINITY
 
 
 def _select(code: Code, condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
@@ -37,7 +36,7 @@ def _signed(code: Code, magnitude: Expr, like: Expr) -> Expr:
 
 def _parts(code: Code, x: Expr) -> tuple[Expr, Expr]:
     """Its magnitude is the first times two to the power of the second less 150."""
-    bits = code.let(bits_of(x) & _MAGNITUDE)
+    bits = code.let(bits_of(x) & MAGNITUDE)
     exponent = code.let(tirx.max(bits >> _FRACTION_BITS, 1))
     return code.let(bits - (exponent - 1 << _FRACTION_BITS)), exponent
 

@@ -11,9 +11,9 @@ from math import inf, prod
 from accelc.runtime.tensors import Array
 
 from ...functions import counted
-from ...ops import Channelwise, Convolution, Factor, MatrixProduct
+from ...ops import Channelwise, Convolution
 from ...search import Schedule
-from ...shapes import Axes, Dims, ceil_div, coalesce, dense_strides, round_up
+from ...shapes import Dims, ceil_div, coalesce, dense_strides, round_up
 from ...tir import Expr, divide, least, splat, within
 from ...winograd import suits_winograd
 from .. import LINE
@@ -67,15 +67,8 @@ class ConvolutionTemplate(CpuTemplate[Convolution]):
         return [WinogradTemplate(self.op, self.cpu, side) if side > 1 else self._direct() for side in sides]
 
     def _direct(self) -> ProductTemplate:
-        window, channels = self.op.window, self.op.window.image[3] // self.op.groups
-        image, down, across, channel = dense_strides(self._padded()) if self._needs_copy() else window.strides
-        rows = Axes.of((window.image[0], *window.places), (image, down * window.step[0], across * window.step[1]))
-        depth = Axes.of((*window.size, channels), (down * window.dilation[0], across * window.dilation[1], channel))
-        batch, right = Axes((self.op.groups,), (channels * channel,)), None
-        if (strides := self.op.weights) is not None:
-            right = Factor(Axes(batch.shape, strides[:1]), Axes.of((*window.size, channels), strides[1:4]), strides[4])
-        product = MatrixProduct(batch, rows, depth, self.op.filters, self.op.epilogue, right, self.op.integers)
-        return ProductTemplate(product, self.cpu)
+        strides = dense_strides(self._padded()) if self._needs_copy() else self.op.window.strides
+        return ProductTemplate(self.op.as_product(strides), self.cpu)
 
     def _needs_copy(self) -> bool:
         return any(self.op.window.before + self.op.window.after) or self.op.window.strides[3] != 1

@@ -8,9 +8,8 @@ from math import prod
 
 from accelc.runtime.tensors import Array
 
-from ...ops import Convolution, Factor, MatrixProduct
+from ...ops import Convolution
 from ...search import Schedule
-from ...shapes import Axes
 from ..code import GpuTemplate, Phase
 from ..factors import Matrices
 from ..routines import Tensor
@@ -53,13 +52,4 @@ class ConvolutionTemplate(GpuTemplate[Convolution]):
         return sorted(cycles, key=cycles.__getitem__)
 
     def _direct(self) -> ProductTemplate:
-        op, window, channels = self.op, self.op.window, self.op.window.image[3] // self.op.groups
-        image, down, across, channel = window.strides
-        rows = Axes.of((window.image[0], *window.places), (image, down * window.step[0], across * window.step[1]))
-        depth = Axes.of((*window.size, channels), (down * window.dilation[0], across * window.dilation[1], channel))
-        batch, right = Axes((op.groups,), (channels * channel,)), None
-        if (strides := op.weights) is not None:
-            right = Factor(Axes(batch.shape, strides[:1]), Axes.of((*window.size, channels), strides[1:4]), strides[4])
-        return ProductTemplate(
-            MatrixProduct(batch, rows, depth, op.filters, op.epilogue, right, half=op.half), self.gpu
-        )
+        return ProductTemplate(self.op.as_product(self.op.window.strides), self.gpu)
