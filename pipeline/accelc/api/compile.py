@@ -43,6 +43,7 @@ def compile(
     engine: str | None = None,
     provider: str | None = None,
     arch: str | Sequence[str] = (),
+    winograd: bool | None = None,
     require_device: bool = False,
     budget: str | float = "60s",
     trial_timeout: str | float = "10m",
@@ -81,6 +82,8 @@ def compile(
         provider: Lets only this provider compete.
         arch: GPU architectures to carry accelc's own kernels for, such as "gfx1100" or "sm_89", whether or not such a
             device is here. Each goes to the target that it belongs to.
+        winograd: Whether accelc's own kernels may use Winograd's convolution, which spreads a NaN or a "no data" value
+            to pixels that should not see it. By default they may, unless a sample has such a pixel.
         require_device: Fails where a target's device is absent, instead of writing a prepared variant.
         budget: Search time for each target, in seconds or as "10m". Time already in the logs counts.
         trial_timeout: How long one step of a trial may take before its worker is killed.
@@ -121,7 +124,7 @@ def compile(
     if train and request.reduced:
         raise InputError(f"A training step is computed in fp32, and cannot take --precision {precision}.")
     in_fp32 = None if request.reduced else tolerance  # a bound that suits int8 would let anything pass in fp32
-    options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, in_fp32, _several(arch))
+    options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, in_fp32, _several(arch), winograd)
     training = TrainingOptions(loss, optimizer, lr, momentum, weight_decay, _several(freeze), clip)
     if not train:
         training.require_none()
@@ -163,6 +166,7 @@ def tune(
     engine: str | None = None,
     provider: str | None = None,
     arch: str | Sequence[str] = (),
+    winograd: bool | None = None,
     require_device: bool = False,
     budget: str | float = "60s",
     trial_timeout: str | float = "10m",
@@ -181,7 +185,11 @@ def tune(
         manifest = read_manifest(folder)
         if tolerance is None:
             tolerance = next((old.tolerance for old in reversed(manifest.variants) if not old.reduction), None)
-        options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, tolerance, _several(arch))
+        if winograd is None and any(old.winograd_allowed is False for old in manifest.variants):
+            winograd = False
+        options = tuning_options(
+            engine, provider, budget, trial_timeout, logs, fresh, tolerance, _several(arch), winograd
+        )
         progress.step("Looking for devices")
         if target:
             surveys = select_targets(_several(target), options, require_device, site)

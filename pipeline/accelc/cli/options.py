@@ -57,6 +57,14 @@ class SearchFlags(TrialFlags):
             metavar="NAME", help="Carry accelc's own kernels for this GPU too, such as gfx1100 or sm_89. Repeatable."
         ),
     ] = None
+    winograd: Annotated[
+        bool | None,
+        Option(
+            "--winograd/--no-winograd",
+            help="Allow a faster convolution that spreads NaN and 'no data' pixels.",
+            show_default="unless a sample has such pixels",
+        ),
+    ] = None
     budget: Annotated[str, Option(metavar="TIME", help="Search time for each target, such as 0, 90s or 10m.")] = "60s"
     require_device: Annotated[
         bool, Option("--require-device", help="Fail if a target's device is absent, instead of preparing for it.")

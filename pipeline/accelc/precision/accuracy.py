@@ -7,7 +7,7 @@ import numpy as np
 
 from accelc.runtime.compare import Verdict, compare, relative_errors
 from accelc.runtime.functions import Driver, Stateful
-from accelc.runtime.manifest import Agreement
+from accelc.runtime.reduction import Agreement
 from accelc.runtime.tensors import Array, Arrays, Sample
 
 PRECISIONS = ("fp32", "fp16", "int8")

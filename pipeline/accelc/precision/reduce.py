@@ -15,7 +15,7 @@ from accelc.precision.integer import Integer
 from accelc.precision.probe import Probe
 from accelc.runtime.compare import compare
 from accelc.runtime.errors import CheckError, EngineError
-from accelc.runtime.manifest import Narrowing
+from accelc.runtime.reduction import Narrowing
 from accelc.runtime.tensors import Array, Arrays, Sample
 from accelc.sources.export import Export, Function
 from accelc.support import progress

@@ -11,7 +11,8 @@ from accelc.precision.accuracy import PRECISIONS
 from accelc.reports import text
 from accelc.reports.text import BASELINE, TextTable, candidate, command, lines
 from accelc.runtime.loading import proven_gain
-from accelc.runtime.manifest import Manifest, Measurements, Narrowing, Outcome, Ratio, Variant
+from accelc.runtime.manifest import Manifest, Measurements, Outcome, Ratio, Variant
+from accelc.runtime.reduction import Narrowing
 from accelc.runtime.training.recipe import Training
 
 _KEY = "ms is the median time of a call. A column 'vs' is how many times faster, with a 95% interval."

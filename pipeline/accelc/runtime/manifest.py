@@ -11,6 +11,7 @@ from .devices import Device
 from .errors import CheckError, InputError, UnavailableError
 from .functions import MAIN, Driver
 from .records import from_json
+from .reduction import StoredReduction
 from .runner import Plan, Settings
 from .tensors import AxisRange, Shape, Signature, TensorSpec
 from .training.check import drivers_of
@@ -136,35 +137,6 @@ class Measurements:
 
 
 @dataclass(frozen=True)
-class Agreement:
-    """How often the top class is fp32's: in all, and where fp32 gives it a probability over a half."""
-
-    rows: int
-    agreed: int
-    confident_rows: int
-    confident_agreed: int
-
-
-@dataclass(frozen=True)
-class Narrowing:
-    """How much of a graph is in fp16 or int8."""
-
-    narrow_layers: int
-    float_layers: tuple[str, ...]
-    agreement: Agreement | None = None
-    """On held-out samples, as the CPU computed them."""
-
-
-@dataclass(frozen=True)
-class StoredReduction:
-    """The graph in a reduced precision, before any target's rewrites, and the samples that it is checked on."""
-
-    graph: str
-    samples: str
-    narrowing: Narrowing
-
-
-@dataclass(frozen=True)
 class Variant:
     """One target, device, precision and set of shapes."""
 
@@ -196,6 +168,8 @@ class Variant:
     """Ways to run each function but the main one, with default settings."""
     architectures: tuple[str, ...] = ()
     """All that it holds accelc's own kernels for."""
+    winograd_allowed: bool | None = None
+    """As the user chose, if they did."""
 
     def __post_init__(self) -> None:
         if self.evaluation:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from accelc.graph.store import Graph
 from accelc.runtime.functions import MAIN, Driver
-from accelc.runtime.manifest import Narrowing
+from accelc.runtime.reduction import Narrowing
 from accelc.runtime.tensors import Sample, Signature
 from accelc.runtime.training.recipe import Training
 from accelc.support.files import File

@@ -60,6 +60,10 @@ class FrameworkModel(ABC):
     def trace(self, feeds: Arrays) -> list[ModuleCall]:
         """The calls within one run, in the order that they end."""
 
+    def changed_by_a_call(self, feeds: Arrays) -> list[str]:
+        """The names of whatever one run leaves different in the model, which is then put back as it was."""
+        return []
+
     def classes(self) -> tuple[str, ...]:
         return ()
 

@@ -12,7 +12,6 @@ import numpy as np
 import onnx_ir as ir
 
 from accelc import __version__
-from accelc.data.samples import read_inputs
 from accelc.graph.analysis import has_sizes_from_data, index_limits, peak_bytes
 from accelc.graph.canonical import make_canonical
 from accelc.graph.store import Graph, open_graph, save_graph
@@ -22,9 +21,10 @@ from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.tensors import Array, Arrays, Sample, Signature, TensorSpec
 from accelc.sources.export import Export, Function
 from accelc.sources.framework import FrameworkModel, ModuleCall, model_errors
-from accelc.sources.layouts import BATCH, Layout, plan_layouts
+from accelc.sources.layouts import Layout, plan_layouts
 from accelc.sources.options import SourceOptions
 from accelc.sources.origins import Origin
+from accelc.sources.real_samples import RealSamples
 from accelc.sources.samples import (
     Sizes,
     make_samples,
@@ -39,7 +39,7 @@ from accelc.support.files import short_hash
 from accelc.support.memory import require_memory, require_room_for_inputs
 from accelc.support.timing import time_calls
 
-_REVISION = 2  # raise it when a change to the exporters or passes changes the canonical graph
+_REVISION = 3  # raise it when a change to the exporters or passes changes the canonical graph
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,12 @@ class ModelHost:
         self._origin, self._options = origin, options
         self._model: FrameworkModel = origin.load(example_inputs, options)
         self._fingerprint = self._model.fingerprint()
-        self._preprocessing = self._model.preprocessing()
         self._cache = Cache("exports", self._fingerprint)  # one folder, in which the graphs share their weights
-        self._data: dict[str, Array] | None = None
         planned = plan_layouts(self._model.inputs, options)
-        if [len(item.axes) for item in planned[0].inputs] == [4]:
-            self._preprocessing["shape"] = list(planned[0].inputs[0].sizes)
-        self._layouts = [self._with_data(layout) for layout in planned]
+        self._real = RealSamples(self._model, planned[0], options)
+        self._layouts = [self._real.fitted(layout) for layout in planned]
+        for layout in self._layouts:
+            require_room_for_inputs(str(layout), [item.sizes for item in layout.inputs])
         self._dropped: dict[object, dict[str, Array]] = {}
         self._held: list[Arrays] = []
 
@@ -84,7 +83,7 @@ class ModelHost:
             random_weights=(self._origin.is_seeded or self._options.random_weights) and not self._options.weights,
             generated_inputs=self._options.inputs is None,
             classes=self._model.classes(),
-            preprocessing=self._preprocessing,
+            preprocessing=self._real.preprocessing,
             multi_label=self._model.is_multi_label(),
         )
 
@@ -113,9 +112,9 @@ class ModelHost:
         with self._model.running() as run:
             layout, doubtful = settle_doubts(run, layout, kept.doubtful_sizes)
             other_sizes += [sizes for sizes in doubtful if sizes not in other_sizes]
-            samples = make_samples(run, layout, other_sizes, index_limits(model), self._data)
+            samples = make_samples(run, layout, other_sizes, index_limits(model), self._real.batches)
         signature = _signature(model, layout, samples)
-        if has_sizes_from_data(model) and self._data is None and _has_sizes_of_its_own(signature):
+        if has_sizes_from_data(model) and self._options.inputs is None and _has_sizes_of_its_own(signature):
             warnings.warn(
                 "The size of an output depends on the data, so generated inputs may mislead both the check and the "
                 "timing. Give real ones with --inputs.", AccelcWarning, 2,
@@ -140,19 +139,6 @@ class ModelHost:
     def _timed_call(self, held: int) -> Iterator[Callable[[], object]]:
         with self._model.serving() as run:
             yield partial(run, self._held[held])
-
-    def _with_data(self, layout: Layout) -> Layout:
-        """Real samples stand in for the example, and give open axes their sizes."""
-        if self._options.inputs is not None:
-            specs = [replace(spec, shape=(BATCH, *spec.shape[1:])) if spec.shape else spec for spec in layout.specs]
-            self._data = data = read_inputs(self._options.inputs, specs, self._preprocessing)
-            for item in layout.inputs:
-                sizes = zip(item.axes[1:], data[item.name].shape[1:], strict=True)
-                layout = layout.resized({str(axis.name): size for axis, size in sizes if axis.varies})
-            examples = {spec.name: data[spec.name][:1] if spec.shape else data[spec.name][0, ...] for spec in specs}
-            layout = Layout(tuple(replace(item, example=examples[item.name]) for item in layout.inputs))
-        require_room_for_inputs(str(layout), [item.sizes for item in layout.inputs])
-        return layout
 
     def _convert(self, layout: Layout, other_sizes: Sequence[Sizes]) -> tuple[Graph, _CachedExport]:
         # Exporters take a size of one for a constant.

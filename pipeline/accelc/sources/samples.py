@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -75,11 +75,13 @@ def settle_doubts(run: Run, layout: Layout, doubtful: Mapping[str, Sequence[int]
 
 
 def make_samples(
-    run: Run, layout: Layout, other_sizes: Sequence[Sizes], index_limits: Mapping[str, int], data: Arrays | None
-) -> list[Sample]:
+    run: Run, layout: Layout, other_sizes: Sequence[Sizes], index_limits: Mapping[str, int],
+    real: Callable[[Layout, int], Sequence[Arrays]],
+) -> list[Sample]:  # fmt: skip
+    """`real` gives up to so many batches of the user's own."""
     is_large = sum(math.prod(item.sizes) for item in layout.inputs) > _LARGE_SAMPLE_ELEMENTS
     count = _FEWEST_SAMPLES if is_large else max(_FEWEST_SAMPLES, _SAMPLES - len(other_sizes))
-    samples = [run_sample(run, layout, feeds) for feeds in (_batches(layout, data, count) if data else [])]
+    samples = [run_sample(run, layout, feeds) for feeds in real(layout, count)]
     if not samples and all(item.example is not None for item in layout.inputs):
         samples.append(run_sample(run, layout, plain_inputs(layout)))
     for seed, sizes in enumerate([*[{}] * (count - len(samples)), *other_sizes], start=1):
@@ -131,19 +133,6 @@ def _failure(run: Run, layout: Layout) -> str | None:
     except InputError as error:
         return message_of(error.__cause__ or error)
     return None
-
-
-def _batches(layout: Layout, data: Arrays, most: int) -> list[dict[str, Array]]:
-    """Rows are taken in order, and repeated if there are too few for one batch."""
-    rows = {item.name: item.sizes[0] if item.axes else 1 for item in layout.inputs}
-    count = max(1, min(most, *(len(data[name]) // max(size, 1) for name, size in rows.items())))
-    return [
-        {
-            item.name: repeated_to(data[item.name][index * rows[item.name] :], item.sizes or (1,)).reshape(item.sizes)
-            for item in layout.inputs
-        }
-        for index in range(count)
-    ]
 
 
 def _generated_sample(run: Run, layout: Layout, seed: int, index_limits: Mapping[str, int]) -> Sample:

@@ -28,6 +28,8 @@ class TuningOptions:
     tolerance: float = DEFAULT_TOLERANCE
     architectures: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """By target, those to carry code for."""
+    winograd: bool | None = None
+    """None leaves it to the samples."""
 
     def __post_init__(self) -> None:
         if not 0 < self.tolerance < math.inf:
@@ -50,6 +52,7 @@ def tuning_options(
     fresh: bool,
     tolerance: float | None,
     architectures: Sequence[str] = (),
+    winograd: bool | None = None,
 ) -> TuningOptions:
     """From the values as users give them."""
     return TuningOptions(
@@ -61,6 +64,7 @@ def tuning_options(
         fresh,
         DEFAULT_TOLERANCE if tolerance is None else tolerance,
         by_target(architectures),
+        winograd,
     )
 
 

@@ -12,7 +12,8 @@ from accelc.precision.accuracy import stored_part
 from accelc.runtime.errors import AccelcWarning, EngineError
 from accelc.runtime.files import write_samples
 from accelc.runtime.functions import MAIN
-from accelc.runtime.manifest import Measurements, Outcome, StoredReduction, Variant
+from accelc.runtime.manifest import Measurements, Outcome, Variant
+from accelc.runtime.reduction import StoredReduction
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Sample
 from accelc.runtime.training.recipe import EVALUATION

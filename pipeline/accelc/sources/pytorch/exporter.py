@@ -21,6 +21,7 @@ from accelc.runtime.errors import InputError, message_of
 from accelc.runtime.tensors import Arrays
 from accelc.sources.framework import Conversion
 from accelc.sources.layouts import Layout
+from accelc.sources.pytorch.translations import TABLE
 
 Outputs = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]
 
@@ -86,7 +87,7 @@ def _export(
     )
     program = torch.onnx.export(
         flat, tensors, dynamic_shapes=(axes,) if layout.varying else None,
-        opset_version=OPSET, dynamo=True, optimize=False, verbose=False,
+        opset_version=OPSET, dynamo=True, optimize=False, verbose=False, custom_translation_table=TABLE,
     )  # fmt: skip
     if program is None or program.exported_program is None:
         raise RuntimeError("the exporter gave no program")
