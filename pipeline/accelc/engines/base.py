@@ -111,6 +111,8 @@ class Compiled:
     """As their records name them. Only these records can change what is compiled."""
     notices: tuple[str, ...] = ()
     """What the user should know, such as an operator that has only a slow kernel."""
+    spreads: bool = False
+    """Whether a kernel takes Winograd's method, by which a NaN or a huge value spoils results that do not see it."""
 
 
 class Compiler(Protocol):

@@ -37,7 +37,7 @@ class TvmCompiler(ABC):
         network = self._lowered(graph, candidate)
         from .search import search
 
-        yield from search(network, self._rig(candidate), known, deadline, share)
+        yield from search(network, self._rig(candidate), known, deadline, share, _largest_winograd(candidate))
 
     def _lowered(self, graph: Path, candidate: Candidate) -> "LoweredNetwork":
         import_without_torch("tvm")
@@ -62,7 +62,8 @@ class CpuCompiler(TvmCompiler):
         from .cpu.linker import link
 
         schedules = _best(network, self._rig(candidate), known, candidate)
-        return Compiled(link(network, schedules, _processor(candidate), folder), _keys(network), network.notices())
+        files = link(network, schedules, _processor(candidate), folder)
+        return Compiled(files, _keys(network), network.notices(), _spreads(schedules))
 
     def _traits(self, candidate: Candidate) -> "DeviceTraits":
         return _processor(candidate).traits
@@ -94,7 +95,7 @@ class GpuCompiler(TvmCompiler):
         }
         has_doubles = any(view.dtype == "float64" for launch in network.launches for view in launch.tensors)
         notices = network.notices() + (_NO_DOUBLES,) * has_doubles
-        return Compiled(link(network, schedules, folder), _keys(network), notices)
+        return Compiled(link(network, schedules, folder), _keys(network), notices, _spreads(*schedules.values()))
 
     def _traits(self, candidate: Candidate) -> "DeviceTraits":
         return TRAITS
@@ -120,7 +121,15 @@ def _best(
 ) -> "dict[Op, Schedule]":
     from .search import best_schedules
 
-    return best_schedules(network, rig, known, float(candidate.settings.get("largest_winograd", math.inf)))
+    return best_schedules(network, rig, known, _largest_winograd(candidate))
+
+
+def _largest_winograd(candidate: Candidate) -> float:
+    return float(candidate.settings.get("largest_winograd", math.inf))
+
+
+def _spreads(*choices: "dict[Op, Schedule]") -> bool:
+    return any("winograd" in schedule for chosen in choices for schedule in chosen.values())
 
 
 def _keys(network: "LoweredNetwork") -> tuple[str, ...]:

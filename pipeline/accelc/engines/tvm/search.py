@@ -19,7 +19,7 @@ from accelc.support.timing import Watch
 
 from .frontend.network import Launch, LoweredNetwork, first_line
 from .frontend.views import Block
-from .ops import Access, Epilogue, Op
+from .ops import Access, Convolution, Epilogue, Op
 
 Schedule = dict[str, Any]
 """A template's choices, as JSON."""
@@ -93,6 +93,7 @@ class _Task:
     launches: list[Launch]
     records: list[KernelRecord]
     rig: Rig
+    largest_winograd: float
     repeated: list[Schedule] = field(default_factory=list)
     """Those with a busy record that this search has measured again."""
 
@@ -116,8 +117,20 @@ class _Task:
     def best(self) -> Schedule:
         if (leader := self.leader) is not None:
             return dict(leader.schedule)
+        return self.rig.template(self.op).plain() if self.has_tried(default := self.default) else default
+
+    @property
+    def default(self) -> Schedule:
         template = self.rig.template(self.op)
-        return template.plain() if self.has_tried(default := template.default()) else default
+        default = template.default()
+        return default if self.allows(default) else next(filter(self.allows, template.alternatives(default)))
+
+    @property
+    def choice(self) -> Schedule:
+        """For a build. A search that was denied Winograd's method has not shown that its best is any faster."""
+        if isinstance(self.op, Convolution) and all(_side(record.schedule) == 1 for record in self.records):
+            return default if _side(default := self.default) > 1 else self.best
+        return self.best
 
     @property
     def call_seconds(self) -> float:
@@ -128,12 +141,15 @@ class _Task:
     def seconds(self) -> float:
         return len(self.launches) * self.call_seconds
 
+    def allows(self, schedule: Schedule) -> bool:
+        return _side(schedule) <= self.largest_winograd
+
     def has_tried(self, schedule: Schedule) -> bool:
         return any(record.schedule == schedule for record in self.records)
 
     def untried(self) -> Iterator[Schedule]:
         best = self.best
-        others = self.rig.template(self.op).alternatives(best)
+        others = filter(self.allows, self.rig.template(self.op).alternatives(best))
         return (schedule for schedule in others if schedule != best and not self.has_tried(schedule))
 
     def challengers(self, is_quiet: bool) -> list[Schedule]:
@@ -148,26 +164,23 @@ def best_schedules(
     network: LoweredNetwork, rig: Rig, known: Sequence[KernelRecord], largest_winograd: float = math.inf
 ) -> dict[Op, Schedule]:
     """Winograd's rounding errors grow with the side of its squares. At 2 they are about those of direct convolution."""
-
-    def is_allowed(schedule: Schedule) -> bool:
-        return bool(schedule.get("winograd", 1) <= largest_winograd)
-
-    schedules: dict[Op, Schedule] = {}
-    for task in _tasks(network, rig, known):
-        task.records = [record for record in task.records if is_allowed(record.schedule)]
-        best = task.best if is_allowed(task.best) else next(filter(is_allowed, task.untried()))
-        schedules |= dict.fromkeys((launch.op for launch in task.launches), best)
-    return schedules
+    tasks = _tasks(network, rig, known, largest_winograd)
+    return {launch.op: choice for task in tasks for choice in [task.choice] for launch in task.launches}
 
 
 def search(
-    network: LoweredNetwork, rig: Rig, known: Sequence[KernelRecord], deadline: float, share: Share
+    network: LoweredNetwork,
+    rig: Rig,
+    known: Sequence[KernelRecord],
+    deadline: float,
+    share: Share,
+    largest_winograd: float = math.inf,
 ) -> Iterator[KernelRecord]:
     """Ends when nothing promising is left, or in time for a build to end by the monotonic `deadline`.
 
     With a `share` of (i, n) it takes every n-th kernel from the i-th on, and another machine does the build.
     """
-    tasks = _tasks(network, rig, known)
+    tasks = _tasks(network, rig, known, largest_winograd)
     first, machines = share
     tunable = (task for task in tasks if task.op.effort)
     unfinished = sorted(tunable, key=lambda task: -len(task.launches) * task.op.effort)[first::machines]
@@ -191,13 +204,19 @@ def search(
             unfinished = [other for other in unfinished if other is not task]
 
 
-def _tasks(network: LoweredNetwork, rig: Rig, known: Sequence[KernelRecord]) -> list[_Task]:
+def _tasks(network: LoweredNetwork, rig: Rig, known: Sequence[KernelRecord], largest_winograd: float) -> list[_Task]:
     launches, records = defaultdict(list), defaultdict(list)
     for launch in network.launches:
         launches[launch.op.key].append(launch)
     for record in known:
-        records[record.kernel].append(record)
-    return [_Task(launches[key], records[key], rig) for key in launches]
+        if _side(record.schedule) <= largest_winograd:
+            records[record.kernel].append(record)
+    return [_Task(launches[key], records[key], rig, largest_winograd) for key in launches]
+
+
+def _side(schedule: Schedule) -> int:
+    """Of Winograd's squares. It is 1 for every other method."""
+    return int(schedule.get("winograd", 1))
 
 
 def _build_seconds(network: LoweredNetwork, tasks: Sequence[_Task]) -> float:
