@@ -44,6 +44,12 @@ def read_images(files: Sequence[Path], spec: TensorSpec, preprocessing: Mapping[
     return np.ascontiguousarray(pixels if channels_last else pixels.transpose(0, 3, 1, 2), spec.dtype)
 
 
+def scale_before(factors: Array) -> float:
+    """The `scale` for a model that begins by multiplying its input by `factors`, to bring it to about 0..1 or ±2."""
+    factor = float(np.abs(factors).mean())
+    return 1 / 255 if factor > 1 / 8 else 1.0 if factor > 1 / 2048 else 65535 / 255
+
+
 def vet_image(file: Path) -> None:
     """Refuses a file that is no image, by its header alone."""
     with _opened(file):
