@@ -76,17 +76,17 @@ class CodeHash:
             self._digest.update(repr(array).encode() if array.dtype.hasobject else array.ravel().view("u1").data)
         else:
             self._add_all((type(value), getattr(value, "__name__", None), getattr(value, "__wrapped__", None)))
-            if _is_users(type(value).__module__) or isinstance(value, SimpleNamespace):
+            if is_users(type(value).__module__) or isinstance(value, SimpleNamespace):
                 self.add(getattr(value, "__dict__", None))
 
     def _add_class(self, kind: type) -> None:
         self.add(kind.__qualname__)
-        if _is_users(kind.__module__):
+        if is_users(kind.__module__):
             self._add_all(kind.__bases__)
             self._add_all(item for item in vars(kind).items() if not item[0].startswith("__") or item[0] == "__call__")
 
     def _add_function(self, function: FunctionType) -> None:
-        if not _is_users(function.__globals__.get("__name__", "")):
+        if not is_users(function.__globals__.get("__name__", "")):
             self.add((function.__qualname__, getattr(function, "__wrapped__", None)))
             return
         self._add_all((function.__code__, function.__defaults__, function.__kwdefaults__))
@@ -96,7 +96,7 @@ class CodeHash:
         names = _names_in(function.__code__)
         for value in (function.__globals__[name] for name in names if name in function.__globals__):
             self.add(value)
-            if isinstance(value, ModuleType) and _is_users(value.__name__):
+            if isinstance(value, ModuleType) and is_users(value.__name__):
                 self._add_all(vars(value).get(name) for name in names)
 
 
@@ -108,11 +108,11 @@ def _names_in(code: CodeType) -> list[str]:
 
 
 @cache
-def _is_users(module: str) -> bool:
+def is_users(module: str) -> bool:
     if module.partition(".")[0] in sys.stdlib_module_names - {"__main__"} or module.startswith("accelc."):
         return False
     file = getattr(sys.modules.get(module), "__file__", None)
     libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("purelib")]
     if file is None:
-        return "." not in module or _is_users(module.partition(".")[0])
+        return "." not in module or is_users(module.partition(".")[0])
     return not any(Path(file).is_relative_to(folder) for folder in libraries)

@@ -15,6 +15,8 @@ from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run
 from accelc.sources.layouts import BATCH, Layout, ModelInput, inputs_like
 from accelc.sources.pytorch import descriptions
 from accelc.sources.pytorch.exporter import export_module
+from accelc.sources.pytorch.state import ModuleSnapshot
+from accelc.sources.state import lasting_changes
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 # What every module has, of which only the forward hooks bear on its results.
@@ -29,6 +31,7 @@ class TorchModel(FrameworkModel):
         self, module: torch.nn.Module, call: ExampleCall, inputs: tuple[ModelInput, ...] | None = None
     ) -> None:
         self.module, self._call = module, call
+        self._written: set[str] = set()
         tokens = call.examples.get("input_ids")
         labels = {
             name: (BATCH, "sequence") for name, array in call.examples.items()
@@ -56,14 +59,8 @@ class TorchModel(FrameworkModel):
 
     @contextmanager
     def running(self) -> Iterator[Run]:
-        """On half the cores. With one busy elsewhere, every operator would wait for it, and take ten times as long."""
-        threads = torch.get_num_threads()
-        torch.set_num_threads(max(1, threads // 2))
-        try:
-            with self.serving() as run:
-                yield run
-        finally:
-            torch.set_num_threads(threads)
+        with self._watching() as (_, run):
+            yield run
 
     @contextmanager
     def serving(self) -> Iterator[Run]:
@@ -85,6 +82,15 @@ class TorchModel(FrameworkModel):
             run(feeds)
         return calls
 
+    def changed_by_a_call(self, feeds: Arrays) -> list[str]:
+        @contextmanager
+        def watching() -> Iterator[tuple[ModuleSnapshot, Run]]:
+            with self._watching() as watched:
+                torch.default_generator.manual_seed(0)
+                yield watched
+
+        return lasting_changes(watching, feeds)
+
     def classes(self) -> tuple[str, ...]:
         return descriptions.classes(self.module)
 
@@ -102,22 +108,34 @@ class TorchModel(FrameworkModel):
         return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def _watching(self) -> Iterator[tuple[ModuleSnapshot, Run]]:
+        """On half the cores. With one busy elsewhere, every operator would wait for it, and take ten times as long."""
+
+        def run(feeds: Arrays) -> dict[str, Array]:
+            with snapshot.noting_writes():
+                return self._run(feeds)
+
+        threads = torch.get_num_threads()
+        torch.set_num_threads(max(1, threads // 2))
+        try:
+            with self._evaluating() as snapshot:
+                yield snapshot, run
+        finally:
+            torch.set_num_threads(threads)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[ModuleSnapshot]:
         modes = {part: part.training for part in self.module.modules() if hasattr(part, "training")}
-        buffers = [(buffer, buffer.clone()) for buffer in self.module.buffers()]
         if any(modes.values()):
             self.module.eval()
         try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                yield
+            with torch.no_grad(), torch.random.fork_rng(devices=[]), ModuleSnapshot(self.module, self._written) as kept:
+                yield kept
         finally:
             if any(modes.values()):
                 self.module.train(modes[self.module])
                 for part, mode in modes.items():
                     part.training = mode
-            for buffer, before in buffers:
-                if not torch.equal(buffer, before):
-                    buffer.data.copy_(before)
 
 
 def forward_of(module: torch.nn.Module) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """A TensorFlow computation or a Keras model, with named tensors in and out."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -11,13 +11,15 @@ import numpy as np
 import tensorflow as tf
 
 from accelc.runtime.tensors import Array, Arrays
-from accelc.sources.code_hash import CodeHash
+from accelc.sources.code_hash import CodeHash, is_users
 from accelc.sources.examples import arrays_in, to_numpy
 from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run, model_errors
 from accelc.sources.layouts import Layout, ModelInput
 from accelc.sources.samples import plain_inputs
+from accelc.sources.state import Snapshot, lasting_changes
 from accelc.sources.tensorflow.exporter import convert_function, frozen
 from accelc.sources.tensorflow.layers import as_whole_operators, wrapped
+from accelc.sources.tensorflow.state import VariableSnapshot
 
 Outputs = Callable[[Mapping[str, Any]], dict[str, Any]]
 Forward = Callable[[Mapping[str, Any], bool], dict[str, Any]]
@@ -35,6 +37,7 @@ class TensorFlowModel(FrameworkModel):
         """`identity` stands for the model's code in its fingerprint."""
         self.outputs, self.inputs, self._identity = outputs, inputs, identity
         self._compiled = tf.function(outputs)
+        self._variables: dict[int, Any] = {}
 
     def fingerprint(self) -> str:
         layout = Layout(self.inputs)
@@ -49,8 +52,16 @@ class TensorFlowModel(FrameworkModel):
 
     @contextmanager
     def running(self) -> Iterator[Run]:
-        with tf.device("/CPU:0"):
-            yield self._run
+        with self._watching() as (_, run):
+            yield run
+
+    @contextmanager
+    def serving(self) -> Iterator[Run]:
+        with self._watching():
+            yield partial(_run, self._compiled)
+
+    def changed_by_a_call(self, feeds: Arrays) -> list[str]:
+        return lasting_changes(self._watching, feeds)
 
     def trace(self, feeds: Arrays) -> list[ModuleCall]:
         """A name scope counts as a module, whose result is that of its last operator."""
@@ -66,8 +77,30 @@ class TensorFlowModel(FrameworkModel):
         arrays = function.prune(function.inputs, list(results.values()))(*given)
         return [ModuleCall(scope, [], [array.numpy()]) for scope, array in zip(results, arrays, strict=True)]
 
-    def _run(self, feeds: Arrays) -> dict[str, Array]:
-        return {name: np.asarray(tensor) for name, tensor in self._compiled(dict(feeds)).items()}
+    @contextmanager
+    def _watching(self) -> Iterator[tuple[Snapshot, Run]]:
+        def run(feeds: Arrays) -> dict[str, Array]:
+            function, variables = self._reference(feeds)
+            for variable in variables:
+                self._variables[id(variable)] = variable
+                snapshot.add(variable.name.removesuffix(":0"), variable)
+            return _run(function, feeds)
+
+        with tf.device("/CPU:0"), self._snapshot() as snapshot:
+            for variable in self._variables.values():
+                snapshot.add(variable.name.removesuffix(":0"), variable)
+            yield snapshot, run
+
+    def _snapshot(self) -> Snapshot:
+        return VariableSnapshot()
+
+    def _reference(self, feeds: Arrays) -> tuple[Outputs, Sequence[Any]]:
+        """What gives the right results for these inputs, and the variables that it uses."""
+        return self._compiled, self._compiled.get_concrete_function(dict(feeds)).variables
+
+
+def _run(function: Outputs, feeds: Arrays) -> dict[str, Array]:
+    return {name: np.asarray(tensor) for name, tensor in function(dict(feeds)).items()}
 
 
 def _scope(node_name: str) -> str:
@@ -83,7 +116,7 @@ class KerasModel(TensorFlowModel):
     def __init__(self, model: Any, forward: Forward, inputs: tuple[ModelInput, ...]) -> None:
         self.model, self.forward = model, forward
         self._layers = {layer.name: layer for layer in model._flatten_layers(include_self=False)}
-        super().__init__(partial(self.outputs_with, weights={}), inputs, None)
+        super().__init__(lambda tensors: forward(tensors, False), inputs, None)
 
     def outputs_with(
         self, tensors: Mapping[str, Any], weights: Mapping[str, Any], training: bool = False
@@ -104,7 +137,7 @@ class KerasModel(TensorFlowModel):
 
     def convert(self, layout: Layout, example: Arrays) -> Conversion:
         weights = {name: variable.numpy() for name, variable in variables_of(self.model).items()}
-        with as_whole_operators(self._layers.values()):
+        with self._snapshot(), as_whole_operators(self._layers.values()):
             return convert_function(self.outputs_with, layout, weights, self._layer_of)
 
     def trace(self, feeds: Arrays) -> list[ModuleCall]:
@@ -119,8 +152,27 @@ class KerasModel(TensorFlowModel):
         with ExitStack() as stack:
             for name, layer in self._layers.items():
                 stack.enter_context(wrapped(layer, "call", partial(watched, name)))
-            self.outputs({name: tf.constant(array) for name, array in feeds.items()})
+            stack.enter_context(self.running())
+            self._eagerly(feeds)
         return calls
+
+    def _snapshot(self) -> Snapshot:
+        snapshot = VariableSnapshot()
+        for variable in self.model.variables:
+            snapshot.add(variable.path, variable.value)
+        for layer in self._own_layers():
+            snapshot.add(layer.name, layer)
+        return snapshot
+
+    def _reference(self, feeds: Arrays) -> tuple[Outputs, Sequence[Any]]:
+        """The user's own Python is run at every call, as `model(x)` does. A trace would hide what it changes."""
+        return (self._eagerly, ()) if self._own_layers() else super()._reference(feeds)
+
+    def _eagerly(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        return self.outputs({name: tf.constant(array) for name, array in feeds.items()})
+
+    def _own_layers(self) -> list[Any]:
+        return [layer for layer in (self.model, *self._layers.values()) if is_users(type(layer).__module__)]
 
     def _layer_of(self, node_name: str) -> str:
         """Keras opens each layer's name scope twice, so TensorFlow adds a number to the one that the nodes are in."""
