@@ -2,8 +2,10 @@
 
 import re
 import warnings
+from functools import cache
 
 import torch
+from torch.onnx._internal.exporter._registration import onnxscript_apis
 
 from accelc.graph.canonical import make_canonical
 from accelc.graph.store import save_graph
@@ -14,6 +16,9 @@ from accelc.sources.pytorch.adapter import adapt_pytorch
 
 from . import samples
 from .records import Case, Expected, Exported, Outcome
+
+# Each export would parse ONNX Script's whole library again, which takes longer than the rest of it.
+onnxscript_apis.get_torchlib_ops = cache(onnxscript_apis.get_torchlib_ops)
 
 
 class SideBySide(torch.nn.Module):
