@@ -1,7 +1,6 @@
 """Writes that are all or nothing, and arrays and samples in `.npz` files."""
 
 import os
-import uuid
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .partials import partial_beside
 from .tensors import Array, Arrays, Sample
 
 
@@ -17,7 +17,7 @@ from .tensors import Array, Arrays, Sample
 def atomic_write(path: Path) -> Iterator[Path]:
     """Gives a path to write, which takes the place of `path` only if the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
+    partial = partial_beside(path)
     try:
         yield partial
         with partial.open("rb+") as stream:

@@ -1,0 +1,32 @@
+import subprocess
+import sys
+from pathlib import Path
+
+from accelc.runtime.files import atomic_write
+
+WRITER = """
+import sys
+from pathlib import Path
+from accelc.runtime.files import atomic_write
+with atomic_write(Path("theirs")) as partial:
+    partial.write_text("half")
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def write(name):
+    with atomic_write(Path(name)) as partial:
+        partial.write_text("whole")
+
+
+def test_the_next_write_removes_what_a_killed_run_left_and_nothing_else():
+    Path(".notes.partial").write_text("the user's")
+    with subprocess.Popen([sys.executable, "-c", WRITER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        write("first")
+        assert len(list(Path().glob(".*.partial"))) == 2
+        writer.kill()
+    Path(".0123456789ab.partial").write_text("the first release's")
+    write("second")
+    assert sorted(path.name for path in Path().iterdir()) == [".notes.partial", "first", "second"]
