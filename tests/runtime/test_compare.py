@@ -92,3 +92,16 @@ def test_an_output_that_is_silent_at_one_size_is_judged_on_its_scale_at_the_othe
     assert compare([page, {"map": blank["map"] + 1e-5}], [page, blank], 1e-4).problem
     assert compare([rounded], [blank], 1e-4).problem
     assert "next to zero" in weaknesses([Sample({}, blank), Sample({}, rounded)])[0]
+
+
+@pytest.mark.parametrize("leading", [(), (2,)])
+def test_detections_move_as_a_whole(leading):
+    expected = {"boxes": normal(*leading, 6, 4), "scores": np.ones((*leading, 6), np.float32)}
+    expected |= {"labels": np.broadcast_to(np.arange(6), (*leading, 6)), "masks": normal(*leading, 6, 5, 9)}
+    swapped = {name: array.take([0, 2, 1, 3, 5, 4], len(leading)) for name, array in expected.items()}
+    assert compare([swapped], [expected], 1e-4, unordered=True).problem is None
+    assert compare([swapped], [expected], 1e-4).problem
+    for name in ("labels", "masks"):
+        assert compare([swapped | {name: expected[name]}], [expected], 1e-4, unordered=True).problem
+    doubled = {name: array.take([0, 1, 1, 3, 4, 5], len(leading)) for name, array in expected.items()}
+    assert compare([doubled], [expected], 1e-4, unordered=True).problem

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .detections import in_order_of
 from .tensors import Array, Arrays, Sample, format_shape
 
 DEFAULT_TOLERANCE = 1e-4
@@ -23,13 +24,27 @@ class Verdict:
     """What is wrong, if the outputs did not pass."""
 
 
-def check(run: Callable[[Arrays], Arrays], samples: Sequence[Sample], tolerance: float) -> Verdict:
+def check(
+    run: Callable[[Arrays], Arrays], samples: Sequence[Sample], tolerance: float, unordered: bool = False
+) -> Verdict:
     # Every result is gathered before any is judged, which exposes an engine that reuses its output buffers.
-    return compare([run(sample.inputs) for sample in samples], [sample.outputs for sample in samples], tolerance)
+    results = [run(sample.inputs) for sample in samples]
+    return compare(results, [sample.outputs for sample in samples], tolerance, unordered)
 
 
-def compare(actual: Sequence[Arrays], expected: Sequence[Arrays], tolerance: float) -> Verdict:
-    """Compares outputs by name over several samples. Integers, types and shapes must match exactly."""
+def compare(actual: Sequence[Arrays], expected: Sequence[Arrays], tolerance: float, unordered: bool = False) -> Verdict:
+    """Compares outputs by name over several samples. Integers, types and shapes must match exactly.
+
+    With `unordered`, detections may come in any order.
+    """
+    verdict = _compare_in_place(actual, expected, tolerance)
+    if unordered and verdict.problem:
+        reordered = _compare_in_place(list(map(in_order_of, actual, expected)), expected, tolerance)
+        return min(verdict, reordered, key=lambda each: each.error)
+    return verdict
+
+
+def _compare_in_place(actual: Sequence[Arrays], expected: Sequence[Arrays], tolerance: float) -> Verdict:
     groups: dict[tuple[str, tuple[int, ...]], list[tuple[Array, Array]]] = defaultdict(list)
     for given, reference in zip(actual, expected, strict=True):
         for name, wanted in reference.items():
