@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 import accelc
@@ -166,3 +167,29 @@ def test_a_moved_artifact_runs_on_its_own_runtime_without_accelc(dense_artifact)
         f"import sys; sys.path.insert(0, '模型 é'); from accelc_runtime.loading import load; load('模型 é').{RUN}"
     )
     assert "accelc" not in modules
+
+
+@pytest.mark.parametrize("key", ["shapes", "settings", "needs", "tuned_on"])
+def test_a_misspelt_key_is_named_with_its_file(dense_artifact, key):
+    edit_manifest(dense_artifact, lambda data: data["variants"][0].update({f"{key}x": data["variants"][0].pop(key)}))
+    with pytest.raises(accelc.InputError, match=f"manifest.json.*{key}x"):
+        accelc.load(dense_artifact)
+
+
+@pytest.mark.parametrize("shape", ["1, 5", "5"])
+def test_samples_run_one_by_one_where_outputs_have_no_batch_axis(tmp_path, shape):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 20]>
+        find (float[{shape}] x) => (float[?] found, float[5] twice) <int64[1] flat = {{-1}}, float zero = {{0}}> {{
+            row = Reshape(x, flat)  wanted = Greater(row, zero)  found = Compress(row, wanted)  twice = Add(row, row)
+        }}""")
+    onnx.save(model, "find.onnx")
+    x = rows(6)[:, :5].copy()
+    with pytest.warns(accelc.AccelcWarning, match="depends on the data"):
+        artifact = accelc.compile("find.onnx", target="cpu", engine="ort", budget=0)
+    with artifact.load() as session:
+        outputs = run_all(session, {"x": x})
+    np.testing.assert_array_equal(outputs.pop("twice"), 2 * x)
+    assert {name: list(found) for name, found in outputs.items()} == {
+        f"found/{number}": list(row[row > 0]) for number, row in enumerate(x)
+    }

@@ -4,6 +4,7 @@ The runtime may need only NumPy, which rules out a validation library.
 """
 
 import dataclasses
+import difflib
 import json
 import types
 from functools import cache
@@ -25,7 +26,10 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(kind: type[Record], data: Any) -> Record:
-    """Raises `ValueError`, naming the field, if `data` does not fit. Keys that `kind` does not have are ignored."""
+    """Raises `ValueError`, naming the field, if `data` does not fit.
+
+    Keys that `kind` does not have are ignored, unless one is spelt nearly as a field that is absent.
+    """
     return cast(Record, _read(kind, data, kind.__name__.lower()))
 
 
@@ -55,9 +59,12 @@ def _read(kind: Any, data: Any, where: str) -> Any:
 
 def _read_dataclass(kind: Any, data: dict[str, Any], where: str) -> Any:
     values = {}
+    unknown = data.keys() - _hints(kind).keys()
     for item in dataclasses.fields(kind):
         if item.name in data:
             values[item.name] = _read(_hints(kind)[item.name], data[item.name], f"{where}.{item.name}")
+        elif misspelt := [key for key in unknown if difflib.get_close_matches(key.lower(), [item.name], cutoff=0.75)]:
+            raise ValueError(f"{where}.{item.name} is missing; {misspelt[0]!r} may be meant for it")
         elif item.default is dataclasses.MISSING and item.default_factory is dataclasses.MISSING:
             raise ValueError(f"{where}.{item.name} is missing")
     return kind(**values)

@@ -109,21 +109,28 @@ class Session:
 
 
 def run_all(session: Session, inputs: Arrays) -> dict[str, Array]:
-    """Runs any number of samples, along the first axis. Those that cannot be cut to fit get the session's error."""
+    """Runs any number of samples, along the first axis. Those that cannot be cut to fit get the session's error.
+
+    An output without a batch axis gains one. If its size varies, each sample's stands alone, as `NAME/0` and so on.
+    """
     shapes = {name: array.shape for name, array in inputs.items()}
     lengths = {shape[:1] for shape in shapes.values()}
     named_rightly = shapes.keys() == {spec.name for spec in session.inputs}
     if not named_rightly or len(lengths) != 1 or lengths & {(), (0,)} or _fits(session.signatures, shapes):
         return session.run(inputs)
     ((count,),) = lengths
-    sizes = [
-        size
-        for signature in session.signatures
-        for size in _batch_sizes(signature)
-        if _fits((signature,), {name: (size, *shape[1:]) for name, shape in shapes.items()})
-    ]
-    if not sizes:
-        return session.run(inputs)
+
+    def fit(signatures: tuple[Signature, ...], *leading: int) -> bool:
+        return _fits(signatures, {name: (*leading, *shape[1:]) for name, shape in shapes.items()})
+
+    if sizes := [size for each in session.signatures for size in _batch_sizes(each) if fit((each,), size)]:
+        return _run_in_batches(session, inputs, count, sizes)
+    if fit(session.signatures, 1):
+        return _run_singly(session, inputs, [slice(row, row + 1) for row in range(count)])
+    return _run_singly(session, inputs, range(count)) if fit(session.signatures) else session.run(inputs)
+
+
+def _run_in_batches(session: Session, inputs: Arrays, count: int, sizes: Sequence[int]) -> dict[str, Array]:
     parts, done = [], 0
     while done < count:
         size = max((size for size in sizes if size <= count - done), default=min(sizes))
@@ -132,6 +139,23 @@ def run_all(session: Session, inputs: Arrays) -> dict[str, Array]:
         parts.append({name: array[: count - done] for name, array in outputs.items()})
         done += size
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _run_singly(session: Session, inputs: Arrays, samples: Sequence[int | slice]) -> dict[str, Array]:
+    parts = [session.run({name: array[sample] for name, array in inputs.items()}) for sample in samples]
+    if len(parts) == 1:
+        return parts[0]
+    given = {axis for spec in session.inputs for axis in spec.shape}
+    outputs: dict[str, Array] = {}
+    for spec in session.outputs:
+        arrays = [part[spec.name] for part in parts]
+        varies = any(isinstance(axis, str) and axis not in given for axis in spec.shape)
+        if varies or len({array.shape for array in arrays}) > 1:
+            outputs |= {f"{spec.name}/{number}": array for number, array in enumerate(arrays)}
+        else:
+            has_batch = isinstance(samples[0], slice) and arrays[0].shape[:1] == (1,)
+            outputs[spec.name] = np.concatenate(arrays) if has_batch else np.stack(arrays)
+    return outputs
 
 
 def _fits(signatures: tuple[Signature, ...], shapes: dict[str, tuple[int, ...]]) -> bool:
