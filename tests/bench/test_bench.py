@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from typer.testing import CliRunner
 
@@ -170,6 +171,19 @@ def test_a_busy_machine_earns_a_warning(dense_artifact, monkeypatch, neighbour):
         neighbour(lambda load=percent: load / 100 * os.cpu_count())
         done = invoke(dense_artifact, "--json", "-o", f"{percent}.json")
         assert ("This machine is busy" in done.stderr, json.loads(done.stdout)["results"][1]["busy"]) == (busy, busy)
+
+
+@pytest.mark.usefixtures("only_ort")
+def test_a_check_that_proves_little_stands_beside_the_figure():
+    graph = "g (float[2, 3] x) => (float[2, 3] y) { y = Sub(x, x) }"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {graph}'), "constant.onnx")
+    for row in rows_of("constant.onnx", "-t", "cpu", "-o", "results.json"):
+        assert row["weaknesses"] == ["output 'y' is the same for every input"]
+    for page in ("page.html", "post.md", "sheet.csv"):
+        CliRunner().invoke(app, ["report", "results.json", "-o", page], catch_exceptions=False)
+        text = Path(page).read_text(encoding="utf-8")
+        assert "is the same for every input" in text
+        assert "ok, exact" not in text
 
 
 def test_namesakes_go_by_what_was_typed(dense_artifact):

@@ -46,6 +46,8 @@ class Row(Outcome):
     """How it differs from that workload as published."""
     random_weights: bool = False
     generated_inputs: bool = False
+    weaknesses: tuple[str, ...] = ()
+    """Why its check proves little, such as an output that is constant."""
     software: bool = False
     busy: bool = False
     """Whether other programs were using the processor."""

@@ -10,7 +10,7 @@ from accelc.bench.differences import Differences, Move
 from accelc.bench.results import Results, Row
 from accelc.reports import figures
 from accelc.reports.report import Report, Section
-from accelc.reports.text import TextTable, command, lines, number, percent, times
+from accelc.reports.text import TextTable, command, lines, number, percent, proves_little, times
 
 
 def case_report(rows: Sequence[Row], width: int) -> RenderableType:
@@ -63,6 +63,8 @@ def _conclusions(differences: Differences) -> Iterator[str]:
     yield from dict.fromkeys(f"{row.model} on {row.target}, {figures.engine(row)}: {row.reason}" for row in broken)
     if any(row and row.busy for move in differences.pairs for row in (move.old, move.new)):
         yield "Some of these rows were timed on a busy machine."
+    weak = (row for move in differences.pairs for row in (move.old, move.new) if row)
+    yield from dict.fromkeys(f"{row.model}: {proves_little(text)}" for row in weak for text in row.weaknesses)
     if not differences.finished:
         yield "The new run was not finished, so it may lack rows that have moved."
     counts = Counter(move.verdict for move in differences.moves)

@@ -108,7 +108,7 @@ def _cells(item: RunRow, names: list[str]) -> Iterator[tuple[str, Any]]:
             parts = (f"{key} {format_shape(part) if isinstance(part, tuple) else part}" for key, part in value.items())
             yield name, ", ".join(parts)
         else:
-            yield name, value
+            yield name, "; ".join(value) if isinstance(value, tuple) else value
     yield "run", item.run
     yield from ((f"machine_{name}", value) for name, value in vars(item.row.machine).items())
 

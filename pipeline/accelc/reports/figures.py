@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from accelc.bench.results import MODES, Crossover, Row
 from accelc.engines.base import engine_name
-from accelc.reports.text import BUSY, candidate, counts, error, made_up, number, percent, ratio, shapes
+from accelc.reports.text import BUSY, candidate, counts, error, made_up, number, percent, proves_little, ratio, shapes
 
 _NEAR_THE_PEAK = 0.6
 _SHORT_CALL_MS = 1.0
@@ -37,6 +37,8 @@ def check(row: Row) -> str:
         return row.status
     if row.error is None:
         return "source" if (row.role, row.target) == ("framework", "cpu") else "ok"
+    if row.weaknesses:
+        return "proves little"
     return f"ok, {error(row.error)}" if row.error else "ok, exact"
 
 
@@ -76,7 +78,8 @@ COST = (
 
 
 def _conditions(row: Row) -> str:
-    return ", ".join(made_up(row.random_weights, row.generated_inputs) + ["a busy machine"] * row.busy)
+    others = ["a check that proves little"] * bool(row.weaknesses) + ["a busy machine"] * row.busy
+    return ", ".join(made_up(row.random_weights, row.generated_inputs) + others)
 
 
 _IN_SUMMARY = ("ms", "Samples/s", "vs framework", "Of peak", "On the CPU")
@@ -120,6 +123,7 @@ def caveats(rows: Sequence[Row]) -> list[str]:
         labels = made_up(row.random_weights, row.generated_inputs)
         if row.shapes:
             yield f"Inputs: {shapes(row.shapes)}{'; ' * bool(labels)}{' and '.join(labels)}."
+        yield from map(proves_little, row.weaknesses)
         if row.workload:
             yield f"{row.workload}, " + (f"scaled: {row.scaled}." if row.scaled else "at full size.")
         if row.software and row.status == "ok":
@@ -163,7 +167,8 @@ LEGEND = {
     "First ms": "The time of the first call, which may include warming up.",
     "Peak MB": "The most host memory that the process held.",
     "On the CPU": "Operators that the GPU's engine left to the CPU. They cost copies both ways.",
-    "With": "Whatever weakens the figures: random weights, generated inputs, or other programs on the processor.",
+    "With": "Whatever weakens the figures: random weights, generated inputs, a check that any "
+    "engine would pass, or other programs on the processor.",
     "Status": "wrong (outputs beyond the tolerance), failed (an error or a crash) or unavailable (not installed here).",
     "Peak GFLOPS": "The measured speed of a large fp32 matrix product on the device.",
     "GB/s": "The measured bandwidth of the device's memory.",

@@ -84,6 +84,10 @@ def made_up(random_weights: bool, generated_inputs: bool) -> list[str]:
     return ["random weights"] * random_weights + ["generated inputs"] * generated_inputs
 
 
+def proves_little(weakness: str) -> str:
+    return f"The check proves little: {weakness}."
+
+
 def candidate(outcome: Outcome, precision: str = "fp32") -> str:
     """An engine with its settings, such as `ort/dml (fp16, graph_capture=true)`."""
     details = [precision] * (precision != "fp32" and precision not in outcome.label)

@@ -7,6 +7,7 @@ optimiser's.
 from dataclasses import dataclass, field, replace
 
 from accelc.graph.store import Graph
+from accelc.runtime.compare import weaknesses
 from accelc.runtime.functions import MAIN, Driver
 from accelc.runtime.reduction import Narrowing
 from accelc.runtime.tensors import Sample, Signature
@@ -49,6 +50,11 @@ class Export:
     @property
     def samples(self) -> tuple[Sample, ...]:
         return self.functions[MAIN].samples
+
+    @property
+    def weaknesses(self) -> tuple[str, ...]:
+        """Why the check on its samples proves little. A training step's are changes of weights, which always vary."""
+        return () if self.training else tuple(weaknesses(self.samples))
 
     @property
     def graphs(self) -> dict[str, Graph]:

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
-from accelc.runtime.compare import weaknesses
 from accelc.runtime.errors import AccelcWarning
 from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.tensors import Arrays
@@ -68,7 +67,7 @@ def open_source(model: object, example_inputs: object | None, options: SourceOpt
     source = open_hosted(model, example_inputs, options, ModelHost, partial(_checked_export, options))
     with ExitStack() as undo:
         undo.callback(source.close)  # a warning may be raised as an error
-        for weakness in dict.fromkeys(text for export in source.exports for text in weaknesses(export.samples)):
+        for weakness in dict.fromkeys(text for export in source.exports for text in export.weaknesses):
             hint = " Give real samples with --inputs." if options.inputs is None else ""
             warnings.warn(f"The check proves little: {weakness}.{hint}", AccelcWarning, 2)
         undo.pop_all()
