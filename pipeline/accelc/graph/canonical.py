@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from accelc.graph.edits import MODULE
+from accelc.graph.edits import ORIGINS
 from accelc.graph.tidy import tidy
 from accelc.graph.writer import separate_output
 
@@ -62,10 +62,10 @@ def _forget_origins(model: ir.Model) -> None:
         graph.name, graph.doc_string = "graph", None
         graph.metadata_props.clear()
     for node in model.graph.all_nodes():
-        module, node.doc_string = node.metadata_props.get(MODULE), None
+        kept = {key: origin for key in ORIGINS if (origin := node.metadata_props.get(key))}
+        node.doc_string = None
         node.metadata_props.clear()
-        if module:
-            node.metadata_props[MODULE] = module
+        node.metadata_props.update(kept)
     for value in _values(model):
         value.doc_string = None
         value.metadata_props.clear()

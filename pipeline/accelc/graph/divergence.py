@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from accelc.graph.edits import MODULE
+from accelc.graph.edits import MODULE, SOURCE_OPERATOR
 from accelc.graph.store import Graph, save_graph
 from accelc.runtime.compare import compare
 from accelc.runtime.tensors import Arrays
@@ -48,8 +48,9 @@ def with_outputs(graph: Graph, names: Sequence[str], folder: Path) -> Graph:
 
 
 def describe_node(node: ir.Node) -> str:
-    module = node.metadata_props.get(MODULE)
-    return f"{node.name} ({node.op_type}), " + (f"from {module!r}" if module else "from the model's top level")
+    module, operator = node.metadata_props.get(MODULE), node.metadata_props.get(SOURCE_OPERATOR)
+    kind = f"{node.op_type}, part of {operator}" if operator else node.op_type
+    return f"{node.name} ({kind}), " + (f"from {module!r}" if module else "from the model's top level")
 
 
 def _still_needed(nodes: Sequence[ir.Node], last: int) -> list[str]:

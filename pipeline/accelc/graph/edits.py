@@ -13,6 +13,9 @@ Input = ir.Value | Array | None
 
 MODULE = "module"
 """The key in a node's metadata for the module or layer of the source model that it came from."""
+SOURCE_OPERATOR = "source_operator"
+"""The key for the source framework's operator that a node is part of, such as `aten.log1p`."""
+ORIGINS = (MODULE, SOURCE_OPERATOR)
 OPTIONAL_ROUNDING = "optional_rounding"
 """The key that marks a QuantizeLinear which is no part of the source model, so that an engine may do without it."""
 

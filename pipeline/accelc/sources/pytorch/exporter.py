@@ -3,9 +3,7 @@
 import ast
 import io
 import logging
-import re
 import tempfile
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
@@ -16,12 +14,13 @@ import onnx_ir as ir
 import torch
 
 from accelc.graph.canonical import OPSET, name_ends
-from accelc.graph.edits import MODULE
-from accelc.runtime.errors import InputError, message_of
+from accelc.graph.edits import MODULE, SOURCE_OPERATOR
+from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import Arrays
 from accelc.sources.framework import Conversion
 from accelc.sources.layouts import Layout
-from accelc.sources.pytorch.translations import TABLE
+from accelc.sources.pytorch.failures import export_error, source_operator
+from accelc.sources.pytorch.translations import TABLE, own_decompositions
 
 Outputs = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]
 
@@ -61,7 +60,7 @@ def export_module(module: torch.nn.Module, outputs: Outputs, layout: Layout, exa
     except InputError:
         raise
     except Exception as error:
-        raise _export_error(error) from error
+        raise export_error(error) from error
     parameters = _restore_parameter_names(model, module)
     name_ends(model, list(example), flat.output_names())
     return Conversion(model, parameters, doubtful, _frozen_choices(guesses))
@@ -85,20 +84,38 @@ def _export(
     axes = tuple(
         {i: torch.export.Dim.AUTO for i, axis in enumerate(item.axes) if axis.varies} for item in layout.inputs
     )
-    program = torch.onnx.export(
-        flat, tensors, dynamic_shapes=(axes,) if layout.varying else None,
-        opset_version=OPSET, dynamo=True, optimize=False, verbose=False, custom_translation_table=TABLE,
-    )  # fmt: skip
+    with own_decompositions():
+        program = torch.onnx.export(
+            flat, tensors, dynamic_shapes=(axes,) if layout.varying else None,
+            opset_version=OPSET, dynamo=True, optimize=False, verbose=False, custom_translation_table=TABLE,
+        )  # fmt: skip
     if program is None or program.exported_program is None:
         raise RuntimeError("the exporter gave no program")
     model: ir.Model = program.model
+    _note_origins(model, program.exported_program)
+    _refuse_complex_outputs(program.exported_program)
+    ranges = {str(symbol): bounds for symbol, bounds in program.exported_program.range_constraints.items()}
+    names = _name_axes(model, layout)
+    return model, {name: _just_outside(ranges[symbol]) for symbol, name in names.items() if symbol in ranges}
+
+
+def _note_origins(model: ir.Model, program: torch.export.ExportedProgram) -> None:
+    operators = {step.name: source_operator(step) for step in program.graph.nodes if step.op == "call_function"}
     for node in model.graph.all_nodes():
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
         if modules := [scope for scope in scopes if scope.startswith(f"{_PREFIX}.")]:
             node.metadata_props[MODULE] = modules[-1].removeprefix(f"{_PREFIX}.")
-    ranges = {str(symbol): bounds for symbol, bounds in program.exported_program.range_constraints.items()}
-    names = _name_axes(model, layout)
-    return model, {name: _just_outside(ranges[symbol]) for symbol, name in names.items() if symbol in ranges}
+        if node.graph is model.graph and scopes and scopes[-1] in operators:  # a branch names its steps anew
+            node.metadata_props[SOURCE_OPERATOR] = operators[scopes[-1]]
+
+
+def _refuse_complex_outputs(program: torch.export.ExportedProgram) -> None:
+    for step in program.graph.output_node().all_input_nodes:
+        if isinstance(value := step.meta.get("val"), torch.Tensor) and value.is_complex():
+            raise InputError(
+                f"The model returns complex numbers, from {source_operator(step)}, and engines have only real ones.",
+                "Return torch.view_as_real of them.",
+            )
 
 
 def _needs_tracing(part: torch.nn.Module) -> bool:
@@ -181,23 +198,3 @@ def _quiet() -> Iterator[list[warnings.WarningMessage]]:
         for item, level in zip(loggers, levels, strict=True):
             item.setLevel(level)
         logger.debug("The exporter printed:\n%s", printed.getvalue())
-
-
-def _export_error(error: BaseException) -> InputError:
-    while error.__cause__ is not None and type(error).__module__.startswith("torch.onnx"):
-        error = error.__cause__
-    if isinstance(error, InputError):
-        return error
-    own_folders = (Path(torch.__file__).parent, Path(__file__).parents[2])
-    frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__)
-        if frame.line and not any(Path(frame.filename).is_relative_to(folder) for folder in own_folders)
-    ]  # fmt: skip
-    where = f"\n  {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}" if frames else ""
-    if re.search("DataDependent|data-dependent", f"{type(error).__name__} {error}"):
-        return InputError(
-            f"The model cannot be exported: its Python code depends on a tensor's value.{where}",
-            "A graph holds one path for all inputs. In place of `if`, use torch.where or torch.cond.",
-        )
-    reason = f"{type(error).__name__}: {message_of(error)}"
-    return InputError(f"PyTorch cannot export the model: {reason}{where}", "--verbose shows the whole traceback.")

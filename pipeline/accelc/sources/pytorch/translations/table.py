@@ -1,15 +1,54 @@
-from collections.abc import Callable
+"""The two ways to replace what the exporter makes of an operator. Of both, the decomposition goes first."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
+from torch.onnx._internal.exporter import _decomp
+
 Translation = TypeVar("Translation", bound=Callable[..., Any])
+Table = dict[Any, Callable[..., Any]]
 
-TABLE: dict[Any, Callable[..., Any]] = {}
-"""By PyTorch's operator, in the form that `torch.onnx.export` takes."""
+TABLE: Table = {}
+"""Spellings in ONNX, by PyTorch's operator, in the form that `torch.onnx.export` takes."""
+
+DECOMPOSITIONS: Table = {}
+"""Spellings in other operators of PyTorch, none of them in place.
+
+One may return NotImplemented for arguments that the exporter gets right, so that those graphs keep their tuning. It
+refuses arguments by raising NotImplementedError with the reason.
+"""
 
 
-def translates(*operators: Any) -> Callable[[Translation], Translation]:
+def _registers(table: Table, *operators: Any) -> Callable[[Translation], Translation]:
     def register(translation: Translation) -> Translation:
-        TABLE.update(dict.fromkeys(operators, translation))
+        table.update(dict.fromkeys(operators, translation))
         return translation
 
     return register
+
+
+translates = partial(_registers, TABLE)
+decomposes = partial(_registers, DECOMPOSITIONS)
+
+
+@contextmanager
+def own_decompositions() -> Iterator[None]:
+    """`torch.onnx.export` has no parameter for them, and a pass of their own would trace the whole model once more."""
+    stock = _decomp.create_onnx_friendly_decomposition_table
+
+    def with_own(onnx_registered_ops: set[Any]) -> Table:
+        table = stock(onnx_registered_ops)
+        return table | {key: partial(_either, own, table.get(key)) for key, own in DECOMPOSITIONS.items()}
+
+    _decomp.create_onnx_friendly_decomposition_table = with_own
+    try:
+        yield
+    finally:
+        _decomp.create_onnx_friendly_decomposition_table = stock
+
+
+def _either(own: Callable[..., Any], stock: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    result = own(*args, **kwargs)
+    return stock(*args, **kwargs) if result is NotImplemented and stock else result
