@@ -58,7 +58,7 @@ class Maths(Writer, ABC):
                 value = splat(operation.attributes[0], lanes_of(result))
             else:
                 operands = (values[number] for number in operation.operands)
-                value = VECTOR_FUNCTIONS[operation.function](self, *operands, *operation.attributes)
+                value = self.held(VECTOR_FUNCTIONS[operation.function](self, *operands, *operation.attributes))
             values.append(self._bound(value))
         further = enumerate(epilogue.further, epilogue.arity - len(epilogue.further))
         return {0: values[-1]} | {position: values[number] for position, number in further}
@@ -170,8 +170,8 @@ VECTOR_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Less": _pure(operator.lt),
     "LessOrEqual": _pure(operator.le),
     "Log": lambda code, x: code.log(x),
-    "Max": lambda code, *terms: reduce(code.larger, terms),
-    "Min": lambda code, *terms: reduce(code.smaller, terms),
+    "Max": lambda code, *terms: reduce(lambda total, term: code.held(code.larger(total, term)), terms),
+    "Min": lambda code, *terms: reduce(lambda total, term: code.held(code.smaller(total, term)), terms),
     "Mish": lambda code, x: x * _tanh(code, code.let(_softplus(code, x))),
     "Mul": _pure(operator.mul),
     "Neg": lambda code, x: x * -1.0,

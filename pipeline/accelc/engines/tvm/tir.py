@@ -57,6 +57,16 @@ class Writer:
         self.emit(tirx.Bind(name, value))
         return name
 
+    def held(self, value: Expr) -> Expr:
+        """Computes a value once, and hides it from TVM's analysis.
+
+        That copies whatever is bound by `let` into each use, which for a chain of values takes exponential time.
+        """
+        if not is_mask(value):
+            return self.variable(value).load()
+        one, zero = (splat(tirx.IntImm("int32", number), lanes_of(value)) for number in (1, 0))
+        return self.held(tirx.Select(value, one, zero)) > zero
+
     def loop(self, count: Expr, start: Expr = 0) -> Iterator[Expr]:
         if isinstance(count, int) and count <= 1:
             yield from [start] * count

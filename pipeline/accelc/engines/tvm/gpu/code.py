@@ -100,8 +100,8 @@ class Code(Maths):
         return Phase(function, self.groups, self.threads, tuple(self._bindings), self._shared_bytes, effort)
 
     def let(self, value: Expr) -> Expr:
-        """TVM's analysis copies a value into each use, which for a chain of choices takes exponential time."""
-        return super().let(self.variable(value).load() if isinstance(value, tirx.Select) else value)
+        """Choices come in long chains here."""
+        return super().let(self.held(value) if isinstance(value, tirx.Select) else value)
 
     def rolled(self, count: int) -> Iterator[Expr]:
         """A loop whose count compilers cannot tell. Were it unrolled, each turn's addresses would hold registers."""

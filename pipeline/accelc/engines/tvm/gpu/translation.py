@@ -40,12 +40,6 @@ class Translation:
         strides = dense_strides(tuple(map(int, buffer.shape)))
         return sum(self.value(index) * stride for index, stride in zip(indices, strides, strict=True))
 
-    def held(self, value: Expr) -> Expr:
-        """Computes it once, and keeps TVM's analysis from looking into it."""
-        if is_mask(value):
-            return self.held(as_number(value)) > 0
-        return self._code.variable(value).load()
-
     def initial(self, node: Expr) -> Expr:
         """A reduction's. An end of the range of 64 bits stands for no bound at all, as one of 32 bits does here."""
         if isinstance(node, tirx.IntImm):
@@ -68,7 +62,7 @@ class Translation:
             case tirx.Cast():
                 return cast(self.value(node.value), type_of(node))
             case tirx.Let():
-                self.known[node.var] = self.held(self.value(node.value))
+                self.known[node.var] = self._code.held(self.value(node.value))
                 return self.value(node.body)
             case tirx.Select():
                 return self._choice(node.condition, node.true_value, node.false_value)
@@ -87,11 +81,11 @@ class Translation:
             return self._choice(*arguments)
         if name not in INTRINSICS:
             raise ValueError(f"a GPU's kernels have no function {name}")
-        return INTRINSICS[name](self._code, *(self.held(self.value(argument)) for argument in arguments))
+        return INTRINSICS[name](self._code, *(self._code.held(self.value(argument)) for argument in arguments))
 
     def _choice(self, condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
         """Only the branch that is taken is computed, since the other may read out of bounds."""
-        code, holds = self._code, self.held(self.value(condition))
+        code, holds = self._code, self._code.held(self.value(condition))
         result = code.variable(splat(0.0) if type_of(chosen).kind == "f" else integer(0))
         for case, branch in ((holds, chosen), (tirx.Not(holds), otherwise)):
             for _ in code.when(case):
@@ -106,7 +100,7 @@ class Translation:
             # By its bits, since a shader's compiler may take every number to be finite.
             return kind(bits_of(a), integer(int(np.float32(b.value).view(np.int32))))
         if kind in (tirx.FloorDiv, tirx.FloorMod, tirx.Mod) or (kind is tirx.Div and not is_float):
-            return self._divided(node, self.held(a), b if isinstance(b, tirx.IntImm) else self.held(b))
+            return self._divided(node, self._code.held(a), b if isinstance(b, tirx.IntImm) else self._code.held(b))
         if kind in (tirx.And, tirx.Or):
             return kind(a, b)
         if kind in _BITWISE and is_mask(a):
@@ -123,12 +117,12 @@ class Translation:
             rest = fmod(self._code, a, b)
             quotient = tirx.nearbyint((a - rest) / b)
         else:
-            quotient = self.held(tirx.truncdiv(a, b))
-            rest = self.held(a - quotient * b)
+            quotient = self._code.held(tirx.truncdiv(a, b))
+            rest = self._code.held(a - quotient * b)
         if isinstance(node, tirx.Div | tirx.Mod):
             return quotient if is_quotient else rest
         overshot = tirx.Or(tirx.And(rest < 0, b > 0), tirx.And(rest > 0, b < 0))
-        return self.held(choose(overshot, quotient - 1, quotient) if is_quotient else choose(overshot, rest + b, rest))
+        return self._code.held(choose(overshot, quotient - 1, quotient) if is_quotient else choose(overshot, rest + b, rest))
 
 
 def type_of(node: Expr) -> np.dtype[Any]:

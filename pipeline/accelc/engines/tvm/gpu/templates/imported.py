@@ -171,6 +171,6 @@ def _combine(code: Code, translation: Translation, block: _Block, totals: Sequen
         return
     for load, number in block.totals(list(block.formulas)).items():
         translation.known[load] = totals[number].load() > 0 if is_mask(load) else totals[number].load()
-    values = [translation.held(as_number(translation.value(formula))) for formula in block.formulas]
+    values = [code.held(as_number(translation.value(formula))) for formula in block.formulas]
     for total, value in zip(totals, values, strict=True):
         code.assign(total, value)
