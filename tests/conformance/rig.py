@@ -7,6 +7,7 @@ import pytest
 
 from accelc.engines.base import Route
 from accelc.engines.compiling import compile_in
+from accelc.engines.guarding import guard
 from accelc.engines.registry import engines, rewrite
 from accelc.graph.store import Graph, save_graph
 from accelc.runtime.errors import AccelcError
@@ -53,7 +54,8 @@ class Rig:
             with self.route.interpreter.start(600) as worker:
                 worker.put(graph.files)
                 caches, _ = compile_in(worker, compiler, graph.name, candidate, (), Path(mkdtemp(dir=self.folder)))
-        files = graph.files | {file.path.name: file for file in (caches or {}).values()}
+        files = graph.files | guard(graph, candidate, self.folder)
+        files |= {file.path.name: file for file in (caches or {}).values()}
         roles = {role: file.path.name for role, file in (caches or {}).items()}
         index = self.route.device.index
         plan = Plan(candidate.engine, candidate.provider, graph.name, index, candidate.settings, roles, tuple(files))

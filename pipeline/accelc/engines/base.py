@@ -1,6 +1,6 @@
 """What an engine is: its routes to devices, the candidates that it offers, and how it builds and profiles them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -86,6 +86,10 @@ class Tweak:
         return replace(candidate, rewrites=candidate.rewrites + added, settings=candidate.settings | self.settings)
 
 
+KEEP_NAN = Tweak(rewrites=("keep-nan",))
+"""The remedy for NaN that arises inside a graph, which no look at its inputs would find."""
+
+
 @dataclass(frozen=True)
 class KernelRecord:
     """One measurement of one schedule for one kernel. Models with a kernel in common share its records."""
@@ -165,11 +169,32 @@ class Space:
         return f"{engine_name(candidate.engine, candidate.provider)} ({label or self.label(candidate)})"
 
 
+@dataclass(frozen=True)
+class Lapses:
+    """What an engine would get wrong without a word. `guarding` makes up for each."""
+
+    loses_nan: Collection[str] | None = ()
+    """The operators of `graph.nonfinite` in which it loses NaN or infinity. None for all of them."""
+    ignores_indices: bool = False
+    """Whether an index out of range raises no error."""
+    follows_indices: bool = False
+    """Whether its kernels even read or write there, so that they must never be given one."""
+    narrow: bool = False
+    """Whether it holds 64-bit integers in 32 bits."""
+    through_floats: Collection[str] = ()
+    """The operators for which it then turns integers into float32."""
+    mend: str | None = None
+    """A `module:function` that respells what its kernels get wrong, and raises `EngineError` for the rest."""
+
+
 class Engine:
     """All that accelc knows of an engine. Only `routes` is required, with a `Runner` under the same name."""
 
     routes: ClassVar[tuple[Route, ...]]
-    rewrites: ClassVar[Mapping[str, str]] = {"fold": "accelc.graph.fold:fold"}
+    rewrites: ClassVar[Mapping[str, str]] = {
+        "fold": "accelc.graph.fold:fold",
+        "keep-nan": "accelc.graph.nonfinite:keep_nan",
+    }
     """Functions that change a model in place. Their names are stored in tuning logs, so they never change meaning."""
     uses_environments: ClassVar[bool] = True
     """Whether it can work in a Python that `accelc setup` gave a provider of the same name."""
@@ -177,6 +202,9 @@ class Engine:
     def space(self, route: Route, operators: Mapping[str, int], stateful: bool = False) -> Space:
         """What to try on the route's device, given how many operators of each type the graph has."""
         return Space(route, route.default)
+
+    def lapses(self, provider: str) -> Lapses:
+        return Lapses()
 
     def gains_from(self, precision: str, route: Route) -> bool:
         """Whether it has kernels in a reduced precision, for a device that may not be here."""

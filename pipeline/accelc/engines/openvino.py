@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from accelc.engines.base import Engine, Route, Space, Tweak, thread_tweaks
+from accelc.engines.base import KEEP_NAN, Engine, Lapses, Route, Space, Tweak, thread_tweaks
 from accelc.engines.kernel_times import WARM_UPS, KernelTime, NamedNodes
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Arrays
@@ -13,13 +13,21 @@ from accelc.support.timing import time_calls
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+_THROUGH_FLOATS = frozenset(
+    {"Div", "Einsum", "Gemm", "MatMul", "Mod", "Pow", "Relu"}
+    | {f"Reduce{kind}" for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")}
+)
+
 
 class OpenVinoEngine(Engine):
     routes = (Route("cpu", "openvino", "openvino", ("openvino",)),)
 
     def space(self, route: Route, operators: Mapping[str, int], stateful: bool = False) -> Space:
         tweaks = (Tweak(rewrites=("fold",)), *thread_tweaks(route.device), Tweak({"pinning": False}))
-        return Space(route, route.default, tweaks)
+        return Space(route, route.default, tweaks, KEEP_NAN)
+
+    def lapses(self, provider: str) -> Lapses:
+        return Lapses(None, ignores_indices=True, follows_indices=True, narrow=True, through_floats=_THROUGH_FLOATS)
 
     def gains_from(self, precision: str, route: Route) -> bool:
         return precision == "int8"

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from accelc.engines.base import Engine, Route, Space, Tweak
+from accelc.engines.base import KEEP_NAN, Engine, Lapses, Route, Space, Tweak
 from accelc.engines.kernel_times import KernelTime
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Arrays
@@ -26,7 +26,11 @@ class TinygradEngine(Engine):
     rewrites: ClassVar[Mapping[str, str]] = {"for-tinygrad": "accelc.engines.tinygrad:for_tinygrad"}
 
     def space(self, route: Route, operators: Mapping[str, int], stateful: bool = False) -> Space:
-        return Space(route, route.default, tuple(Tweak({"beam_seconds": seconds}) for seconds in _SEARCH_SECONDS))
+        tweaks = tuple(Tweak({"beam_seconds": seconds}) for seconds in _SEARCH_SECONDS)
+        return Space(route, route.default, tweaks, KEEP_NAN)
+
+    def lapses(self, provider: str) -> Lapses:
+        return Lapses(None, ignores_indices=True)
 
     def gains_from(self, precision: str, route: Route) -> bool:
         return precision == "fp16"

@@ -35,6 +35,10 @@ class InputError(AccelcError):
     exit_status = 2
 
 
+class OutOfRangeError(InputError, EngineError):
+    """An index lies outside its axis. In the first release, the engine decided which base was raised."""
+
+
 class UnavailableError(AccelcError):
     """A needed device or package is missing."""
 

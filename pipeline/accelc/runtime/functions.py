@@ -1,13 +1,17 @@
 """One function of an export, loaded on a device where its state stays from one call to the next."""
 
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from .compare import Verdict, check
-from .runner import Buffer, Runner
+from .errors import AccelcWarning
+from .guards import GUARD, Guards, is_ordinary
+from .runner import Buffer, Plan, Runner, runner_class
 from .tensors import Array, Arrays, Sample
 
 MAIN = "main"
@@ -53,11 +57,11 @@ class Resident:
     def run(self, feeds: Arrays) -> dict[str, Array]:
         """Gives the outputs that are not state. If any of them is not finite, the state stays as it was."""
         if not self._state:
-            return self.runner.run(feeds)
+            return self._checked(self.runner.run(feeds))
         outputs = self.runner.run_on_device(self._state | self._upload(feeds))
-        state = {name.removeprefix(NEXT): outputs.pop(name) for name in list(outputs) if name.startswith(NEXT)}
-        results = self._download(outputs)
-        if state and all(np.isfinite(result).all() for result in results.values()):
+        state = _take_state(outputs)
+        results = self._checked(self._download(outputs))
+        if state and _all_finite(results):
             self._state |= state
         return results
 
@@ -68,6 +72,10 @@ class Resident:
         self._state = {}
         self.runner.close()
 
+    def _checked(self, results: dict[str, Array]) -> dict[str, Array]:
+        """May raise, in which case the state stays as it was."""
+        return results
+
     def _upload(self, arrays: Arrays) -> dict[str, Buffer]:
         self._uploaded += sum(array.nbytes for array in arrays.values())
         return {name: self.runner.upload(array) for name, array in arrays.items()}
@@ -76,6 +84,72 @@ class Resident:
         arrays = {name: self.runner.download(buffer) for name, buffer in buffers.items()}
         self._downloaded += sum(array.nbytes for array in arrays.values())
         return arrays
+
+
+class Guarded(Resident):
+    """A plan, loaded with its `Guards`, so that its engine behaves as the others do."""
+
+    def __init__(self, root: Path, plan: Plan) -> None:
+        self._guards = guards = Guards.of(root, plan) or Guards(plan.graph)
+        kind = runner_class(plan.engine, plan.provider)
+        super().__init__(kind(root, replace(plan, graph=guards.graph)))
+        # What was tuned is for the other graph, and only the number of threads is a promise to the machine.
+        settings = {name: value for name, value in plan.settings.items() if name == "threads"}
+        self._load_exact = lambda: kind(root, replace(plan, graph=str(guards.exact), settings=settings, files={}))
+        self._exact: Runner | None = None
+
+    def run(self, feeds: Arrays) -> dict[str, Array]:
+        guards = self._guards
+        for limit in guards.on_inputs:
+            limit.check(feeds, is_input=True)
+        if guards.exact and not is_ordinary(feeds):
+            return self._run_exact(feeds)
+        return super().run(feeds)
+
+    def close(self) -> None:
+        super().close()
+        if self._exact:
+            self._exact.close()
+
+    def _checked(self, results: dict[str, Array]) -> dict[str, Array]:
+        if not self._guards.on_outputs:
+            return results
+        for limit in self._guards.on_outputs:
+            limit.check(results)
+        return {name: array for name, array in results.items() if not name.startswith(GUARD)}
+
+    def _run_exact(self, feeds: Arrays) -> dict[str, Array]:
+        """One runner cannot read another's buffers, so the state goes by way of the host."""
+        exact = self._exact = self._exact or self._load_exact()
+        outputs = exact.run({**self.get(self._state), **feeds})
+        state = _take_state(outputs) if self._state else {}
+        results = self._checked(outputs)
+        if state and _all_finite(results):
+            self.put(state)
+        return results
+
+
+class Wary:
+    """Warns of NaN and infinity in the inputs of a function that has no way to keep them."""
+
+    def __init__(self, function: Stateful, fate: str) -> None:
+        self._run, self._fate = function.run, fate
+        self.put, self.get, self.traffic, self.close = function.put, function.get, function.traffic, function.close
+
+    def run(self, feeds: Arrays) -> dict[str, Array]:
+        if not is_ordinary(feeds):
+            for name, array in feeds.items():
+                if array.dtype.kind == "f" and not np.isfinite(array).all():
+                    warnings.warn(f"Input {name!r} holds NaN or infinity, which {self._fate}.", AccelcWarning, 3)
+        return self._run(feeds)
+
+
+def _take_state(outputs: dict[str, Buffer]) -> dict[str, Buffer]:
+    return {name.removeprefix(NEXT): outputs.pop(name) for name in list(outputs) if name.startswith(NEXT)}
+
+
+def _all_finite(results: Arrays) -> bool:
+    return all(np.isfinite(result).all() for result in results.values())
 
 
 @dataclass(frozen=True)

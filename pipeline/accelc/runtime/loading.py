@@ -12,7 +12,8 @@ from .compare import Verdict
 from .devices import Device, cpu_device
 from .errors import AccelcError, AccelcWarning, CheckError, InputError, UnavailableError, file_errors
 from .files import read_samples, read_weights
-from .functions import MAIN, Resident, Stateful
+from .functions import MAIN, Guarded, Stateful, Wary
+from .guards import Guards
 from .manifest import Manifest, Variant, read_manifest, verify_files
 from .runner import Plan, runner_class
 from .session import OpenVariant, Session
@@ -29,7 +30,7 @@ class Host:
         return runner_class(engine, provider).devices(provider)
 
     def open(self, folder: Path, manifest: Manifest, plan: Plan) -> Stateful:
-        return Resident(runner_class(plan.engine, plan.provider)(folder, plan))
+        return Guarded(folder, plan)
 
 
 Hosts = Callable[[str, str], Sequence[Host]]
@@ -120,7 +121,7 @@ class Opener:
                 continue
             verify_files(self.folder, self.manifest, plan.needs)
             try:
-                function = host.open(self.folder, self.manifest, plan)
+                function = self._warning_of_nan(host.open(self.folder, self.manifest, plan), plan)
                 if is_tuned:
                     return OpenVariant(variant, signature, plan, device, function)
                 self._check(function, variant)
@@ -146,6 +147,11 @@ class Opener:
         export = self.manifest.export_of(variant)
         samples = read_samples(self._verified((variant.reduction or export.functions[self.function]).samples))
         return export.driver(self.function).check(function, self.start(variant), samples, variant.tolerance)
+
+    def _warning_of_nan(self, function: Stateful, plan: Plan) -> Stateful:
+        if (guards := Guards.of(self.folder, plan)) is None:
+            return Wary(function, f"{plan.engine} may turn into numbers. Compile the model again to have them kept")
+        return Wary(function, "quantised layers turn into numbers") if guards.quantises else function
 
     def _verified(self, name: str) -> Path:
         verify_files(self.folder, self.manifest, [name])

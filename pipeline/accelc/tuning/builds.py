@@ -13,8 +13,9 @@ from typing import Any
 import onnx_ir as ir
 
 from accelc import __version__
-from accelc.engines.base import WHOLE, Candidate, Compiler, KernelRecord, Share, Space
+from accelc.engines.base import WHOLE, Candidate, Compiled, Compiler, KernelRecord, Share, Space
 from accelc.engines.compiling import compile_in
+from accelc.engines.guarding import guard
 from accelc.engines.registry import rewrite
 from accelc.graph.store import Graph, open_graph
 from accelc.measure.trials import Trial, Trials
@@ -41,6 +42,7 @@ class _Products:
     """By role."""
     kernels: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
+    spreads: bool = False
 
     def tell(self) -> None:
         for notice in self.notices:
@@ -57,6 +59,7 @@ class Builder:
         self._starts = export.graphs
         self._graphs: dict[tuple[str, ...], Graph] = {(name,): graph for name, graph in self._starts.items()}
         self._rewriting = threading.Lock()
+        self._guards: dict[tuple[str, str, str], dict[str, File]] = {}
         self._kernels: dict[str, tuple[str, ...]] = {}
         self._products: dict[str, tuple[_Products, dict[str, File]]] = {}
 
@@ -73,8 +76,8 @@ class Builder:
     def plain_plan(self, candidate: Candidate) -> tuple[Plan, dict[str, File]]:
         """Runs the candidate's graph with no products. Also gives the files that it needs."""
         graph = self.graph(candidate.rewrites)
-        plan = Plan(candidate.engine, candidate.provider, graph.name, 0, candidate.settings, {}, tuple(graph.files))
-        return plan, graph.files
+        files = graph.files | self._guard_files(candidate)
+        return Plan(candidate.engine, candidate.provider, graph.name, 0, candidate.settings, {}, tuple(files)), files
 
     def plan(
         self, space: Space, candidate: Candidate, folder: str = "built", not_after: float = math.inf
@@ -91,7 +94,8 @@ class Builder:
         edition = short_hash(repr(sorted(file.sha256 for file in made.values())))[:8]
         names = {role: f"{folder}/{edition}/{name}" for role, name in products.names.items()}
         plan, files = self.plain_plan(candidate)
-        files = ({} if space.compiler else files) | {f"{folder}/{edition}/{name}": made[name] for name in made}
+        files = self._guard_files(candidate) if space.compiler else files
+        files = files | {f"{folder}/{edition}/{name}": made[name] for name in made}
         return replace(plan, files=names, needs=tuple(files)), files
 
     def start(self, trials: Trials, space: Space, candidate: Candidate, not_after: float = math.inf) -> Trial:
@@ -110,7 +114,7 @@ class Builder:
         """Saves what the engine tuned while it ran, for the candidate's next start. Says if there was anything."""
         caches = {} if trial.plan.files else trial.runner.save_caches(self.new_folder())
         if caches:
-            self._keep(space, trial.candidate, caches)
+            self._keep(space, trial.candidate, caches, Compiled({}, ()))
         return bool(caches)
 
     def search_kernels(
@@ -140,8 +144,19 @@ class Builder:
         found = self._find(space, candidate) if space.compiler else None
         return sorted(file.sha256 for file in found[1].values()) if found else []
 
+    def spreads(self, space: Space, candidate: Candidate) -> bool:
+        """Whether its build, if it has one, takes Winograd's method; see `Compiled.spreads`."""
+        found = self._find(space, candidate)
+        return found is not None and found[0].spreads
+
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._workspace))
+
+    def _guard_files(self, candidate: Candidate) -> dict[str, File]:
+        graph = self.graph(candidate.rewrites)
+        if (key := (graph.name, candidate.engine, candidate.provider)) not in self._guards:
+            self._guards[key] = guard(graph, candidate, self.new_folder())
+        return self._guards[key]
 
     def _rewritten(self, graph: Graph, rewrites: tuple[str, ...], not_after: float) -> Graph:
         """The weights that the rewrites leave as they are stay where they are."""
@@ -162,13 +177,11 @@ class Builder:
         worker.put(graph.files)
         known = self._logs.kernels(compiler.kind_of(space.route.device))
         files, compiled = compile_in(worker, compiler, graph.name, candidate, known, folder)
-        self._keep(space, candidate, files, compiled.kernels, compiled.notices)
+        self._keep(space, candidate, files, compiled)
 
-    def _keep(
-        self, space: Space, candidate: Candidate, files: dict[str, File],
-        kernels: tuple[str, ...] = (), notices: tuple[str, ...] = (),
-    ) -> None:  # fmt: skip
-        products = _Products({role: file.path.name for role, file in files.items()}, kernels, notices)
+    def _keep(self, space: Space, candidate: Candidate, files: dict[str, File], compiled: Compiled) -> None:
+        names, kernels = {role: file.path.name for role, file in files.items()}, compiled.kernels
+        products = _Products(names, kernels, compiled.notices, compiled.spreads)
         made = {file.path.name: file for file in files.values()}
         key, edition = self._key(space, candidate), self._edition(space, candidate, kernels)
         self._kernels[key], self._products[edition] = kernels, (products, made)

@@ -11,7 +11,7 @@ from typing import Self
 from accelc.runtime.compare import Verdict
 from accelc.runtime.devices import Device
 from accelc.runtime.files import read_weights
-from accelc.runtime.functions import Driver, Resident, Traffic
+from accelc.runtime.functions import Driver, Guarded, Traffic
 from accelc.runtime.runner import Plan, runner_class
 from accelc.runtime.tensors import Array, Arrays, Sample
 from accelc.support.files import File, Files
@@ -85,13 +85,13 @@ class RemoteRunner:
         self.worker.close()
 
 
-class Loaded(Resident):
+class Loaded(Guarded):
     """The worker's side of a `RemoteRunner`."""
 
     def __init__(self, plan: Plan) -> None:
-        kind = runner_class(plan.engine, plan.provider)
+        runner_class(plan.engine, plan.provider)  # importing the engine is no part of the time
         started = perf_counter()
-        super().__init__(kind(scratch_folder(), plan))
+        super().__init__(scratch_folder(), plan)
         self.load_seconds = perf_counter() - started
 
     def check(self, driver: Driver, samples: Sequence[Sample], tolerance: float) -> Verdict:

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from accelc.engines.base import Engine, Route, Space, Tweak, thread_tweaks
+from accelc.engines.base import KEEP_NAN, Engine, Lapses, Route, Space, Tweak, thread_tweaks
 from accelc.engines.kernel_times import WARM_UPS, KernelTime, NamedNodes
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Arrays
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
     from accelc.graph.store import Graph
 
+LOSES_NAN_ON_CPU = frozenset(
+    {"ArgMax", "ArgMin", "Clip", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin", "Shrink", "ThresholdedRelu"}
+)
 _GRAPH_CAPTURE = Tweak({"graph_capture": True})
 _BIND_THEIR_OWN_BUFFERS = {"graph_capture", "io_binding"}
 _KERNEL_SUFFIX = "_kernel_time"
@@ -37,6 +40,7 @@ class OrtEngine(Engine):
     )
     rewrites: ClassVar[Mapping[str, str]] = {
         **Engine.rewrites,
+        "keep-nan-in-ort": "accelc.engines.ort.rewrites:keep_nan_on_cpu",
         "transformer-fusions": "accelc.engines.ort.rewrites:fuse_transformer",
         **{f"for-{name}": f"accelc.engines.ort.rewrites:for_{name}" for name in ("dml", "rocm", "cuda", "webgpu")},
     }
@@ -44,7 +48,13 @@ class OrtEngine(Engine):
     def space(self, route: Route, operators: Mapping[str, int], stateful: bool = False) -> Space:
         unfit = _BIND_THEIR_OWN_BUFFERS if stateful else set()
         tweaks = (tweak for tweak, applies in _tweaks(route, operators) if applies and unfit.isdisjoint(tweak.settings))
-        return Space(route, route.default, tuple(tweaks))
+        remedy = Tweak(rewrites=("keep-nan-in-ort",)) if route.provider == "cpu" else KEEP_NAN
+        return Space(route, route.default, tuple(tweaks), remedy)
+
+    def lapses(self, provider: str) -> Lapses:
+        if provider == "cpu":
+            return Lapses(LOSES_NAN_ON_CPU)
+        return Lapses(None, ignores_indices=True, narrow=provider == "webgpu")
 
     def gains_from(self, precision: str, route: Route) -> bool:
         if precision == "int8":

@@ -7,10 +7,12 @@ import warnings
 
 import onnx_ir as ir
 
+from accelc.engines.ort.engine import LOSES_NAN_ON_CPU
 from accelc.engines.ort.kernels import KernelTable, kernel_table, retype, skip_round_trips
 from accelc.graph.analysis import shape_arithmetic
 from accelc.graph.edits import nodes_of
 from accelc.graph.fold import fold
+from accelc.graph.nonfinite import keep_nan
 from accelc.graph.opsets import lower_opset
 from accelc.graph.schemas import definition_of, inline
 from accelc.graph.spellings import RULES, spell_out
@@ -19,6 +21,10 @@ from accelc.graph.writer import separate_output
 from accelc.runtime.errors import AccelcWarning, EngineError
 
 _MOST_ROUNDS = 6
+
+
+def keep_nan_on_cpu(model: ir.Model) -> None:
+    keep_nan(model, LOSES_NAN_ON_CPU)
 
 
 def for_dml(model: ir.Model) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import EngineError, InputError
+from ..guards import extremes, out_of_range, too_wide
 from ..runner import Settings
 from ..tensors import Arrays
 
@@ -15,6 +16,7 @@ Choices = Mapping[str, Sequence[Any]]
 """The values that each setting may take. The first is the default."""
 OVERFLOW = 0
 """In the place of an axis's size, it marks the guard of an integer's range."""
+_WIDE_INTEGERS = frozenset(map(np.dtype, (np.int64, np.uint32, np.uint64)))
 
 
 def checked_settings(engine: str, choices: Choices, settings: Settings) -> Settings:
@@ -40,21 +42,13 @@ def require_fit(name: str, given: Any, shape: tuple[int, ...], dtype: np.dtype[A
 
 def index_error(operator: str, index: int, size: int) -> InputError:
     if size == OVERFLOW:
-        return InputError(
-            f"{operator} gave an integer beyond 32 bits, which a GPU's kernels cannot hold.",
-            "Compile this model with --target cpu.",
-        )
-    return InputError(
-        f"{operator} was given the index {index}, for an axis of size {size}.",
-        f"Check the integer inputs: its indices must lie in {-size}..{size - 1}.",
-    )
+        return too_wide(f"{operator} gave an integer", 32, "a GPU")
+    return out_of_range(operator, index, size)
 
 
-def require_32_bits(engine: str, feeds: Arrays, types: Sequence[Any] = (np.int64,)) -> None:
+def require_32_bits(engine: str, feeds: Arrays) -> None:
     for name, array in feeds.items():
-        if array.dtype in types and array.size and not -(1 << 31) <= array.min() <= array.max() < 1 << 31:
-            which = f"Input {name!r}" if name else "An input"
-            raise InputError(
-                f"{which} holds integers beyond 32 bits, which {engine} would cut short.",
-                "Compile this model with --target cpu --engine ort.",
-            )
+        if array.dtype in _WIDE_INTEGERS:
+            low, high = extremes(array)
+            if low < -(1 << 31) or high >= 1 << 31:
+                raise too_wide(f"Input {name!r} holds integers" if name else "An input holds integers", 32, engine)

@@ -16,6 +16,8 @@ from ..tensors import Array, Arrays
 from .arguments import checked_settings, native_path, require_32_bits
 
 _CHOICES = {"threads": range(1 << 16), "pinning": (True, False)}
+_LONG_LONG = "qQ"
+"""Where C has two names for 64 bits, NumPy takes them for one type, and OpenVINO knows only the other."""
 
 
 def _import_without_telemetry() -> Any:
@@ -87,6 +89,8 @@ class OpenVinoRunner(Runner):
         """OpenVINO reads the caller's arrays, and writes straight into new ones wherever their shapes are known."""
         for index, name in enumerate(self._inputs):
             given = np.require(feeds[name], requirements=("C_CONTIGUOUS", "WRITEABLE"))
+            if given.dtype.char in _LONG_LONG:
+                given = given.view(given.dtype.str)
             request.set_input_tensor(index, ov.Tensor(given, shared_memory=True))
         written = {index: np.empty(shape, dtype) for index, (shape, dtype) in self._fixed.items()}
         for index, array in written.items():

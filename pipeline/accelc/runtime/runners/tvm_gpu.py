@@ -27,8 +27,6 @@ from .gpu_program import Constant, GpuProgram, Port, StoredLaunch, stored_type
 from .tvm_files import LAYOUT, read_layout, read_library, require_size
 
 _WEIGHTS_IN_A_MEMORY = 128 * 2**20
-_WIDE_INTEGERS = (np.int64, np.uint32, np.uint64)
-"""Kernels hold these as int32 too."""
 _RECORDINGS = 8
 """State goes back and forth between two sets of memories, so a loop needs two."""
 _RUNS_AHEAD = 32
@@ -80,7 +78,7 @@ class GpuRunner(Runner):
         return list(zip(names, map(list, zip(*seconds, strict=True)), strict=True))
 
     def upload(self, array: Array) -> Buffer:
-        require_32_bits("a GPU", {"": array}, _WIDE_INTEGERS)
+        require_32_bits("a GPU", {"": array})
         with self._turn():
             return self._upload(array)
 
@@ -126,7 +124,7 @@ class GpuRunner(Runner):
         return self._launcher.read(memory, size)
 
     def _upload_all(self, feeds: Arrays) -> dict[str, Buffer]:
-        require_32_bits("a GPU", feeds, _WIDE_INTEGERS)
+        require_32_bits("a GPU", feeds)
         return {port.name: self._upload(np.asarray(feeds[port.name])) for port in self._program.inputs}
 
     def _upload(self, array: Array) -> "_DeviceArray":

@@ -21,7 +21,7 @@ from ...runner import Settings
 from ...tensors import Array, Arrays
 from ..arguments import checked_settings
 from ..ort_builds import build_versions
-from .messages import cause_in, native_output, plain
+from .messages import cause_in, native_output, plain, stray_index
 
 Attachment = list[tuple[str, dict[str, str]]] | None
 """The `providers` argument of a session. None for a plugin, which is added to the session's options instead."""
@@ -138,6 +138,8 @@ class Provider(ABC):
             raise UnavailableError(f"{self.title} cannot start: {cause}", self.start_hint)
 
     def failure(self, doing: str, error: Exception) -> EngineError:
+        if stray := stray_index(str(error)):
+            return stray
         message = plain(error)
         hint = next((hint for words, hint in self.error_hints.items() if words.lower() in message.lower()), None)
         return EngineError(f"{doing}: {message}", hint)

@@ -8,7 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ...errors import message_of
+from ...errors import OutOfRangeError, message_of
+from ...guards import out_of_range
 
 # Places in ONNX Runtime's own source and memory, which bury the few words that matter.
 _CLUTTER = re.compile(
@@ -18,12 +19,27 @@ _CLUTTER = re.compile(
     r"|Failed to load library \S+ with error:"
 )
 _ERROR_LINE = re.compile(r"(?:\[E:onnxruntime[^\]]*\]|^EP Error) (.+)", re.MULTILINE)
+_STRAY_INDEX = re.compile(
+    r"while running (?P<operator>\w+) node(?!.*while running).*?(?:"
+    r"idx=(?P<index>-?\d+) must be within the inclusive range \[-(?P<size>\d+),"
+    r"|invalid ind\w+ found, ind\w+ = (?P<alone>-?\d+)"
+    r"|Out of range value in index tensor|input index out of range)",
+    re.DOTALL,
+)
 _redirecting = threading.RLock()
 
 
 def plain(error: BaseException | str) -> str:
     text = error.object.decode(errors="replace") if isinstance(error, UnicodeDecodeError) else str(error)
     return message_of(Exception(_CLUTTER.sub("", text)))
+
+
+def stray_index(message: str) -> OutOfRangeError | None:
+    """The error that every engine gives for an index out of range, if that is what the message is about."""
+    if not (found := _STRAY_INDEX.search(message)):
+        return None
+    index, size = (int(text) if text else None for text in (found["index"] or found["alone"], found["size"]))
+    return out_of_range(found["operator"], index, size)
 
 
 def cause_in(output: str) -> str | None:
