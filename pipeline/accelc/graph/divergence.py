@@ -49,8 +49,8 @@ def with_outputs(graph: Graph, names: Sequence[str], folder: Path) -> Graph:
 
 def describe_node(node: ir.Node) -> str:
     module, operator = node.metadata_props.get(MODULE), node.metadata_props.get(SOURCE_OPERATOR)
-    kind = f"{node.op_type}, part of {operator}" if operator else node.op_type
-    return f"{node.name} ({kind}), " + (f"from {module!r}" if module else "from the model's top level")
+    place = repr(module) if module else "the model's top level"
+    return f"{node.name} ({node.op_type}), from {place}" + (f", as part of {operator}" if operator else "")
 
 
 def _still_needed(nodes: Sequence[ir.Node], last: int) -> list[str]:
