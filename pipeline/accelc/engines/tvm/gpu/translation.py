@@ -122,7 +122,9 @@ class Translation:
         if isinstance(node, tirx.Div | tirx.Mod):
             return quotient if is_quotient else rest
         overshot = tirx.Or(tirx.And(rest < 0, b > 0), tirx.And(rest > 0, b < 0))
-        return self._code.held(choose(overshot, quotient - 1, quotient) if is_quotient else choose(overshot, rest + b, rest))
+        return self._code.held(
+            choose(overshot, quotient - 1, quotient) if is_quotient else choose(overshot, rest + b, rest)
+        )
 
 
 def type_of(node: Expr) -> np.dtype[Any]:

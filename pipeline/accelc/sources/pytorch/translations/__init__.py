@@ -1,6 +1,11 @@
-"""Spellings in ONNX for the operators that PyTorch's exporter gets wrong, computes naively or lacks."""
+"""Spellings for the operators that PyTorch's exporter gets wrong, computes naively or lacks."""
 
-from . import exponentials, layers
+from importlib import import_module
+from pkgutil import iter_modules
+
 from .table import TABLE, own_decompositions
 
-__all__ = ["TABLE", "exponentials", "layers", "own_decompositions"]
+for _family in iter_modules(__path__, f"{__name__}."):
+    import_module(_family.name)
+
+__all__ = ["TABLE", "own_decompositions"]

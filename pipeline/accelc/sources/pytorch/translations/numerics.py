@@ -64,3 +64,10 @@ def fit(exact: Function, low: float, high: float, degree: int) -> Function:
     series = np.polynomial.Chebyshev.interpolate(lambda x: exact(torch.from_numpy(x)).numpy(), degree, (low, high))
     coefficients = np.polynomial.chebyshev.cheb2poly(series.coef).tolist()
     return lambda x: polynomial(x * (2 / (high - low)) - (high + low) / (high - low), coefficients)
+
+
+def positions(x: Tensor, dim: int) -> Tensor:
+    """Each element's index along an axis, in a shape that broadcasts to the tensor's."""
+    if not x.ndim:
+        return torch.zeros((), dtype=torch.int64)
+    return torch.arange(x.shape[dim]).view([-1 if axis == dim % x.ndim else 1 for axis in range(x.ndim)])

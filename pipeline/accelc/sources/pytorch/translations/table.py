@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch.onnx._internal.exporter import _decomp
+from torch.utils._pytree import tree_map_only
 
 Translation = TypeVar("Translation", bound=Callable[..., Any])
 Table = dict[Any, Callable[..., Any]]
@@ -40,7 +42,7 @@ def own_decompositions() -> Iterator[None]:
 
     def with_own(onnx_registered_ops: set[Any]) -> Table:
         table = stock(onnx_registered_ops)
-        return table | {key: partial(_either, own, table.get(key)) for key, own in DECOMPOSITIONS.items()}
+        return table | {key: partial(_decompose, key, table.get(key)) for key in DECOMPOSITIONS}
 
     _decomp.create_onnx_friendly_decomposition_table = with_own
     try:
@@ -49,6 +51,10 @@ def own_decompositions() -> Iterator[None]:
         _decomp.create_onnx_friendly_decomposition_table = stock
 
 
-def _either(own: Callable[..., Any], stock: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
-    result = own(*args, **kwargs)
-    return stock(*args, **kwargs) if result is NotImplemented and stock else result
+def _decompose(operator: Any, stock: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    result = DECOMPOSITIONS[operator](*args, **kwargs)
+    if result is NotImplemented:
+        return stock(*args, **kwargs) if stock else result
+    if torch.Tag.pointwise in operator.tags or operator.is_view:
+        return result
+    return tree_map_only(torch.Tensor, torch.Tensor.contiguous, result)  # as the views that follow it expect

@@ -1,0 +1,76 @@
+"""Operators that pick elements out, or put them in."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, where
+
+from .numerics import positions
+from .table import decomposes
+
+aten = torch.ops.aten
+
+
+@decomposes(aten.diagonal.default, aten.diagonal_copy.default)
+def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """The exporter multiplies by a mask, which lets an infinity or a NaN off the diagonal into the result."""
+    x = x.movedim((dim1, dim2), (-2, -1))
+    rows, columns, down, across = *x.shape[-2:], max(-offset, 0), max(offset, 0)
+    length = torch.sym_max(torch.sym_min(rows - down, columns - across), 0)
+    return x.flatten(-2).index_select(-1, torch.arange(length) * (columns + 1) + (down * columns + across))
+
+
+@decomposes(aten.diagonal_scatter.default)
+def _diagonal_scatter(x: Tensor, values: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    is_on_diagonal = positions(x, dim2) - positions(x, dim1) == offset
+    spread = values.to(x.dtype).unsqueeze(-1 if offset >= 0 else -2)
+    size = x.shape[dim1 if offset >= 0 else dim2]
+    spread = torch.nn.functional.pad(spread, [0, 0] * (offset >= 0) + [0, size - values.shape[-1]])
+    return where(is_on_diagonal, spread.movedim((-2, -1), (dim1, dim2)), x)
+
+
+@decomposes(aten.as_strided_scatter.default)
+def _as_strided_scatter(
+    x: Tensor, values: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> Tensor:
+    if not x.is_contiguous():
+        raise NotImplementedError("it takes only a contiguous tensor")
+    places = torch.arange(x.numel()).as_strided(size, stride, storage_offset)
+    return x.flatten().scatter(0, places.reshape(-1), values.reshape(-1)).view_as(x)
+
+
+@decomposes(aten.masked_select.default)
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.reshape(-1)[mask.reshape(-1)]
+
+
+@decomposes(aten.scatter_reduce.two)
+def _scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, values: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    """ONNX has no mean among its reductions, and the exporter writes none."""
+    if reduce != "mean":
+        return NotImplemented
+    total = x.scatter_reduce(dim, index, values, "sum", include_self=include_self)
+    count = torch.full_like(x, int(include_self)).scatter_add(dim, index, torch.ones_like(values)).clamp(min=1)
+    return total / count if x.is_floating_point() else total // count
+
+
+@decomposes(aten.index_reduce.default)
+def _index_reduce(
+    x: Tensor, dim: int, index: Tensor, values: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    places = index.reshape(positions(values, dim).shape).expand_as(values)
+    return x.scatter_reduce(dim, places, values, reduce, include_self=include_self)
+
+
+@decomposes(aten.scatter.reduce, aten.scatter.value_reduce)
+def _scatter(x: Tensor, dim: int, index: Tensor, values: Tensor | float, *, reduce: str) -> Tensor:
+    values = values if isinstance(values, Tensor) else x.new_full(index.shape, values)
+    return x.scatter_reduce(dim, index, values, "sum" if reduce == "add" else "prod")
+
+
+@decomposes(aten.put.default)
+def _put(x: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> Tensor:
+    return x.reshape(-1).index_put((index.reshape(-1),), values.reshape(-1), accumulate).view(x.shape)

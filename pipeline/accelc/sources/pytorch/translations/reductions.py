@@ -1,0 +1,49 @@
+"""Reductions and distances that the exporter lacks, or spells invalidly for a scalar or for all axes."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from onnxscript import opset18 as op
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from .table import decomposes, translates
+
+aten = torch.ops.aten
+
+
+@translates(torch.ops.prims.prod.default)
+def _product(x: Any, dims: Sequence[int], output_dtype: int | None = None) -> Any:
+    return op.ReduceProd(x, dims, keepdims=False, noop_with_empty_axes=True)
+
+
+def _also_for_scalars(operator: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch lets a scalar have an axis 0, and ONNX does not."""
+    return NotImplemented if x.ndim else tree_map(lambda y: y.reshape(()), operator(x.reshape(1), *args, **kwargs))
+
+
+for _operator in (aten.linalg_vector_norm.default, aten.prod.dim_int, aten.topk.default):
+    decomposes(_operator)(partial(_also_for_scalars, _operator))
+
+
+def _extreme(operator: Any, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
+    if not x.ndim:
+        return x.clone()
+    return NotImplemented if dim else operator(x, list(range(x.ndim)), keepdim)
+
+
+for _operator in (aten.amax.default, aten.amin.default):
+    decomposes(_operator)(partial(_extreme, _operator))
+
+
+@decomposes(aten._cdist_forward.default)
+def _cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Any:
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+
+
+@decomposes(aten._pdist_forward.default)
+def _pdist(x: Tensor, p: float = 2) -> Any:
+    first, second = torch.triu_indices(len(x), len(x), 1)
+    return torch.linalg.vector_norm(x[first] - x[second], p, -1)

@@ -1,0 +1,46 @@
+"""Operators whose results the exporter gives the wrong shape, or none."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+
+from .table import decomposes
+
+aten = torch.ops.aten
+
+decomposes(torch.ops.prims.view_of.default)(torch.clone)
+
+
+@decomposes(aten.squeeze.dim)
+def _squeeze(x: Tensor, dim: int) -> Tensor:
+    """PyTorch leaves a longer axis alone, and ONNX fails."""
+    return x.clone() if x.ndim and isinstance(x.shape[dim], int) and x.shape[dim] != 1 else NotImplemented
+
+
+@decomposes(aten.resize.default)
+def _resize(x: Tensor, size: Sequence[int], *, memory_format: torch.memory_format | None = None) -> Tensor:
+    if not x.is_contiguous() or memory_format not in (None, torch.contiguous_format) or math.prod(size) > x.numel():
+        raise NotImplementedError("it can only reshape or shorten a contiguous tensor")
+    return x.flatten()[: math.prod(size)].view(size)
+
+
+def _keeps_one_step(operator: Any) -> None:
+    @decomposes(operator)
+    def spaced(start: Any, end: Any, steps: int, *args: Any, **kwargs: Any) -> Any:
+        return decomposition_table[operator](start, end, steps, *args, **kwargs).reshape(steps)
+
+
+for _packet in (aten.linspace, aten.logspace):
+    for _overload in (_packet.Tensor_Tensor, _packet.Tensor_Scalar, _packet.Scalar_Tensor):
+        _keeps_one_step(_overload)
+
+
+@decomposes(aten.multilabel_margin_loss.default)
+def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = 1) -> Any:
+    if x.ndim == 2:
+        return NotImplemented
+    return aten.multilabel_margin_loss(x.reshape(1, -1), target.reshape(1, -1), reduction).reshape(())
