@@ -46,8 +46,19 @@ class Expected:
         examples = "; ".join(f"{self._at(at)} gives {actual[at]!s}, not {wanted[at]!s}" for at in map(tuple, shown))
         return Outcome("wrong", f"{self.sample}: {len(places)} of {wanted.size} differ: {examples}")
 
+    def judge_where_finite(self, actual):
+        """For a call in which every NaN and infinity among the arguments was replaced."""
+        is_finite = [np.isfinite(array) for array in self.arguments]
+        if all(each.all() for each in is_finite):
+            return self.judge(actual)
+        return self.judge(np.where(np.all(is_finite, 0), actual, self.single)) if self._is_aligned else Outcome("right")
+
+    @property
+    def _is_aligned(self):
+        return self.is_elementwise and all(array.shape == self.single.shape for array in self.arguments)
+
     def _at(self, place):
-        if self.is_elementwise and all(array.shape == self.single.shape for array in self.arguments):
+        if self._is_aligned:
             return f"({', '.join(str(array[place]) for array in self.arguments)})"
         return str(list(map(int, place)))
 

@@ -8,9 +8,13 @@ from functools import cache
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
+
+from accelc.engines.guarding import guard
 from accelc.engines.registry import engines, rewrite
 from accelc.graph.divergence import with_outputs
 from accelc.runtime.errors import AccelcError, engine_errors
+from accelc.runtime.functions import Guarded
 from accelc.runtime.runner import Plan, runner_class
 from accelc.support.files import copy_files
 
@@ -26,7 +30,7 @@ def _judge(engine, case):
     with tempfile.TemporaryDirectory(prefix="accelc-") as temporary:
         folder = Path(temporary)
         try:
-            outputs = _outputs(engine, case, folder)
+            outputs, from_finite = _outputs(engine, case, folder)
         except AccelcError as error:
             parts = [list(names) for _, names in groupby(case.expected, lambda name: name.partition("_")[0])]
             if len(parts) > 1:
@@ -34,7 +38,8 @@ def _judge(engine, case):
             is_named = re.search(rf"\b({'|'.join(case.graph.operators)}|aten)(\b|_)", error.message)
             return Outcome("refused" if is_named else "failed", f"{case.expected[parts[0][0]].sample}: {error.message}")
     outcomes = [expected.judge(outputs[name]) for name, expected in case.expected.items()]
-    problems = [outcome.detail for outcome in outcomes if outcome.detail]
+    outcomes += [expected.judge_where_finite(from_finite[name]) for name, expected in case.expected.items()]
+    problems = [outcome.detail for outcome in dict.fromkeys(outcomes) if outcome.detail]
     return replace(worst(outcomes), detail=" | ".join(problems[-2:]))
 
 
@@ -54,10 +59,13 @@ def _outputs(engine, case, folder):
     space = engines()[engine].space(_route(engine), case.graph.operators)
     candidate = space.default
     graph = rewrite(case.graph, candidate.rewrites, folder)
-    copy_files({name: file for name, file in graph.files.items() if not (folder / name).exists()}, folder)
+    needs = graph.files | guard(graph, candidate, folder)
+    copy_files({name: file for name, file in needs.items() if not (folder / name).exists()}, folder)
     with engine_errors(f"{engine} failed"):
         built = space.compiler.build(folder / graph.name, candidate, (), folder).files if space.compiler else {}
         files = {role: path.relative_to(folder).as_posix() for role, path in built.items()}
-        plan = Plan(engine, candidate.provider, graph.name, 0, candidate.settings, files)
-        with closing(runner_class(engine, candidate.provider)(folder, plan)) as runner:
-            return runner.run(case.feeds)
+        plan = Plan(engine, candidate.provider, graph.name, 0, candidate.settings, files, tuple(needs))
+        with closing(Guarded(folder, plan)) as function:
+            # NaN or infinity among the inputs sends a whole call to another graph, so there is also one without.
+            finite = {name: np.where(np.isfinite(x), x, np.ones_like(x)) for name, x in case.feeds.items()}
+            return function.run(case.feeds), function.run(finite)

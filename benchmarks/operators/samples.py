@@ -103,6 +103,8 @@ def _unusual_values(info):
 def _unfit(call):
     if any(tensor.layout != torch.strided for tensor in call.tensors):
         return "sparse tensors"
+    if any(map(_is_of_foreign_type, pytree.tree_leaves(call.arguments))):
+        return "complex or bfloat16 arguments"
     if not all(0 < tensor.numel() <= _MOST_ELEMENTS for tensor in call.tensors):
         return "only empty or huge samples"
     state = torch.get_rng_state()
@@ -115,6 +117,12 @@ def _unfit(call):
     if any(result.layout != torch.strided for result in results):
         return "sparse tensors"
     return "" if any(result.numel() for result in results) else "no tensor for a result"
+
+
+def _is_of_foreign_type(argument):
+    if isinstance(argument, torch.Tensor):
+        return argument.is_complex() or argument.dtype == torch.bfloat16
+    return isinstance(argument, complex)
 
 
 def _for_numpy(tensor):

@@ -6,10 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor, where
 
-from .numerics import as_tensor, is_infinite, on_floats, piecewise, polynomial
+from .numerics import as_tensor, fit, is_infinite, on_floats, piecewise, polynomial
 from .table import decomposes
 
 aten = torch.ops.aten
+
+_atan_over_slope = fit(lambda square: square.sqrt().atan() / square.sqrt(), 0, 1, 8)
 
 
 @decomposes(aten.signbit.default)
@@ -59,7 +61,8 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
     are_infinite, is_steep = is_infinite(x) & is_infinite(y), y.abs() > x.abs()
     smaller = where(are_infinite, up, where(is_steep, x, y))
     larger = where(are_infinite, across, where(is_steep, y, x))
-    angle = (smaller / where(larger == 0, math.inf, larger)).atan()
+    slope = smaller / where(larger == 0, math.inf, larger)
+    angle = slope * _atan_over_slope(slope * slope)
     return where(is_steep, up * (math.pi / 2) - angle, where(across < 0, angle + up * math.pi, angle))
 
 

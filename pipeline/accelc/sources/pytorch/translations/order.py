@@ -24,6 +24,12 @@ def _ascending(x: Tensor, dim: int) -> Tensor:
     return order.gather(dim, x.isnan().to(x.dtype).gather(dim, order).argsort(dim))
 
 
+@decomposes(aten.sort.stable)
+def _stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Pair:
+    """TopK is always stable."""
+    return x.sort(dim, descending)
+
+
 def _picked(x: Tensor, dim: int, index: Tensor, keepdim: bool) -> Pair:
     values = x.gather(dim, index)
     return (values, index) if keepdim else (values.squeeze(dim), index.squeeze(dim))

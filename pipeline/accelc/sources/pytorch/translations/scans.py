@@ -35,9 +35,8 @@ def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
     """One shift for the whole axis would lose every term that comes before a much larger one."""
     if x.ndim and isinstance(length := x.shape[dim], torch.SymInt):
         places = torch.arange(length)
-        return (
-            where(places <= places[:, None], x.movedim(dim, -1)[..., None, :], -math.inf).logsumexp(-1).movedim(-1, dim)
-        )
+        terms = where(places <= places[:, None], x.movedim(dim, -1)[..., None, :], -math.inf)
+        return terms.logsumexp(-1).movedim(-1, dim)
     return _scan(lambda a, b: (logaddexp(a, b),), dim, x)[0]
 
 
