@@ -114,7 +114,7 @@ def test_operators_without_a_template_go_through_relax(workshop, body, constants
 @pytest.mark.parametrize(
     ("body", "operator"),
     [
-        ("y = Det(x)", "Det"),
+        ("y = RandomNormalLike(x)", "RandomNormalLike"),
         ("y = custom.Relu(x)", "custom.Relu"),
         ("i = Cast<to=7>(x) y = Div(i, i)", "Div: an integer divisor"),
         ("y = NonZero(x)", "NonZero"),

@@ -22,8 +22,8 @@ on_the_cpu = pytest.mark.parametrize("workshop", ["llvm"], indirect=True)
 
 
 def test_every_operator_has_its_templates_and_every_function_its_code():
-    assert set(GPU_TEMPLATES) == set(ops.Op.__subclasses__())
-    assert set(TEMPLATES) == set(GPU_TEMPLATES) - {ops.Attention, ops.Scan, ops.Scatter}  # GPUs only
+    assert set(GPU_TEMPLATES) == set(ops.Op.__subclasses__()) - {ops.Sort}
+    assert set(TEMPLATES) == set(ops.Op.__subclasses__()) - {ops.Attention, ops.Scan, ops.Scatter}  # GPUs only
     assert set(VECTOR_FUNCTIONS) == ops.FUNCTIONS
 
 

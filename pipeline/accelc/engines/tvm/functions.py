@@ -36,6 +36,10 @@ class Maths(Writer, ABC):
     @abstractmethod
     def exp(self, x: Expr) -> Expr: ...
 
+    def full_exp(self, x: Expr) -> Expr:
+        """Right to the ends of the range of floats, where `exp` may be hasty."""
+        return self.exp(x)
+
     @abstractmethod
     def log(self, x: Expr) -> Expr: ...
 
@@ -159,7 +163,7 @@ VECTOR_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Elu": _elu,
     "Equal": _pure(tirx.EQ),
     "Erf": _erf,
-    "Exp": lambda code, x: code.exp(x),
+    "Exp": lambda code, x: code.full_exp(x),
     "Gelu": _gelu,
     "Greater": _pure(operator.gt),
     "GreaterOrEqual": _pure(operator.ge),

@@ -317,6 +317,21 @@ class Scan(Op):
 
 
 @dataclass(frozen=True)
+class Sort(Op):
+    """The first `count` in order along the middle of three axes. NaN is the largest, and equals keep their order.
+
+    Its tensors are the values, their indices, and the source. All are dense.
+    """
+
+    KEY = "Sort(shape={shape} count={count} descending={descending} dtype={dtype})"
+    shape: Dims
+    """The source's."""
+    count: int
+    descending: bool
+    dtype: str
+
+
+@dataclass(frozen=True)
 class Scatter(Op):
     """Copies a source, and combines rows of updates with the rows that indices name, in each of many lines.
 

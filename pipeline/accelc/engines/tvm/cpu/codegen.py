@@ -14,6 +14,8 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from accelc.runtime.errors import EngineError
+
 from ..ops import Op
 from ..search import Schedule
 from . import Processor
@@ -53,7 +55,7 @@ def compile_kernels(kernels: Sequence[tuple[Op, Schedule]], cpu: Processor) -> l
             symbol = f"kernel_{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}"
             try:
                 _compiled[key] = executor.submit(_compile, template_for(op, cpu).routine(schedule), symbol, cpu)
-            except (RuntimeError, TypeError, ValueError) as error:
+            except (EngineError, RuntimeError, TypeError, ValueError) as error:
                 _compiled[key] = Future()
                 _compiled[key].set_exception(error)
     return [_compiled[_key(op, schedule, cpu)] for op, schedule in kernels]

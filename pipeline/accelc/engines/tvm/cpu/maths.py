@@ -37,6 +37,12 @@ class VectorMaths(Maths):
         power = tirx.reinterpret(x.ty, (bits_of(rounded) + 127) << 23)
         return polynomial(r, [1 / math.factorial(k) for k in range(7)]) * power
 
+    def full_exp(self, x: Expr) -> Expr:
+        def by_range(low: float, usual: float, high: float) -> Expr:
+            return tirx.Select(x < -80.0, like(x, low), tirx.Select(x > 80.0, like(x, high), like(x, usual)))
+
+        return self.exp(self.held(x - by_range(-32, 0, 32))) * by_range(math.exp(-32), 1, math.exp(32))
+
     def log(self, x: Expr) -> Expr:
         """x is 2^n · m with m between √½ and √2, and ln m = 2 artanh((m - 1) / (m + 1))."""
         is_subnormal = x < 2.0**-126

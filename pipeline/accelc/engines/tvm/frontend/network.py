@@ -1,17 +1,20 @@
 """A graph after lowering: operators in order, the tensors that they work on, and where in memory those lie."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from accelc.runtime.errors import EngineError
+from accelc.runtime.errors import AccelcError, EngineError
 
 from ..ops import ACCESS_EFFORT, Op
 from ..shapes import round_up
 from .views import Block, View
 
+ORIGIN = "origin"
+"""The key in a node's `meta` for the model's own operator, if the node is a step of its spelling."""
 _NOTABLE_SHARE, _NOTABLE_EFFORT = 0.02, 4e6
 """Generic kernels that take less than this share of a network, or about a tenth of a millisecond, get no notice."""
 
@@ -30,7 +33,7 @@ class Launch:
 
     @property
     def op_type(self) -> str:
-        return self.nodes[0].op_type
+        return origin_of(self.nodes[0])
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,34 @@ class LoweredNetwork:
         )
 
 
+def has_graphs(node: ir.Node) -> bool:
+    return any(item.type == ir.AttributeType.GRAPH for item in node.attributes.values())
+
+
+def name_of(node: ir.Node) -> str:
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def origin_of(node: ir.Node) -> str:
+    return str(node.meta.get(ORIGIN, name_of(node)))
+
+
 def refusal(op_type: str, cause: object = None) -> EngineError:
-    reason = f": {first_line(cause).rstrip('.')}" if cause else ""
+    """TVM's own errors mean nothing to users, so only a text, or an error of accelc's, is given as the reason."""
+    reason = f": {first_line(cause).rstrip('.')}" if isinstance(cause, str | AccelcError) else ""
+    if cause and not reason:
+        reason = " with the types, shapes and attributes that it has here"
     return EngineError(f"TVM cannot compile the operator {op_type}{reason}.", "Use another engine for this model.")
+
+
+@contextmanager
+def refusing(node: ir.Node) -> Iterator[None]:
+    try:
+        yield
+    except (AccelcError, MemoryError):
+        raise
+    except Exception as error:  # TVM raises every kind, and NumPy does for a node that is not valid
+        raise refusal(origin_of(node), error) from error
 
 
 def first_line(error: object) -> str:

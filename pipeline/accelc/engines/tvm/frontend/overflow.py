@@ -7,7 +7,7 @@ from accelc.runtime.runners.arguments import OVERFLOW
 
 from ..ops import Guard
 from .fusion import Fusion
-from .network import IndexCheck
+from .network import IndexCheck, origin_of
 from .planner import Planner, shape_of
 from .views import View
 
@@ -31,4 +31,4 @@ def guard_overflow(planner: Planner, node: ir.Node) -> None:
     )
     fusion.then("Abs").then("GreaterOrEqual", 2.0**31).map(first.broadcast(flags.shape), fusion.tensors_into(flags))
     planner.add(Guard(flags.size, 1, 1, flags.dtype.name), [safe, stray, flags])  # a flag is no index for an axis of 1
-    planner.network.checks.append(IndexCheck(stray, node.op_type, OVERFLOW))
+    planner.network.checks.append(IndexCheck(stray, origin_of(node), OVERFLOW))

@@ -4,14 +4,17 @@ from heapq import heappop, heappush
 from math import prod
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
+from accelc.graph.canonical import OPSET
+from accelc.graph.opsets import raise_opset
 from accelc.runtime.errors import EngineError
 
 from . import DeviceTraits
 from .attention import fuse_attention
-from .network import LoweredNetwork
+from .network import LoweredNetwork, origin_of, refusal, refusing
 from .overflow import guard_overflow
 from .planner import NoTemplateError, Planner, known_shape, shape_of
 from .quantised import restore_row_axes, take_integer_products
@@ -20,20 +23,24 @@ from .rules.arithmetic import lower_integer_product
 from .rules.movement import VIEWS
 from .rules.relax import import_node
 from .slices import slice_batches
+from .speller import spell
+from .spellings import SPELLINGS
 from .views import View
 
-_OLDEST_OPSET = 13
+_OLDEST_OPSET = 18
 _SMALL = 4096
 _TYPES = frozenset({"bool", "float32", "float64", "int8", "int16", "int32", "int64", "uint8"})
+_WIDE_UNSIGNED = frozenset({"uint16", "uint32", "uint64"})
 
 
 def lower(graph: Path, traits: DeviceTraits) -> LoweredNetwork:
     model = ir.load(graph)
+    if model.opset_imports.setdefault("", OPSET) < _OLDEST_OPSET:
+        model = raise_opset(model, OPSET)
     opset = model.opset_imports[""]
-    if opset < _OLDEST_OPSET:
-        raise EngineError(f"TVM needs a graph of opset {_OLDEST_OPSET} or later, not {opset}.")
     if any(value.shape is None or not value.shape.is_static() for node in model.graph for value in node.outputs):
         ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    spell(model, SPELLINGS)
     in_integers = take_integer_products(model, traits)
     if in_integers:
         restore_row_axes(model)
@@ -47,13 +54,16 @@ def lower(graph: Path, traits: DeviceTraits) -> LoweredNetwork:
             planner.views[value] = planner.network.inputs[str(value.name)] = view
     for node in nodes:
         planner.nodes = [node]
-        if node in in_integers:
-            lower_integer_product(planner, node, in_integers[node])
-        elif node not in planner.fused:
-            _lower_node(planner, node, opset)
+        with refusing(node):
+            if node in in_integers:
+                lower_integer_product(planner, node, in_integers[node])
+            elif node not in planner.fused:
+                _lower_node(planner, node, opset)
     for value in model.graph.outputs:
         planner.nodes = [value.producer() or ir.node("Identity", [], outputs=[ir.Value(name=value.name)])]
         planner.network.outputs[str(value.name)] = _alone_in_its_block(planner, planner.view(value))
+    if not planner.network.launches:  # every output is empty, but a runner needs something to call
+        planner.copy(View.of(np.zeros(1, np.float32)))
     if traits.attention:
         fuse_attention(planner.network)
     return planner.network
@@ -92,8 +102,10 @@ def _lower_node(planner: Planner, node: ir.Node, opset: int) -> None:
     for value in node.outputs:
         if value.dtype is not None:
             _type_of(value, planner.traits)
+    if node.op_type != "Concat" and any(value and 0 in shape_of(value) for value in node.inputs[:1]):
+        raise refusal(origin_of(node), "its input is empty")
     guard_overflow(planner, node)
-    rules = RULES if planner.traits.serial else RULES | sequences.RULES
+    rules = RULES | (sequences.SERIAL_RULES if planner.traits.serial else sequences.PARALLEL_RULES)
     try:
         if node.domain or node.op_type not in rules:
             raise NoTemplateError("it has no template for this operator")
@@ -105,8 +117,9 @@ def _lower_node(planner: Planner, node: ir.Node, opset: int) -> None:
 
 def _type_of(value: ir.Value, traits: DeviceTraits) -> str:
     name = "unknown" if value.dtype is None else value.dtype.numpy().name
-    if name not in _TYPES and not (traits.half and name == "float16"):
-        producer = value.producer()
-        what = f"The result of {producer.op_type}" if producer else f"Input {value.name!r}"
+    is_extra = (traits.half and name == "float16") or (traits.integers == "int64" and name in _WIDE_UNSIGNED)
+    if name not in _TYPES and not is_extra:
+        producer, users = value.producer(), " and ".join(dict.fromkeys(map(origin_of, value.consumers())))
+        what = f"The result of {origin_of(producer)}" if producer else f"Input {value.name!r} of {users or 'the model'}"
         raise EngineError(f"{what} has the type {name}, which the tvm engine does not take.")
     return name

@@ -14,7 +14,7 @@ from accelc.runtime.tensors import Array
 from ..ops import Access, Epilogue, Map, Op
 from ..shapes import Dims, coalesce
 from . import DeviceTraits
-from .network import Launch, LoweredNetwork
+from .network import Launch, LoweredNetwork, origin_of
 from .views import View
 
 
@@ -28,12 +28,12 @@ def require(condition: object, what: str) -> None:
 
 
 def shape_of(value: ir.Value) -> Dims:
-    if (shape := known_shape(value)) is not None and all(shape):
+    if (shape := known_shape(value)) is not None:
         return shape
     producer = value.producer()
-    what = f"the result of {producer.op_type}" if producer else f"input {value.name!r}"
+    what = f"the result of {origin_of(producer)}" if producer else f"input {value.name!r}"
     raise EngineError(
-        f"TVM needs fixed shapes that are not empty, but {what} has the shape {value.shape}.",
+        f"TVM needs fixed shapes, but {what} has the shape {value.shape}.",
         "If an input has a dynamic axis, fix it with --shape or --batch.",
     )
 
@@ -101,7 +101,7 @@ class Planner:
         """The room for a Concat's result, and each input's part of it. The first to ask sets the order of the axes."""
         axis = attribute(concat, "axis")
         whole = self._wholes.setdefault(concat, View.new(shape_of(concat.outputs[0]), dtype, order))
-        return whole, whole.split(axis, [(known_shape(part) or shape_of(part))[axis] for part in concat.inputs if part])
+        return whole, whole.split(axis, [shape_of(part)[axis] for part in concat.inputs if part])
 
     def add(self, op: Op, tensors: Sequence[View], weights: View | None = None) -> None:
         if tensors[-1].dtype == np.float16:

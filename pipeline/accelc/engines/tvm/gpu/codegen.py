@@ -40,7 +40,7 @@ def compile_kernels(kernels: Sequence[tuple[Launch, Schedule]], gpu: Gpu) -> lis
                 continue
             try:
                 _compiled[key] = executor.submit(_compile, *_written(launch, schedule, gpu), gpu, generate)
-            except (RuntimeError, TypeError, ValueError) as error:
+            except (EngineError, RuntimeError, TypeError, ValueError) as error:
                 _compiled[key] = Future()
                 _compiled[key].set_exception(error)
     return [_compiled[key] for key in keys]

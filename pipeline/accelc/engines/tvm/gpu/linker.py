@@ -71,7 +71,9 @@ def compile_network(
     results = compile_kernels([(launch, schedules[launch.op]) for launch in network.launches], gpu)
     for launch, result in zip(network.launches, results, strict=True):
         if (error := result.exception()) is not None:
-            raise error if isinstance(error, UnavailableError) else refusal(launch.op_type, error)
+            if isinstance(error, UnavailableError):
+                raise error
+            raise refusal(launch.op_type, error) from error
     return {launch: result.result() for launch, result in zip(network.launches, results, strict=True)}
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from tvm import ir, sym, tirx
 
+from accelc.runtime.errors import EngineError
+
 from ..shapes import dense_strides
 from ..tir import Expr, bits_of, divide, is_mask, splat
 from .code import Code, as_number, choose, integer
@@ -55,7 +57,7 @@ class Translation:
                     return splat(float(np.float32(node.value)))
             case tirx.IntImm():
                 if not _INT32.min <= node.value <= _INT32.max:
-                    raise ValueError(f"a GPU's kernels count in 32 bits, which cannot hold {node.value}")
+                    raise EngineError(f"a GPU's kernels count in 32 bits, which cannot hold {node.value}")
                 return node if is_mask(node) else integer(node.value)
             case ir.TensorLoad():
                 return self._code.load(self._tensors[node.source], self.offset(node.source, node.indices))[0]
@@ -74,13 +76,13 @@ class Translation:
                 return self._call(node.op.name.rpartition(".")[2], node.args)
             case _ if hasattr(node, "b"):
                 return _wrapped(self._binary(node, self.value(node.a), self.value(node.b)), type_of(node))
-        raise ValueError(f"a GPU's kernels have no {type(node).__name__}")
+        raise EngineError(f"a GPU's kernels have no {type(node).__name__}")
 
     def _call(self, name: str, arguments: Sequence[Expr]) -> Expr:
         if name == "if_then_else":
             return self._choice(*arguments)
         if name not in INTRINSICS:
-            raise ValueError(f"a GPU's kernels have no function {name}")
+            raise EngineError(f"a GPU's kernels have no function {name}")
         return INTRINSICS[name](self._code, *(self._code.held(self.value(argument)) for argument in arguments))
 
     def _choice(self, condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
@@ -135,7 +137,7 @@ def _wrapped(value: Expr, dtype: np.dtype[Any]) -> Expr:
     if dtype.kind not in "iu" or (dtype.kind == "i" and dtype.itemsize >= 4):
         return value
     if dtype.itemsize >= 4:
-        raise ValueError(f"a GPU's kernels have no {dtype}")
+        raise EngineError(f"a GPU's kernels have no {dtype}")
     limits = np.iinfo(dtype)
     return (value - limits.min & limits.max - limits.min) + limits.min
 

@@ -9,6 +9,7 @@ from .elementwise import GuardTemplate, MapTemplate, TakeTemplate
 from .imported import ImportedTemplate
 from .product import ProductTemplate
 from .reductions import ReduceTemplate, RowTemplate
+from .sort import SortTemplate
 from .windows import ChannelwiseTemplate, ConvolutionTemplate
 
 TEMPLATES: dict[type[ops.Op], type[CpuTemplate[Any]]] = {
@@ -21,6 +22,7 @@ TEMPLATES: dict[type[ops.Op], type[CpuTemplate[Any]]] = {
     ops.Normalize: RowTemplate,
     ops.Reduce: ReduceTemplate,
     ops.Softmax: RowTemplate,
+    ops.Sort: SortTemplate,
     ops.Take: TakeTemplate,
 }
 

@@ -15,6 +15,8 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import meta_schedule
 
+from accelc.runtime.errors import EngineError
+
 from ...ops import Imported
 from ...search import Schedule
 from ...shapes import round_up
@@ -103,10 +105,19 @@ def _serial(statement: Any) -> Any:
 
     def allocation(old: Any) -> Any:
         if _elements(old.buffer) > _LARGEST_ON_STACK:
-            raise ValueError("a buffer inside a loop is too large for the stack")
+            raise EngineError("a buffer inside a loop is too large for the stack")
         return old
 
-    return tvm_ffi.structural_map(statement, [(tirx.For, loop), (tirx.AllocBuffer, allocation)])
+    changes = [(tirx.For, loop), (tirx.AllocBuffer, allocation), (tirx.Max, _keeping_nan), (tirx.Min, _keeping_nan)]
+    return tvm_ffi.structural_map(statement, changes)
+
+
+def _keeping_nan(extreme: Any) -> Any:
+    """TVM's `min` and `max` give their second operand when either is NaN."""
+    if not str(extreme.ty.dtype).startswith("float"):
+        return extreme
+    first = tirx.Var("first", extreme.ty)
+    return tirx.Let(first, extreme.a, tirx.Select(tirx.isnan(first), first, type(extreme)(first, extreme.b)))
 
 
 def _parallelize(schedule: Any, threads: int) -> None:

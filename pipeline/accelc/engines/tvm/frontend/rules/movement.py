@@ -11,27 +11,13 @@ import onnx_ir as ir
 
 from accelc.graph.edits import attribute, optional_operand
 from accelc.runtime.errors import EngineError
-from accelc.runtime.tensors import Array
 
 from ...ops import Access, Epilogue, Guard, Take
 from ..fusion import Fusion
-from ..network import IndexCheck
+from ..network import IndexCheck, origin_of, refusal
 from ..planner import Planner, Rule, require, shape_of
 from ..views import View
-
-_Table = tuple[Array, Array | None]
-"""For each place along an axis, the indices of its taps, and their weights if there are several."""
-
-
-def _constant(planner: Planner, node: ir.Node) -> None:
-    tensor = ir.convenience.get_const_tensor(node.outputs[0])
-    assert tensor is not None
-    planner.views[node.outputs[0]] = View.of(tensor.numpy())
-
-
-def _shape(planner: Planner, node: ir.Node) -> None:
-    sizes = planner.view(node.inputs[0]).shape[attribute(node, "start") : attribute(node, "end")]
-    planner.views[node.outputs[0]] = View.of(np.array(sizes, np.int64))
+from .resizing import Table, scales_of, table_of
 
 
 def _reshape(planner: Planner, node: ir.Node) -> None:
@@ -103,18 +89,31 @@ def _depth_to_space(planner: Planner, node: ir.Node) -> None:
 def safe_indices(planner: Planner, node: ir.Node, sizes: Sequence[int]) -> View:
     """TVM's kernels trust their indices, and would crash on one that is out of range."""
     given = planner.dense(planner.view(node.inputs[1]))
+    if node.op_type.endswith("Elements"):
+        _require_lines(planner, node)
     if given.is_constant:
         indices, limits = given.array(), np.array(sizes, given.dtype).squeeze()
         if np.any((indices < -limits) | (indices >= limits)):
-            raise EngineError(f"A {node.op_type} in the graph has a constant index that is out of range.")
+            raise EngineError(f"A {origin_of(node)} in the graph has a constant index that is out of range.")
         return View.of(indices % limits)
     safe, parts = View.new(given.shape, given.dtype), len(sizes)
     for part, size in enumerate(sizes):
         stray = View.new((), np.int64)
         target, source = (view.reshaped((view.size,)).sliced(0, range(part, view.size)) for view in (safe, given))
         planner.add(Guard(given.size // parts, parts, size, given.dtype.name), [target, stray, source])
-        planner.network.checks.append(IndexCheck(stray, node.op_type, size))
+        planner.network.checks.append(IndexCheck(stray, origin_of(node), size))
     return safe
+
+
+def _require_lines(planner: Planner, node: ir.Node) -> None:
+    """Along every axis but one, the place of an index is itself an index into the source."""
+    source, indices, *updates = (planner.view(value).shape for value in node.inputs)
+    axis = attribute(node, "axis", 0) % len(source)
+    overhangs = any(
+        count > size for other, (count, size) in enumerate(zip(indices, source, strict=True)) if other != axis
+    )
+    if overhangs or any(np.greater(indices, shape).any() for shape in updates):
+        raise refusal(origin_of(node), f"indices of the shape {list(indices)} do not fit its other inputs")
 
 
 def _gather(planner: Planner, node: ir.Node) -> None:
@@ -158,9 +157,8 @@ def _take(
     return target
 
 
-def _resample(planner: Planner, node: ir.Node, tables: dict[int, _Table]) -> None:
+def _resample(planner: Planner, node: ir.Node, view: View, tables: dict[int, Table]) -> None:
     """One axis after another."""
-    view = planner.view(node.inputs[0])
     if not tables:
         planner.views[node.outputs[0]] = view
     for left, (axis, (indices, weights)) in enumerate(tables.items(), 1 - len(tables)):
@@ -173,10 +171,14 @@ def _pad(planner: Planner, node: ir.Node) -> None:
     rank, pads, axes = len(source.shape), planner.constant(node.inputs[1]), optional_operand(node, 3)
     listed = range(rank) if axes is None else (planner.constant(axes) % rank).tolist()
     sides = {axis: side for axis, side in zip(listed, pads.reshape(2, -1).T.tolist(), strict=True) if any(side)}
-    require(pads.min() >= 0, "pads that are not negative")
+    for axis, (before, after) in sides.items():  # a negative pad cuts off, before anything is added
+        size = source.shape[axis]
+        source = source.sliced(axis, range(size)[max(-before, 0) : max(size + min(after, 0), 0)])
+        added = shape_of(node.outputs[0])[axis] - source.shape[axis]
+        sides[axis] = [(first := min(max(before, 0), added)), added - first]
     if mode != "constant":
         indices = {axis: np.pad(np.arange(source.shape[axis]), side, mode) for axis, side in sides.items()}
-        _resample(planner, node, {axis: (table[:, None], None) for axis, table in indices.items()})
+        _resample(planner, node, source, {axis: (table[:, None], None) for axis, table in indices.items()})
         return
     filler = planner.view(value) if (value := optional_operand(node, 2)) else View.of(np.zeros((), source.dtype))
     inside = planner.place(node.outputs[0], source.order)
@@ -185,58 +187,26 @@ def _pad(planner: Planner, node: ir.Node) -> None:
         for border in (first, last):
             if border.size:
                 planner.map(filler.reshaped(()).broadcast(border.shape), [border])
-    planner.map(source, [inside])
+    if source.size:
+        planner.map(source, [inside])
 
 
 def _resize(planner: Planner, node: ir.Node) -> None:
-    source, shape = planner.floats(node.inputs[0]), shape_of(node.outputs[0])
-    require(attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch", "the policy 'stretch'")
-    require(not attribute(node, "antialias", 0), "resizing without antialias")
-    require(not attribute(node, "exclude_outside", 0), "resizing without exclude_outside")
-    scales = np.divide(shape, source.shape).astype(np.float32)
-    if (given := optional_operand(node, 2)) is not None and planner.constant(given).size:
-        scales[list(attribute(node, "axes", range(len(shape))))] = planner.constant(given)
-    sizes = enumerate(zip(source.shape, shape, scales, strict=True))
-    tables = {axis: _taps(node, _places(node, old, new, scale), old) for axis, (old, new, scale) in sizes if scale != 1}
+    is_nearest, shape = attribute(node, "mode", "nearest") == "nearest", shape_of(node.outputs[0])
+    source = planner.view(node.inputs[0]) if is_nearest else planner.floats(node.inputs[0])
+    sizes = enumerate(zip(source.shape, shape, scales_of(planner, node), strict=True))
+    tables = {axis: table_of(node, old, new, scale) for axis, (old, new, scale) in sizes if scale != 1}
     repeats = [new // old for old, new in zip(source.shape, shape, strict=True)]
     copies = [np.arange(size).repeat(count)[:, None] for size, count in zip(source.shape, repeats, strict=True)]
     if all(np.array_equal(indices, copies[axis]) for axis, (indices, _) in tables.items()):
         _repeat(planner, node, [1] * len(shape), repeats)
     else:
-        _resample(planner, node, dict(reversed(tables.items())))
-
-
-def _places(node: ir.Node, old: int, new: int, scale: np.float32) -> Array:
-    """Where each place of the result lies in the source. In float32, so that ties fall as in other engines."""
-    mode, places = attribute(node, "coordinate_transformation_mode", "half_pixel"), np.arange(new, dtype=np.float32)
-    modes = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
-    require(mode in modes, f"the coordinate modes {', '.join(modes)}")
-    if mode == "align_corners" or (mode == "pytorch_half_pixel" and new == 1):
-        return places * (old - 1) / max(new - 1, 1)
-    return places / scale if mode == "asymmetric" else (places + 0.5) / scale - 0.5
-
-
-def _taps(node: ir.Node, places: Array, size: int) -> _Table:
-    mode, places = attribute(node, "mode", "nearest"), places[:, None]
-    if mode == "nearest":
-        rounded = {
-            "ceil": np.ceil(places),
-            "floor": np.floor(places),
-            "round_prefer_ceil": np.floor(places + 0.5),
-            "round_prefer_floor": np.ceil(places - 0.5),
-        }
-        return rounded[attribute(node, "nearest_mode", "round_prefer_floor")].clip(0, size - 1), None
-    indices = np.floor(places) + (np.arange(2) if mode == "linear" else np.arange(-1, 3))
-    distances, a = np.abs(indices - places), attribute(node, "cubic_coeff_a", -0.75)
-    near, far = np.polyval([a + 2, -a - 3, 0, 1], distances), a * np.polyval([1, -5, 8, -4], distances)
-    return indices.clip(0, size - 1), 1 - distances if mode == "linear" else np.where(distances <= 1, near, far)
+        _resample(planner, node, source, dict(reversed(tables.items())))
 
 
 VIEWS: dict[str, Rule] = {
     **dict.fromkeys(("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"), _reshape),
-    "Constant": _constant,
     "Expand": _expand,
-    "Shape": _shape,
     "Slice": _slice,
     "Split": _split,
     "Transpose": _transpose,

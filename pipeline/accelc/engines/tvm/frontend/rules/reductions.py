@@ -36,8 +36,6 @@ def _softmax(planner: Planner, node: ir.Node) -> None:
 
 def _layer_norm(planner: Planner, node: ir.Node) -> None:
     source = planner.floats(node.inputs[0])
-    require(attribute(node, "axis", -1) in (-1, len(source.shape) - 1), "the last axis")
-    require(not any(value.uses() or value.is_graph_output() for value in node.outputs[1:]), "nodes with one result")
     fusion = Fusion(planner, node.outputs[0]).then("Mul", planner.view(node.inputs[1]))
     if (bias := optional_operand(node, 2)) is not None:
         fusion.then("Add", planner.view(bias))

@@ -6,24 +6,27 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from functools import lru_cache
 from io import StringIO
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import tvm
-from tvm import relax, s_tir
+import tvm_ffi
+from tvm import relax, s_tir, tirx
 from tvm.relax.frontend.onnx import from_onnx
+from tvm.relax.frontend.onnx.onnx_frontend import _get_convert_map
 
 from accelc.graph.edits import attribute
 
 from ...ops import Imported
-from ..network import refusal
+from ..network import has_graphs, origin_of, refusal
 from ..planner import Planner, shape_of
 from ..views import View
 from .movement import safe_indices
 
+IMPORTABLE = frozenset(_get_convert_map())
 _SLOWER = 20
 """Than a template, for each operation."""
 _LARGEST_PARAMETER = 32
@@ -31,28 +34,34 @@ _LARGEST_PARAMETER = 32
 
 # These read or write wherever their data says, and `safe_indices` does not know how to keep them in bounds.
 _UNGUARDED = frozenset({"EmbedLayerNormalization", "MaxRoiPool", "MaxUnpool", "RoiAlign", "Scatter"})
+_IGNORED: dict[str, dict[str, object]] = {
+    "ConvTranspose": {"output_shape": None},
+    "Resize": {"antialias": 0, "axes": None, "exclude_outside": 0, "keep_aspect_ratio_policy": "stretch"},
+}
+"""Attributes that the importer passes over, with their defaults."""
+_TAKE_EXTREMES = ("GlobalMaxPool", "LogSoftmax", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "Softmax")
 
 
 def import_node(planner: Planner, node: ir.Node, opset: int) -> None:
-    has_graphs = any(item.type == ir.AttributeType.GRAPH for item in node.attributes.values())
-    if node.domain or has_graphs or node.op_type in _UNGUARDED:
-        raise refusal(f"{node.domain}.{node.op_type}" if node.domain else node.op_type)
+    name = origin_of(node)
+    if node.domain or node.op_type in _UNGUARDED or node.op_type not in IMPORTABLE or has_graphs(node):
+        raise refusal(name)
+    for ignored, default in _IGNORED.get(node.op_type, {}).items():
+        if attribute(node, ignored, default) != default:
+            raise refusal(name, f"it would ignore the attribute {ignored} here")
+    shapes = {value: shape_of(value) for value in node.outputs if value.uses() or value.is_graph_output()}
     inputs = [None if value is None else planner.dense(planner.view(value)) for value in node.inputs]
     if node.op_type in ("Div", "Mod") and _may_trap(inputs[1]):
-        raise refusal(node.op_type, "an integer divisor that may be zero would crash the process")
+        raise refusal(name, "an integer divisor that may be zero would crash the process")
     if sizes := _indexed_sizes(node, inputs):
         inputs[1] = safe_indices(planner, node, sizes)
     inputs = [view and _narrowed(node, position, view, planner.traits.integers) for position, view in enumerate(inputs)]
     variables = [view for view in inputs if view and not _is_parameter(view)]
-    try:
-        module = _legalized(_alone(node, inputs, opset))
-        results = _add_calls(planner, module, variables)
-    except Exception as error:  # the importer and its passes raise every kind of exception
-        raise refusal(node.op_type, error) from error
+    results = _add_calls(planner, _legalized(_alone(node, inputs, opset)), variables)
     for value, view in zip((value for value in node.outputs if value.name), results, strict=True):
-        if value.uses() or value.is_graph_output():
-            if view.shape != shape_of(value) or (value.dtype and view.dtype != value.dtype.numpy()):
-                raise refusal(node.op_type, f"it gives {view.dtype} {view.shape}, not {value.type} {value.shape}")
+        if value in shapes:
+            if view.shape != shapes[value] or (value.dtype and view.dtype != value.dtype.numpy()):
+                raise refusal(name, f"it gives {view.dtype} {view.shape}, not {value.type} {value.shape}")
             planner.views[value] = view
 
 
@@ -96,10 +105,6 @@ def _alone(node: ir.Node, inputs: Sequence[View | None], opset: int) -> bytes:
     alone = onnx.helper.make_node(node.op_type, names, results)
     alone.attribute.extend(ir.serde.serialize_attribute(item) for item in node.attributes.values())
     graph = onnx.helper.make_graph([alone], "node", [], [onnx.ValueInfoProto(name=name) for name in results if name])
-    if node.op_type == "OneHot" and inputs[2] and inputs[2].dtype.name in ("float16", "float32"):
-        graph.node[0].output[0] = "doubles"  # which the importer gives for any floats
-        kind = onnx.helper.np_dtype_to_tensor_dtype(inputs[2].dtype)
-        graph.node.append(onnx.helper.make_node("Cast", ["doubles"], results, to=kind))
     for name, view in zip(names, inputs, strict=True):
         if view and _is_parameter(view):
             graph.initializer.append(onnx.numpy_helper.from_array(view.array(), name))
@@ -143,7 +148,7 @@ def _add_calls(planner: Planner, module: Any, variables: Sequence[View]) -> list
         if isinstance(expression, relax.TupleGetItem):
             return [evaluate(expression.tuple_value)[expression.index]]
         if not isinstance(expression, relax.Call) or expression.op.name != "relax.call_tir":
-            raise NotImplementedError("it needs TVM's virtual machine, or shapes that depend on the data")
+            raise refusal(origin_of(planner.nodes[0]), "it needs TVM's virtual machine")
         types = expression.ty.fields if isinstance(expression.ty, relax.TupleType) else [expression.ty]
         results = [View.new(tuple(map(int, kind.shape.values)), str(kind.dtype)) for kind in types]
         op = _imported(planner.nodes[0].op_type, module[expression.args[0]], len(results))
@@ -162,4 +167,13 @@ def _imported(op_type: str, function: Any, outputs: int) -> Imported:
     if all(buffer.dtype == "float32" for buffer in function.params):  # made-up integers could be indices or divisors
         sizes = sum(prod(map(int, buffer.shape)) for buffer in function.params)
         effort = _SLOWER * (sizes + float(s_tir.analysis.estimate_tir_flops(tvm.IRModule({"main": function}))))
-    return Imported(op_type, hashlib.sha256(function.script().encode()).hexdigest()[:24], outputs, function, effort)
+    digest = hashlib.sha256(function.script().encode()).hexdigest()[:24]
+    if op_type in _TAKE_EXTREMES:
+        function = function.with_body(tvm_ffi.structural_map(function.body, [(tirx.FloatImm, _unbounded)]))
+    return Imported(op_type, digest, outputs, function, effort)
+
+
+def _unbounded(number: Any) -> Any:
+    """TVM starts a maximum from the lowest finite number, which an infinite term would never replace."""
+    kind = str(number.ty.dtype)
+    return tirx.FloatImm(kind, number.value * inf) if abs(number.value) == np.finfo(kind).max.item() else number

@@ -1,4 +1,7 @@
-"""Operators that Relax computes one element after another. That suits a processor, and no other device."""
+"""Operators that go through a sequence one element after another.
+
+Relax has running sums and scattering in a form that suits a processor, and no other device. It cannot sort at all.
+"""
 
 from math import prod
 
@@ -6,22 +9,34 @@ import onnx_ir as ir
 
 from accelc.graph.edits import attribute
 
-from ...ops import Scan, Scatter
+from ...ops import Scan, Scatter, Sort
 from ...shapes import Dims
-from ..planner import Planner, Rule, require
+from ..planner import Planner, Rule, require, shape_of
 from ..views import View
 from .movement import safe_indices
 
 
 def _cumsum(planner: Planner, node: ir.Node) -> None:
-    axis = planner.constant(node.inputs[1]).item()
+    shape = _around(planner.view(node.inputs[0]).shape, planner.constant(node.inputs[1]).item())
     source = planner.dense(planner.view(node.inputs[0]))
-    axis %= len(source.shape)
-    shape = (prod(source.shape[:axis]), source.shape[axis], prod(source.shape[axis + 1 :]))
     planner.views[node.outputs[0]] = result = View.new(source.shape, source.dtype)
     planner.add(
         Scan(shape, bool(attribute(node, "exclusive", 0)), bool(attribute(node, "reverse", 0))), [result, source]
     )
+
+
+def _top_k(planner: Planner, node: ir.Node) -> None:
+    shape, axis = shape_of(node.outputs[0]), attribute(node, "axis", -1)
+    source = planner.dense(planner.view(node.inputs[0]))
+    results = View.new(shape, source.dtype), View.new(shape, "int64")
+    planner.views.update(zip(node.outputs, results, strict=False))
+    op = Sort(_around(source.shape, axis), shape[axis], bool(attribute(node, "largest", 1)), source.dtype.name)
+    planner.add(op, [*results, source])
+
+
+def _around(shape: Dims, axis: int) -> Dims:
+    axis %= len(shape)
+    return prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])
 
 
 def _scatter_nd(planner: Planner, node: ir.Node) -> None:
@@ -60,4 +75,5 @@ def _scatter(planner: Planner, reduction: str, sizes: Dims, tensors: list[View])
     planner.add(Scatter(reduction, tensors[0].shape, sizes, tensors[-1].shape[-2], strides), tensors)
 
 
-RULES: dict[str, Rule] = {"CumSum": _cumsum, "ScatterElements": _scatter_elements, "ScatterND": _scatter_nd}
+SERIAL_RULES: dict[str, Rule] = {"TopK": _top_k}
+PARALLEL_RULES: dict[str, Rule] = {"CumSum": _cumsum, "ScatterElements": _scatter_elements, "ScatterND": _scatter_nd}

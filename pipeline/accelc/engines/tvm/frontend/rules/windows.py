@@ -54,11 +54,11 @@ def _add(planner: Planner, window: ImageWindow, views: list[View], fusion: Fusio
 
 def _transposed_convolution(planner: Planner, node: ir.Node) -> None:
     """The results at every stride-th row and column are a plain convolution, with some of the taps, reversed."""
-    mode = attribute(node, "auto_pad", "NOTSET")
-    require(mode in ("NOTSET", "VALID") and not attribute(node, "output_shape"), "explicit pads")
     weights, groups, source = planner.view(node.inputs[1]), attribute(node, "group", 1), _images(planner, node)
     channels, filters, *size = weights.shape
     whole, fusion = _window_of(node, source, size), _biased(planner, node)
+    if attribute(node, "output_shape") or attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
+        whole = replace(whole, before=_implied_pads(node, whole))
     weights = weights.reshaped((groups, channels // groups, filters, *whole.size)).permuted((0, 3, 4, 1, 2))
     _, images = fusion.finish(_channels_last(node), as_images)
     for down, across in product(*(_combs(whole, axis) for axis in (0, 1))):
@@ -73,6 +73,14 @@ def _transposed_convolution(planner: Planner, node: ir.Node) -> None:
             (down.before, across.before), (down.after, across.after), (len(down.results), len(across.results)),
         )  # fmt: skip
         _add(planner, window, [*parts, part, taps], fusion, None)
+
+
+def _implied_pads(node: ir.Node, window: ImageWindow) -> Pair:
+    """What a transposed convolution cuts off the start of its results, when it is told only their size."""
+    spread = replace(window, places=_pair(window.image[1:3], 1))
+    extra, is_upper = _pair(attribute(node, "output_padding", ()), 0), attribute(node, "auto_pad") == "SAME_UPPER"
+    totals = (max(0, spread.reach(axis) + extra[axis] - window.places[axis]) for axis in (0, 1))
+    return _pair([(total + (not is_upper)) // 2 for total in totals], 0)
 
 
 @dataclass(frozen=True)
@@ -102,10 +110,8 @@ def _combs(window: ImageWindow, axis: int) -> Iterator[_Comb]:
 
 
 def _pool(planner: Planner, node: ir.Node) -> None:
-    require(not any(value.uses() or value.is_graph_output() for value in node.outputs[1:]), "pooling without indices")
     kind: ChannelwiseKind = "max"
     if node.op_type == "AveragePool":
-        require(set(attribute(node, "dilations", [1])) == {1}, "means without dilation")
         kind = "mean with padding" if attribute(node, "count_include_pad", 0) else "mean"
     source = _images(planner, node)
     epilogue, tensors = Fusion(planner, node.outputs[0]).finish(_channels_last(node), as_images)

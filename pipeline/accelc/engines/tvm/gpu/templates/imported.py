@@ -10,6 +10,8 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from accelc.runtime.errors import EngineError
+
 from ...ops import ACCESS_EFFORT, Imported
 from ...search import Schedule
 from ...shapes import Dims, ceil_div
@@ -77,7 +79,7 @@ class _Block:
         block = statement.block if isinstance(statement, s_tir.SBlockRealize) else None
         steps = _statements(block.body) if block else []
         if not block or not block.writes or not all(isinstance(step, tirx.Bind | tirx.BufferStore) for step in steps):
-            raise ValueError("TVM has only a processor's code for it")
+            raise EngineError("TVM has only a processor's code for it")
         bound = {step.var: step.value for step in steps if isinstance(step, tirx.Bind)}
         stores = [step for step in steps if isinstance(step, tirx.BufferStore)]
         return cls(
@@ -106,7 +108,7 @@ class _Block:
         """Where a reduction has two totals, as ArgMax does, their types tell which takes a term."""
         numbers = {type_of(formula).kind: number for number, formula in enumerate(self.formulas)}
         if len(numbers) < len(self.formulas):
-            raise ValueError("it reduces to several totals of one type")
+            raise EngineError("it reduces to several totals of one type")
         return {term: numbers[type_of(term).kind] for formula in self.formulas for term in self.terms(formula)}
 
     def reduces_rows(self) -> bool:

@@ -1,0 +1,130 @@
+"""Windows over any number of axes, by a table of the elements that each one covers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf, prod
+
+import numpy as np
+import onnx_ir as ir
+
+from accelc.graph.edits import attribute, constant, operand, optional_operand
+from accelc.graph.writer import Writer
+from accelc.runtime.tensors import Array
+
+from ...shapes import Dims
+from ..network import origin_of, refusal
+from ..planner import shape_of
+from ..speller import Spelling
+from .values import dtype_of, ints, is_float, needs_further_results, reshaped, sliced
+
+
+@dataclass(frozen=True)
+class _Taps:
+    """Each table has the axes (place, tap)."""
+
+    positions: Array
+    """In the flattened image. A tap outside it repeats its window's first."""
+    inside: Array
+    padded: Array
+    """Whether it is inside the image or its padding, and not an overhang."""
+
+    @classmethod
+    def of(cls, node: ir.Node, image: Dims, window: Sequence[int], places: Dims) -> "_Taps":
+        rank = len(image)
+        steps, dilations = (np.array(attribute(node, name, [1] * rank)) for name in ("strides", "dilations"))
+        before, after = np.reshape(attribute(node, "pads", [0] * 2 * rank), (2, -1))
+        if (mode := attribute(node, "auto_pad", "NOTSET")).startswith("SAME"):
+            total = np.maximum(0, np.subtract(places, 1) * steps + np.subtract(window, 1) * dilations + 1 - image)
+            before = (total + (mode == "SAME_LOWER")) // 2
+            after = total - before
+        starts, offsets = (np.indices(shape).reshape(rank, -1).T for shape in (places, window))
+        points = starts[:, None] * steps + offsets * dilations - before
+        inside = ((points >= 0) & (points < image)).all(-1)
+        positions = np.ravel_multi_index(tuple(np.moveaxis(points, -1, 0)), image, "clip").astype(np.int64)
+        first = np.take_along_axis(positions, inside.argmax(1, keepdims=True), 1)
+        return cls(np.where(inside, positions, first), inside, (points < image + after).all(-1))
+
+
+def _pool(write: Writer, node: ir.Node) -> list[ir.Value] | None:
+    x, shape = operand(node, 0), shape_of(node.outputs[0])
+    if not _needs_a_table(node):
+        return None
+    images, channels, *image = shape_of(x)
+    taps = _Taps.of(node, tuple(image), attribute(node, "kernel_shape"), shape[2:])
+    if _is_dilated(node) and attribute(node, "count_include_pad", 0) and not taps.padded.all():
+        raise refusal(origin_of(node), "engines disagree on the mean of a dilated window that overhangs the padding")
+    terms = write("Gather", reshaped(write, x, images, channels, -1), taps.positions, axis=2)
+    if node.op_type != "MaxPool":
+        return [reshaped(write, _sum(write, node, write("Where", taps.inside, terms, 0), taps), *shape)]
+    terms = write("Where", taps.inside, terms, -inf if is_float(x) else np.iinfo(dtype_of(x)).min)
+    largest = write("ReduceMax", terms, ints(-1))
+    if not needs_further_results(node):
+        return [reshaped(write, largest, *shape)]
+    tap = write("ArgMax", terms, axis=-1)
+    if is_float(x):  # PyTorch names the last NaN
+        tap = write("Where", write("IsNaN", largest), write("ArgMax", terms, axis=-1, select_last_index=1), tap)
+    numbers = np.arange(prod(image), dtype=np.int64).reshape(
+        image, order="F" if attribute(node, "storage_order") else "C"
+    )
+    rows = np.arange(0, taps.positions.size, taps.positions.shape[1], dtype=np.int64)[:, None]
+    position = write("Gather", numbers.ravel()[taps.positions.ravel()], write("Add", tap, rows))
+    planes = prod(image) * np.arange(images * channels, dtype=np.int64).reshape(images, channels, 1, 1)
+    return [reshaped(write, value, *shape) for value in (largest, write("Add", position, planes))]
+
+
+def _is_dilated(pool: ir.Node) -> bool:
+    return set(attribute(pool, "dilations", [1])) != {1}
+
+
+def _needs_a_table(pool: ir.Node) -> bool:
+    x = operand(pool, 0)
+    if needs_further_results(pool) or (_is_dilated(pool) and pool.op_type != "MaxPool"):
+        return True
+    if pool.op_type != "LpPool" and x.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16) and len(shape_of(x)) <= 4:
+        return False
+    has_uneven_ends = attribute(pool, "ceil_mode", 0) or attribute(pool, "auto_pad", "NOTSET").startswith("SAME")
+    return bool(has_uneven_ends or len(shape_of(x)) > 5)  # which TVM's own pooling gets wrong
+
+
+def _sum(write: Writer, pool: ir.Node, terms: ir.Value, taps: _Taps) -> ir.Value:
+    if pool.op_type == "LpPool":
+        p = attribute(pool, "p", 2)
+        return write("Pow", write("ReduceSum", write("Pow", write("Abs", terms), p), ints(-1)), 1 / p)
+    counted = taps.padded if attribute(pool, "count_include_pad", 0) else taps.inside
+    return write("Div", write("ReduceSum", terms, ints(-1)), counted.sum(1, keepdims=True).astype(dtype_of(terms)))
+
+
+def _zeros(write: Writer, *shape: int) -> ir.Value:
+    return write("Expand", 0, ints(*shape))
+
+
+def _columns_to_image(write: Writer, node: ir.Node) -> ir.Value | None:
+    """What falls into the padding is added to one further element, which is then dropped."""
+    image, window = constant(operand(node, 1)), constant(operand(node, 2))
+    if image is None or window is None:
+        return None
+    steps, dilations = (attribute(node, name, 1) for name in ("strides", "dilations"))
+    padding = np.reshape(attribute(node, "pads", (0, 0)), (2, -1)).sum(0)
+    places = (image + padding - (window - 1) * dilations - 1) // steps + 1
+    taps, size = _Taps.of(node, tuple(image), window.tolist(), tuple(places)), int(image.prod())
+    terms = write("Transpose", reshaped(write, operand(node, 0), -1, taps.positions.size))
+    rows = np.where(taps.inside, taps.positions, size).T.reshape(-1, 1)
+    sums = write("ScatterND", _zeros(write, size + 1, shape_of(terms)[1]), rows, terms, reduction="add")
+    return reshaped(
+        write, write("Transpose", sliced(write, sums, 0, 0, size)), shape_of(operand(node, 0))[0], -1, *image
+    )
+
+
+def _unpool(write: Writer, node: ir.Node) -> ir.Value | None:
+    """Engines disagree on what the indices mean in an output whose shape is given."""
+    if optional_operand(node, 2):
+        return None
+    shape, (values, indices) = shape_of(node.outputs[0]), (reshaped(write, operand(node, n), -1) for n in (0, 1))
+    return reshaped(write, write("ScatterElements", _zeros(write, prod(shape)), indices, values), *shape)
+
+
+SPELLINGS: dict[str, Spelling] = {
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
+    "Col2Im": _columns_to_image,
+    "MaxUnpool": _unpool,
+}
