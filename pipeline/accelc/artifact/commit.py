@@ -6,7 +6,6 @@ commits the change, and only then are the old files removed.
 
 import json
 import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,6 +15,7 @@ from filelock import FileLock
 from accelc.runtime.errors import InputError
 from accelc.runtime.files import atomic_write
 from accelc.runtime.manifest import MANIFEST, Manifest, read_manifest
+from accelc.runtime.partials import partial_beside, remove_abandoned
 from accelc.runtime.records import to_json
 from accelc.support.cache import cache_folder
 from accelc.support.files import File, Files, short_hash
@@ -58,7 +58,7 @@ def commit(folder: Path, manifest: Manifest, files: Files, earlier: Manifest | N
         _remove(folder, earlier.files.keys() - manifest.files.keys())
         return
     folder = folder.resolve()
-    staging = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
+    staging = partial_beside(folder)
     try:
         _write(staging, manifest, files)
         if folder.exists():  # empty, and perhaps someone's working folder, so it is filled and not replaced
@@ -86,7 +86,9 @@ def _write(folder: Path, manifest: Manifest, files: Files) -> None:
 
 def _remove(folder: Path, names: set[str]) -> None:
     """Removes these files, and those that a killed run left half written. Users' own files stay."""
-    for path in [*(folder / name for name in names), *folder.rglob(f".{'?' * 12}.partial")]:
+    for inner in list(folder.glob("**/")):
+        remove_abandoned(inner)
+    for path in (folder / name for name in names):
         try:
             path.unlink(missing_ok=True)
         except PermissionError:  # on Windows, a running application still has it open

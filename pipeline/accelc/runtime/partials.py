@@ -18,11 +18,15 @@ _LONGEST_WRITE_SECONDS = 24 * 3600
 
 def partial_beside(path: Path) -> Path:
     """A new name in the same folder. What killed runs have left there under such names is removed first."""
-    for other in path.parent.glob(".*.partial"):
-        with suppress(OSError):  # it is another user's, or another run has just removed it
-            if _is_abandoned(other):
-                shutil.rmtree(other) if other.is_dir() else other.unlink()
+    remove_abandoned(path.parent)
     return path.with_name(f".{_HOST}-{os.getpid()}-{uuid.uuid4().hex[:12]}.partial")
+
+
+def remove_abandoned(folder: Path) -> None:
+    for path in folder.glob(".*.partial"):
+        with suppress(OSError):  # it is another user's, or another run has just removed it
+            if _is_abandoned(path):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def _is_abandoned(path: Path) -> bool:
