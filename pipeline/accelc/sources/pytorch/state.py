@@ -60,7 +60,11 @@ class ModuleSnapshot(Snapshot):
         def changes() -> list[str]:
             return [] if tensor.is_set_to(data) or is_same(tensor, data) else [name]
 
-        self.kept.append(Kept(changes, lambda: tensor.is_set_to(data) or setattr(tensor, "data", data)))
+        def restore() -> None:
+            if not tensor.is_set_to(data):
+                tensor.data = data
+
+        self.kept.append(Kept(changes, restore))
         if isinstance(tensor, torch.nn.Parameter) and name not in self._written:
             self._uncopied.setdefault(_memory_of(tensor), []).append((name, data))
         else:
@@ -108,7 +112,7 @@ class _ScriptAttributes(MutableMapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         value = self._native.getattr(name)
-        return list(value) if isinstance(value, torch._C.ScriptList) else value  # type: ignore[attr-defined]
+        return list(value) if isinstance(value, torch._C.ScriptList) else value
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._native.setattr(name, value)
