@@ -8,6 +8,8 @@ import os
 import sys
 import time
 
+import numpy as np
+
 from accelc.engines.base import Compiled
 from accelc.runtime.errors import EngineError
 from accelc.runtime.runner import RUNNERS
@@ -37,6 +39,10 @@ class FaultyRunner(OrtRunner):
             b"887A0005 \x83f\x83o\x83C\x83X".decode()
         elif self.fault == "chatter":
             os.write(1, b"\xff\x00 driver says hello\n")
+        elif self.fault == "saturates":
+            outputs["a"] = outputs["a"].clip(-100, 100)
+        elif self.fault == "crashes on NaN" and np.isnan(feeds["x"]).any():
+            ctypes.string_at(0)
         elif self.fault == "wrong":
             outputs["a"][0, 0] += 1
         return outputs

@@ -41,6 +41,11 @@ def save_dense(path, seed=0, batch=2):
     return Path(path)
 
 
+def parsed(graph):
+    """A model from a graph in ONNX's text form."""
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> graph {graph}')
+
+
 def rows(count, seed=1):
     return np.random.default_rng(seed).normal(size=(count, 64)).astype(np.float32)
 

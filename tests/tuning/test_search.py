@@ -315,3 +315,23 @@ def test_a_busy_final_comparison_does_not_overrule_quiet_results(export, neighbo
     neighbour(lambda: 2 * os.cpu_count())
     with pytest.warns(AccelcWarning, match="Other programs"):
         assert tune(export, SLOW, rivals=RIVALS).provider == "middling"
+
+
+@pytest.mark.parametrize(("fault", "words"), [("saturates", "a hundred times larger"), ("crashes on NaN", "SIGSEGV")])
+def test_a_difference_on_unusual_inputs_costs_the_fastest_candidate(export, fault, words):
+    variant = tune(export, SLOW, FAST | {"fault": fault})
+    assert (variant.settings, variant.differences) == (SLOW, ())
+    (dropped,) = (*variant.measurements.finalists, *variant.measurements.eliminated)
+    assert dropped.status == "wrong"
+    assert words in dropped.reason
+
+
+def test_a_difference_is_mended_by_the_engine_s_remedy(export):
+    rival = space("other", FAST | {"fault": "saturates"}, remedy=Tweak({"fault": "none"}))
+    assert tune(export, SLOW, rivals=[rival]).settings == FAST | {"fault": "none"}
+
+
+def test_a_difference_that_every_candidate_has_is_reported_with_its_node(export):
+    with pytest.warns(AccelcWarning, match=r"differs on values a hundred times larger.*Gemm"):
+        (difference,) = tune(export, {"fault": "saturates"}).differences
+    assert "Gemm" in difference.where

@@ -24,7 +24,9 @@ def store_export(export: Export, workspace: Path) -> tuple[StoredExport, dict[st
         for graph in (function.graph, *function.forms.values()):
             files |= graph.files
         forms = {form: graph.name for form, graph in function.forms.items()}
-        functions[name] = StoredFunction(function.graph.name, samples, forms, function.driver.state_names)
+        functions[name] = StoredFunction(
+            function.graph.name, samples, forms, function.driver.state_names, function.unordered, function.findings
+        )
     if export.state:
         files[state := f"weights/{export.state.sha256}.npz"] = export.state
     main = functions[MAIN]
@@ -44,7 +46,8 @@ def read_export(folder: Path, manifest: Manifest, stored: StoredExport) -> Expor
     functions, reduced = {}, {}
     for name, item in stored.functions.items():
         forms = {form: graph(path) for form, path in item.forms.items()}
-        functions[name] = Function(graph(item.graph), read_samples(folder / item.samples), stored.driver(name), forms)
+        function = Function(graph(item.graph), read_samples(folder / item.samples), stored.driver(name), forms)
+        functions[name] = function.with_findings(item.findings)
     for variant in manifest.variants:
         if (kept := variant.reduction) and manifest.export_of(variant) is stored:
             verify_files(folder, manifest, (kept.graph, kept.samples))

@@ -105,7 +105,7 @@ class Bench:
         blank = replace(
             blank, batch=subject.batch, shapes=subject.shapes, recipe=subject.recipe, date=now(),
             random_weights=model.random_weights, generated_inputs=model.generated_inputs,
-            weaknesses=subject.export.weaknesses,
+            weaknesses=subject.export.main().findings.weaknesses,
         )  # fmt: skip
         with Trials(subject.export, subject.tolerance, self._options.trial_timeout) as trials, ExitStack() as stack:
             for survey in surveys:

@@ -93,7 +93,7 @@ def candidates(
         start, label = partial(builder.start, trials, space, candidate), space.label(candidate)
         return PendingRow(survey, *space.route.key, label, role, start, space.route.device, candidate.precision)
 
-    spaces, stored = spaces_of(survey, subject.export), subject.case.stored
+    spaces, stored = spaces_of(survey, subject.export, options), subject.case.stored
     found = [of(space, space.default, "default") for space in spaces[:1]]
     if spaces and stored:
         found += _variants(stored, subject.case.precisions, survey, trials, options)

@@ -153,6 +153,8 @@ class Space:
     compiler: Compiler | None = None
     architectures: tuple[str, ...] = ()
     """All that the compiler writes code for."""
+    without_winograd: Tweak | None = None
+    """Ends its use of Winograd's convolution, if it has that."""
 
     def label(self, candidate: Candidate, tuned_kernels: bool = False) -> str:
         """How a candidate differs from the default."""

@@ -6,10 +6,12 @@ from typing import Self
 
 from accelc.engines.base import Candidate, Route
 from accelc.measure.rounds import Key, Rounds, percentile_ms, warm_up
-from accelc.runtime.errors import AccelcError, CheckError, reason_of
-from accelc.runtime.manifest import Outcome, status_of
+from accelc.runtime.errors import AccelcError, CheckError, EngineError, reason_of
+from accelc.runtime.manifest import Difference, Outcome, status_of
 from accelc.runtime.runner import Plan
+from accelc.runtime.tensors import Arrays
 from accelc.sources.export import Export
+from accelc.sources.stress import Stress
 from accelc.support.files import Files
 from accelc.support.memory import physical_memory
 from accelc.support.timing import Timer
@@ -56,6 +58,20 @@ class Trial:
             wrong.error = verdict.error if math.isfinite(verdict.error) else None
             raise wrong
         self.error = max(self.error, verdict.error)
+
+    def differences(self, stress: Stress) -> tuple[Difference, ...]:
+        """The kinds of unusual input on which it goes wrong."""
+
+        def run(feeds: Arrays) -> Arrays:
+            try:
+                return self.runner.run(feeds)
+            except EngineError:
+                self.close()  # it may be past use, and is loaded anew when it is next needed
+                raise
+
+        tolerance = self.trials.export.main(self.candidate.precision).tolerance or self.trials.tolerance
+        problems = {kind: stress.problem(kind, run, tolerance) for kind in stress.samples}
+        return tuple(Difference(kind, problem) for kind, problem in problems.items() if problem)
 
     def described(self, outcome: Outcome) -> Outcome:
         """With what its start and its checks showed, unless it has failed."""

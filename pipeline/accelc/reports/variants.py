@@ -10,12 +10,17 @@ from accelc.engines.base import engine_name
 from accelc.precision.accuracy import PRECISIONS
 from accelc.reports import text
 from accelc.reports.text import BASELINE, TextTable, candidate, command, lines
+from accelc.runtime.functions import MAIN
 from accelc.runtime.loading import proven_gain
 from accelc.runtime.manifest import Manifest, Measurements, Outcome, Ratio, Variant
 from accelc.runtime.reduction import Narrowing
 from accelc.runtime.training.recipe import Training
 
 _KEY = "ms is the median time of a call. A column 'vs' is how many times faster, with a 95% interval."
+_WINOGRAD = (
+    "It uses Winograd's convolution, in which a NaN or a 'no data' pixel such as -9999 spoils nearby results that "
+    "do not see it. --no-winograd ends that."
+)
 
 
 def compile_report(folder: Path, manifest: Manifest, variants: Sequence[Variant]) -> RenderableType:
@@ -42,10 +47,18 @@ def _results(folder: Path, manifest: Manifest, variants: Sequence[Variant]) -> I
         yield lines(_KEY, style="dim")
     if made_up := text.made_up(manifest.model.random_weights, manifest.model.generated_inputs):
         yield lines(f"Checked and timed with {' and '.join(made_up)}.")
+    yield lines(*dict.fromkeys(line for variant in variants for line in _doubts(manifest, variant)), style="yellow")
     yield Text(f"Artifact: {folder}\n")
     for variant in variants:
         if variant.measurements:
             yield from _verdict(manifest, variant, variant.measurements, _distinction(variant, variants))
+
+
+def _doubts(manifest: Manifest, variant: Variant) -> Iterator[str]:
+    findings = manifest.export_of(variant).functions[MAIN].findings
+    yield from map(text.proves_little, findings.weaknesses)
+    yield from (f"The export differs from {manifest.model.framework} {each}" for each in findings.differences)
+    yield from (f"On {variant.target} in {variant.precision}, it differs {each}" for each in variant.differences)
 
 
 def _section(manifest: Manifest, variant: Variant) -> Iterator[RenderableType]:
@@ -56,6 +69,10 @@ def _section(manifest: Manifest, variant: Variant) -> Iterator[RenderableType]:
         yield lines(_narrowing(variant.precision, variant.reduction.narrowing))
     if variant.architectures:
         yield lines(f"Holds accelc's own kernels for: {', '.join(variant.architectures)}.")
+    if variant.uses_winograd:
+        yield lines(_WINOGRAD)
+    if manifest.export_of(variant).signature.draws:
+        yield lines("It samples new noise in each call, and was checked with the same noise as its source.")
     error = f"error {text.error(variant.error)} (bound {variant.tolerance:g})."
     if (measured := variant.measurements) is None:
         yield lines(f"Prepared, and not yet run on {variant.target}. Checked on the CPU: largest {error}")
@@ -65,7 +82,10 @@ def _section(manifest: Manifest, variant: Variant) -> Iterator[RenderableType]:
         return
     yield from _comparison(manifest, measured, variant.precision)
     placement = f" Operators on the CPU: {text.counts(measured.winner.cpu_nodes) or 'none'}."
-    yield lines(f"Largest {error}" + placement * (variant.target != "cpu"), "")
+    yield lines(f"Largest {error}" + placement * (variant.target != "cpu"))
+    differing = {each.inputs for each in variant.differences}
+    kinds = [kind for kind in manifest.export_of(variant).functions[MAIN].findings.agrees_on if kind not in differing]
+    yield lines(*[f"Also right on: {', '.join(kinds)}."] * bool(kinds), "")
     if variant.precision == "fp32":
         kept = {other.precision for other in _on_same_device(manifest, variant) if other.shapes == variant.shapes}
         for precision in sorted({*map(_precision, (*measured.finalists, *measured.eliminated))} - kept):

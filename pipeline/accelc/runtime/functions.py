@@ -161,6 +161,8 @@ class Driver:
 
     state_names: tuple[str, ...] = field(default=(), kw_only=True)
     """The function's inputs that stay on the device."""
+    unordered: bool = field(default=False, kw_only=True)
+    """Whether its outputs may be detections, whose ties each engine breaks in its own way."""
 
     def state(self, start: Arrays) -> Iterator[tuple[str, Array]]:
         return ((name, start[name]) for name in self.state_names)
@@ -176,7 +178,7 @@ class Driver:
     def check(self, function: Stateful, start: Arrays, samples: Sequence[Sample], tolerance: float) -> Verdict:
         """Leaves the function in some later state than `start`."""
         self.reset(function, start)
-        return check(lambda inputs: function.run(self.feeds(inputs)), samples, tolerance)
+        return check(lambda inputs: function.run(self.feeds(inputs)), samples, tolerance, self.unordered)
 
 
 def only(arrays: Arrays, names: Collection[str]) -> dict[str, Array]:

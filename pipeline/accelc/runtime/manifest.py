@@ -44,12 +44,40 @@ class ModelInfo:
 
 
 @dataclass(frozen=True)
+class Difference:
+    """A kind of unusual input on which the result is not the source's."""
+
+    inputs: str
+    problem: str
+    where: str = ""
+    """A sentence that names the operator, if that was found."""
+
+    def __str__(self) -> str:
+        return f"on {self.inputs}, {self.problem}. {self.where}".strip()
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the check of an export showed, beyond that its samples pass."""
+
+    tolerance: float | None = None
+    """Its own bound, if it amplifies rounding so much that the usual one would fail a right engine."""
+    agrees_on: tuple[str, ...] = ()
+    """The kinds of unusual input on which it gives the source's results. Each winner is tried on them."""
+    differences: tuple[Difference, ...] = ()
+    weaknesses: tuple[str, ...] = ()
+    """Why the check proves little."""
+
+
+@dataclass(frozen=True)
 class StoredFunction:
     graph: str
     samples: str
     forms: dict[str, str] = field(default_factory=dict)
     """Other graphs that compute the same, by name."""
     state_names: tuple[str, ...] = ()
+    unordered: bool = False
+    findings: Findings = field(default_factory=Findings)
 
 
 @dataclass(frozen=True)
@@ -84,7 +112,8 @@ class StoredExport:
     def driver(self, function: str) -> Driver:
         if self.training:
             return drivers_of(self.training.training)[function]
-        return Driver(state_names=self.functions[function].state_names)
+        stored = self.functions[function]
+        return Driver(state_names=stored.state_names, unordered=stored.unordered)
 
 
 @dataclass(frozen=True)
@@ -170,6 +199,9 @@ class Variant:
     """All that it holds accelc's own kernels for."""
     winograd_allowed: bool | None = None
     """As the user chose, if they did."""
+    uses_winograd: bool = False
+    differences: tuple[Difference, ...] = ()
+    """Its own, beside those of its export."""
 
     def __post_init__(self) -> None:
         if self.evaluation:

@@ -11,6 +11,7 @@ from .devices import Device
 from .errors import InputError
 from .functions import Stateful
 from .manifest import Manifest, Variant
+from .noise import NOISE, new_pool
 from .runner import Plan
 from .tensors import Array, Arrays, Signature, TensorSpec, format_shape
 
@@ -49,8 +50,8 @@ class Session:
         self.signatures = tuple(variant.signature for variant in variants)
         """The sets of shapes that `run` takes."""
         self._variants = sorted(variants, key=lambda variant: variant.signature.is_dynamic)
-        self._by_shapes: dict[tuple[Any, ...], Stateful] = {
-            tuple(variant.signature.shapes.values()): variant.function for variant in variants
+        self._by_shapes: dict[tuple[Any, ...], OpenVariant] = {
+            tuple(variant.signature.shapes.values()): variant for variant in variants
         }
 
     def __enter__(self) -> Self:
@@ -80,8 +81,10 @@ class Session:
                     f"Input {spec.name!r} has the wrong type: expected {spec.dtype}, given {array.dtype}.",
                     f"Convert it with .astype({spec.dtype.name!r}).",
                 )
-        function = self._by_shapes.get(tuple([array.shape for array in feeds.values()])) or self._function_for(feeds)
-        return function.run(feeds)
+        variant = self._by_shapes.get(tuple([array.shape for array in feeds.values()])) or self._variant_for(feeds)
+        if variant.signature.draws:
+            feeds[NOISE] = new_pool(variant.signature.draws)
+        return variant.function.run(feeds)
 
     def close(self) -> None:
         """Frees the device now rather than when the session is collected."""
@@ -89,12 +92,12 @@ class Session:
         for variant in variants:
             variant.function.close()
 
-    def _function_for(self, feeds: Arrays) -> Stateful:
+    def _variant_for(self, feeds: Arrays) -> OpenVariant:
         shapes = {name: array.shape for name, array in feeds.items()}
         problem: str | None = "This session is closed."
         for variant in self._variants:
             if (problem := variant.signature.misfit(shapes)) is None:
-                return variant.function
+                return variant
         options = [" and ".join(map(format_shape, variant.signature.shapes.values())) for variant in self._variants]
         raise InputError(str(problem), f"This artifact takes {', or '.join(options)}." if len(options) > 1 else None)
 

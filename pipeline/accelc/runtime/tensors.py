@@ -43,6 +43,8 @@ class Signature:
     outputs: tuple[TensorSpec, ...]
     ranges: dict[str, AxisRange] = field(default_factory=dict)
     """Limits on dynamic axes, by name. An axis that is not listed takes any size."""
+    draws: int = 0
+    """How many tensors of noise a call samples. If any, the graph has one more input; see `noise.py`."""
 
     @property
     def shapes(self) -> dict[str, Shape]:

@@ -1,34 +1,36 @@
-"""Checks an export against its framework, and says where one that fails first goes wrong."""
+"""Checks an export against its framework, on its samples and on inputs that are unlike them."""
 
 import math
-import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
-import onnx_ir as ir
 
-from accelc.graph.divergence import describe_node, with_outputs
-from accelc.graph.edits import MODULE
-from accelc.graph.reference import in_worker
-from accelc.graph.store import Graph
-from accelc.runtime.compare import compare
+from accelc.graph.rounding import QUANTISING
+from accelc.runtime.compare import DEFAULT_TOLERANCE, compare, weaknesses
 from accelc.runtime.errors import AccelcError, CheckError, EngineError, InputError
+from accelc.runtime.manifest import Difference, Findings
 from accelc.runtime.runners.ort_builds import installed_builds
-from accelc.runtime.tensors import Array, Arrays, Sample
+from accelc.runtime.tensors import Sample
+from accelc.sources.blame import where_it_differs
 from accelc.sources.code_hash import CodeHash
-from accelc.sources.export import Export
-from accelc.sources.framework import ModuleCall
-from accelc.sources.host import UncheckedExport
+from accelc.sources.export import Export, Function
+from accelc.sources.host import HostHandle, ModelHost, UncheckedExport
 from accelc.sources.layouts import Layout
 from accelc.sources.options import SourceOptions
+from accelc.sources.reference import AS_IT_IS, Reference
 from accelc.sources.samples import Sizes, not_dynamic
+from accelc.sources.stress import Stress
+from accelc.sources.unusual import unusual_inputs
 from accelc.support.cache import Cache
 from accelc.workers.worker import DeadlineError
 
 _BEYOND_ROUNDING = 100  # times the tolerance
-_ONLY_MOVE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_TIMES_THE_NOISE = 4
+_WIDEST_BOUND = 0.03
+_WIDEST_BOUND_IF_QUANTISED = 0.25
+_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
 @dataclass(frozen=True)
@@ -38,54 +40,91 @@ class Mismatch:
     error: float = math.inf
 
 
-def check_once(unchecked: UncheckedExport, fingerprint: str, options: SourceOptions) -> Mismatch | None:
+def check_once(
+    unchecked: UncheckedExport, fingerprint: str, host: HostHandle[ModelHost], options: SourceOptions
+) -> Findings | Mismatch:
     """A cached graph is not run again if it has passed on the very outputs that the framework has just computed."""
     export, digest, cache = unchecked.export, CodeHash(), Cache("exports", fingerprint)
     digest.add((options.tolerance, installed_builds(), sorted(file.sha256 for file in export.graph.files.values())))
     digest.add([(sample.inputs, sample.outputs) for sample in export.samples])
-    key = f"passed-{digest.hexdigest()}"
-    if unchecked.was_cached and cache.find(key, bool):
-        return None
-    if (mismatch := first_mismatch(export, options)) is None:
-        cache.add(key, True, {})
-    return mismatch
+    key = f"findings-{digest.hexdigest()}"
+    if unchecked.was_cached and (found := cache.find(key, Findings)):
+        return found[0]
+    with Reference(export.graph, options.timeout) as reference:
+        own_bound = _bound_for_rounding(export.main(), reference) if options.tolerance == DEFAULT_TOLERANCE else None
+        options = replace(options, tolerance=own_bound or options.tolerance)
+        if mismatch := first_mismatch(export, options, reference):
+            return mismatch
+        findings = replace(_on_unusual_inputs(export.main(), reference, host, options), tolerance=own_bound)
+    cache.add(key, findings, {})
+    return findings
 
 
-def first_mismatch(export: Export, options: SourceOptions) -> Mismatch | None:
+def first_mismatch(export: Export, options: SourceOptions, loaded: Reference | None = None) -> Mismatch | None:
     results = []
-    with in_worker(export.graph, options.timeout) as runner:
+    with nullcontext(loaded) if loaded else Reference(export.graph, options.timeout) as reference:
         for sample in export.samples:
             try:
-                results.append(runner.run(sample.inputs))
+                results.append(reference.run(sample.inputs))
             except DeadlineError:
                 raise
-            except EngineError as error:
+            except (EngineError, InputError) as error:
                 return Mismatch(error.message, sample)
+    judge = partial(compare, tolerance=options.tolerance, unordered=export.main().unordered)
     references = [sample.outputs for sample in export.samples]
-    verdict = compare(results, references, options.tolerance)
+    verdict = judge(results, references)
     if verdict.problem is None:
         return None
-    alone = (compare([result], [wanted], options.tolerance) for result, wanted in zip(results, references, strict=True))
+    alone = (judge([result], [wanted]) for result, wanted in zip(results, references, strict=True))
     return Mismatch(verdict.problem, export.samples[int(np.argmax([each.error for each in alone]))], verdict.error)
 
 
+def _bound_for_rounding(function: Function, reference: Reference) -> float | None:
+    """A wider one than the default, if rounding alone moves the results by nearly that much."""
+    if (noisy := reference.rounded_at_random([sample.inputs for sample in function.samples])) is None:
+        return None
+    # Against the graph's own results, since its distance from the framework's is what the bound will judge.
+    plain = [reference.run(sample.inputs) for sample in function.samples]
+    is_quantised = not function.graph.operators.keys().isdisjoint(QUANTISING)
+    widest = _WIDEST_BOUND_IF_QUANTISED if is_quantised else _WIDEST_BOUND
+    floats = [{name: array for name, array in outputs.items() if array.dtype.kind == "f"} for outputs in plain]
+    bound = _TIMES_THE_NOISE * compare(noisy, floats, DEFAULT_TOLERANCE, function.unordered).error
+    return min(float(f"{bound:.1g}"), widest) if 2 * DEFAULT_TOLERANCE < bound < math.inf else None
+
+
+def _on_unusual_inputs(
+    function: Function, reference: Reference, host: HostHandle[ModelHost], options: SourceOptions
+) -> Findings:
+    samples = host.call(ModelHost.run_each, unusual_inputs(function.samples, function.graph.load()))
+    stress, differences = Stress(function, samples, reference), {}
+    for kind, sample in samples.items():
+        problem = stress.problem(kind, reference.run, options.tolerance)
+        # Frameworks other than PyTorch may lose a NaN where ONNX Runtime does.
+        if problem and stress.problem(kind, partial(reference.run, form=AS_IT_IS), options.tolerance):
+            closely = replace(options, tolerance=stress.bound(options.tolerance))
+            differences[kind] = Difference(
+                kind, problem, where_it_differs(function.graph, sample.inputs, host, closely)
+            )
+    agrees_on = tuple(kind for kind in samples if kind not in differences)
+    return Findings(None, agrees_on, tuple(differences.values()), tuple(weaknesses(function.samples)))
+
+
 def explain_failure(
-    mismatch: Mismatch, unchecked: UncheckedExport, framework: str, trace: Callable[[Arrays], list[ModuleCall]],
-    options: SourceOptions,
-) -> AccelcError:  # fmt: skip
-    export = unchecked.export
+    mismatch: Mismatch, unchecked: UncheckedExport, framework: str, host: HostHandle[ModelHost], options: SourceOptions
+) -> AccelcError:
+    graph = unchecked.export.graph
     is_gross = mismatch.error > _BEYOND_ROUNDING * options.tolerance
     if is_gross and (error := _blame_an_axis(mismatch, unchecked, options)):
         return error
-    try:
-        where = _first_divergence(export.graph, mismatch.sample.inputs, trace(mismatch.sample.inputs), options)
-    except (EngineError, InputError) as failure:
-        where = f"The search for the first node that diverges failed: {failure.message}"
-    return CheckError(
-        f"The export does not match {framework}: {mismatch.text.rstrip('.')}.\n{where}",
-        "Look there for randomness, state kept between calls, or a choice made in Python on a tensor's value. "
-        "If the difference is only rounding, raise --tolerance.",
-    )
+    if random := sorted(_RANDOM & graph.operators.keys()):
+        hint = f"accelc cannot give {framework} the same random numbers as {random[0]}. Make them an input."
+    else:
+        hint = (
+            "Spell that step another way, or look for a choice made in Python on a tensor's value or at random. "
+            "If the difference is only rounding, raise --tolerance."
+        )
+    where = where_it_differs(graph, mismatch.sample.inputs, host, options)
+    return CheckError(f"The export does not match {framework}: {mismatch.text.rstrip('.')}.\n{where}", hint)
 
 
 def _blame_an_axis(mismatch: Mismatch, unchecked: UncheckedExport, options: SourceOptions) -> InputError | None:
@@ -106,49 +145,3 @@ def _dynamic_sizes(layout: Layout, sample: Sample) -> Sizes:
         for item in layout.inputs if item.name in sample.inputs
         for axis, size in zip(item.axes, sample.inputs[item.name].shape, strict=True) if axis.kind == "dynamic"
     }  # fmt: skip
-
-
-def _first_divergence(graph: Graph, feeds: Arrays, calls: list[ModuleCall], options: SourceOptions) -> str:
-    """The first module whose result is nowhere among the results of its own nodes."""
-    model = graph.load()
-    tensors = [value for node in model.graph for value in node.outputs if isinstance(value.type, ir.TensorType)]
-    with tempfile.TemporaryDirectory(prefix="accelc-") as folder:
-        exposed = with_outputs(graph, [str(value.name) for value in tensors], Path(folder))
-        with in_worker(exposed, options.timeout) as runner:
-            computed = runner.run(feeds)
-    results = [(node, computed[str(value.name)]) for value in tensors if (node := value.producer())]
-
-    def is_among(wanted: Array, arrays: list[Array]) -> bool:
-        return any(_is_close(array, wanted, options.tolerance) for array in arrays)
-
-    for call in calls:
-        own = [(node, array) for node, array in results if _is_within(node, call.module)]
-        arrays = [array for _, array in own]
-        comparable = [wanted for wanted in call.outputs if any(array.size == wanted.size for array in arrays)]
-        if all(is_among(wanted, arrays) for wanted in comparable):
-            continue
-        # If its input is wrong already, the fault lies in the code that calls it.
-        sources = [value for value in own[0][0].inputs if value is not None and value.name in computed]
-        for value in sources:
-            given = [array for array in call.inputs if array.size == computed[str(value.name)].size]
-            if given and not is_among(computed[str(value.name)], given) and (producer := value.producer()):
-                return f"The first node that diverges is {describe_node(producer)}."
-        suspects = [node for node, _ in own if node.op_type not in _ONLY_MOVE] or [own[-1][0]]
-        return f"The first node that diverges is {describe_node(suspects[-1])}."
-    last = model.graph.outputs[0].producer() if len(model.graph.outputs) == 1 else None
-    return "Every module agrees, so it diverges in the model's own code after them" + (
-        f", at or before {describe_node(last)}." if last else "."
-    )
-
-
-def _is_within(node: ir.Node, module: str) -> bool:
-    return f"{node.metadata_props.get(MODULE, '')}.".startswith(f"{module}.")
-
-
-def _is_close(array: Array, wanted: Array, tolerance: float) -> bool:
-    """Shapes may differ, since tidying merges reshapes and transposes across modules."""
-    if array.size != wanted.size or array.dtype != wanted.dtype:
-        return False
-    if array.ndim == wanted.ndim > 2 and array.shape != wanted.shape == np.moveaxis(array, 1, -1).shape:
-        array = np.moveaxis(array, 1, -1)
-    return compare([{"": array.reshape(wanted.shape)}], [{"": wanted}], tolerance).problem is None

@@ -7,8 +7,8 @@ optimiser's.
 from dataclasses import dataclass, field, replace
 
 from accelc.graph.store import Graph
-from accelc.runtime.compare import weaknesses
 from accelc.runtime.functions import MAIN, Driver
+from accelc.runtime.manifest import Findings
 from accelc.runtime.reduction import Narrowing
 from accelc.runtime.tensors import Sample, Signature
 from accelc.runtime.training.recipe import Training
@@ -24,8 +24,18 @@ class Function:
     forms: dict[str, Graph] = field(default_factory=dict)
     """Other graphs that compute the same, between which the tuner chooses."""
     tolerance: float | None = None
-    """In reduced precision, its own bound. `narrowing` then says how much of it is reduced."""
+    """Its own bound: in reduced precision, or where it amplifies rounding."""
     narrowing: Narrowing | None = None
+    """In reduced precision, how much of it is reduced."""
+    findings: Findings = field(default_factory=Findings)
+
+    @property
+    def unordered(self) -> bool:
+        """Whether it may be a detector."""
+        return not self.graph.operators.keys().isdisjoint({"NonMaxSuppression", "TopK"})
+
+    def with_findings(self, findings: Findings) -> "Function":
+        return replace(self, findings=findings, tolerance=findings.tolerance)
 
 
 @dataclass(frozen=True)
@@ -52,11 +62,6 @@ class Export:
         return self.functions[MAIN].samples
 
     @property
-    def weaknesses(self) -> tuple[str, ...]:
-        """Why the check on its samples proves little. A training step's are changes of weights, which always vary."""
-        return () if self.training else tuple(weaknesses(self.samples))
-
-    @property
     def graphs(self) -> dict[str, Graph]:
         """Every graph, under the name by which a candidate's first rewrite picks it."""
         named = self.functions | self.reduced
@@ -65,5 +70,8 @@ class Export:
     def main(self, precision: str = "fp32") -> Function:
         return self.functions[MAIN] if precision == "fp32" else self.reduced[precision]
 
+    def with_main(self, function: Function) -> "Export":
+        return replace(self, functions=self.functions | {MAIN: function})
+
     def with_samples(self, samples: tuple[Sample, ...]) -> "Export":
-        return replace(self, functions=self.functions | {MAIN: replace(self.main(), samples=samples)})
+        return self.with_main(replace(self.main(), samples=samples))

@@ -36,6 +36,19 @@ class ModuleCall:
     outputs: list[Array]
 
 
+@dataclass(frozen=True)
+class OperatorCall:
+    """One call of the framework's own operators that depends on the model's inputs."""
+
+    name: str
+    place: str
+    """The line of the model's code that makes it."""
+    reads: tuple[int, ...]
+    """The earlier calls whose results it takes, by position."""
+    outputs: list[Array]
+    gives_output: bool = False
+
+
 class FrameworkModel(ABC):
     framework: str
     version: str
@@ -59,6 +72,17 @@ class FrameworkModel(ABC):
     @abstractmethod
     def trace(self, feeds: Arrays) -> list[ModuleCall]:
         """The calls within one run, in the order that they end."""
+
+    def operator_calls(self, run: Run, feeds: Arrays) -> list[OperatorCall]:
+        """Those within one run, in order. Empty for a framework that does not tell."""
+        return []
+
+    def with_pool(self, run: Run) -> Run:
+        """Takes `NOISE` among its inputs, and draws from that what the graph does."""
+        raise InputError(
+            f"The model draws random numbers, and {self.framework} cannot be made to draw the graph's.",
+            "Make the noise an input of the model.",
+        )
 
     def changed_by_a_call(self, feeds: Arrays) -> list[str]:
         """The names of whatever one run leaves different in the model, which is then put back as it was."""

@@ -2,11 +2,12 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
+from typing import Generic, TypeVar, TypeVarTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -14,19 +15,22 @@ import onnx_ir as ir
 from accelc import __version__
 from accelc.graph.analysis import has_sizes_from_data, index_limits, peak_bytes
 from accelc.graph.canonical import make_canonical
+from accelc.graph.noise import take_noise_as_input
 from accelc.graph.store import Graph, open_graph, save_graph
 from accelc.runtime.errors import AccelcWarning, InputError, engine_errors
-from accelc.runtime.functions import MAIN
+from accelc.runtime.functions import MAIN, Driver
 from accelc.runtime.manifest import ModelInfo
+from accelc.runtime.noise import NOISE, new_pool
 from accelc.runtime.tensors import Array, Arrays, Sample, Signature, TensorSpec
 from accelc.sources.export import Export, Function
-from accelc.sources.framework import FrameworkModel, ModuleCall, model_errors
+from accelc.sources.framework import FrameworkModel, ModuleCall, OperatorCall, Run, model_errors
 from accelc.sources.layouts import Layout, plan_layouts
 from accelc.sources.options import SourceOptions
 from accelc.sources.origins import Origin
 from accelc.sources.real_samples import RealSamples
 from accelc.sources.samples import (
     Sizes,
+    copy_of,
     make_samples,
     not_dynamic,
     plain_inputs,
@@ -34,10 +38,12 @@ from accelc.sources.samples import (
     run_sample,
     settle_doubts,
 )
+from accelc.sources.stateless import require_no_state
 from accelc.support.cache import Cache
 from accelc.support.files import short_hash
 from accelc.support.memory import require_memory, require_room_for_inputs
 from accelc.support.timing import time_calls
+from accelc.workers.connection import Remote
 
 _REVISION = 3  # raise it when a change to the exporters or passes changes the canonical graph
 
@@ -122,6 +128,36 @@ class ModelHost:
         main = Function(graph, tuple(self._without_dropped(sample, signature) for sample in samples))
         return UncheckedExport(Export({MAIN: main}, signature), layout, cached is not None)
 
+    def export_for_inference(self, index: int, may_reuse: bool) -> UncheckedExport:
+        if index == 0 and may_reuse:
+            require_no_state(self._model, self._layouts[0])
+        unchecked = self.export(index, may_reuse)
+        export, model = unchecked.export, unchecked.export.graph.load()
+        main = replace(export.main(), driver=Driver(unordered=export.main().unordered))
+        if draws := take_noise_as_input(model):
+            with engine_errors("The exported graph cannot be tidied"):
+                make_canonical(model, {name for name, value in model.graph.initializers.items() if _is_weight(value)})
+            pooled = [sample.inputs | {NOISE: new_pool(draws, seed)} for seed, sample in enumerate(main.samples)]
+            with self._running() as run:
+                samples = tuple(Sample(feeds, copy_of(run(feeds))) for feeds in pooled)
+            main = replace(main, graph=save_graph(model, self._cache.folder), samples=samples)
+        return replace(
+            unchecked, export=replace(export.with_main(main), signature=replace(export.signature, draws=draws))
+        )
+
+    def run_each(self, inputs: Mapping[str, Arrays]) -> dict[str, Sample]:
+        """Those that the model refuses are left out."""
+        samples = {}
+        with self._running() as run:
+            for kind, feeds in inputs.items():
+                with suppress(InputError):
+                    samples[kind] = Sample(dict(feeds), copy_of(run(feeds)))
+        return samples
+
+    def operator_calls(self, feeds: Arrays) -> list[OperatorCall]:
+        with model_errors("The model cannot be traced"), self._model.running() as run:
+            return self._model.operator_calls(self._drawing(run, feeds), self._complete(feeds, with_noise=True))
+
     def hold(self, feeds: Arrays) -> int:
         """Keeps inputs here for `time`, under the number that it gives."""
         self._held.append(self._complete(feeds))
@@ -139,6 +175,20 @@ class ModelHost:
     def _timed_call(self, held: int) -> Iterator[Callable[[], object]]:
         with self._model.serving() as run:
             yield partial(run, self._held[held])
+
+    @contextmanager
+    def _running(self) -> Iterator[Run]:
+        """On a sample's inputs."""
+
+        def call(feeds: Arrays) -> dict[str, Array]:
+            with model_errors("The model itself fails"):
+                return self._drawing(run, feeds)(self._complete(feeds, with_noise=True))
+
+        with self._model.running() as run:
+            yield call
+
+    def _drawing(self, run: Run, feeds: Arrays) -> Run:
+        return self._model.with_pool(run) if NOISE in feeds else run
 
     def _convert(self, layout: Layout, other_sizes: Sequence[Sizes]) -> tuple[Graph, _CachedExport]:
         # Exporters take a size of one for a constant.
@@ -171,14 +221,36 @@ class ModelHost:
         self._dropped[_shapes(inputs)] = {name: array for name, array in sample.inputs.items() if name not in inputs}
         return Sample(inputs, sample.outputs)
 
-    def _complete(self, feeds: Arrays) -> dict[str, Array]:
+    def _complete(self, feeds: Arrays, with_noise: bool = False) -> dict[str, Array]:
         """The framework still wants the inputs that the graph does without."""
         dropped = self._dropped.get(_shapes(feeds), next(iter(self._dropped.values())))
-        return {name: np.array(array) for name, array in {**dropped, **feeds}.items()}
+        return {name: np.array(array) for name, array in {**dropped, **feeds}.items() if with_noise or name != NOISE}
+
+
+Hosted = TypeVar("Hosted", bound=ModelHost)
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+
+@dataclass(frozen=True)
+class InProcess(Generic[Hosted]):
+    """A host that is called as one in a worker is."""
+
+    host: Hosted
+
+    def call(self, function: Callable[[Hosted, *Arguments], Result], *arguments: *Arguments) -> Result:
+        return function(self.host, *arguments)
+
+
+HostHandle = Remote[Hosted] | InProcess[Hosted]
 
 
 def _shapes(feeds: Arrays) -> object:
-    return frozenset((name, array.shape) for name, array in feeds.items())
+    return frozenset((name, array.shape) for name, array in feeds.items() if name != NOISE)
+
+
+def _is_weight(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point() and bool(value.shape)
 
 
 def _require_dynamic(model: ir.Model, layout: Layout) -> None:

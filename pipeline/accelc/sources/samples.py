@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -11,11 +12,14 @@ from accelc.runtime.errors import AccelcWarning, InputError, message_of
 from accelc.runtime.tensors import Array, Arrays, AxisRange, Sample, format_shape
 from accelc.sources.framework import Run, model_errors
 from accelc.sources.layouts import InputAxis, Layout, ModelInput
+from accelc.sources.unusual import has_no_data_pixels, is_named_mask
 
 Sizes = dict[str, int]
 """Sizes for some dynamic axes. The others stay at the size that is timed."""
 
 _SAMPLES = 4
+_BATCHES_LOOKED_AT = 256
+"""For pixels with no data, of which the samples then have some."""
 _FEWEST_SAMPLES = 2
 _LARGE_SAMPLE_ELEMENTS = 8_000_000
 _OTHER_SIZES_AN_AXIS = 2
@@ -30,8 +34,11 @@ def run_sample(run: Run, layout: Layout, feeds: Arrays) -> Sample:
         hint = f"Its example has {', '.join(f'{name} {format_shape(shape)}' for name, shape in examples.items())}."
     with model_errors(f"The model itself fails on {layout}", hint):
         # Copies, since a model may write to its inputs, and may return its inputs or its own buffers.
-        outputs = run({name: array.copy() for name, array in feeds.items()})
-    return Sample(dict(feeds), {name: array.copy(order="C") for name, array in outputs.items()})
+        return Sample(dict(feeds), copy_of(run(copy_of(feeds))))
+
+
+def copy_of(arrays: Arrays) -> dict[str, Array]:
+    return {name: array.copy(order="C") for name, array in arrays.items()}
 
 
 def probe_sizes(run: Run, layout: Layout) -> tuple[Layout, list[Sizes]]:
@@ -81,11 +88,13 @@ def make_samples(
     """`real` gives up to so many batches of the user's own."""
     is_large = sum(math.prod(item.sizes) for item in layout.inputs) > _LARGE_SAMPLE_ELEMENTS
     count = _FEWEST_SAMPLES if is_large else max(_FEWEST_SAMPLES, _SAMPLES - len(other_sizes))
-    samples = [run_sample(run, layout, feeds) for feeds in real(layout, count)]
+    batches = real(layout, _BATCHES_LOOKED_AT if any(len(item.axes) > 2 for item in layout.inputs) else count)
+    with_gaps = islice(filter(has_no_data_pixels, batches[count:]), 1)
+    samples = [run_sample(run, layout, feeds) for feeds in (*batches[:count], *with_gaps)]
     if not samples and all(item.example is not None for item in layout.inputs):
         samples.append(run_sample(run, layout, plain_inputs(layout)))
     for seed, sizes in enumerate([*[{}] * (count - len(samples)), *other_sizes], start=1):
-        samples.append(_generated_sample(run, layout.resized(sizes), seed, index_limits))
+        samples.append(generated_sample(run, layout.resized(sizes), seed, index_limits))
     return samples
 
 
@@ -135,7 +144,7 @@ def _failure(run: Run, layout: Layout) -> str | None:
     return None
 
 
-def _generated_sample(run: Run, layout: Layout, seed: int, index_limits: Mapping[str, int]) -> Sample:
+def generated_sample(run: Run, layout: Layout, seed: int, index_limits: Mapping[str, int]) -> Sample:
     """A model may have rules for its inputs that nothing reveals, so this falls back to values that it has taken."""
     varied, plain = varied_inputs(layout, seed, index_limits), plain_inputs(layout)
     floats_varied = {name: varied[name] if array.dtype.kind == "f" else array for name, array in plain.items()}
@@ -173,19 +182,19 @@ def _plain(item: ModelInput, random: np.random.Generator) -> Array:
         if example.shape == item.sizes or not _is_continuous(example):
             return repeated_to(example, item.sizes)
         return _varied(item, random, None)
-    if item.dtype.kind == "f" and not _is_mask(item):
+    if item.dtype.kind == "f" and not is_named_mask(item.name):
         return np.asarray(random.random(item.sizes, np.float32), item.dtype)
-    return np.full(item.sizes, int(_is_mask(item) or item.dtype.kind == "b"), item.dtype)
+    return np.full(item.sizes, int(is_named_mask(item.name) or item.dtype.kind == "b"), item.dtype)
 
 
 def _varied(item: ModelInput, random: np.random.Generator, limit: int | None) -> Array:
     example = item.example if item.example is not None and item.example.size else None
     is_constant = example is None or bool((example == example.flat[0]).all())
     values: Array
-    if _is_mask(item):
+    if is_named_mask(item.name):
         if not is_constant or (example is not None and example.flat[0] != 1) or not item.axes:
             return _plain(item, random) if example is None else repeated_to(example, item.sizes)
-        # Padding at the end, as tokenizers make it. A row that is masked whole would give NaN.
+        # Padding at the end, as tokenizers make it.
         length = item.sizes[-1]
         values = np.arange(length) < random.integers(length // 2 + 1, max(length, 1) + 1, (*item.sizes[:-1], 1))
     elif limit and is_constant:
@@ -205,10 +214,6 @@ def _varied(item: ModelInput, random: np.random.Generator, limit: int | None) ->
     else:
         values = random.integers(0, 2, item.sizes)
     return np.asarray(values, item.dtype)
-
-
-def _is_mask(item: ModelInput) -> bool:
-    return "mask" in item.name.lower()
 
 
 def _is_continuous(array: Array) -> bool:

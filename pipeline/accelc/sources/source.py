@@ -1,44 +1,26 @@
 """Opens any kind of model as a `Source`."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar, TypeVarTuple
+from typing import Any
 
 from accelc.runtime.errors import AccelcWarning
-from accelc.runtime.manifest import ModelInfo
+from accelc.runtime.manifest import Findings, ModelInfo
 from accelc.runtime.tensors import Arrays
 from accelc.sources.check import check_once, explain_failure
 from accelc.sources.examples import portable
 from accelc.sources.export import Export
-from accelc.sources.host import ModelHost
+from accelc.sources.host import Hosted, HostHandle, InProcess, ModelHost
 from accelc.sources.options import SourceOptions, parse_dynamic, parse_shape
 from accelc.sources.origins import Origin, live_origin, locate
 from accelc.support.memory import require_room_for_inputs
 from accelc.support.progress import step
 from accelc.support.timing import Timer
-from accelc.workers.connection import Remote
 from accelc.workers.worker import Worker
-
-Hosted = TypeVar("Hosted", bound=ModelHost)
-Result = TypeVar("Result")
-Arguments = TypeVarTuple("Arguments")
-
-
-@dataclass(frozen=True)
-class InProcess(Generic[Hosted]):
-    """A host that is called as one in a worker is."""
-
-    host: Hosted
-
-    def call(self, function: Callable[[Hosted, *Arguments], Result], *arguments: *Arguments) -> Result:
-        return function(self.host, *arguments)
-
-
-HostHandle = Remote[Hosted] | InProcess[Hosted]
 
 
 @dataclass(frozen=True)
@@ -67,9 +49,8 @@ def open_source(model: object, example_inputs: object | None, options: SourceOpt
     source = open_hosted(model, example_inputs, options, ModelHost, partial(_checked_export, options))
     with ExitStack() as undo:
         undo.callback(source.close)  # a warning may be raised as an error
-        for weakness in dict.fromkeys(text for export in source.exports for text in export.weaknesses):
-            hint = " Give real samples with --inputs." if options.inputs is None else ""
-            warnings.warn(f"The check proves little: {weakness}.{hint}", AccelcWarning, 2)
+        for notice in dict.fromkeys(text for each in source.exports for text in _notices(each, source.info, options)):
+            warnings.warn(notice, AccelcWarning, 2)
         undo.pop_all()
     return source
 
@@ -101,14 +82,27 @@ def _checked_export(
     options: SourceOptions, host: HostHandle[ModelHost], info: ModelInfo, index: int, may_reuse: bool = True
 ) -> Export:
     step(f"Exporting {info.name}")
-    unchecked = host.call(ModelHost.export, index, may_reuse)
+    unchecked = host.call(ModelHost.export_for_inference, index, may_reuse)
     step(f"Checking the export against {info.framework}")
-    if (mismatch := check_once(unchecked, info.fingerprint, options)) is None:
-        return unchecked.export
+    outcome = check_once(unchecked, info.fingerprint, host, options)
+    if isinstance(outcome, Findings):
+        return unchecked.export.with_main(unchecked.export.main().with_findings(outcome))
     if unchecked.was_cached:  # the model depends on something that its fingerprint does not see
         return _checked_export(options, host, info, index, may_reuse=False)
     step("Looking for the first node that diverges")
-    raise explain_failure(mismatch, unchecked, info.framework, lambda feeds: host.call(ModelHost.trace, feeds), options)
+    raise explain_failure(outcome, unchecked, info.framework, host, options)
+
+
+def _notices(export: Export, info: ModelInfo, options: SourceOptions) -> Iterator[str]:
+    findings = export.main().findings
+    hint = " Give real samples with --inputs." if options.inputs is None else ""
+    yield from (f"The check proves little: {weakness}.{hint}" for weakness in findings.weaknesses)
+    yield from (f"The export differs from {info.framework} {difference}" for difference in findings.differences)
+    if findings.tolerance:
+        yield (
+            f"Rounding alone moves this model's results by more than usual, so engines are held to an error of "
+            f"{findings.tolerance:g}. --tolerance sets another bound."
+        )
 
 
 def _check_early(options: SourceOptions) -> None:

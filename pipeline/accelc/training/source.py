@@ -26,12 +26,12 @@ from accelc.runtime.training.recipe import EVALUATION, SEED, Training
 from accelc.runtime.training.step import has_rows, rows_in
 from accelc.sources.export import Export, Function
 from accelc.sources.framework import FrameworkModel, model_errors
-from accelc.sources.host import ModelHost
+from accelc.sources.host import HostHandle, ModelHost
 from accelc.sources.layouts import BATCH, Layout
 from accelc.sources.onnx.model import OnnxFile
 from accelc.sources.options import SourceOptions
 from accelc.sources.origins import Origin
-from accelc.sources.source import HostHandle, Source, open_hosted
+from accelc.sources.source import Source, open_hosted
 from accelc.support import progress
 from accelc.support.files import File
 from accelc.support.memory import require_memory

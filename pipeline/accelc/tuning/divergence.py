@@ -5,12 +5,12 @@ from pathlib import Path
 
 from accelc.engines.base import Candidate, Space
 from accelc.graph.divergence import first_divergence
-from accelc.graph.reference import in_worker
 from accelc.graph.store import Graph
 from accelc.runtime.errors import AccelcError
 from accelc.runtime.functions import MAIN
 from accelc.runtime.tensors import Arrays
 from accelc.sources.export import Export, Function
+from accelc.sources.reference import Reference
 from accelc.support import progress
 from accelc.tuning.builds import Builder
 from accelc.tuning.logs import Logs
@@ -19,14 +19,15 @@ from accelc.workers.runner import RemoteRunner
 
 
 def where_wrong(
-    space: Space, candidate: Candidate, export: Export, workspace: Path, logs: Logs, options: TuningOptions
-) -> str:
+    space: Space, candidate: Candidate, export: Export, feeds: Arrays, workspace: Path, logs: Logs,
+    options: TuningOptions,
+) -> str:  # fmt: skip
     """A sentence. It costs a build for each halving of the graph, so it is for when nothing else has worked."""
     route, name = space.route, space.name(candidate)
     progress.step(f"Looking for the first node at which {name} diverges")
 
     def reference(graph: Graph, feeds: Arrays) -> Arrays:
-        with in_worker(graph, options.trial_timeout) as runner:
+        with Reference(graph, options.trial_timeout) as runner:
             return runner.run(feeds)
 
     def suspect(graph: Graph, feeds: Arrays) -> Arrays:
@@ -37,7 +38,7 @@ def where_wrong(
             return runner.run(feeds)
 
     try:
-        node = first_divergence(export.graph, export.samples[0].inputs, reference, suspect, options.tolerance)
+        node = first_divergence(export.graph, feeds, reference, suspect, options.tolerance)
     except AccelcError as error:
         return f"The node at which {name} diverges could not be found: {error.message}"
     if node is None:

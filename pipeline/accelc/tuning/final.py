@@ -13,8 +13,9 @@ from accelc.measure.rounds import Rounds, speedup
 from accelc.measure.trials import Trial, failure, outcome_of
 from accelc.precision.accuracy import PRECISIONS
 from accelc.runtime.errors import AccelcError, AccelcWarning
-from accelc.runtime.manifest import Measurements, Outcome, Ratio
+from accelc.runtime.manifest import Difference, Measurements, Outcome, Ratio
 from accelc.sources.source import Source
+from accelc.sources.stress import Stress
 from accelc.support import progress
 from accelc.support.cache import Cache
 from accelc.support.files import short_hash
@@ -45,27 +46,64 @@ class Decision:
 
 
 class FinalComparison:
-    def __init__(self, search: Search, source: Source | None, logs: Logs) -> None:
+    def __init__(self, search: Search, source: Source | None, logs: Logs, stress: Stress) -> None:
         self.failures: list[Outcome] = []
         """Of those that did not get as far as the deciding rounds."""
         self._search = search
         self._source = source
         self._logs = logs
+        self._stress = stress
+        self._trials: dict[str, Trial | None] = {}
+        self._differences: dict[str, tuple[Difference, ...]] = {}
         self._baseline = search.baseline
         self._machine = search.spaces[0].route.interpreter.machine.id
 
     def run(self) -> Decision:
         if kept := self._kept():
             return kept
-        waiting, compared = self._search.ranking(), []
-        while waiting:
+        tried: list[Candidate] = []
+        while waiting := [result for result in self._soundest() if result.candidate not in tried]:
             chosen = [result for group in _by_precision(waiting) for result in self._chosen(group)]
-            waiting = [result for result in waiting if result not in chosen]
-            compared += [result.candidate for result in chosen]
             results = {trial: result for result in chosen if (trial := self._start(result.candidate))}
-            if results and (decision := self._compare(results, tuple(compared))):
+            if sum(map(self._shows_a_flaw, results)):
+                continue
+            tried += [result.candidate for result in chosen]
+            if results and (decision := self._compare(results, tuple(tried))):
                 return decision
-        return Decision(compared=tuple(compared))
+        return Decision(compared=tuple(tried))
+
+    def differences(self, candidate: Candidate) -> tuple[Difference, ...]:
+        """On unusual inputs, as far as it has been tried on them."""
+        return self._differences.get(repr(candidate), ())
+
+    def _soundest(self) -> list[Result]:
+        """In fp32, a difference on unusual inputs costs a candidate its place, unless no other does better."""
+        ranking = self._search.ranking()
+        standing = (each for each in self._search.ranking("fp32") if self._trials.get(repr(each.candidate), True))
+        fewest = min((len(self.differences(result.candidate)) for result in standing), default=0)
+        return [
+            result for result in ranking
+            if result.candidate.precision != "fp32" or len(self.differences(result.candidate)) <= fewest
+        ]  # fmt: skip
+
+    def _unsound(self) -> list[Candidate]:
+        soundest = self._soundest()
+        return [result.candidate for result in self._search.ranking() if result not in soundest]
+
+    def _shows_a_flaw(self, trial: Trial) -> bool:
+        """Whether it is now found to differ in fp32. Its engine's remedy then joins the candidates."""
+        search, candidate = self._search, trial.candidate
+        if repr(candidate) in self._differences:
+            return False
+        progress.step(f"{candidate.target}: trying {search.name_of(candidate)} on unusual inputs")
+        found = self._differences[repr(candidate)] = trial.differences(self._stress)
+        if not found or candidate.precision != "fp32":
+            return False
+        space = search.space_of(candidate)
+        mended = space.remedy.applied_to(candidate) if space.remedy else candidate
+        if all(mended != result.candidate for result in search.results):
+            search.attempt(space, mended, always=True)
+        return True
 
     def _chosen(self, ranking: list[Result]) -> list[Result]:
         """The default if it may win, each engine's best unless it has surely lost, and a close runner-up."""
@@ -91,13 +129,19 @@ class FinalComparison:
     def _start(self, candidate: Candidate) -> Trial | None:
         if self._baseline and candidate == self._baseline.candidate:
             return self._baseline
-        search, space = self._search, self._search.space_of(candidate)
-        progress.step(f"{candidate.target}: loading and checking {search.name_of(candidate)} again")
-        try:
-            return search.builder.start(search.trials, space, candidate)
-        except AccelcError as error:
-            self.failures.append(failure(candidate.engine, candidate.provider, space.label(candidate), error))
-            return None
+        search, space, key = self._search, self._search.space_of(candidate), repr(candidate)
+        if key not in self._trials:
+            progress.step(f"{candidate.target}: loading and checking {search.name_of(candidate)} again")
+            try:
+                self._trials[key] = search.builder.start(search.trials, space, candidate)
+            except AccelcError as error:
+                self._trials[key] = None
+                self.failures.append(failure(candidate.engine, candidate.provider, space.label(candidate), error))
+        return self._trials[key]
+
+    def _passed_over(self, candidate: Candidate) -> Outcome:
+        label, (first, *_) = self._search.space_of(candidate).label(candidate), self.differences(candidate)
+        return Outcome(candidate.engine, candidate.provider, "wrong", label, f"It differs {first}")
 
     def _compare(self, results: dict[Trial, Result], compared: tuple[Candidate, ...]) -> Decision | None:
         search, groups, baseline = self._search, _by_precision(list(results)), self._baseline
@@ -124,6 +168,8 @@ class FinalComparison:
             names = self._source.info.framework, "cpu", "source"
             framework = outcome_of(rounds, _FRAMEWORK, names, _FRAMEWORK, default)
         in_fp32 = next((winner for winner in winners if winner.candidate.precision == "fp32"), None)
+        unsound = self._unsound()
+        self.failures += map(self._passed_over, unsound)
         measurements = tuple(
             Measurements(
                 datetime.now(UTC).isoformat(timespec="seconds"), self._machine, 0.0, outcomes[winner], framework,
@@ -134,7 +180,7 @@ class FinalComparison:
         )  # fmt: skip
         for winner in winners:
             self._prove_caches(winner)
-        decision = Decision(tuple(winner.candidate for winner in winners), measurements, compared)
+        decision = Decision(tuple(winner.candidate for winner in winners), measurements, (*compared, *unsound))
         confirmed = all(_was_expected(results[winner], list(results.values())) for winner in winners)
         if confirmed and len(trials) > 1 and not (rounds.busy or rounds.failures or self.failures):
             Cache("comparisons", self._key()).add("decision", decision, {})
@@ -177,6 +223,9 @@ class FinalComparison:
         for candidate, earlier in zip(decision.winners, decision.measurements, strict=True):
             if (trial := self._start(candidate)) is None:
                 self.failures.clear()  # it gets another chance, beside the others
+                del self._trials[repr(candidate)]
+                return None
+            if self._shows_a_flaw(trial):
                 return None
             self._prove_caches(trial)
             measurements.append(replace(earlier, winner=replace(earlier.winner, error=trial.error)))

@@ -181,11 +181,12 @@ class Search:
             return None
         last, options = standing(history), self._options
         searched = next((result for result in reversed(history) if not result.final), last)
+        tolerance = self.trials.export.main().tolerance or options.tolerance
         has_grown = self._budget_of(space) > searched.budget
         outdated = {
             "ok": affordable and has_grown and space.compiler is not None,
             # Rounding to a reduced precision depends on the weights and the data, of which the key knows nothing.
-            "wrong": candidate.precision != "fp32" or (last.error is not None and last.error <= options.tolerance),
+            "wrong": candidate.precision != "fp32" or (last.error is not None and last.error <= tolerance),
             "timeout": options.trial_timeout > last.trial_timeout or (affordable and has_grown),
         }
         return None if outdated.get(last.status) else last

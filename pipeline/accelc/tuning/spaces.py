@@ -13,17 +13,18 @@ from accelc.precision.accuracy import PRECISIONS, bound_for
 from accelc.runtime.errors import AccelcWarning, CheckError, EngineError, InputError, did_you_mean
 from accelc.runtime.manifest import Variant
 from accelc.sources.export import Export
+from accelc.sources.unusual import has_no_data_pixels
 from accelc.targets.survey import Survey
 from accelc.tuning.options import TuningOptions
 
 _ALIASES = {"float32": "fp32", "f32": "fp32", "float16": "fp16", "f16": "fp16", "half": "fp16", "i8": "int8"}
 
 
-def spaces_of(survey: Survey, export: Export) -> list[Space]:
+def spaces_of(survey: Survey, export: Export, options: TuningOptions) -> list[Space]:
     """The target's default comes first, and reduced precisions last."""
     spaces = []
     for route in survey.working:
-        space = engines()[route.engine].space(route, export.graph.operators, export.state is not None)
+        space = space_for(route, export, options)
         # A compiler is given one form of the graph, since its search goes kernel by kernel.
         forms = [] if space.compiler else [Tweak(rewrites=(form,)) for form in export.main().forms]
         spaces.append(replace(space, tweaks=(*forms, *space.tweaks)))
@@ -35,6 +36,19 @@ def spaces_of(survey: Survey, export: Export) -> list[Space]:
         for space in spaces
         if gains_from(precision, space.route)
     ]
+
+
+def space_for(route: Route, export: Export, options: TuningOptions) -> Space:
+    space = engines()[route.engine].space(route, export.graph.operators, export.state is not None)
+    if space.without_winograd and "Conv" in export.graph.operators and not allows_winograd(export, options):
+        return replace(space, default=space.without_winograd.applied_to(space.default), remedy=None)
+    return space
+
+
+def allows_winograd(export: Export, options: TuningOptions) -> bool:
+    if options.winograd is not None:
+        return options.winograd
+    return not any(has_no_data_pixels(sample.inputs) for sample in export.samples)
 
 
 def gains_from(precision: str, route: Route) -> bool:

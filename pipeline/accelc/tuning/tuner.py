@@ -11,10 +11,13 @@ from accelc.engines.base import Candidate, Route, Space, engine_name
 from accelc.engines.registry import engines
 from accelc.measure.trials import Trials
 from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError, EngineError
-from accelc.runtime.manifest import Outcome
+from accelc.runtime.manifest import Difference, Outcome
 from accelc.runtime.runner import Plan
+from accelc.runtime.tensors import Arrays
 from accelc.sources.export import Export
+from accelc.sources.reference import Reference
 from accelc.sources.source import Source
+from accelc.sources.stress import Stress
 from accelc.support import progress
 from accelc.support.machine import this_machine
 from accelc.targets.registry import CPU
@@ -25,8 +28,9 @@ from accelc.tuning.final import FinalComparison
 from accelc.tuning.logs import Logs, Result
 from accelc.tuning.options import TuningOptions
 from accelc.tuning.search import Search
-from accelc.tuning.spaces import gains_from, route_to_prepare, spaces_of, travels
+from accelc.tuning.spaces import allows_winograd, gains_from, route_to_prepare, space_for, spaces_of, travels
 from accelc.tuning.variants import Fallbacks, NewVariant, new_variant
+from accelc.workers.worker import DEFAULT_TIMEOUT
 
 AnySearch = TypeVar("AnySearch", bound=Search)
 
@@ -43,26 +47,32 @@ class Tuner:
         self._logs = logs
         self._options = options
         self._builder = Builder(export, workspace, logs, options)
+        self._tolerance = export.main().tolerance or options.tolerance
 
     def variants_for(self, survey: Survey) -> list[NewVariant]:
         """One for each precision in which something was right."""
         if route := route_to_prepare(survey, self._options):
             return self._prepare(survey, route)
-        with self.search(survey, Search) as search:
-            search.run()
-            return self._winners(survey, search)
+        main = self._export.main()
+        may_spread = "Conv" in main.graph.operators and allows_winograd(self._export, self._options)
+        with Reference(main.graph, max(self._options.trial_timeout, DEFAULT_TIMEOUT)) as reference:
+            stress = Stress.replayed(main, reference, may_spread)
+            with self.search(survey, Search) as search:
+                search.run()
+                return self._winners(survey, search, stress)
 
     @contextmanager
     def search(self, survey: Survey, kind: Callable[..., AnySearch]) -> Iterator[AnySearch]:
+        spaces = spaces_of(survey, self._export, self._options)
         with self._trials() as trials:
-            yield kind(self._model, spaces_of(survey, self._export), self._builder, trials, self._logs, self._options)
+            yield kind(self._model, spaces, self._builder, trials, self._logs, self._options)
 
     def _trials(self) -> Trials:
         return Trials(self._export, self._options.tolerance, self._options.trial_timeout)
 
-    def _winners(self, survey: Survey, search: Search) -> list[NewVariant]:
+    def _winners(self, survey: Survey, search: Search, stress: Stress) -> list[NewVariant]:
         is_here = survey.working[0].interpreter.machine == this_machine()
-        final = FinalComparison(search, self._source if is_here else None, self._logs)
+        final = FinalComparison(search, self._source if is_here else None, self._logs, stress)
         decision = final.run()
         eliminated = self._eliminated(survey, search, decision.compared)
         if not decision.winners:
@@ -87,8 +97,20 @@ class Tuner:
             if travels(space.route):
                 space = compiled = replace(self._with_code(space.route), default=winner)
             built = self._export, self._builder, space, winner, Fallbacks(fallbacks, compiled)
-            variants.append(new_variant(*built, self._options.tolerance, timed.winner, measurements))
+            new = new_variant(*built, self._options, timed.winner, measurements)
+            differences = tuple(self._reported(search, winner, each, stress) for each in final.differences(winner))
+            variants.append(replace(new, variant=replace(new.variant, differences=differences)))
         return variants
+
+    def _reported(self, search: Search, winner: Candidate, difference: Difference, stress: Stress) -> Difference:
+        """A reduced precision is expected to differ beyond the range of its samples, and no one node is to blame."""
+        if winner.precision == "fp32":
+            options = replace(self._options, tolerance=stress.bound(self._tolerance))
+            where = self._where_wrong(search, winner, stress.samples[difference.inputs].inputs, options)
+            difference = replace(difference, where=where)
+            own = f"{search.name_of(winner)} differs {difference}"
+            _warn(f"No candidate on {winner.target} is right on every kind of input. {own}")
+        return difference
 
     def _carried(self, survey: Survey) -> Space | None:
         """Architectures that are asked for get their code whichever engine wins."""
@@ -98,7 +120,7 @@ class Tuner:
     def _with_code(self, route: Route) -> Space:
         """For every architecture that is asked for. No trial will check its default, so that is the more exact one."""
         route = replace(route, architectures=self._options.architectures.get(route.target, ()))
-        space = engines()[route.engine].space(route, self._export.graph.operators, self._export.state is not None)
+        space = space_for(route, self._export, self._options)
         return replace(space, default=space.remedy.applied_to(space.default)) if space.remedy else space
 
     def _eliminated(self, survey: Survey, search: Search, compared: Sequence[Candidate]) -> list[Outcome]:
@@ -116,10 +138,12 @@ class Tuner:
         wrong = next((result for result in search.results if result.status == "wrong"), None)
         if wrong is None or wrong.candidate.precision != "fp32" or self._export.state:
             return None
+        options = replace(self._options, tolerance=self._tolerance)
+        return self._where_wrong(search, wrong.candidate, self._export.samples[0].inputs, options)
+
+    def _where_wrong(self, search: Search, candidate: Candidate, feeds: Arrays, options: TuningOptions) -> str:
         folder = self._builder.new_folder()
-        return where_wrong(
-            search.space_of(wrong.candidate), wrong.candidate, self._export, folder, self._logs, self._options
-        )
+        return where_wrong(search.space_of(candidate), candidate, self._export, feeds, folder, self._logs, options)
 
     def _prepare(self, survey: Survey, route: Route) -> list[NewVariant]:
         compiled = self._with_code(route) if travels(route) else None
@@ -141,7 +165,7 @@ class Tuner:
                 if compiled:
                     progress.step(f"{route.target}: compiling {precision} kernels for {', '.join(space.architectures)}")
                 built = self._export, self._builder, space, candidate, Fallbacks([survey.routes[0].default], compiled)
-                variants.append(new_variant(*built, self._options.tolerance, outcome))
+                variants.append(new_variant(*built, self._options, outcome))
         message = f"{route.target} is not available here, so its variant is prepared: checked on the CPU, and not yet"
         _warn(f"{message} run on {route.target}. {route.reason} {route.hint or ''}".strip())
         return variants

@@ -20,6 +20,7 @@ from accelc.runtime.training.recipe import EVALUATION
 from accelc.sources.export import Export
 from accelc.support.files import File, short_hash
 from accelc.tuning.builds import Builder
+from accelc.tuning.options import TuningOptions
 
 VARIANTS = "variants"
 
@@ -45,7 +46,7 @@ def new_variant(
     space: Space,
     candidate: Candidate,
     fallbacks: Fallbacks,
-    tolerance: float,
+    options: TuningOptions,
     outcome: Outcome,
     measurements: Measurements | None = None,
 ) -> NewVariant:
@@ -84,7 +85,7 @@ def new_variant(
         status="tuned" if device else "prepared",
         graph=plan.graph,
         untuned=untuned,
-        tolerance=function.tolerance or tolerance,
+        tolerance=function.tolerance or options.tolerance,
         error=outcome.error or 0.0,
         cpu_nodes=tuple(sorted(outcome.cpu_nodes)),
         cpu_node_counts=outcome.cpu_nodes,
@@ -97,6 +98,8 @@ def new_variant(
         reduction=reduction,
         functions=functions,
         architectures=(fallbacks.compiled or space).architectures,
+        winograd_allowed=options.winograd,
+        uses_winograd=builder.spreads(space, candidate),
     )
     return NewVariant(variant, files | {requirements_of(variant): File.at(requirements)})
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 _REMEDY = Tweak({"largest_winograd": 2})
+_WITHOUT_WINOGRAD = Tweak({"largest_winograd": 1})
 _WGPU = ("wgpu==0.33.0",)  # the launcher uses its private parts
 
 
@@ -45,12 +46,13 @@ class TvmEngine(Engine):
         device = route.device
         if route.target == "cpu":
             default = replace(route.default, settings={"threads": device.threads})
-            return Space(route, default, (), _REMEDY, CpuCompiler(), (instruction_set(device.features).name,))
+            architectures = (instruction_set(device.features).name,)
+            return Space(route, default, (), _REMEDY, CpuCompiler(), architectures, _WITHOUT_WINOGRAD)
         gpus = {device.gpu.architecture: Gpu.of(device.gpu)} if device.gpu else {}
         for name in route.architectures or (() if gpus else USUAL[route.target]):
             gpus.setdefault(name, Gpu.typical(name))
         compiler = GpuCompiler(tuple(gpus.values()), route.provider, device.index)
-        return Space(route, route.default, (), _REMEDY, compiler, tuple(gpus))
+        return Space(route, route.default, (), _REMEDY, compiler, tuple(gpus), _WITHOUT_WINOGRAD)
 
     def gains_from(self, precision: str, route: Route) -> bool:
         if route.target == "cpu":

@@ -3,7 +3,7 @@
 import hashlib
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -12,13 +12,17 @@ import onnx_ir as ir
 
 from accelc.graph.canonical import OPSET
 from accelc.graph.edits import MODULE
+from accelc.graph.noise import take_noise_as_input
+from accelc.graph.nonfinite import keep_nan
 from accelc.graph.opsets import raise_opset
 from accelc.graph.reference import UNOPTIMISED, in_this_process
 from accelc.graph.store import Graph, save_graph
+from accelc.graph.tidy import infer_shapes
 from accelc.runtime.errors import AccelcWarning, EngineError, InputError
+from accelc.runtime.noise import NOISE
 from accelc.runtime.runner import Plan, Settings, runner_class
 from accelc.runtime.runners.ort_builds import build_versions
-from accelc.runtime.tensors import Arrays
+from accelc.runtime.tensors import Array, Arrays
 from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run
 from accelc.sources.layouts import Declared, Layout, declared_inputs, with_examples
 from accelc.sources.onnx.files import external_files, read_onnx
@@ -35,7 +39,7 @@ class OnnxFile(FrameworkModel):
         (self.version,) = build_versions().values()
         self._path = path
         self._session = ExitStack()
-        self._loaded: tuple[Settings, Run] | None = None
+        self._loaded: tuple[object, Run] | None = None
         model = read_onnx(path)
         self._files = [File.at(file) for file in (path, *external_files(model))]
         self._opset, self._ir_version = model.opset_imports[""], model.ir_version
@@ -62,7 +66,15 @@ class OnnxFile(FrameworkModel):
 
     @contextmanager
     def running(self) -> Iterator[Run]:
-        yield self._runner(UNOPTIMISED)
+        def run(feeds: Arrays) -> dict[str, Array]:
+            is_finite = all(np.isfinite(array).all() for array in feeds.values() if array.dtype.kind == "f")
+            changes = [take_noise_as_input] * (NOISE in feeds) + [_keep_nan] * (not is_finite)
+            return self._runner(UNOPTIMISED, tuple(changes))(feeds)
+
+        yield run
+
+    def with_pool(self, run: Run) -> Run:
+        return run
 
     @contextmanager
     def serving(self) -> Iterator[Run]:
@@ -82,17 +94,24 @@ class OnnxFile(FrameworkModel):
             for node in model.graph
         ]
 
-    def _runner(self, settings: Settings) -> Run:
-        if self._loaded is None or self._loaded[0] != settings:
+    def _runner(self, settings: Settings, changes: tuple[Callable[[ir.Model], object], ...] = ()) -> Run:
+        if self._loaded is None or self._loaded[0] != (settings, changes):
             self._loaded = None
             self._session.close()  # first, so that a large model is not held twice
-            self._loaded = settings, self._load(settings)
+            run = self._load_changed(settings, changes) if changes else self._load(settings)
+            self._loaded = (settings, changes), run
         return self._loaded[1]
 
-    def _load(self, settings: Settings) -> Run:
-        def start(model: ir.Model) -> Run:
-            return self._session.enter_context(in_this_process(_saved(model), settings)).run
+    def _load_changed(self, settings: Settings, changes: Sequence[Callable[[ir.Model], object]]) -> Run:
+        model = self._at_our_opset()[0]
+        for change in changes:
+            change(model)
+        return self._start(model, settings)
 
+    def _start(self, model: ir.Model, settings: Settings) -> Run:
+        return self._session.enter_context(in_this_process(_saved(model), settings)).run
+
+    def _load(self, settings: Settings) -> Run:
         try:  # the user's file as it lies, which nothing of accelc's has read or rewritten
             own = runner_class("ort", "cpu")(self._path.parent, Plan("ort", "cpu", self._path.name, settings=settings))
             return self._session.enter_context(closing(own)).run
@@ -100,10 +119,10 @@ class OnnxFile(FrameworkModel):
             refusal = error
         # The file may be fine but for versions that this ONNX Runtime is too old or too new for.
         try:
-            return start(read_onnx(self._path))
+            return self._start(read_onnx(self._path), settings)
         except EngineError:
             try:
-                runner = start(self._at_our_opset()[0])
+                runner = self._start(self._at_our_opset()[0], settings)
             except EngineError:
                 raise InputError(
                     f"ONNX Runtime {self.version} cannot load {self._path} (opset {self._opset}, IR version "
@@ -138,6 +157,12 @@ class OnnxFile(FrameworkModel):
         else:
             raise InputError(f"{self._path} does not say what shape {name!r} has.", f"Give it with --shape {name}=...")
         return name, np.dtype(value.dtype.numpy() if value.dtype else np.float32), shape
+
+
+def _keep_nan(model: ir.Model) -> None:
+    """ONNX Runtime would turn some into numbers, which is not what the file means."""
+    infer_shapes(model)
+    keep_nan(model)
 
 
 def _is_weight(value: ir.Value) -> bool:

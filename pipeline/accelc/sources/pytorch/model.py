@@ -11,10 +11,12 @@ import torch
 from accelc.runtime.tensors import Array, Arrays
 from accelc.sources.code_hash import CodeHash
 from accelc.sources.examples import ExampleCall, arrays_in, named_outputs
-from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run
+from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, OperatorCall, Run
 from accelc.sources.layouts import BATCH, Layout, ModelInput, inputs_like
 from accelc.sources.pytorch import descriptions
+from accelc.sources.pytorch.calls import calls_in
 from accelc.sources.pytorch.exporter import export_module
+from accelc.sources.pytorch.noise import run_with_pool
 from accelc.sources.pytorch.state import ModuleSnapshot
 from accelc.sources.state import lasting_changes
 
@@ -90,6 +92,12 @@ class TorchModel(FrameworkModel):
                 yield watched
 
         return lasting_changes(watching, feeds)
+
+    def operator_calls(self, run: Run, feeds: Arrays) -> list[OperatorCall]:
+        return calls_in(run, feeds)
+
+    def with_pool(self, run: Run) -> Run:
+        return partial(run_with_pool, run)
 
     def classes(self) -> tuple[str, ...]:
         return descriptions.classes(self.module)
