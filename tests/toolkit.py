@@ -11,6 +11,9 @@ import numpy as np
 import onnx
 import psutil
 from onnx import TensorProto, helper, numpy_helper
+from typer.testing import CliRunner
+
+from accelc.cli import app
 
 ROOT = Path(__file__).parents[1]
 ACCELC = [sys.executable, "-m", "accelc"]
@@ -91,3 +94,10 @@ def has_ended(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def in_process(*arguments, status=0):
+    """A command, without the seconds that a process of its own takes to start."""
+    result = CliRunner().invoke(app, [*map(str, arguments)])
+    assert result.exit_code == status, (result.output, result.exception)
+    return result

@@ -1,5 +1,6 @@
 """`--inputs`, and what `accelc run` makes of them."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from accelc.runtime.arrays import as_inputs, read_named
 from accelc.runtime.session import run_all
 from accelc.runtime.tensors import TensorSpec
 from conformance.models import Case, ints
-from toolkit import assert_dense, cli, edit_manifest, rows, save_dense
+from toolkit import assert_dense, cli, edit_manifest, in_process, rows, save_dense
 
 FLOAT = np.dtype(np.float32)
 X = TensorSpec("x", (2, 64), FLOAT)
@@ -99,6 +100,23 @@ def test_images_of_any_mode_fit_either_layout(mode, suffix):
     assert read(f"red.{suffix}", CHANNELS_LAST)["x"][0, 2, 3].tolist() == [255, 0, 51]
 
 
+@pytest.mark.parametrize(
+    ("name", "pixels", "options"),
+    [
+        ("deep.png", np.uint16(51 * 257), {}),
+        ("deep.tif", np.uint16(51 * 257), {}),
+        ("grey.jfif", np.uint8(51), {}),
+        ("no suffix", np.uint8(51), {"format": "bmp"}),
+    ],
+)
+def test_whatever_pillow_reads_is_read_and_the_rest_of_a_folder_is_counted(name, pixels, options):
+    Path("photos").mkdir()
+    Image.fromarray(np.full((4, 6), pixels)).save(f"photos/{name}", **options)
+    Path("photos/notes.docx").write_bytes(b"PK"), Path("photos/._deep.png").write_bytes(b"\0\5")
+    with pytest.warns(AccelcWarning, match=r"Skipped 2 of the 3 files in photos.*\._deep.png, notes.docx"):
+        np.testing.assert_allclose(read("photos", CHANNELS_LAST)["x"], np.full((1, 4, 6, 3), 51), atol=1e-3)
+
+
 def test_a_photograph_is_turned_upright():
     pixels, exif = np.random.default_rng(0).integers(0, 256, (6, 4, 3), np.uint8), Image.Exif()
     exif[0x0112] = 6
@@ -148,3 +166,27 @@ def test_run_prints_the_top_classes_of_each_image():
     assert "2.jpg: 100.0% [blue] 50.0% red 50.0% green" in " ".join(
         cli("run", folder, "--inputs", "photos").stdout.split()
     )
+
+
+def test_an_array_in_its_inputs_own_shape_is_one_sample():
+    model = Case.parse("(float[6] x, int64[2] s) => (float[a, b] y) { y = Reshape(x, s) }").save("reshape.onnx")
+    np.savez("one.npz", x=np.arange(6), s=[2, 3]), np.savez("two.npz", x=np.arange(12).reshape(2, 6), s=[3, 2])
+    folder = accelc.compile(model, target="cpu", engine="ort", budget=0, inputs="one.npz").path
+    for name, expected in (("one", np.arange(6).reshape(2, 3)), ("two", np.arange(12).reshape(2, 3, 2))):
+        in_process("run", folder, "--inputs", f"{name}.npz", "-o", "out.npz")
+        with np.load("out.npz") as outputs:
+            np.testing.assert_array_equal(np.squeeze(list(outputs.values())), expected)
+
+
+def test_run_gives_a_result_for_each_image_of_a_detector_without_a_batch_axis():
+    text = """(float[1, 3, 4, 4] x) => (boxes, scores) {
+        levels = ReduceMean<keepdims = 0>(x, axes) bright = Greater(levels, half)
+        scores = Compress(levels, bright) boxes = Compress<axis = 0>(corners, bright) }"""
+    corners = np.arange(12, dtype=np.float32).reshape(3, 4)
+    model = Case.parse(text, axes=ints(0, 2, 3), half=np.array(0.5, FLOAT), corners=corners).save("detector.onnx")
+    Path("photos").mkdir()
+    for number, colour in enumerate(("white", "red", "black", "yellow", "blue", "red")):
+        Image.new("RGB", (4, 4), colour).save(f"photos/{number}.png")
+    folder = accelc.compile(model, target="cpu", engine="ort", budget=0, inputs="photos", scale="1/255").path
+    found = json.loads(in_process("run", folder, "--inputs", "photos", "--json").stdout)["detections"]
+    assert [[each["box"][0] for each in image] for image in found] == [[0, 4, 8], [0], [], [0, 4], [8], [0]]

@@ -119,6 +119,31 @@ def test_image_folders_are_numbered_by_name_and_held_out_ones_alike():
     assert "has 11 classes, and the model has 10" in train("many", status=2).stderr
 
 
+def test_no_class_and_no_file_is_passed_over_in_silence():
+    save_images("images", ["cat", "dog", "owl"])
+    for file in Path("images/cat").iterdir():
+        Image.open(file).save(file.with_suffix(".jfif")), file.unlink()
+    Path("images/dog/Thumbs.db").write_bytes(b"\0"), Path("images/README").write_text("Pets")
+    result = train("images", "--json")
+    assert json.loads(result.stdout)["classes"] == ["cat", "dog", "owl"]
+    assert "Skipped 2 of the 20 files" in result.stderr
+    Path("images/bat").mkdir()
+    assert "The class 'bat' in images is empty" in train("images", status=2).stderr
+    save_images("all/train", ["cat", "dog"]), save_images("all/val", ["cat", "dog"])
+    assert "parts of a data set and not classes" in " ".join(train("all", status=2).stderr.split())
+
+
+def test_a_table_with_named_classes_trains_as_its_arrays_do(batches):
+    rows, names = batches(0, 40), "abcdefghij"
+    np.savez("data.npz", **rows)
+    cells = [[names[label], *map(repr, x.ravel().tolist())] for x, label in zip(*rows.values(), strict=True)]
+    header = ["Label", *(f"pixel {number}" for number in range(64))]
+    Path("data.csv").write_text("\n".join(map(";".join, [header, *cells])))
+    assert json.loads(train("data.csv", "--json", out="table.safetensors").stdout)["classes"] == [*names]
+    train("data.npz")
+    assert content("table.safetensors") == content("out.safetensors")
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

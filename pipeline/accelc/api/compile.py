@@ -14,6 +14,8 @@ from accelc.artifact.commit import earlier_manifest
 from accelc.artifact.exports import read_export
 from accelc.artifact.pack import editing
 from accelc.artifact.write import write_artifact
+from accelc.data.scaling import Scaling
+from accelc.data.text import tokenizer_near
 from accelc.engines.tvm.architectures import by_target, target_of
 from accelc.measure.trials import is_loaded_alone
 from accelc.runtime.errors import AccelcError, InputError, file_errors
@@ -56,6 +58,10 @@ def compile(
     batch: int | str | Sequence[int] | None = None,
     dynamic: str | Sequence[str] = (),
     inputs: PathLike | None = None,
+    scale: str | float | None = None,
+    mean: str | float | Sequence[float] | None = None,
+    std: str | float | Sequence[float] | None = None,
+    tokenizer: PathLike | None = None,
     precision: str = "fp32",
     calibration: PathLike | None = None,
     tolerance: float | None = None,
@@ -96,6 +102,11 @@ def compile(
         batch: Batch sizes, each of which gets a tuned variant.
         dynamic: Axes that may vary, such as "x:0" or "x:0=1..64".
         inputs: A file or folder of real samples to check on, in place of generated ones.
+        scale: With `mean` and `std`, turns a pixel of 0 to 255 into `(pixel * scale - mean) / std`, wherever the
+            artifact is given images. By default each is the model's own.
+        mean: One number, or one for each channel.
+        std: The same.
+        tokenizer: A `tokenizer.json` or its folder, for a model that does not come with its own.
         precision: "fp16" or "int8" adds a variant in that precision, which `load` takes if it is faster than fp32.
             "auto" tries both, and keeps those that are.
         calibration: A file or folder of real samples, which int8 needs. Half of them only judge the result.
@@ -142,6 +153,9 @@ def compile(
         tolerance=options.tolerance,
         # A short deadline is meant for trials, and should not cut off a download or an export.
         timeout=max(options.trial_timeout, SourceOptions.timeout),
+        scaling=Scaling.of(scale, mean, std),
+        tokenizer=None if tokenizer is None else Path(tokenizer),
+        nearby_tokenizer=tokenizer_near(model),
     )
     with file_errors(), open_site(fleet, credentials) as site, ThreadPoolExecutor(1) as background:
         if out is not None:

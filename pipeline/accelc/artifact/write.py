@@ -9,10 +9,12 @@ from pathlib import Path
 from accelc import __version__, runtime
 from accelc.artifact.commit import commit, earlier_manifest, sole_writer
 from accelc.artifact.exports import merged_signature, most_general, store_export
+from accelc.data.text import TOKENIZER
 from accelc.graph.store import open_graph
 from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.runtime.manifest import FORMAT_VERSION, Checksum, Manifest, ModelInfo, StoredExport, Variant, verify_files
 from accelc.sources.export import Export
+from accelc.support.cache import cache_folder
 from accelc.support.files import File, files_in
 from accelc.tuning.variants import NewVariant, requirements_of
 
@@ -26,7 +28,7 @@ def write_artifact(
 ) -> Manifest:
     with sole_writer(folder), tempfile.TemporaryDirectory(prefix="accelc-") as temporary:
         earlier = earlier_manifest(folder, logs)
-        files = _runtime_files()
+        files = _runtime_files() | _tokenizer_files(folder, earlier, model)
         stored = []
         for export in exports:
             entry, export_files = store_export(export, Path(temporary))
@@ -109,6 +111,16 @@ def _files_to_keep(folder: Path, earlier: Manifest, variant: Variant, export: St
     requirements = requirements_of(variant)  # text, which git or an editor may have saved with other line ends
     extra = {requirements: File.at(folder / requirements)} if (folder / requirements).is_file() else {}
     return files_in(folder, earlier, names) | extra
+
+
+def _tokenizer_files(folder: Path, earlier: Manifest | None, model: ModelInfo) -> dict[str, File]:
+    """A compilation has left it in the cache, and `tune` finds it in the artifact."""
+    if (name := model.preprocessing.get(TOKENIZER)) is None:
+        return {}
+    if (cached := cache_folder() / name).is_file() or earlier is None or name not in earlier.files:
+        return {name: File.at(cached)}
+    verify_files(folder, earlier, [name])
+    return files_in(folder, earlier, [name])
 
 
 def _runtime_files() -> dict[str, File]:

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 import accelc
-from accelc.cli.options import PRECISION_NAMES, TARGET_NAMES, ArtifactPath, OneTarget
+from accelc.cli.options import PRECISION_NAMES, SAMPLE_FORMS, TARGET_NAMES, ArtifactPath, ImageFlags, OneTarget
 from accelc.cli.output import OutputFlags
 from accelc.runtime.errors import CheckError, InputError, UnavailableError
 
@@ -15,22 +15,23 @@ from accelc.runtime.errors import CheckError, InputError, UnavailableError
 def run(
     folder: ArtifactPath,
     *,
-    inputs: Annotated[
-        Path, Option(metavar="PATH", help="Samples along the first axis: .npz, .npy, images or ONNX test data.")
-    ],
+    inputs: Annotated[Path, Option(metavar="PATH", help=f"Any number of samples: {SAMPLE_FORMS}.")],
     out: Annotated[Path | None, Option("--out", "-o", metavar="FILE", help="An .npz file for the outputs.")] = None,
     target: OneTarget = None,
     precision: Annotated[str | None, Option(metavar="NAME", help=f"Use this precision: {PRECISION_NAMES}.")] = None,
+    images: ImageFlags,
     output: OutputFlags,
 ) -> None:
     """Run an artifact on inputs from a file.
 
     Examples:
         accelc run artifacts/resnet --inputs photo.jpg
+        accelc run artifacts/distilbert --inputs reviews.txt
         accelc run artifacts/mlp --inputs rows.npz -o outputs.npz -t cpu
     """
-    from accelc.artifact.archives import manifest_of
-    from accelc.data.samples import image_files, read_inputs
+    from accelc.artifact.archives import artifact_folder, manifest_of
+    from accelc.artifact.inputs import read_for_run
+    from accelc.data.scaling import Scaling
     from accelc.reports.predictions import describe_outputs, outputs_report
     from accelc.runtime.files import atomic_write, write_arrays
     from accelc.runtime.session import run_all
@@ -39,17 +40,15 @@ def run(
         if out is not None and out.exists() and inputs.exists() and out.samefile(inputs):
             raise InputError(f"The outputs would overwrite the inputs in {inputs}.", "Choose another file with -o.")
         manifest = manifest_of(folder)
-        feeds = read_inputs(inputs, manifest.inputs, manifest.model.preprocessing)
-        for spec in manifest.inputs:
-            if not spec.shape and feeds[spec.name].size == 1:  # read as a list of one sample
-                feeds[spec.name] = feeds[spec.name].reshape(())
+        with artifact_folder(folder) as unpacked:
+            samples = read_for_run(inputs, unpacked, manifest, Scaling.of(**vars(images)))
         with accelc.load(folder, target, precision) as session:
-            outputs = run_all(session, feeds)
+            outputs = run_all(session, samples.arrays)
         if out is not None:
             with atomic_write(out) as partial:
                 write_arrays(partial, outputs)
-    description = describe_outputs(session, outputs, manifest.model, image_files(inputs), out)
-    output.result(description, outputs_report(description))
+    description = describe_outputs(session, outputs, manifest.model, samples, out)
+    output.result(description, outputs_report(description, outputs, samples))
 
 
 def inspect(

@@ -8,7 +8,15 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from accelc.cli.command import Flags, keywords
-from accelc.cli.options import PRECISION_NAMES, CalibrationPath, FleetFlags, ModelFlags, RecipeFlags, TrialFlags
+from accelc.cli.options import (
+    PRECISION_NAMES,
+    CalibrationPath,
+    FleetFlags,
+    ImageFlags,
+    ModelFlags,
+    RecipeFlags,
+    TrialFlags,
+)
 from accelc.cli.output import OutputFlags, console, say
 from accelc.runtime.errors import CheckError, InputError
 
@@ -41,6 +49,7 @@ def bench(
     what: BenchFlags,
     trial: TrialFlags,
     model: ModelFlags,
+    images: ImageFlags,
     recipe: RecipeFlags,
     fleet: FleetFlags,
     output: OutputFlags,
@@ -60,6 +69,7 @@ def bench(
         from accelc.bench.result_file import default_path, result_file
         from accelc.bench.results import MODES, Results, results_document
         from accelc.bench.suites import suite_for
+        from accelc.data.scaling import Scaling
         from accelc.precision.accuracy import PRECISIONS
         from accelc.reports.bench import case_report, closing_report
         from accelc.sources.options import SourceOptions, parse_batch
@@ -74,7 +84,8 @@ def bench(
         source = SourceOptions(
             model.weights, model.random_weights, model.trust, tuple(model.shape or ()),
             parse_batch(model.batch) if model.batch else (), inputs=model.inputs, tolerance=tuning.tolerance,
-            timeout=max(tuning.trial_timeout, SourceOptions.timeout),
+            timeout=max(tuning.trial_timeout, SourceOptions.timeout), scaling=Scaling.of(**vars(images)),
+            tokenizer=model.tokenizer,
         )  # fmt: skip
         training = TrainingOptions(**keywords(recipe))
         precisions = choices("--precision", what.precision or (), (*PRECISIONS, "auto"))

@@ -8,11 +8,23 @@ from typer import Argument, Option
 
 import accelc
 from accelc.cli.command import keywords
-from accelc.cli.options import ArtifactPath, ExportFlags, FleetFlags, PrecisionFlags, RecipeFlags, SearchFlags, Yes
+from accelc.cli.options import (
+    ArtifactPath,
+    ExportFlags,
+    FleetFlags,
+    ImageFlags,
+    PrecisionFlags,
+    RecipeFlags,
+    SearchFlags,
+    Yes,
+)
 from accelc.cli.output import OutputFlags
 from accelc.cli.setup import offer_environments
 
-_MODEL = "A name from `accelc models`, file.py:name, hf:ORG/NAME, timm:NAME, torchvision:NAME or a model file."
+_MODEL = (
+    "A name from `accelc models`, file.py:name, hf:ORG/NAME, sentence-transformers:ORG/NAME, timm:NAME, "
+    "torchvision:NAME, a SavedModel, or a model file such as .onnx, .pt2, .keras, .pb or .tflite."
+)
 
 
 def compile(
@@ -24,6 +36,7 @@ def compile(
     yes: Yes = False,
     search: SearchFlags,
     export: ExportFlags,
+    images: ImageFlags,
     precision: PrecisionFlags,
     train: Annotated[
         bool, Option("--train", help="Compile a training step, for `accelc train`.", rich_help_panel=RecipeFlags.title)
@@ -47,7 +60,9 @@ def compile(
     with output.working(resumable=True):
         if _may_need_environments(search, fleet):
             offer_environments(search.target, yes)
-        artifact = accelc.compile(model, out=out, train=train, **keywords(search, export, precision, recipe, fleet))
+        artifact = accelc.compile(
+            model, out=out, train=train, **keywords(search, export, images, precision, recipe, fleet)
+        )
     _print(artifact, output)
 
 

@@ -17,6 +17,7 @@ PROVIDER_NAMES = (
 PRECISION_NAMES = "fp32, fp16, int8"
 LOSS_NAMES = "cross-entropy, mse, bce, model"
 OPTIMIZER_NAMES = "sgd, adam, adamw, rmsprop"
+SAMPLE_FORMS = ".npz, .npy, .csv, .txt, images or ONNX test data"
 
 ArtifactPath = Annotated[Path, Argument(metavar="ARTIFACT", help="A folder that `accelc compile` made, or its zip.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Agree to install what is needed, without being asked.")]
@@ -78,13 +79,28 @@ class ModelFlags(Flags):
     weights: Annotated[Path | None, Option(metavar="FILE", help="Weights to load into the model.")] = None
     random_weights: Annotated[bool, Option("--random-weights", help="Use seeded weights, and download none.")] = False
     trust: Annotated[bool, Option("--trust", help="Allow pickled modules and a hub's code to run.")] = False
-    inputs: Annotated[
-        Path | None, Option(metavar="PATH", help="Real samples to check on: .npz, .npy, images or ONNX test data.")
-    ] = None
+    inputs: Annotated[Path | None, Option(metavar="PATH", help=f"Real samples to check on: {SAMPLE_FORMS}.")] = None
     shape: Annotated[list[str] | None, Option(metavar="[NAME=]1x3x224x224", help="An input's shape. Repeatable.")] = (
         None
     )
     batch: Annotated[str | None, Option(metavar="1,8", help="Batch sizes.")] = None
+    tokenizer: Annotated[
+        Path | None, Option(metavar="PATH", help="A tokenizer.json, for text.", show_default="the model's own")
+    ] = None
+
+
+@dataclass(frozen=True)
+class ImageFlags(Flags):
+    title = "Images"
+
+    scale: Annotated[
+        str | None,
+        Option(
+            metavar="X", help="Multiply pixels of 0 to 255 by this, such as 1 or 1/255.", show_default="the model's"
+        ),
+    ] = None
+    mean: Annotated[str | None, Option(metavar="X[,X,X]", help="Then subtract this, for all or each channel.")] = None
+    std: Annotated[str | None, Option(metavar="X[,X,X]", help="Then divide by this deviation.")] = None
 
 
 @dataclass(frozen=True)

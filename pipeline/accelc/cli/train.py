@@ -14,7 +14,7 @@ from typer import Option
 
 import accelc
 from accelc.cli.command import Flags
-from accelc.cli.options import ArtifactPath, OneTarget
+from accelc.cli.options import ArtifactPath, ImageFlags, OneTarget
 from accelc.cli.output import OutputFlags, say
 
 if TYPE_CHECKING:
@@ -40,7 +40,10 @@ def train(
     folder: ArtifactPath,
     *,
     data: Annotated[
-        Path, Option(metavar="PATH", help="An .npz file, a folder of .npy files, or a folder of images for each class.")
+        Path,
+        Option(
+            metavar="PATH", help="An .npz or .csv file, a folder of .npy files, or a folder of images for each class."
+        ),
     ],
     out: Annotated[
         Path, Option("--out", "-o", metavar="FILE", help="The trained weights: .safetensors, .npz or .weights.h5.")
@@ -48,6 +51,7 @@ def train(
     validate: Annotated[Path | None, Option(metavar="PATH", help="Held-out data, evaluated after each epoch.")] = None,
     target: OneTarget = None,
     schedule: ScheduleFlags,
+    images: ImageFlags,
     output: OutputFlags,
 ) -> None:
     """Train an artifact that was compiled with --train.
@@ -56,9 +60,11 @@ def train(
         accelc train artifacts/mlp-train --data rows.npz -o weights.safetensors
         accelc train artifacts/resnet-train --data photos/ -o weights.npz --epochs 5 --resume
     """
-    from accelc.artifact.archives import manifest_of
+    from accelc.artifact.archives import artifact_folder, manifest_of
     from accelc.data.datasets import open_data
+    from accelc.data.scaling import Scaling
     from accelc.runtime.records import to_json
+    from accelc.runtime.training.recipe import LABELS
     from accelc.runtime.training.step import has_rows
     from accelc.training.epochs import Fit, RunIdentity
     from accelc.training.weights_files import weights_writer
@@ -67,6 +73,7 @@ def train(
     checkpoint = out.parent / f"{out.name}.checkpoint"
     with output.working(), ExitStack() as stack:
         every = parse_duration(schedule.checkpoint_every, "--checkpoint-every")
+        scaling = Scaling.of(**vars(images))
         if (lr := schedule.lr) is not None and not 0 <= lr < math.inf:
             raise accelc.InputError(f"--lr cannot be {lr}.")
         if any(out.exists() and path.exists() and out.samefile(path) for path in filter(None, [data, validate])):
@@ -79,8 +86,11 @@ def train(
                 "Train it from Python, with `accelc.load_trainer`.",
             )
         write = weights_writer(out, training)
-        rows = open_data(data, trainer.inputs, training, model)
-        held_out = open_data(validate, trainer.inputs, training, model, rows.classes) if validate else None
+        own = [spec for spec in trainer.inputs if spec.name != LABELS]
+        model = replace(model, preprocessing=scaling.applied_to(model.preprocessing, own))
+        with artifact_folder(folder) as unpacked:
+            rows = open_data(data, trainer.inputs, training, model, unpacked)
+            held_out = open_data(validate, trainer.inputs, training, model, unpacked, rows) if validate else None
         course = RunIdentity(
             model.fingerprint,
             replace(training.recipe, lr=0.0),

@@ -1,1 +1,1 @@
-"""Samples and training data, from users' files of arrays and images."""
+"""Samples and training data, from users' files of arrays, images, text and tables."""

@@ -1,4 +1,4 @@
-"""Training data, read a batch at a time from arrays or from folders of images."""
+"""Training data, read a batch at a time from arrays, a table or folders of images."""
 
 import hashlib
 import math
@@ -13,17 +13,21 @@ from typing import Any
 
 import numpy as np
 
+from accelc.data.classes import class_numbers, classes_among, images_by_class
+from accelc.data.columns import COLUMNS, label_columns
 from accelc.data.files import vet_arrays
+from accelc.data.folders import count_skipped, files_under
 from accelc.data.images import read_images, vet_image
-from accelc.data.samples import image_files
+from accelc.data.samples import Reader
+from accelc.data.tables import TABLE_SUFFIXES, read_table
 from accelc.runtime.arrays import map_array, read_named, wrong_shape, wrong_type
 from accelc.runtime.errors import InputError
 from accelc.runtime.manifest import ModelInfo
-from accelc.runtime.tensors import Array, TensorSpec
+from accelc.runtime.tensors import Array, Signature, TensorSpec
 from accelc.runtime.training.recipe import LABELS, Training
 from accelc.runtime.training.step import out_of_range
 
-_FORMATS = "Give an .npz file, a folder with an .npy file for each input, or a folder of images for each class."
+_FORMATS = "Give an .npz or .csv file, a folder with an .npy file for each input, or a folder of images for each class."
 _ROWS_IN_A_FINGERPRINT = 16
 _SCANNED_AT_ONCE = 1 << 22
 
@@ -36,6 +40,8 @@ class Dataset(ABC):
     rows: int
     classes: tuple[str, ...] = ()
     """The labels' names, where the data gives them."""
+    columns: tuple[str, ...] = ()
+    """The names of the table's columns that feed the model, in that order."""
     checksum: int = 0
     """Of what was read in full when the data was opened, the labels among it."""
 
@@ -62,25 +68,34 @@ class Dataset(ABC):
 
 
 def open_data(
-    path: Path, specs: Sequence[TensorSpec], training: Training, model: ModelInfo, classes: Sequence[str] = ()
-) -> Dataset:
+    path: Path, specs: Sequence[TensorSpec], training: Training, model: ModelInfo, artifact: Path | None = None,
+    trained_on: Dataset | None = None,
+) -> Dataset:  # fmt: skip
     """Raises `InputError` for all that can be known to be wrong without reading every sample.
 
-    `classes` are those of the training images, by which held-out ones must be numbered too.
+    Held-out data gets the numbers of its classes, and the order of its columns, from that which is `trained_on`.
     """
     if not path.exists():
         raise InputError(f"{path} does not exist.", _FORMATS)
-    if path.is_dir() and not any(next(path.glob(pattern), None) for pattern in ("*.npy", "*/*.npy")):
+    classes, columns = (trained_on.classes, trained_on.columns) if trained_on else ((), ())
+    if path.is_dir():
+        if any(next(path.glob(pattern), None) for pattern in ("*.npy", "*/*.npy")):
+            return _ArrayDataset(path, _in_folder(path, specs), specs, training)
         return _ImageDataset(path, specs, training, model.preprocessing, classes)
-    return _ArrayDataset(path, specs, training)
+    if path.suffix.lower() not in (*TABLE_SUFFIXES, ".txt"):
+        return _ArrayDataset(path, _in_archive(path, specs), specs, training)
+    inputs = Signature(tuple(spec for spec in specs if spec.name != LABELS), ())
+    reader = Reader(inputs, model.preprocessing | ({COLUMNS: columns} if columns else {}), artifact)
+    return _from_table(path, reader, specs, training, classes, model.classes)
 
 
 class _ArrayDataset(Dataset):
-    """An .npz file, or a folder with `NAME.npy` or `NAME/*.npy` for each input, which may be larger than memory."""
+    """Its arrays may be larger than memory."""
 
-    def __init__(self, path: Path, specs: Sequence[TensorSpec], training: Training) -> None:
+    def __init__(
+        self, path: Path, found: Mapping[str, Sequence[Part]], specs: Sequence[TensorSpec], training: Training
+    ) -> None:
         self.path = path
-        found = _in_folder(path) if path.is_dir() else _in_archive(path, specs)
         if missing := [spec.name for spec in specs if spec.name not in found]:
             raise InputError(
                 f"{path} has no array named {' or '.join(map(repr, missing))}.",
@@ -148,14 +163,19 @@ def _without_ones(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _in_folder(folder: Path) -> dict[str, list[Part]]:
+def _in_folder(folder: Path, specs: Sequence[TensorSpec]) -> dict[str, list[Part]]:
+    """It has `NAME.npy` or `NAME/*.npy` for each input."""
+
     def numbers(file: Path) -> tuple[list[int], str]:
         return [int(number) for number in re.findall("[0-9]+", file.name)], file.name
 
-    found: dict[str, list[Part]] = {}
+    found: dict[str, list[Path]] = {}
     for file in sorted(folder.glob("*/[!.]*.npy"), key=numbers):
-        found.setdefault(file.parent.name, []).append(partial(map_array, file))
-    return found | {file.stem: [partial(map_array, file)] for file in sorted(folder.glob("[!.]*.npy"))}
+        found.setdefault(file.parent.name, []).append(file)
+    found |= {file.stem: [file] for file in sorted(folder.glob("[!.]*.npy"))}
+    if all(spec.name in found for spec in specs):
+        count_skipped(folder, files_under(folder), (file for spec in specs for file in found[spec.name]), "its inputs")
+    return {name: [partial(map_array, file) for file in files] for name, files in found.items()}
 
 
 def _in_archive(path: Path, specs: Sequence[TensorSpec]) -> dict[str, list[Part]]:
@@ -166,6 +186,38 @@ def _in_archive(path: Path, specs: Sequence[TensorSpec]) -> dict[str, list[Part]
     return {name: [arrays[name].view] if name in arrays else [] for name in names}
 
 
+def _from_table(
+    path: Path, reader: Reader, specs: Sequence[TensorSpec], training: Training, classes: Sequence[str],
+    of_the_model: Sequence[str],
+) -> Dataset:  # fmt: skip
+    if (spec := next((spec for spec in specs if spec.name == LABELS), None)) is None:
+        samples, arrays = reader.read(path), {}
+    else:
+        table, row = read_table(path), tuple(map(int, spec.shape[1:]))
+        columns = label_columns(table, math.prod(row))
+        if _most_classes(training) and len(columns) == 1 and not table.has_numbers(columns[0]):
+            names = table.words(columns[0])
+            classes = classes or classes_among(names, of_the_model)
+            _require_room_for(path, classes, training)
+            labels = np.array(class_numbers(path, names, classes))
+        else:
+            labels = table.numbers(columns, spec.dtype)
+        samples, arrays = reader.tables(path, [table], columns), {LABELS: labels.reshape(-1, *row)}
+    found = {name: [array.view] for name, array in (samples.arrays | arrays).items()}
+    dataset = _ArrayDataset(path, found, specs, training)
+    dataset.classes, dataset.columns = tuple(classes), samples.columns or ()
+    return dataset
+
+
+def _most_classes(training: Training) -> int | None:
+    return 2 if training.recipe.loss == "bce" else known.count if (known := training.classes_of(LABELS)) else None
+
+
+def _require_room_for(path: Path, classes: Sequence[str], training: Training) -> None:
+    if (most := _most_classes(training)) and len(classes) > most:
+        raise InputError(f"The labels are out of range: {path} has {len(classes)} classes, and the model has {most}.")
+
+
 class _ImageDataset(Dataset):
     """A folder with a folder of images for each class. Classes are numbered by name, as in torchvision."""
 
@@ -173,9 +225,7 @@ class _ImageDataset(Dataset):
         self, path: Path, specs: Sequence[TensorSpec], training: Training, preprocessing: Mapping[str, Any],
         classes: Sequence[str],
     ) -> None:  # fmt: skip
-        folders = sorted(item.name for item in path.iterdir() if item.is_dir() and not item.name.startswith("."))
-        found = {name: files for name in folders if (files := image_files(path / name))}
-        if not found:
+        if not (found := images_by_class(path)):
             raise InputError(f"{path} holds neither .npy files nor folders of images.", _FORMATS)
         by_name = {spec.name: spec for spec in specs}
         if len(specs) != 2 or LABELS not in by_name or math.prod(map(int, by_name[LABELS].shape[1:])) != 1:
@@ -184,16 +234,12 @@ class _ImageDataset(Dataset):
                 "Give an .npz file, or a folder of .npy files.",
             )
         self.path, self.classes, self._preprocessing = path, tuple(classes or found), preprocessing
-        if unknown := [name for name in found if name not in self.classes]:
-            raise InputError(f"{path} has the class {unknown[0]!r}, which the training images do not.")
-        most = 2 if training.recipe.loss == "bce" else known.count if (known := training.classes_of(LABELS)) else None
-        if most and len(self.classes) > most:
-            raise InputError(f"The labels are out of range: {path} has {len(found)} classes, and the model has {most}.")
+        _require_room_for(path, self.classes, training)
         labels = by_name.pop(LABELS)
         (self._input,) = by_name.values()
         self._files = [file for files in found.values() for file in files]
         self.rows = len(self._files)
-        numbers = np.repeat([*map(self.classes.index, found)], [*map(len, found.values())])
+        numbers = np.repeat(class_numbers(path, list(found), self.classes), [*map(len, found.values())])
         self._labels = numbers.astype(labels.dtype).reshape(-1, *map(int, labels.shape[1:]))
         self.checksum = zlib.crc32(self._labels.data)
         self.read(np.array([0]))  # refuses a model that takes no images

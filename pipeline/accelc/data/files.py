@@ -1,9 +1,13 @@
-"""Refuses a file that a failed download left in place of the real one, or that cannot fit in memory."""
+"""Opens a user's file, unless a failed download left it in place of the real one, or it cannot fit in memory."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
-from accelc.runtime.arrays import array_sizes
-from accelc.runtime.errors import InputError
+from accelc.runtime.arrays import array_sizes, read_errors
+from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.support.memory import require_memory
 
 FETCH_AGAIN = "Download or copy it again."
@@ -34,3 +38,23 @@ def vet_arrays(path: Path, formats: str, memory_hint: str | None = None) -> list
     sizes = array_sizes(path)
     require_memory(f"Reading {path}", sum(sizes.values()), memory_hint)
     return list(sizes)
+
+
+@contextmanager
+def open_text(path: Path, most_megabytes: int) -> Iterator[TextIO]:
+    """In whichever encoding and with whichever line ends it was saved."""
+    import chardet
+
+    refuse_placeholder(path)
+    if (size := path.stat().st_size) > most_megabytes * 10**6:
+        problem = f"{path} has {size / 1e6:,.0f} MB, and accelc reads up to {most_megabytes} MB in this format."
+        raise InputError(problem, "Give a part of it, or arrays in .npy files.")
+    hint = "Save it as UTF-8."
+    detected = chardet.detect(path.read_bytes(), encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=size)
+    if (encoding := detected["encoding"]) is None:
+        raise InputError(f"{path} is not text: it has binary data or control characters.", hint)
+    if not encoding.lower().startswith(("utf", "ascii")):
+        message = f"{path} is not Unicode, and is read as {encoding}. If that is wrong, save it as UTF-8."
+        warnings.warn(message, AccelcWarning, 3)
+    with read_errors(path, hint), path.open(encoding=encoding) as stream:
+        yield stream

@@ -1,53 +1,72 @@
 """Turns image files into a model's input.
 
 The preprocessing is a mapping with these keys: `crop_fraction` (the share of the resized image that is kept, at its
-centre), `keep_aspect`, `interpolation`, and `scale`, `mean` and `std`, for `(pixel * scale - mean) / std`.
-`shape` gives the sizes of the input's dynamic axes.
+centre), `keep_aspect`, `interpolation`, and `scale`, `mean` and `std`, for `(pixel * scale - mean) / std`, where a
+pixel runs from 0 to 255. `shape` gives the sizes of the input's dynamic axes.
 """
 
+import struct
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from accelc.data.files import refuse_placeholder
-from accelc.runtime.errors import AccelcWarning, InputError, UnavailableError, message_of
+from accelc.data.folders import is_hidden
+from accelc.runtime.errors import AccelcWarning, InputError, message_of
 from accelc.runtime.tensors import Array, TensorSpec
 from accelc.support.memory import require_memory
 
-IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+USUAL_SCALE = 1 / 255
 
 _MODES = {1: "L", 3: "RGB"}
 _USUAL_SIDE = 224
+# Pillow knows these by their headers, and leaves their pixels to other programs.
+_NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, NotImplementedError, struct.error, Image.DecompressionBombError)
+
+
+def images_among(files: Iterable[Path], folder: Path) -> list[Path]:
+    """Those that are named as images, of which a damaged one is later refused, and those that prove to be images."""
+    return [file for file in files if not is_hidden(file, folder) and _is_image(file)]
+
+
+def channel_axis(spec: TensorSpec, preprocessing: Mapping[str, Any]) -> int | None:
+    """None unless the input takes images."""
+    if len(spec.shape) != 4:
+        return None
+    return next((axis for axis in (1, 3) if _sizes(spec, preprocessing)[axis] in _MODES), None)
 
 
 def read_images(files: Sequence[Path], spec: TensorSpec, preprocessing: Mapping[str, Any]) -> Array:
-    usual = preprocessing.get("shape") or [_USUAL_SIDE] * len(spec.shape)
-    shape = [size if isinstance(size, int) else int(other) for size, other in zip(spec.shape, usual, strict=True)]
-    channels_last = len(shape) == 4 and shape[1] not in _MODES and shape[3] in _MODES
-    if len(shape) != 4 or not (channels_last or shape[1] in _MODES):
+    if (axis := channel_axis(spec, preprocessing)) is None:
         raise InputError(f"{files[0]} is an image, and the model's input is not one: {spec}.", "Give an .npz file.")
-    channels, height, width = (shape[3], *shape[1:3]) if channels_last else shape[1:]
+    shape = _sizes(spec, preprocessing)
+    channels, height, width = shape[1:] if axis == 1 else (shape[3], *shape[1:3])
     require_memory(f"Reading {len(files)} images", 3 * len(files) * channels * height * width * 4)
-    pixels = np.stack([_pixels(file, _MODES[channels], height, width, preprocessing) for file in files])
+    pixels = np.stack([_pixels(file, channels, height, width, preprocessing) for file in files])
     if spec.dtype.kind == "f":
         if "scale" not in preprocessing:
             warnings.warn(
                 "The model does not say how it wants images, so they are only resized and scaled to 0..1. If it needs "
-                "more, prepare them yourself and give an .npz file.", AccelcWarning, 2,
+                "otherwise, give --scale, --mean and --std.", AccelcWarning, 2,
             )  # fmt: skip
         mean, std = (np.array(preprocessing.get(key, plain), np.float32) for key, plain in (("mean", 0), ("std", 1)))
-        pixels = (pixels * np.float32(preprocessing.get("scale", 1 / 255)) - mean) / std
-    return np.ascontiguousarray(pixels if channels_last else pixels.transpose(0, 3, 1, 2), spec.dtype)
+        pixels = (pixels * np.float32(preprocessing.get("scale", USUAL_SCALE)) - mean) / std
+    elif pixels.dtype.kind == "f":
+        pixels = pixels.round()
+    return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2) if axis == 1 else pixels, spec.dtype)
 
 
 def scale_before(factors: Array) -> float:
     """The `scale` for a model that begins by multiplying its input by `factors`, to bring it to about 0..1 or ±2."""
     factor = float(np.abs(factors).mean())
-    return 1 / 255 if factor > 1 / 8 else 1.0 if factor > 1 / 2048 else 65535 / 255
+    return USUAL_SCALE if factor > 1 / 8 else 1.0 if factor > 1 / 2048 else 65535 / 255
 
 
 def vet_image(file: Path) -> None:
@@ -56,28 +75,53 @@ def vet_image(file: Path) -> None:
         pass
 
 
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
+def _sizes(spec: TensorSpec, preprocessing: Mapping[str, Any]) -> list[int]:
+    usual = preprocessing.get("shape") or [_USUAL_SIDE] * len(spec.shape)
+    return [size if isinstance(size, int) else int(other) for size, other in zip(spec.shape, usual, strict=True)]
+
+
+@cache
+def _formats() -> tuple[str, ...]:
+    Image.init()
+    return tuple(name for name in Image.ID if name not in _NOT_DECODED)
+
+
+def _is_image(file: Path) -> bool:
+    if Image.registered_extensions().get(file.suffix.lower()) in _formats():
+        return True
+    if not file.is_file():
+        return False
     try:
-        from PIL import Image
-    except ImportError as error:
-        raise UnavailableError("Reading images needs Pillow.", "Run: pip install pillow") from error
+        Image.open(file, formats=_formats()).close()
+    except Image.DecompressionBombError:
+        return True
+    except _DAMAGE:
+        return False
+    return True
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Image.Image]:
     refuse_placeholder(file)
     try:
-        with Image.open(file) as image:
+        with Image.open(file, formats=_formats()) as image:
             yield image
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
+    except UnidentifiedImageError as error:
+        raise InputError(f"{file} cannot be read as an image: it is in no format that Pillow knows.") from error
+    except _DAMAGE as error:
         raise InputError(f"{file} cannot be read as an image: {message_of(error)}") from error
 
 
-def _pixels(file: Path, mode: str, height: int, width: int, preprocessing: Mapping[str, Any]) -> Array:
+def _pixels(file: Path, channels: int, height: int, width: int, preprocessing: Mapping[str, Any]) -> Array:
     with _opened(file) as opened:
-        from PIL import Image, ImageOps
-
+        if getattr(opened, "is_animated", False) and opened.format != "MPO":  # a camera's JPEG, with its preview
+            warnings.warn(f"{file} has several frames, and only the first is read.", AccelcWarning, 2)
         image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I;16"):  # which `convert` would clip to white
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        image = image.convert(mode)
+        if image.mode.startswith(("I", "F")):  # which `convert` would clip to 0..255
+            levels = np.asarray(image, np.float32)
+            image = Image.fromarray(levels * np.float32(255 / _white(file, opened, levels)))
+        else:
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB").convert(_MODES[channels])
     fraction = preprocessing.get("crop_fraction", 1.0)
     size = (max(width, int(width / fraction)), max(height, int(height / fraction)))
     if preprocessing.get("keep_aspect"):
@@ -85,4 +129,20 @@ def _pixels(file: Path, mode: str, height: int, width: int, preprocessing: Mappi
         size = (max(size[0], int(image.width * zoom)), max(size[1], int(image.height * zoom)))
     image = image.resize(size, Image.Resampling[preprocessing.get("interpolation", "bilinear").upper()])
     left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
-    return np.asarray(image.crop((left, top, left + width, top + height))).reshape(height, width, -1)
+    pixels = np.asarray(image.crop((left, top, left + width, top + height))).reshape(height, width, -1)
+    return np.broadcast_to(pixels.clip(0, 255), (height, width, channels))
+
+
+def _white(file: Path, image: Image.Image, levels: Array) -> int:
+    """Floats and 32-bit integers have no white of their own."""
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        return 65535
+    usual = (1, 255, 65535) if image.mode == "F" else (255, 65535)
+    white = next((white for white in usual if 0 <= levels.min() <= levels.max() <= white), None)
+    if white is None:
+        raise InputError(
+            f"{file} has 32-bit pixels from {levels.min():g} to {levels.max():g}, which are no usual brightnesses.",
+            "Scale them as the model needs, and give an .npz file.",
+        )
+    warnings.warn(f"{file} has 32-bit pixels, of which {white} is taken for white.", AccelcWarning, 2)
+    return white

@@ -55,7 +55,10 @@ def read_named(path: Path, names: Sequence[str]) -> dict[str, Array]:
 
 
 def as_inputs(path: Path, arrays: Arrays, specs: Sequence[TensorSpec]) -> dict[str, Array]:
-    """What was read from `path`, in the inputs' types, with any number of samples along the first axis."""
+    """What was read from `path`, in the inputs' types.
+
+    Each array has any number of samples along its input's first axis, or along a further one before that.
+    """
     if missing := [spec.name for spec in specs if spec.name not in arrays]:
         hint = "For a model with several inputs, give an .npz file with an array under each input's name."
         if zipfile.is_zipfile(path):
@@ -78,12 +81,18 @@ def _with_rows(path: Path, array: Array, spec: TensorSpec) -> Array:
         return array
     row = spec.shape[1:]
     rows = array[None] if array.ndim == len(row) else array  # one sample, without its batch axis
-    fits = rows.ndim == 1 + len(row)
-    if fits and all(isinstance(axis, str) or axis == size for axis, size in zip(row, rows.shape[1:], strict=True)):
+    if _fits(rows.shape[1:], row):
         return rows
-    is_permuted = fits and sorted(map(str, row)) == sorted(map(str, rows.shape[1:]))
+    if spec.shape and _fits(array.shape[1:], spec.shape):  # whole samples, stacked
+        return array[:, 0] if array.shape[1] == 1 else array
+    is_permuted = sorted(map(str, row)) == sorted(map(str, rows.shape[1:]))
     hint = "The axes are in another order: are the channels first in one and last in the other?"
     raise wrong_shape(path, spec.name, spec.shape, array.shape, hint if is_permuted else None)
+
+
+def _fits(sizes: tuple[int, ...], shape: Shape) -> bool:
+    pairs = zip(shape, sizes, strict=False)
+    return len(sizes) == len(shape) and all(isinstance(axis, str) or axis == size for axis, size in pairs)
 
 
 def _converted(path: Path, array: Array, spec: TensorSpec) -> Array:

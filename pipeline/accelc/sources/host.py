@@ -114,6 +114,7 @@ class ModelHost:
         for notice in kept.notices:
             warnings.warn(notice, AccelcWarning, 2)
         model = graph.load()
+        self._real.scale_for(model, layout)
         require_memory(f"Running the model on {layout}", 2 * peak_bytes(model), "Give a smaller shape or batch.")
         with self._model.running() as run:
             layout, doubtful = settle_doubts(run, layout, kept.doubtful_sizes)

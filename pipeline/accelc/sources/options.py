@@ -3,9 +3,10 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from accelc.data.scaling import Scaling
 from accelc.runtime.compare import DEFAULT_TOLERANCE
 from accelc.runtime.errors import InputError, did_you_mean
 from accelc.runtime.tensors import AxisRange
@@ -37,6 +38,10 @@ class SourceOptions:
     inputs: Path | None = None
     tolerance: float = DEFAULT_TOLERANCE
     timeout: float = DEFAULT_TIMEOUT
+    scaling: Scaling = field(default_factory=Scaling)
+    tokenizer: Path | None = None
+    nearby_tokenizer: Path | None = None
+    """One that lies near the model's file, and serves if the model has no other."""
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,7 @@ def open_hosted(
             worker, host = None, InProcess(make_host(live_origin(model), example_inputs, options))
         info = host.call(ModelHost.info)
         exports = tuple(make_export(host, info, index) for index in range(host.call(ModelHost.count)))
+        info = host.call(ModelHost.info)  # the graph may have shown how it wants its images
         undo.pop_all()
     return Source(info, exports, worker, host)
 

@@ -1,14 +1,27 @@
-"""What timm and Transformers models say about their own classes and images."""
+"""What timm and Transformers models say about their own classes, images and text."""
 
 import json
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from accelc.data.text import TOKENIZER, TOKENIZER_FILE, keep_tokenizer
+from accelc.runtime.errors import AccelcWarning, message_of
+
 PROCESSOR_FILE = "preprocessor_config.json"
 
 _RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+_VOCABULARIES = (
+    TOKENIZER_FILE,
+    "vocab.txt",
+    "vocab.json",
+    "spiece.model",
+    "tokenizer.model",
+    "sentencepiece.bpe.model",
+)
 
 
 def configuration(module: torch.nn.Module) -> dict[str, Any] | None:
@@ -35,7 +48,11 @@ def classes(module: torch.nn.Module) -> tuple[str, ...]:
 
 
 def preprocessing(module: torch.nn.Module) -> dict[str, Any]:
-    """In the terms of `accelc.data.images`."""
+    """In the terms of `accelc.data.images` and `accelc.data.text`."""
+    return _for_images(module) | _for_text(module)
+
+
+def _for_images(module: torch.nn.Module) -> dict[str, Any]:
     config = getattr(module, "pretrained_cfg", None) or {}
     if "mean" in config:
         return {
@@ -62,17 +79,53 @@ def preprocessing(module: torch.nn.Module) -> dict[str, Any]:
     }
 
 
+def _for_text(module: torch.nn.Module) -> dict[str, Any]:
+    """The module may be the user's own, around a Transformers model."""
+    configs = (getattr(part, "config", None) for part in module.modules())
+    config: Any = next((item for item in configs if getattr(item, "name_or_path", None)), None)
+    if not hasattr(text := getattr(config, "text_config", config), "vocab_size"):
+        return {}
+    try:
+        if (tokenizer := _tokenizer(config.name_or_path)) is None:
+            return {}
+        backend = tokenizer.backend_tokenizer
+    except Exception as error:  # noqa: BLE001 (whatever stops Transformers here, the model itself still compiles)
+        message = f"The artifact will take no text, since the tokenizer of {config.name_or_path} cannot be loaded"
+        warnings.warn(f"{message}: {message_of(error)[:200]}", AccelcWarning, 2)
+        return {}
+    limits = (getattr(text, "max_position_embeddings", None), tokenizer.model_max_length)
+    most = getattr(module, "max_seq_length", None) or min(limit for limit in limits if limit and limit > 0)
+    pads = (tokenizer.pad_token_id, getattr(text, "pad_token_id", None), tokenizer.eos_token_id)
+    pad_id = next((pad for pad in pads if pad is not None and pad >= 0), None)
+    return {TOKENIZER: keep_tokenizer(backend, pad_id, tokenizer.padding_side, int(most))}
+
+
+def _tokenizer(name: str) -> Any:
+    """None where there is no vocabulary, for which Transformers would make a tokenizer that knows no word."""
+    from huggingface_hub import constants, file_exists
+    from transformers import AutoTokenizer
+
+    is_here = any(_local_file(name, file) for file in _VOCABULARIES)
+    is_on_hub = not Path(name).is_dir() and _local_file(name, "config.json") and not constants.HF_HUB_OFFLINE
+    if is_here or (is_on_hub and any(file_exists(name, file) for file in _VOCABULARIES)):
+        return AutoTokenizer.from_pretrained(name, local_files_only=is_here, trust_remote_code=False)
+    return None
+
+
 def processor_settings(name: str) -> dict[str, Any]:
-    """From a folder or the local cache, never from the network."""
+    settings: dict[str, Any] = json.loads(file.read_bytes()) if (file := _local_file(name, PROCESSOR_FILE)) else {}
+    return settings
+
+
+def _local_file(name: str, file_name: str) -> Path | None:
+    """In a folder or the local cache, never on the network."""
     from huggingface_hub import try_to_load_from_cache
 
-    file: object = Path(name) / PROCESSOR_FILE
+    file: object = Path(name) / file_name
     if name and not Path(name).is_dir() and name.count("/") <= 1:
-        file = try_to_load_from_cache(name, PROCESSOR_FILE)
-    if not name or not isinstance(file, str | Path) or not Path(file).is_file():
-        return {}
-    settings: dict[str, Any] = json.loads(Path(file).read_bytes())
-    return settings
+        with suppress(ValueError):  # the name of a folder that is gone
+            file = try_to_load_from_cache(name, file_name)
+    return Path(file) if name and isinstance(file, str | Path) and Path(file).is_file() else None
 
 
 def _side(size: int | dict[str, int] | None) -> int | None:
