@@ -113,6 +113,11 @@ def _(draw, name):
     return Case([x], lambda x: (F.softmax if name == "Softmax" else F.log_softmax)(x, axis), {"axis": axis})
 
 
+@case("Mod")
+def _(draw, _name):
+    return Case([x := draw.tensor(), draw.broadcasting(x)], torch.fmod, {"fmod": 1})
+
+
 @case("Pow")
 def _(draw, _name):
     if draw.pick(True, False):

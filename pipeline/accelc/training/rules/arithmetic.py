@@ -35,6 +35,15 @@ def _cast(call: OperatorCall) -> Tensor:
     return call[0] if call.get("to") == element_type(call[0]) else call.unchanged()
 
 
+@definition_of("Mod")
+def _remainder(call: OperatorCall) -> Tensor:
+    if call[0].dtype.kind != "f":
+        return call.unchanged()
+    quotient = call[0] / call[1]
+    whole = elementwise("Floor", elementwise("Abs", quotient)) * (1 - above(0, quotient) * 2)
+    return call[0] - detached(whole) * call[1]
+
+
 @definition_of("Pow")
 def _power(call: OperatorCall) -> Tensor:
     """GPUs raise to a power through a logarithm, which a negative base does not have."""
