@@ -94,7 +94,7 @@ def _is_exact_divisor(divisor: Tensor | float) -> bool:
 def _truncated_rest(x: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
     """Also says where the quotient that it leaves has been rounded up."""
     rest = x.fmod(divisor)
-    return rest, (rest != 0) & ((rest < 0) != (divisor < 0))
+    return rest, (rest != 0) & ((rest < 0) ^ (divisor < 0))
 
 
 @decomposes(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)

@@ -122,7 +122,7 @@ def _inverse(a: Tensor, *, check_errors: bool = False) -> Tensors:
 def _slogdet(a: Tensor) -> Tensors:
     lu, swaps = _factor(a)
     pivots = _diagonal(lu)
-    turns = ((swaps != torch.arange(1, a.shape[-1] + 1)) != (pivots < 0)).to(a.dtype).sum(-1)
+    turns = ((swaps != torch.arange(1, a.shape[-1] + 1)) ^ (pivots < 0)).to(a.dtype).sum(-1)
     logarithm = pivots.abs().log().sum(-1)
     return where(logarithm == -math.inf, 0, 1 - turns % 2 * 2), logarithm, lu, swaps
 

@@ -45,6 +45,14 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return x.reshape(-1)[mask.reshape(-1)]
 
 
+@decomposes(aten.masked_scatter.default)
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """The exporter lists the places, so that a shape depends on the data. One too many is an index out of range."""
+    x, mask = torch.broadcast_tensors(x, mask)
+    choices = torch.cat([source.new_zeros(1), source.reshape(-1)])
+    return where(mask, choices.index_select(0, mask.reshape(-1).cumsum(0)).view(x.shape), x)
+
+
 @decomposes(aten.scatter_reduce.two)
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, values: Tensor, reduce: str, *, include_self: bool = True

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from .table import decomposes
 
@@ -28,15 +28,11 @@ def _resize(x: Tensor, size: Sequence[int], *, memory_format: torch.memory_forma
     return x.flatten()[: math.prod(size)].view(size)
 
 
-def _keeps_one_step(operator: Any) -> None:
-    @decomposes(operator)
-    def spaced(start: Any, end: Any, steps: int, *args: Any, **kwargs: Any) -> Any:
-        return decomposition_table[operator](start, end, steps, *args, **kwargs).reshape(steps)
-
-
-for _packet in (aten.linspace, aten.logspace):
-    for _overload in (_packet.Tensor_Tensor, _packet.Tensor_Scalar, _packet.Scalar_Tensor):
-        _keeps_one_step(_overload)
+@decomposes(aten.copy.default)
+def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """The exporter does not broadcast."""
+    is_alike = statically_known_true(sym_eq(x.shape, source.shape))
+    return NotImplemented if is_alike else source.to(x.dtype).expand(x.shape).clone()
 
 
 @decomposes(aten.multilabel_margin_loss.default)

@@ -50,11 +50,13 @@ def _rotated(a: Tensor) -> Tensors:
     both = torch.nn.functional.pad(torch.cat([a / scale, identity_like(a)], -1), (0, 0, 0, rows % 2))
     half = both.shape[-2] // 2
     # As at a tournament, one stays and the others go round. After a whole sweep each is back in its place.
-    seats = [*range(1, half), *reversed(range(half, 2 * half))]
-    moved = dict(zip(seats, seats[-1:] + seats[:-1], strict=True))
-    turn = torch.tensor([moved.get(seat, seat) for seat in range(2 * half)])
+    turn = seats = torch.arange(2 * half)
+    if half > 1:
+        turn = torch.cat(
+            [seats[:1], seats[half : half + 1], seats[1 : half - 1], seats[half + 1 :], seats[half - 1 : half]]
+        )
     counted = (torch.arange(columns + rows)[:, None] < columns).to(a.dtype)
-    both = torch.ops.accelc.orthogonalise(both, counted, turn, _SWEEPS * len(seats))[..., :rows, :]
+    both = torch.ops.accelc.orthogonalise(both, counted, turn, _SWEEPS * (2 * half - 1))[..., :rows, :]
     scaled, left = both.split([columns, rows], -1)
     return scaled.square().sum(-1, keepdim=True).sqrt() * scale, scaled * scale, left
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch._higher_order_ops import effects
 from torch.onnx._internal.exporter import _decomp
 from torch.utils._pytree import tree_map_only
 
@@ -16,11 +17,14 @@ TABLE: Table = {}
 """Spellings in ONNX, by PyTorch's operator, in the form that `torch.onnx.export` takes."""
 
 DECOMPOSITIONS: Table = {}
-"""Spellings in other operators of PyTorch, none of them in place.
+"""Spellings in other operators of PyTorch, none of them in place. `torch.tensor` counts as that.
 
 One may return NotImplemented for arguments that the exporter gets right, so that those graphs keep their tuning. It
 refuses arguments by raising NotImplementedError with the reason.
 """
+
+_ERROR_CHECK = "aten::_linalg_check_errors"
+"""While it counts as having an effect, PyTorch wraps it where no decomposition reaches it."""
 
 
 def _registers(table: Table, *operators: Any) -> Callable[[Translation], Translation]:
@@ -45,9 +49,12 @@ def own_decompositions() -> Iterator[None]:
         return table | {key: partial(_decompose, key, table.get(key)) for key in DECOMPOSITIONS}
 
     _decomp.create_onnx_friendly_decomposition_table = with_own
+    effect = effects._get_effect(_ERROR_CHECK)
+    effects._register_effectful_op(_ERROR_CHECK, None)
     try:
         yield
     finally:
+        effects._register_effectful_op(_ERROR_CHECK, effect)
         _decomp.create_onnx_friendly_decomposition_table = stock
 
 

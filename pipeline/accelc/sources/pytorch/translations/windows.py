@@ -45,9 +45,10 @@ decomposes(aten.avg_pool3d.default)(partial(_average_pool, aten.avg_pool3d, 3))
 
 def _adaptive_windows(size: int, count: int) -> tuple[Tensor, Tensor]:
     """The places in each window, of which a short one repeats its last, and which of them are no repeats."""
-    bounds = [(i * fixed(size) // count, -(-(i + 1) * size // count)) for i in range(fixed(count))]
-    starts, ends = torch.tensor(bounds)[:, :, None].unbind(1)
-    places = starts + torch.arange(max(end - start for start, end in bounds))
+    longest = max(-(-(i + 1) * fixed(size) // count) - i * size // count for i in range(fixed(count)))
+    steps = torch.arange(count)[:, None] * size
+    ends = (steps + (size + count - 1)) // count
+    places = steps // count + torch.arange(longest)
     return places.minimum(ends - 1), places < ends
 
 
