@@ -20,6 +20,7 @@ from accelc.runtime.tensors import Arrays
 from accelc.sources.framework import Conversion
 from accelc.sources.layouts import Layout
 from accelc.sources.pytorch.failures import export_error, source_operator
+from accelc.sources.pytorch.scripted import placeholders, spell_out
 from accelc.sources.pytorch.translations import TABLE, own_decompositions
 
 Outputs = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]
@@ -84,19 +85,25 @@ def _export(
     axes = tuple(
         {i: torch.export.Dim.AUTO for i, axis in enumerate(item.axes) if axis.varies} for item in layout.inputs
     )
+    model, program = _program(flat, tensors, (axes,) if layout.varying else None)
+    _note_origins(model, program)
+    _refuse_complex_outputs(program)
+    ranges = {str(symbol): bounds for symbol, bounds in program.range_constraints.items()}
+    names = _name_axes(model, layout)
+    return model, {name: _just_outside(ranges[symbol]) for symbol, name in names.items() if symbol in ranges}
+
+
+def _program(
+    flat: _Positional, tensors: tuple[torch.Tensor, ...], dynamic_shapes: Any
+) -> tuple[ir.Model, torch.export.ExportedProgram]:
     with own_decompositions():
         program = torch.onnx.export(
-            flat, tensors, dynamic_shapes=(axes,) if layout.varying else None,
+            flat, tensors, dynamic_shapes=dynamic_shapes,
             opset_version=OPSET, dynamo=True, optimize=False, verbose=False, custom_translation_table=TABLE,
         )  # fmt: skip
     if program is None or program.exported_program is None:
         raise RuntimeError("the exporter gave no program")
-    model: ir.Model = program.model
-    _note_origins(model, program.exported_program)
-    _refuse_complex_outputs(program.exported_program)
-    ranges = {str(symbol): bounds for symbol, bounds in program.exported_program.range_constraints.items()}
-    names = _name_axes(model, layout)
-    return model, {name: _just_outside(ranges[symbol]) for symbol, name in names.items() if symbol in ranges}
+    return program.model, program.exported_program
 
 
 def _note_origins(model: ir.Model, program: torch.export.ExportedProgram) -> None:
@@ -132,7 +139,7 @@ def _export_by_tracing(
         for name, item in zip(names, layout.inputs, strict=True)
     }
     traced: Any = torch.jit.trace(flat, tensors, check_trace=False, strict=False)  # type: ignore[no-untyped-call]
-    with tempfile.TemporaryDirectory(prefix="accelc-", ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(prefix="accelc-", ignore_cleanup_errors=True) as folder, placeholders():
         path = Path(folder) / "model.onnx"
         torch.onnx.export(
             traced, tensors, str(path), input_names=names, dynamic_axes=axes, opset_version=OPSET, dynamo=False,
@@ -141,9 +148,16 @@ def _export_by_tracing(
         model = ir.external_data.load_to_model(ir.load(path))
     for node in model.graph.all_nodes():
         node.metadata_props[MODULE] = ".".join((node.name or "").split("/")[2:-1])
+    spell_out(model, _export_function)
     present = {value.name: value for value in model.graph.inputs}  # it leaves out those that are not used
     model.graph.inputs[:] = [present.get(name) or ir.Value(name=name) for name in names]
     return model, {}
+
+
+def _export_function(function: Callable[..., torch.Tensor], tensors: tuple[torch.Tensor, ...]) -> ir.Model:
+    names = [str(index) for index in range(len(tensors))]
+    flat = _Positional(torch.nn.Module(), lambda named: {"result": function(*named.values())}, names)
+    return _program(flat, tensors, None)[0]
 
 
 def _just_outside(bounds: Any) -> list[int]:
