@@ -5,7 +5,8 @@ import warnings
 from functools import cache
 
 import torch
-from torch.onnx._internal.exporter._registration import onnxscript_apis
+from torch._export import utils as export_utils
+from torch.onnx._internal.exporter import _registration, _schemas
 
 from accelc.graph.canonical import make_canonical
 from accelc.graph.store import save_graph
@@ -17,8 +18,10 @@ from accelc.sources.pytorch.adapter import adapt_pytorch
 from . import samples
 from .records import Case, Expected, Exported, Outcome
 
-# Each export would parse ONNX Script's whole library again, which takes longer than the rest of it.
-onnxscript_apis.get_torchlib_ops = cache(onnxscript_apis.get_torchlib_ops)
+# Each export would survey ONNX Script's library and PyTorch's operators again, which takes longer than the rest of it.
+_registration.onnxscript_apis.get_torchlib_ops = cache(_registration.onnxscript_apis.get_torchlib_ops)
+_schemas.op_signature_from_function = cache(_schemas.op_signature_from_function)
+export_utils._materialize_cpp_cia_ops = cache(export_utils._materialize_cpp_cia_ops)
 
 
 class SideBySide(torch.nn.Module):
