@@ -83,10 +83,10 @@ class _RowCopy:
 
 
 def _across_lanes(code: Code, vector: Expr, combine: Combine) -> Expr:
-    total, lanes = code.let(vector), lanes_of(vector)
+    total, lanes = code.held(vector), lanes_of(vector)
     while lanes := lanes // 2:
         low, high = (tirx.Shuffle([total], list(range(start, start + lanes))) for start in (0, lanes))
-        total = code.let(combine(low, high))
+        total = code.held(combine(low, high))
     return total
 
 

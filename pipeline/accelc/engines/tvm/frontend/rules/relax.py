@@ -56,7 +56,7 @@ def import_node(planner: Planner, node: ir.Node, opset: int) -> None:
     if sizes := _indexed_sizes(node, inputs):
         inputs[1] = safe_indices(planner, node, sizes)
     inputs = [view and _narrowed(node, position, view, planner.traits.integers) for position, view in enumerate(inputs)]
-    variables = [view for view in inputs if view and not _is_parameter(view)]
+    variables = [view for view in inputs if view and not _is_parameter(node, view)]
     results = _add_calls(planner, _legalized(_alone(node, inputs, opset)), variables)
     for value, view in zip((value for value in node.outputs if value.name), results, strict=True):
         if value in shapes:
@@ -65,8 +65,11 @@ def import_node(planner: Planner, node: ir.Node, opset: int) -> None:
             planner.views[value] = view
 
 
-def _is_parameter(view: View) -> bool:
-    return view.is_constant and view.size <= _LARGEST_PARAMETER
+def _is_parameter(node: ir.Node, view: View) -> bool:
+    """If TVM sees a factor of zero, it drops the other one, which may be NaN."""
+    if not view.is_constant or view.size > _LARGEST_PARAMETER:
+        return False
+    return node.op_type not in ("Div", "Mul") or view.dtype.kind != "f" or bool(view.array().all())
 
 
 def _narrowed(node: ir.Node, position: int, view: View, integers: str) -> View:
@@ -106,7 +109,7 @@ def _alone(node: ir.Node, inputs: Sequence[View | None], opset: int) -> bytes:
     alone.attribute.extend(ir.serde.serialize_attribute(item) for item in node.attributes.values())
     graph = onnx.helper.make_graph([alone], "node", [], [onnx.ValueInfoProto(name=name) for name in results if name])
     for name, view in zip(names, inputs, strict=True):
-        if view and _is_parameter(view):
+        if view and _is_parameter(node, view):
             graph.initializer.append(onnx.numpy_helper.from_array(view.array(), name))
         elif view:
             kind = onnx.helper.np_dtype_to_tensor_dtype(view.dtype)

@@ -41,6 +41,20 @@ def _clip(write: Writer, node: ir.Node) -> ir.Value | None:
     return reduce(lambda clipped, extreme: write(extreme, clipped, given[extreme]), given, x)
 
 
+def _elu(write: Writer, node: ir.Node) -> ir.Value | None:
+    """For doubles, which the importer does not take. exp(x) - 1 would lose the digits of a small x."""
+    x = operand(node, 0)
+    if x.dtype != ir.DataType.DOUBLE:
+        return None
+    below = write("Mul", write("Tanh", write("Mul", x, 0.5)), write("Add", write("Exp", x), 1))
+    return write("Where", write("Less", x, 0), write("Mul", below, attribute(node, "alpha", 1.0)), x)
+
+
+def _selu(write: Writer, node: ir.Node) -> ir.Value:
+    unscaled = write("Elu", operand(node, 0), alpha=attribute(node, "alpha", 1.6732632423543772))
+    return write("Mul", unscaled, attribute(node, "gamma", 1.0507009873554805))
+
+
 def _thresholded_relu(write: Writer, node: ir.Node) -> ir.Value:
     x = operand(node, 0)
     return write("Where", write("LessOrEqual", x, attribute(node, "alpha", 1.0)), 0, x)
@@ -125,11 +139,13 @@ SPELLINGS: dict[str, Spelling] = {
     "CastLike": _cast_like,
     "Clip": _clip,
     "Dropout": _dropout,
+    "Elu": _elu,
     "EyeLike": _eye_like,
     "IsInf": _is_inf,
     "Mod": _mod,
     "OneHot": RULES["OneHot"],
     "Pow": _pow,
+    "Selu": _selu,
     "Shrink": _shrink,
     "Sign": _sign,
     "ThresholdedRelu": _thresholded_relu,

@@ -39,14 +39,14 @@ def _reduce(write: Writer, node: ir.Node) -> ir.Value | None:
     return reshaped(write, write("Add", total, shift), *shape_of(node.outputs[0]))
 
 
-def _position_of_extreme(write: Writer, node: ir.Node) -> ir.Value | None:
-    """A NaN counts as both the largest and the smallest."""
+def _position_of_extreme(write: Writer, node: ir.Node) -> ir.Value:
+    """A NaN counts as both the largest and the smallest. TVM gives -1 for a row at the end of its type's range."""
     x, axis = operand(node, 0), attribute(node, "axis", 0)
-    if not is_float(x):
-        return None
     size, takes_last = shape_of(x)[axis], attribute(node, "select_last_index", 0)
     extreme = write(node.op_type.replace("Arg", "Reduce"), x, ints(axis))
-    is_it = write("Or", write("Equal", x, extreme), write("IsNaN", x))
+    is_it = write("Equal", x, extreme)
+    if is_float(x):
+        is_it = write("Or", is_it, write("IsNaN", x))
     places = np.arange(size, dtype=np.float32 if size <= _EXACT_IN_FLOATS else np.int64)
     candidates = write("Where", is_it, places.reshape(along(axis, len(shape_of(x)))), places[takes_last - 1, ...])
     keeps = attribute(node, "keepdims", 1)
