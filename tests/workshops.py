@@ -35,6 +35,8 @@ class Workshop:
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
     tolerance: float = 3e-5
     """Of the largest result."""
+    settings: dict = field(default_factory=dict)
+    """Of the candidate, beside its default's."""
     winograd_sides = (2, 3, 4, 5, 6)
     space = TvmEngine().space(replace(TvmEngine.routes[0], device=TvmRunner.devices("llvm")[0]), {})
 
@@ -59,7 +61,8 @@ class Workshop:
         return Plan("tvm", "llvm", "graph.onnx", settings={"threads": threads}, files=names)
 
     def build(self, graph, records=()):
-        return self.space.compiler.build(graph, self.space.default, records, self.folder).files
+        candidate = replace(self.space.default, settings=self.space.default.settings | self.settings)
+        return self.space.compiler.build(graph, candidate, records, self.folder).files
 
     def load(self, files, threads=2):
         return TvmRunner(self.folder, self.plan(files, threads))
@@ -142,7 +145,7 @@ class GpuWorkshop(Workshop):
 
     @property
     def candidate(self):
-        return Candidate("webgpu", "tvm", self.provider)
+        return Candidate("webgpu", "tvm", self.provider, settings=self.settings)
 
     @property
     def compiler(self):

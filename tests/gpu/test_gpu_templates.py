@@ -106,14 +106,21 @@ def test_source_text_that_is_tuned_on_a_larger_card_fits_a_smaller_one(workshop)
         ("p = Mul(x, large) y = Mod(p, small)", np.int64([1, -2147]), np.int64([1, -30_000])),
         ("y = Add(x, x)", np.int64([5, 2**29]), np.int64([5, 2**30])),
         ("y = Sub(large, x)", np.int64([5, 2**30]), np.int64([5, 7 - 2**31])),
+        ("y = ReduceSum(x)", np.int64([2**30, 7]), np.int64([2**30, 2**30])),
+        ("y = ReduceProd(x)", np.int64([2**15, -7]), np.int64([2**16, 2**16])),
+        ("y = CumSum(x, zero)", np.int64([2**30, 5, -7]), np.int64([2**30, 2**30, -(2**30)])),
+        ("y = MatMul(x, x)", np.int64([[2**15, 1], [2, 3]]), np.int64([[2**16, 1], [2, 3]])),
+        ('y = ScatterElements<reduction="add">(x, first, x)', np.int64([2**29]), np.int64([2**30])),
+        ("y = Pow(x, three)", np.int64([-1290, 2]), np.int64([1291, 2])),
         ("y = Cast<to=7>(x)", np.float32([1.5, -2e9]), np.float32([1.5, 3e9])),
     ],
 )
 def test_integers_that_outgrow_32_bits_are_an_error_and_do_not_wrap_round(workshop, body, fitting, beyond):
-    graph = workshop.graph(body, {"x": fitting}, {"large": np.int64(1_000_003), "small": np.int64(97)})
+    constants = {"large": 1_000_003, "small": 97, "zero": 0, "first": [0], "three": 3}
+    graph = workshop.graph(body, {"x": fitting}, constants)
     workshop.tolerance = 0
     workshop.compare(graph, files := workshop.build(graph), {"x": fitting})
-    with pytest.raises(InputError, match=r"(Mul|Add|Sub|Cast) gave an integer beyond 32 bits"):
+    with pytest.raises(InputError, match=rf"{body.split()[2][:3]}\w* gave an integer beyond 32 bits"):
         workshop.load(files).run({"x": beyond})
 
 

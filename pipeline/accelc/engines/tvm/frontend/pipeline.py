@@ -1,5 +1,6 @@
 """Lowers an ONNX graph: a few passes over the whole of it, and then a rule for each node."""
 
+from functools import partial
 from heapq import heappop, heappush
 from math import prod
 from pathlib import Path
@@ -104,7 +105,7 @@ def _lower_node(planner: Planner, node: ir.Node, opset: int) -> None:
             _type_of(value, planner.traits)
     if node.op_type != "Concat" and any(value and 0 in shape_of(value) for value in node.inputs[:1]):
         raise refusal(origin_of(node), "its input is empty")
-    guard_overflow(planner, node)
+    guard_overflow(planner, node, partial(_lower_node, opset=opset))
     rules = RULES | (sequences.SERIAL_RULES if planner.traits.serial else sequences.PARALLEL_RULES)
     try:
         if node.domain or node.op_type not in rules:

@@ -20,7 +20,17 @@ _EXPONENT_BITS = 6
 
 
 def _sign(write: Writer, node: ir.Node) -> ir.Value | None:
-    return RULES["Sign"](write, node) if is_float(operand(node, 0)) else None
+    x = operand(node, 0)
+    if dtype_of(x).kind == "u":
+        return write("Min", x, 1)
+    return RULES["Sign"](write, node) if is_float(x) else None
+
+
+def _equal(write: Writer, node: ir.Node) -> ir.Value | None:
+    first, second = operand(node, 0), operand(node, 1)
+    if first.dtype != ir.DataType.BOOL:
+        return None
+    return write("Or", write("And", first, second), write("Not", write("Or", first, second)))
 
 
 def _is_inf(write: Writer, node: ir.Node) -> ir.Value:
@@ -140,6 +150,7 @@ SPELLINGS: dict[str, Spelling] = {
     "Clip": _clip,
     "Dropout": _dropout,
     "Elu": _elu,
+    "Equal": _equal,
     "EyeLike": _eye_like,
     "IsInf": _is_inf,
     "Mod": _mod,

@@ -150,7 +150,13 @@ def _gemm(write: Writer, node: ir.Node) -> ir.Value | None:
 
 
 def _scatter(write: Writer, node: ir.Node) -> ir.Value | None:
-    return None if all(shape_of(operand(node, 2))) else operand(node, 0)
+    x, indices, updates = (operand(node, position) for position in range(3))
+    if not all(shape_of(updates)):
+        return x
+    if x.dtype != ir.DataType.BOOL or attribute(node, "reduction", "none") == "none":
+        return None
+    x, updates = (write.cast(value, ir.DataType.FLOAT) for value in (x, updates))
+    return write("Greater", write(node.op_type, x, indices, updates, **node.attributes), 0)
 
 
 SPELLINGS: dict[str, Spelling] = {
