@@ -1,6 +1,7 @@
 """ONNX's own node tests on the tvm engine. CI runs a slice of them, and benchmarks/tvm_node_tests.py runs them all."""
 
 import copy
+import re
 import warnings
 from dataclasses import dataclass
 from functools import cache
@@ -28,8 +29,14 @@ class NodeTest:
     def name(self):
         return self.case.name.removeprefix("test_") + " with weights" * self.has_weights
 
+    @property
+    def operator(self):
+        """None for a test of several."""
+        first, *others = self.case.model.graph.node
+        return None if others else first.op_type
+
     def outcome(self, workshop):
-        """With the refusal or the difference. Any other error is raised."""
+        """With the refusal or the difference. A refusal that names no operator is wrong. Any other error is raised."""
         given, expected = ([np.asarray(array) for array in arrays] for arrays in self.case.data_sets[0])
         feeds = dict(zip((value.name for value in self.case.model.graph.input), given, strict=True))
         model = self._as_exported(feeds)
@@ -37,7 +44,9 @@ class NodeTest:
         try:
             runner = workshop.load(workshop.build(graph))
         except EngineError as error:
-            return REFUSED, error.message
+            named = {node.op_type for node in chain(self.case.model.graph.node, model.graph)}
+            named |= {value.name for value in model.graph.inputs if not value.uses()}
+            return REFUSED if named & set(re.findall(r"\w+", error.message)) else WRONG, error.message
         try:
             results = runner.run({value.name: feeds[value.name] for value in model.graph.inputs})
         finally:
