@@ -16,8 +16,8 @@ import accelc
 import contenders
 import real_data
 from accelc.measure.rounds import Rounds, percentile_ms, speedup
-from accelc.precision.accuracy import agreement
 from accelc.runtime.files import read_samples
+from accelc.runtime.metrics import agreement
 from accelc.runtime.session import run_all
 from accelc.runtime.tensors import Sample
 from accelc.workers.worker import Worker
@@ -56,7 +56,7 @@ def compare(model: str, artifact: accelc.Artifact, precision: str, rounds: int) 
 
 def unseen_agreement(artifact: accelc.Artifact, data: dict[str, np.ndarray]) -> str:
     narrow, wide = (run_all(accelc.load(artifact.path, precision=name), data) for name in ("int8", "fp32"))
-    found = agreement([narrow], [Sample(data, wide)])
+    found = agreement(next(iter(wide)), [narrow], [Sample(data, wide)])
     return f"top-1 {found.agreed} of {found.rows}, confident {found.confident_agreed} of {found.confident_rows}"
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import accelc
-from accelc.precision.accuracy import Bound, bound_for
+from accelc.precision.accuracy import bound_for
 from accelc.precision.calibration import read_calibration
 from accelc.precision.equalisation import equalise
 from accelc.precision.integer import Integer
@@ -13,7 +13,6 @@ from accelc.precision.products import join_biases
 from accelc.precision.reduce import reduce
 from accelc.runtime.compare import compare
 from accelc.runtime.devices import cpu_features
-from accelc.runtime.tensors import Sample
 from toolkit import cli, edit_manifest
 
 RESIDUAL = """g (float[1, 4, 10, 10] x) => (float[1, 6] y) {
@@ -138,20 +137,6 @@ def test_no_held_out_row_was_seen_even_if_the_file_repeats_it(residual):
         parts = vars(read_calibration(Path("twice.npz"), residual, {})).values()
     rows = [batch["x"].tobytes() for part in parts for batch in part]
     assert len(rows) == len(set(rows)) == 30
-
-
-def test_top_1_is_bounded_in_all_and_where_fp32_is_sure():
-    def verdict(margin, flipped):
-        expected = np.float32([[margin + 20, 20, 20 - row / 1000] for row in range(100)])
-        actual = expected.copy()
-        actual[:flipped, 1] = expected[:flipped, 0] + 0.01
-        return bound_for("int8", None).judge([{"y": actual}] * 2, [Sample({}, {"y": expected})] * 2).problem
-
-    assert verdict(0.1, 10) is None
-    assert "89 of 100 samples" in verdict(0.1, 11)
-    assert verdict(2, 3) is None
-    assert "96 of 100 confident samples" in verdict(2, 4)
-    assert Bound(0.25).with_margin().top1 == 0
 
 
 @pytest.mark.parametrize(

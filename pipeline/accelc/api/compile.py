@@ -18,6 +18,8 @@ from accelc.data.scaling import Scaling
 from accelc.data.text import tokenizer_near
 from accelc.engines.tvm.architectures import by_target, target_of
 from accelc.measure.trials import is_loaded_alone
+from accelc.precision.choice import MetricRequest
+from accelc.precision.user_metric import UserFunction
 from accelc.runtime.errors import AccelcError, InputError, file_errors
 from accelc.runtime.manifest import Manifest, ModelInfo, read_manifest
 from accelc.sources.export import Export
@@ -29,7 +31,7 @@ from accelc.training.options import TrainingOptions
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import DEFAULT_LOGS, TuningOptions, tuning_options
 from accelc.tuning.sites import Site, select_for_artifact, select_targets
-from accelc.tuning.spaces import PrecisionRequest
+from accelc.tuning.spaces import PrecisionRequest, judged_by
 from accelc.tuning.tuner import Tuner
 from accelc.tuning.variants import NewVariant
 
@@ -64,6 +66,7 @@ def compile(
     tokenizer: PathLike | None = None,
     precision: str = "fp32",
     calibration: PathLike | None = None,
+    metric: str | UserFunction | None = None,
     tolerance: float | None = None,
     train: bool = False,
     loss: str | None = None,
@@ -110,6 +113,8 @@ def compile(
         precision: "fp16" or "int8" adds a variant in that precision, which `load` takes if it is faster than fp32.
             "auto" tries both, and keeps those that are.
         calibration: A file or folder of real samples, which int8 needs. Half of them only judge the result.
+        metric: What judges a reduced precision: "top1", "cosine", "kl", "detections", "FILE.py:NAME", or a function
+            of fp32's outputs and its own. "cosine=0.995" sets the bound. By default, the one that fits the outputs.
         tolerance: The largest error allowed, relative to the scale of its channel; by default 1e-4 for fp32, 0.03
             for fp16 and 0.25 for int8. With a reduced `precision`, it is the bound for that and not for fp32.
         train: Compiles a whole training step, for `load_trainer`. The next seven arguments are its recipe.
@@ -131,7 +136,7 @@ def compile(
     from accelc.sources.source import open_source
     from accelc.training.source import open_training
 
-    request = PrecisionRequest.of(precision, None if calibration is None else Path(calibration), tolerance)
+    request = PrecisionRequest.of(precision, None if calibration is None else Path(calibration), tolerance, metric)
     if train and request.reduced:
         raise InputError(f"A training step is computed in fp32, and cannot take --precision {precision}.")
     in_fp32 = None if request.reduced else tolerance  # a bound that suits int8 would let anything pass in fp32
@@ -186,6 +191,7 @@ def tune(
     trial_timeout: str | float = "10m",
     logs: PathLike = DEFAULT_LOGS,
     fresh: bool = False,
+    metric: str | UserFunction | None = None,
     tolerance: float | None = None,
     fleet: str | None = None,
     credentials: PathLike | None = None,
@@ -194,7 +200,9 @@ def tune(
 
     By default it tunes each of the artifact's targets whose device is here, to the tolerance it was compiled with.
     A target keeps the architectures that it has code for, unless `arch` names others or `engine` rules them out.
+    A `metric` judges its reduced precisions anew, on the few samples that it keeps.
     """
+    request = None if metric is None else MetricRequest.of(metric)
     with file_errors(), open_site(fleet, credentials) as site, editing(artifact) as folder:
         manifest = read_manifest(folder)
         if tolerance is None:
@@ -211,6 +219,9 @@ def tune(
             surveys = select_for_artifact(manifest, options, require_device, site)
         options = replace(options, architectures=_further_architectures(manifest) | dict(options.architectures))
         exports = [read_export(folder, manifest, stored) for stored in manifest.exports]
+        if request:
+            timeout = max(options.trial_timeout, SourceOptions.timeout)
+            exports = [judged_by(request, export, manifest.model, timeout) for export in exports]
         return replace(_tune_into(folder, manifest.model, exports, surveys, site, options), path=Path(artifact))
 
 
@@ -235,9 +246,7 @@ def _tune_into(
     with tempfile.TemporaryDirectory(prefix="accelc-") as workspace:
         for export in exports:
             if request:
-                export = request.applied_to(
-                    export, surveys, model.preprocessing, Path(workspace), options.trial_timeout, options
-                )
+                export = request.applied_to(export, surveys, model, Path(workspace), options.trial_timeout, options)
             tuner = Tuner(model.name, export, source, Path(workspace), logs, options)
             for survey in surveys:
                 try:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from accelc.graph.store import Graph, open_graph
-from accelc.precision.accuracy import Bound
 from accelc.runtime.files import read_samples
 from accelc.runtime.functions import MAIN
 from accelc.runtime.manifest import Manifest, StoredExport, StoredFunction, verify_files
@@ -51,10 +50,9 @@ def read_export(folder: Path, manifest: Manifest, stored: StoredExport) -> Expor
     for variant in manifest.variants:
         if (kept := variant.reduction) and manifest.export_of(variant) is stored:
             verify_files(folder, manifest, (kept.graph, kept.samples))
-            # The few samples that are kept can show an error, and not a rate of agreement.
-            samples, bound = read_samples(folder / kept.samples), Bound(variant.tolerance)
+            samples, driver = read_samples(folder / kept.samples), kept.driver(stored.driver(MAIN))
             reduced[variant.precision] = Function(
-                graph(kept.graph), samples, bound, {}, bound.tolerance, kept.narrowing
+                graph(kept.graph), samples, driver, {}, variant.tolerance, kept.narrowing
             )
     state = files_in(folder.absolute(), manifest, [stored.state])[stored.state] if stored.state else None
     training = stored.training.training if stored.training else None

@@ -67,7 +67,7 @@ class Subject:
             return self
         request = PrecisionRequest(case.precisions, case.calibration, case.tolerance)
         with warnings.catch_warnings(record=True, action="always", category=AccelcWarning) as caught:
-            export = request.applied_to(self.export, surveys, self.model.preprocessing, workspace, timeout)
+            export = request.applied_to(self.export, surveys, self.model, workspace, timeout)
         notices = tuple(str(item.message) for item in caught if item.category is AccelcWarning)
         for notice in notices:
             warnings.warn(notice, AccelcWarning, stacklevel=2)

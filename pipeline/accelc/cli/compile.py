@@ -13,6 +13,7 @@ from accelc.cli.options import (
     ExportFlags,
     FleetFlags,
     ImageFlags,
+    MetricName,
     PrecisionFlags,
     RecipeFlags,
     SearchFlags,
@@ -67,7 +68,13 @@ def compile(
 
 
 def tune(
-    folder: ArtifactPath, *, yes: Yes = False, search: SearchFlags, fleet: FleetFlags, output: OutputFlags
+    folder: ArtifactPath,
+    *,
+    yes: Yes = False,
+    metric: MetricName = None,
+    search: SearchFlags,
+    fleet: FleetFlags,
+    output: OutputFlags,
 ) -> None:
     """Tune an artifact on this machine, without its source model.
 
@@ -82,7 +89,7 @@ def tune(
     with output.working(resumable=True):
         if _may_need_environments(search, fleet):
             offer_environments(search.target or [variant.target for variant in manifest_of(folder).variants], yes)
-        artifact = accelc.tune(folder, **keywords(search, fleet))
+        artifact = accelc.tune(folder, metric=metric, **keywords(search, fleet))
     _print(artifact, output)
 
 

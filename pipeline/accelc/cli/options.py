@@ -20,6 +20,14 @@ OPTIMIZER_NAMES = "sgd, adam, adamw, rmsprop"
 SAMPLE_FORMS = ".npz, .npy, .csv, .txt, images or ONNX test data"
 
 ArtifactPath = Annotated[Path, Argument(metavar="ARTIFACT", help="A folder that `accelc compile` made, or its zip.")]
+MetricName = Annotated[
+    str | None,
+    Option(
+        metavar="NAME[=BOUND]",
+        help="What judges a reduced precision: top1, cosine, kl, detections or FILE.py:NAME.",
+        show_default="what fits the output",
+    ),
+]
 Yes = Annotated[bool, Option("--yes", "-y", help="Agree to install what is needed, without being asked.")]
 OneTarget = Annotated[
     str | None,
@@ -118,6 +126,7 @@ class PrecisionFlags(Flags):
         str, Option(metavar="NAME", help=f"{PRECISION_NAMES}, or auto for all that are faster. fp32 is always kept.")
     ] = "fp32"
     calibration: CalibrationPath = None
+    metric: MetricName = None
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,11 @@ class Trial:
     def check(self) -> None:
         """Worth repeating, since some engines go wrong only once they have captured a graph or run for a while."""
         function = self.trials.export.main(self.candidate.precision)
-        verdict = self.runner.check(function.driver, function.samples, function.tolerance or self.trials.tolerance)
+        tolerance = function.tolerance or self.trials.tolerance
+        if function.narrowing:  # its metric may be the user's own function, which only this process has
+            verdict = function.driver.check(self.runner, {}, function.samples, tolerance)
+        else:
+            verdict = self.runner.check(function.driver, function.samples, tolerance)
         if verdict.problem:
             wrong = WrongResultError(f"Wrong result: {verdict.problem}.")
             wrong.error = verdict.error if math.isfinite(verdict.error) else None

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from accelc.data.samples import read_inputs
+from accelc.data.samples import Reader
 from accelc.runtime.errors import AccelcWarning, InputError
+from accelc.runtime.noise import NOISE, new_pool
 from accelc.runtime.tensors import Array, Arrays
 from accelc.sources.export import Export
 
@@ -29,7 +30,7 @@ class Calibration:
 
 
 def read_calibration(path: Path, export: Export, preprocessing: Mapping[str, Any]) -> Calibration:
-    data = read_inputs(path, export.signature.inputs, preprocessing)
+    data = Reader(export.signature, preprocessing).read(path).arrays
     if len(lengths := {len(array) for array in data.values()}) != 1:
         counts = ", ".join(f"{len(array)} for {name!r}" for name, array in data.items())
         raise InputError(f"{path} must have as many samples for each input, and has {counts}.")
@@ -66,10 +67,12 @@ def _different_rows(data: Arrays, count: int) -> list[int]:
 
 def _batches(data: Arrays, rows: list[int], like: Arrays) -> list[dict[str, Array]]:
     """Rows left over are dropped, unless there are too few for even one batch."""
-    sizes = {name: len(array) if array.ndim else 1 for name, array in like.items()}
+    sizes = {name: len(array) if array.ndim else 1 for name, array in like.items() if name != NOISE}
     size = max(1, *sizes.values())
 
     def taken(name: str, start: int) -> Array:
+        if name == NOISE:
+            return new_pool(len(like[name]), seed=rows[start])
         array = data[name].take(np.resize(rows[start:], sizes[name]), axis=0)
         return array if like[name].ndim else array.reshape(())
 

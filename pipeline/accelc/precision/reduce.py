@@ -1,20 +1,23 @@
 """Narrows a graph, then returns its most harmful layers to float until it is accurate enough."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 import onnx_ir as ir
 
 from accelc.graph.fold import fold
-from accelc.graph.store import save_graph
-from accelc.precision.accuracy import Bound, agreement, noise
+from accelc.graph.store import Graph, save_graph
+from accelc.precision.accuracy import ANY_FINITE_ERROR, Bound, bytes_of
 from accelc.precision.calibration import Calibration
 from accelc.precision.half import Half
 from accelc.precision.integer import Integer
 from accelc.precision.probe import Probe
+from accelc.precision.user_metric import UserMetric
 from accelc.runtime.compare import compare
 from accelc.runtime.errors import CheckError, EngineError
+from accelc.runtime.metrics import Metric
 from accelc.runtime.reduction import Narrowing
 from accelc.runtime.tensors import Array, Arrays, Sample
 from accelc.sources.export import Export, Function
@@ -24,7 +27,8 @@ from accelc.workers.worker import Worker
 
 _NOISE_LEFT_BY_A_STEP = 0.6
 _MOST_BATCHES_FOR_FP16 = 8
-_ANY_FINITE_ERROR = 1e6
+_MOST_BYTES_HELD_OUT = 256 << 20
+"""A language model gives tens of megabytes for each text."""
 
 
 class Scheme(Protocol):
@@ -48,19 +52,40 @@ def reduce(
     """Raises `CheckError` if no layer can stay narrow, and `EngineError` if the graph has none that could."""
     progress.step(f"{precision}: finding the range of each value")
     with Worker(timeout=timeout) as worker:
-        bench = worker.keep(_Workbench, export, precision, calibration, workspace)
+        portable = replace(bound, metric=None) if isinstance(bound.metric, UserMetric) else bound
+        bench = worker.keep(_Workbench, export, precision, portable, calibration, workspace)
         narrow = bench.call(_Workbench.layers)
         if not narrow:
             raise EngineError(f"The model has no layer that {precision} applies to.")
-        harms: dict[str, float] = {}
-        while problem := bench.call(_Workbench.problem, narrow, bound.with_margin()):
+        held_out, harms = bench.call(_Workbench.held_out), dict[str, float]()
+        # Judged here, since a user's own function cannot be sent to a worker.
+        while problem := bound.with_margin().judge(results := bench.call(_Workbench.run, narrow), held_out).problem:
             for number, layer in enumerate(() if harms else narrow, start=1):
                 progress.step(f"{precision}: {problem}; weighing the harm of layer {number} of {len(narrow)}")
                 harms[layer] = bench.call(_Workbench.harm, layer)
             if not (narrow := _less_harmful(narrow, harms)):
                 raise CheckError(f"Even with only its least harmful layers in {precision}, {problem}.")
             progress.step(f"{precision}: judging it with {len(harms) - len(narrow)} of {len(harms)} layers in float")
-        return bench.call(_Workbench.finish, narrow, bound)
+        graph, narrowing = bench.call(_Workbench.finish, narrow)
+    bound = bound.settled_on(results, held_out)
+    narrowing = bound.recorded_in(narrowing, results, held_out)
+    return Function(graph, tuple(held_out), bound, tolerance=bound.largest_tolerance, narrowing=narrowing)
+
+
+def judged_again(function: Function, metric: Metric, timeout: float) -> Function:
+    """An artifact's function in reduced precision, held to this metric on the samples that it has kept."""
+    assert function.narrowing
+    assert function.tolerance
+    with Worker(timeout=timeout) as worker:
+        results = worker.call(_results, function.graph, [sample.inputs for sample in function.samples])
+    if problem := metric.problem(results, function.samples):
+        raise CheckError(f"On the samples that the artifact keeps, {problem}.")
+    bound = Bound(function.tolerance, metric, recheck=function.narrowing.recheck, unordered=function.unordered)
+    return replace(function, driver=bound, narrowing=bound.recorded_in(function.narrowing, results, function.samples))
+
+
+def _results(graph: Graph, batches: Sequence[Arrays]) -> list[dict[str, Array]]:
+    return list(Probe(scratch_folder() / "probe").run(graph.load(), batches))
 
 
 def _less_harmful(layers: Sequence[str], harms: Mapping[str, float]) -> list[str]:
@@ -75,13 +100,16 @@ def _less_harmful(layers: Sequence[str], harms: Mapping[str, float]) -> list[str
 class _Workbench:
     """The worker's side."""
 
-    def __init__(self, export: Export, precision: str, calibration: Calibration | None, workspace: Path) -> None:
-        self._workspace = workspace
+    def __init__(
+        self, export: Export, precision: str, bound: Bound, calibration: Calibration | None, workspace: Path
+    ) -> None:
+        self._bound, self._workspace = bound, workspace
         self._other_sizes = export.samples if export.signature.is_dynamic else ()
         fold(model := export.graph.load())
         graph, probe = save_graph(model, workspace), Probe(scratch_folder() / "probe")
 
         def in_fp32(batches: Sequence[Arrays]) -> list[Sample]:
+            batches = batches[: max(2, _MOST_BYTES_HELD_OUT // bytes_of(export.samples[0]))]
             results = probe.run(graph.load(), batches)
             return [Sample(dict(batch), result) for batch, result in zip(batches, results, strict=True)]
 
@@ -100,34 +128,28 @@ class _Workbench:
             self._ranking = [*export.samples[:2], *in_fp32(real.for_ranking[:2])]
             self._held_out = [*export.samples, *in_fp32(real.held_out[:_MOST_BATCHES_FOR_FP16])]
             self._scheme = Half(graph, [*(sample.inputs for sample in export.samples), *real.for_ranges], probe)
-        self._results: Sequence[Arrays] = ()
 
     def layers(self) -> list[str]:
         return list(self._scheme.layers)
 
-    def problem(self, layers: Collection[str], bound: Bound) -> str | None:
-        self._results = self._scheme.run(layers, (sample.inputs for sample in self._held_out))
-        return bound.judge(self._results, self._held_out).problem
+    def held_out(self) -> list[Sample]:
+        return self._held_out
+
+    def run(self, layers: Collection[str]) -> list[dict[str, Array]]:
+        return self._scheme.run(layers, (sample.inputs for sample in self._held_out))
 
     def harm(self, layer: str) -> float:
         return self._noise([layer])
 
-    def finish(self, layers: Collection[str], bound: Bound) -> Function:
-        """With the layers that were judged last."""
-        scheme = self._scheme
-        if self._other_sizes:  # generated inputs say nothing of accuracy, but do show that it runs at each size
-            for result, sample in zip(
-                scheme.run(layers, (s.inputs for s in self._other_sizes)), self._other_sizes, strict=True
-            ):
-                if problem := compare([result], [sample.outputs], _ANY_FINITE_ERROR).problem:
+    def finish(self, layers: Collection[str]) -> tuple[Graph, Narrowing]:
+        scheme, others = self._scheme, self._other_sizes
+        if others:  # generated inputs say nothing of accuracy, but do show that it runs at each size
+            results = scheme.run(layers, (sample.inputs for sample in others))
+            for result, expected in zip(results, self._bound.recheck.exact(others), strict=True):
+                if problem := compare([result], [expected], ANY_FINITE_ERROR).problem:
                     raise CheckError(f"At another size of its dynamic axes, {problem}.")
-        narrowing = Narrowing(
-            narrow_layers=len(layers),
-            float_layers=(*scheme.unfit, *(layer for layer in scheme.layers if layer not in layers)),
-            agreement=agreement(self._results, self._held_out) if bound.top1 else None,
-        )
-        graph = save_graph(scheme.narrowed(layers), self._workspace)
-        return Function(graph, tuple(self._held_out), bound, tolerance=bound.tolerance, narrowing=narrowing)
+        in_float = (*scheme.unfit, *(layer for layer in scheme.layers if layer not in layers))
+        return save_graph(scheme.narrowed(layers), self._workspace), Narrowing(len(layers), in_float)
 
     def _noise(self, layers: Collection[str]) -> float:
-        return noise(self._scheme.run(layers, (sample.inputs for sample in self._ranking)), self._ranking)
+        return self._bound.noise(self._scheme.run(layers, (sample.inputs for sample in self._ranking)), self._ranking)

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from accelc.data.samples import Samples
 from accelc.data.text import role_of
-from accelc.precision.detections import detection_outputs, detections_in
+from accelc.runtime.boxes import detection_outputs, detections_in
 from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.session import Session
 from accelc.runtime.tensors import Array, Arrays, format_shape

@@ -204,7 +204,10 @@ def _choice(manifest: Manifest, variant: Variant) -> str:
 
 def _narrowing(precision: str, narrowing: Narrowing) -> str:
     line = f"Layers: {narrowing.narrow_layers} in {precision}, and {len(narrowing.float_layers)} left in fp32."
-    if found := narrowing.agreement:
+    if verdict := narrowing.verdict:
+        line += f" Judged by {verdict.metric} on {verdict.batches} held-out batches of {', '.join(verdict.outputs)}: "
+        line += f"{'; '.join(figure.text for figure in verdict.figures)}."
+    elif found := narrowing.agreement:
         line += f" On held-out samples, top-1 agrees with fp32 on {found.agreed} of {found.rows}"
         line += f", and on {found.confident_agreed} of the {found.confident_rows} where fp32 is confident."
     return line

@@ -146,7 +146,9 @@ class Opener:
     def verdict(self, function: Stateful, variant: Variant) -> Verdict:
         export = self.manifest.export_of(variant)
         samples = read_samples(self._verified((variant.reduction or export.functions[self.function]).samples))
-        return export.driver(self.function).check(function, self.start(variant), samples, variant.tolerance)
+        driver = export.driver(self.function)
+        driver = variant.reduction.driver(driver) if variant.reduction else driver
+        return driver.check(function, self.start(variant), samples, variant.tolerance)
 
     def _warning_of_nan(self, function: Stateful, plan: Plan) -> Stateful:
         if (guards := Guards.of(self.folder, plan)) is None:

@@ -23,7 +23,7 @@ _CONTRACT = "It must be a model, or a class or function that takes no arguments 
 
 def build_from_script(path: Path, name: str) -> tuple[object, object]:
     """Gives the model and its example inputs, which may be None."""
-    with _script_errors(path):
+    with script_errors(path):
         _seed(_imported_by(path))
         module = _import(path)
     found = _look_up(module, path, name)
@@ -32,7 +32,7 @@ def build_from_script(path: Path, name: str) -> tuple[object, object]:
             inspect.signature(found).bind()
         except TypeError as error:
             raise InputError(f"{path.name}:{name} cannot be called without arguments: {error}.", _CONTRACT) from error
-        with _script_errors(path):
+        with script_errors(path):
             _seed(set(sys.modules))
             found = found()
     model, example = split_example(found)
@@ -101,7 +101,7 @@ def _look_up(module: ModuleType, path: Path, name: str) -> object:
 
 
 @contextmanager
-def _script_errors(path: Path) -> Iterator[None]:
+def script_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:

@@ -2,16 +2,17 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from accelc.engines.base import Route, Space, Tweak
 from accelc.engines.registry import engines
-from accelc.precision.accuracy import PRECISIONS, bound_for
+from accelc.precision.accuracy import PRECISIONS
+from accelc.precision.choice import MetricRequest, chosen_bound, named_metric
+from accelc.precision.user_metric import UserFunction
 from accelc.runtime.errors import AccelcWarning, CheckError, EngineError, InputError, did_you_mean
-from accelc.runtime.manifest import Variant
+from accelc.runtime.manifest import ModelInfo, Variant
 from accelc.sources.export import Export
 from accelc.sources.unusual import has_no_data_pixels
 from accelc.targets.survey import Survey
@@ -79,6 +80,7 @@ class PrecisionRequest:
     names: tuple[str, ...] = ()
     calibration: Path | None = None
     tolerance: float | None = None
+    metric: MetricRequest | None = None
 
     def __post_init__(self) -> None:
         for name in self.names:
@@ -87,19 +89,24 @@ class PrecisionRequest:
         if "int8" in self.names and self.calibration is None:
             raise InputError(
                 "int8 needs real data: ranges set on generated inputs would give wrong results.",
-                "Give --calibration PATH, with 100 or more samples as .npz, .npy or a folder of images.",
+                "Give --calibration PATH, with 100 or more samples as arrays, images, text or a table.",
             )
         if self.tolerance is not None and not 0 < self.tolerance < math.inf:
             raise InputError(f"--tolerance must be above zero, and is {self.tolerance}.")
-        if self.calibration is not None and not self.reduced:
-            raise InputError("--calibration is for use with --precision int8, fp16 or auto.")
+        for option, given in (("--calibration", self.calibration), ("--metric", self.metric)):
+            if given is not None and not self.reduced:
+                raise InputError(f"{option} is for use with --precision int8, fp16 or auto.")
         if self.calibration is not None and not self.calibration.exists():
             raise InputError(f"{self.calibration} does not exist.")
 
     @classmethod
-    def of(cls, precision: str, calibration: Path | None, tolerance: float | None) -> "PrecisionRequest":
+    def of(
+        cls, precision: str, calibration: Path | None, tolerance: float | None, metric: str | UserFunction | None = None
+    ) -> "PrecisionRequest":
         name = precision.strip().lower()
-        return cls((_ALIASES.get(name, name),), calibration, tolerance)
+        return cls(
+            (_ALIASES.get(name, name),), calibration, tolerance, None if metric is None else MetricRequest.of(metric)
+        )
 
     @property
     def reduced(self) -> list[str]:
@@ -114,7 +121,7 @@ class PrecisionRequest:
         self,
         export: Export,
         surveys: Sequence[Survey],
-        preprocessing: Mapping[str, Any],
+        model: ModelInfo,
         workspace: Path,
         timeout: float,
         options: TuningOptions | None = None,
@@ -125,7 +132,7 @@ class PrecisionRequest:
         from accelc.precision.calibration import read_calibration
         from accelc.precision.reduce import reduce
 
-        calibration = read_calibration(self.calibration, export, preprocessing) if self.calibration else None
+        calibration = read_calibration(self.calibration, export, model.preprocessing) if self.calibration else None
         reduced = dict(export.reduced)
         for name in self.reduced:
             gaining = [survey for survey in surveys if _gains(survey, name, options or TuningOptions())]
@@ -135,11 +142,26 @@ class PrecisionRequest:
                 _warn("int8 is not tried, since it needs real data. Give that with --calibration.")
             elif gaining:
                 try:
-                    bound = bound_for(name, self.tolerance)
+                    bound = chosen_bound(name, self.tolerance, export.main(), model.classes, self.metric)
                     reduced[name] = reduce(export, name, bound, calibration, workspace, timeout)
                 except (CheckError, EngineError) as error:
                     _warn(f"{name} is left out, and fp32 stands. {error.message}")
         return replace(export, reduced=reduced)
+
+
+def judged_by(request: MetricRequest, export: Export, model: ModelInfo, timeout: float) -> Export:
+    """An artifact's export, with only those of its reduced precisions that meet the metric."""
+    from accelc.precision.reduce import judged_again
+
+    metric, reduced = named_metric(request, export.main(), model.classes), {}
+    if not export.reduced:
+        _warn("--metric has nothing to judge, since the artifact has no reduced precision. Compile with --precision.")
+    for name, function in export.reduced.items():
+        try:
+            reduced[name] = judged_again(function, metric, timeout)
+        except (CheckError, EngineError) as error:
+            _warn(f"{name} is not tuned, and `load` takes the newly tuned fp32 in its place. {error.message}")
+    return replace(export, reduced=reduced)
 
 
 def _gains(survey: Survey, precision: str, options: TuningOptions) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from accelc.runtime.tensors import Array, Arrays
+from .tensors import Array, Arrays
 
 _CORNERS, _WITH_SCORE_AND_CLASS = 4, 6
 _LEAST_OVERLAP = 0.5
