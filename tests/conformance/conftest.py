@@ -13,21 +13,30 @@ from target_options import DEVICES, missing
 WITHOUT_A_GPU = ("cpu", "dml", "webgpu", "opencl")
 
 
-def is_covered(route):
-    """TVM's kernels for the CPU have a suite of their own."""
-    return route.provider != "llvm" and (not route.systems or sys.platform in route.systems)
+def parametrize_routes(metafunc, fixture, names, but=None):
+    routes = [
+        (name, route)
+        for name in names
+        for route in parse_target(name)[0].routes
+        if route.provider != but and (not route.systems or sys.platform in route.systems)
+    ]
+    ids = [f"{name}-{route.engine}-{route.provider}" for name, route in routes]
+    if fixture == "any_rig":  # which is built once for all the tests that one process runs
+        groups = map(pytest.mark.xdist_group, ids)
+        routes = [pytest.param(route, marks=group) for route, group in zip(routes, groups, strict=True)]
+    metafunc.parametrize(fixture, routes, ids=ids, indirect=True)
 
 
 def pytest_generate_tests(metafunc):
-    names = metafunc.config.getoption("--target") or WITHOUT_A_GPU
-    if "rig" in metafunc.fixturenames:
-        routes = [(name, route) for name in names for route in parse_target(name)[0].routes if is_covered(route)]
-        ids = [f"{name}-{route.engine}-{route.provider}" for name, route in routes]
-        metafunc.parametrize("rig", routes, ids=ids, indirect=True)
+    asked = metafunc.config.getoption("--target")
+    # Wine is slow, and refuses many shaders. test_directml.py compiles there.
+    without_wine = asked or [name for name in WITHOUT_A_GPU if name != "dml"]
+    if "rig" in metafunc.fixturenames:  # TVM's kernels for the CPU have a suite of their own for these
+        parametrize_routes(metafunc, "rig", asked or WITHOUT_A_GPU, but="llvm")
+    elif "any_rig" in metafunc.fixturenames:
+        parametrize_routes(metafunc, "any_rig", without_wine)
     elif "target" in metafunc.fixturenames:
-        if not metafunc.config.getoption("--target"):
-            names = [name for name in names if name != "dml"]  # slow under Wine, where test_directml.py does the same
-        metafunc.parametrize("target", names, indirect=True)
+        metafunc.parametrize("target", without_wine, indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -58,11 +67,18 @@ def target(request, look_for):
     return request.param
 
 
-@pytest.fixture
-def rig(request, look_for, tmp_path):
-    name, route = request.param
-    found = look_for(name)
-    (route,) = (surveyed for surveyed in found.routes if surveyed.key == route.key)
+def surveyed(look_for, name, declared):
+    (route,) = (route for route in look_for(name).routes if route.key == declared.key)
     if route.reason:
         pytest.skip(route.reason)
-    return Rig(route, tmp_path)
+    return route
+
+
+@pytest.fixture
+def rig(request, look_for, tmp_path):
+    return Rig(surveyed(look_for, *request.param), tmp_path)
+
+
+@pytest.fixture(scope="module")
+def any_rig(request, look_for, tmp_path_factory):
+    return Rig(surveyed(look_for, *request.param), tmp_path_factory.mktemp("rig"))

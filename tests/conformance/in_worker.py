@@ -18,6 +18,13 @@ def run_in_threads(loaded, all_feeds):
         return list(pool.map(loaded.runner.run, all_feeds))
 
 
+def call_in_threads(loaded, all_feeds):
+    """With its guards. Gives each call's outputs, or its error."""
+    with ThreadPoolExecutor(4) as pool:
+        calls = [pool.submit(loaded.run, feeds) for feeds in all_feeds]
+    return [call.exception() or call.result() for call in calls]
+
+
 def feed_back(loaded, feeds, steps):
     """Every step's `y`, which is the next one's `x`. All are read only at the end, and other inputs are given once."""
     runner = loaded.runner

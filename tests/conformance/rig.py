@@ -46,8 +46,8 @@ class Rig:
             worker.put(graph.files | _HELPERS)
             return worker.call(in_worker.directml_placement, graph.name)
 
-    @contextmanager
-    def load(self, case, candidate=None, caches=None):
+    def build(self, case, candidate=None, caches=None):
+        """A plan, and its files."""
         candidate = candidate or self.space(case).default
         graph = rewrite(self.graph(case), candidate.rewrites, self.folder)
         if compiler := self.space(case).compiler:
@@ -59,11 +59,20 @@ class Rig:
         roles = {role: file.path.name for role, file in (caches or {}).items()}
         index = self.route.device.index
         plan = Plan(candidate.engine, candidate.provider, graph.name, index, candidate.settings, roles, tuple(files))
+        return plan, files
+
+    def start(self, plan, files):
+        return RemoteRunner(plan, files | _HELPERS, self.route.interpreter)
+
+    @contextmanager
+    def load(self, case, candidate=None, caches=None):
+        plan, files = self.build(case, candidate, caches)
         try:
-            with RemoteRunner(plan, files | _HELPERS, self.route.interpreter) as runner:
+            with self.start(plan, files) as runner:
                 yield runner
         except AccelcError as error:
             if self.is_under_wine and WINES_REFUSAL in error.message:
+                graph = rewrite(self.graph(case), (candidate or self.space(case).default).rewrites, self.folder)
                 assert self.directml_placement(graph).keys() == {"DmlExecutionProvider"}
                 pytest.xfail(f"Wine's driver: {error.message}")
             raise

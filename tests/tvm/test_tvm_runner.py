@@ -52,9 +52,10 @@ def test_a_busy_daemon_thread_holds_up_neither_a_forked_child_nor_the_exit(works
     script = """
 import os, threading, time
 import numpy as np
-from accelc.runtime.runner import Plan, runner_class
+from accelc.runtime.functions import Guarded
+from accelc.runtime.runner import Plan
 files = {"library": "kernels.zip", "weights": "packed-weights.bin"}
-runner = runner_class("tvm", "llvm")(folder, Plan("tvm", "llvm", "", settings={"threads": 2}, files=files))
+runner = Guarded(folder, Plan("tvm", "llvm", "", settings={"threads": 2}, files=files))
 feeds = {"x": np.ones((90, 64), np.float32)}
 expected = runner.run(feeds)["y"]
 def serve():

@@ -7,16 +7,16 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from tempfile import TemporaryDirectory
 
 from accelc.runtime.errors import AccelcError, InputError, file_errors, message_of
+from accelc.runtime.forks import TemporaryFolder
 from accelc.runtime.manifest import MANIFEST, Manifest, read_manifest
 
 _LARGEST_MANIFEST = 64 << 20
 _CHUNK_BYTES = 1 << 20
 _COPY_AGAIN = "Copy the artifact again, or pack it anew."
 
-_unpacked: dict[Path, tuple[object, TemporaryDirectory[str]]] = {}
+_unpacked: dict[Path, tuple[object, TemporaryFolder]] = {}
 _turn = threading.Lock()
 
 
@@ -44,7 +44,7 @@ def artifact_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
         status = path.stat()
         key, edition = path.resolve(), (status.st_ino, status.st_ctime_ns, status.st_mtime_ns, status.st_size)
         if key not in _unpacked or _unpacked[key][0] != edition:
-            copy = TemporaryDirectory(prefix="accelc-", ignore_cleanup_errors=True)
+            copy = TemporaryFolder()
             try:
                 with _called(path, Path(copy.name)):
                     _unpack(path, Path(copy.name))

@@ -115,8 +115,10 @@ def _gather_nd(write: Writer, node: ir.Node) -> ir.Value | None:
         return None
     sizes = np.array(shape[:depth], np.int64)
     wrapped = write("Where", write("Less", indices, np.array(0, np.int64)), write("Add", indices, sizes), indices)
-    strides = sizes.prod() // np.cumprod(sizes)
-    rows = write("ReduceSum", write("Mul", wrapped, strides), _ints(-1), keepdims=0)
+    past = np.cumprod(sizes)  # an index out of range must pass the last row, and not reach into the next
+    kept = write("Where", write("Less", wrapped, sizes), wrapped, past)
+    kept = write("Where", write("Less", wrapped, np.array(0, np.int64)), past, kept)
+    rows = write("ReduceSum", write("Mul", kept, sizes.prod() // past), _ints(-1), keepdims=0)
     return write("Gather", write("Reshape", data, _ints(-1, *shape[depth:])), rows, axis=0)
 
 

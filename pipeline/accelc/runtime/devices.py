@@ -1,5 +1,6 @@
 """What a device is, as far as tuning and native code depend on it."""
 
+import math
 import os
 import platform
 import subprocess
@@ -10,6 +11,8 @@ from importlib import import_module, metadata
 from pathlib import Path
 
 from .errors import UnavailableError
+
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -112,11 +115,41 @@ def usable_cores() -> int:
     """The cores left to this process by its affinity and its container, counting hyperthreads once on Linux."""
     if sys.platform == "linux":
         cores = len({_core_of(cpu) for cpu in os.sched_getaffinity(0)})
-        limit = Path("/sys/fs/cgroup/cpu.max")
-        quota, period = limit.read_text().split() if limit.exists() else ("max", "")
-        return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))
+        return max(1, int(min(cores, _quota())))
     else:  # noqa: RET505 (mypy reads platform checks only as branches)
         return os.cpu_count() or 1
+
+
+def is_confined() -> bool:
+    """Whether this process may use only a part of the machine. Engines count, and pin threads to, the whole."""
+    if sys.platform == "linux":
+        return min(len(os.sched_getaffinity(0)), _quota()) < os.sysconf("SC_NPROCESSORS_ONLN")
+    else:  # noqa: RET505
+        return False
+
+
+def allowed_threads(asked: int) -> int:
+    """Zero leaves the number to the engine, which only a process that has the whole machine can afford."""
+    return min(asked or usable_cores(), usable_cores()) if is_confined() else asked
+
+
+def _quota() -> float:
+    """How many processors' time its control group allows, or any group above that."""
+    quotas = [math.inf]
+    for line in _OWN_GROUPS.read_text(errors="surrogateescape").splitlines() if _OWN_GROUPS.exists() else ["0::/"]:
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            mount, names = _GROUPS, ["cpu.max"]
+        elif "cpu" in controllers.split(","):  # the first version of control groups
+            mount, names = _GROUPS / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # A container may be told the host's path, and have its own group mounted as the root.
+        for group in (own := Path(path.lstrip("/")), *own.parents):
+            if os.access(mount / group / names[0], os.R_OK):
+                quota, period = " ".join((mount / group / name).read_text() for name in names).split()
+                quotas.append(int(quota) / int(period) if quota.isdecimal() else math.inf)
+    return min(quotas)
 
 
 def _core_of(cpu: int) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 
 from .compare import Verdict, check
 from .errors import AccelcWarning
+from .exits import before_exit
 from .guards import GUARD, Guards, is_ordinary
 from .runner import Buffer, Plan, Runner, runner_class
 from .tensors import Array, Arrays, Sample
@@ -102,9 +103,7 @@ class Guarded(Resident):
         guards = self._guards
         for limit in guards.on_inputs:
             limit.check(feeds, is_input=True)
-        if guards.exact and not is_ordinary(feeds):
-            return self._run_exact(feeds)
-        return super().run(feeds)
+        return before_exit(self._run_exact if guards.exact and not is_ordinary(feeds) else self._run_usual, feeds)
 
     def close(self) -> None:
         super().close()
@@ -117,6 +116,8 @@ class Guarded(Resident):
         for limit in self._guards.on_outputs:
             limit.check(results)
         return {name: array for name, array in results.items() if not name.startswith(GUARD)}
+
+    _run_usual = Resident.run
 
     def _run_exact(self, feeds: Arrays) -> dict[str, Array]:
         """One runner cannot read another's buffers, so the state goes by way of the host."""

@@ -1,6 +1,7 @@
 """A function that is loaded in a worker, driven from here."""
 
 import math
+import os
 import threading
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
@@ -11,6 +12,7 @@ from typing import Self
 from accelc.runtime.compare import Verdict
 from accelc.runtime.devices import Device
 from accelc.runtime.files import read_weights
+from accelc.runtime.forks import forked_error
 from accelc.runtime.functions import Driver, Guarded, Traffic
 from accelc.runtime.runner import Plan, runner_class
 from accelc.runtime.tensors import Array, Arrays, Sample
@@ -36,7 +38,7 @@ class RemoteRunner:
         not_after: float = math.inf,
     ) -> None:
         self.worker = interpreter.start(timeout, not_after)
-        self._turn = threading.Lock()
+        self._turn, self._process = threading.Lock(), os.getpid()
         try:
             self.worker.put(files)
             self.loaded = self.worker.keep(Loaded, plan)
@@ -51,12 +53,15 @@ class RemoteRunner:
         self.close()
 
     def put(self, state: Arrays) -> None:
+        self._require_own_worker()
         self.loaded.call(Loaded.put, dict(state))
 
     def get(self, names: Iterable[str]) -> dict[str, Array]:
+        self._require_own_worker()
         return self.loaded.call(Loaded.get, list(names))
 
     def run(self, feeds: Arrays) -> dict[str, Array]:
+        self._require_own_worker()
         with self._turn:
             return self.loaded.call(Loaded.run, dict(feeds))
 
@@ -82,7 +87,13 @@ class RemoteRunner:
         return {role: self.worker.get(name, folder / Path(name).name) for role, name in names.items()}
 
     def close(self) -> None:
-        self.worker.close()
+        if os.getpid() == self._process:
+            self.worker.close()
+
+    def _require_own_worker(self) -> None:
+        """The child of a fork would take replies that are meant for its parent."""
+        if os.getpid() != self._process:
+            raise forked_error()
 
 
 class Loaded(Guarded):

@@ -2,15 +2,20 @@
 
 import re
 import sys
+import threading
+import time
+import weakref
 from collections.abc import Mapping
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..devices import Device, cpu_device
+from ..devices import Device, allowed_threads, cpu_device, is_confined
 from ..errors import EngineError, UnavailableError, engine_error, engine_errors
+from ..forks import at_fork
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
 from .arguments import checked_settings, native_path, require_32_bits
@@ -18,6 +23,9 @@ from .arguments import checked_settings, native_path, require_32_bits
 _CHOICES = {"threads": range(1 << 16), "pinning": (True, False)}
 _LONG_LONG = "qQ"
 """Where C has two names for 64 bits, NumPy takes them for one type, and OpenVINO knows only the other."""
+_runners: "weakref.WeakSet[OpenVinoRunner]" = weakref.WeakSet()
+_loading = threading.Lock()
+_paused = ExitStack()
 
 
 def _import_without_telemetry() -> Any:
@@ -35,27 +43,30 @@ ov = _import_without_telemetry()
 
 
 class OpenVinoRunner(Runner):
+    """OpenVINO's threads serve the whole process, and cannot be made anew in the child of a fork.
+
+    So each runner lets go of what it has compiled before a fork, and on either side compiles again for its next call.
+    """
+
     def __init__(self, root: Path, plan: Plan) -> None:
-        settings = checked_settings("OpenVINO", _CHOICES, plan.settings)
-        config = {
-            "INFERENCE_PRECISION_HINT": "f32",  # left alone, it computes in bf16 on CPUs that have it
-            "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_NUM_THREADS": settings["threads"],
-            "ENABLE_CPU_PINNING": settings["pinning"],
-        }
-        with engine_errors("OpenVINO cannot load the graph"):
-            core = ov.Core()
-            model = _read_model(core, root / plan.graph)
+        self._settings = checked_settings("OpenVINO", _CHOICES, plan.settings)
+        self.turn = threading.Lock()
+        """Held to start a call, and not for its length."""
+        self._compiled: Any = None
+        self._idle: list[Any] = []
+        self._requests = 0
+        with _loading, engine_errors("OpenVINO cannot load the graph"):
+            _runners.add(self)
+            self._model = model = _read_model(ov.Core(), root / plan.graph)
             # Not the tensors' names, of which one tensor can have several.
             self._inputs = [node.friendly_name for node in model.get_parameters()]
             self._outputs = [node.friendly_name.rpartition("/sink_port_")[0] for node in model.get_results()]
-            self._compiled = core.compile_model(model, "CPU", config)
+            self._add_request()
             self._fixed = {
                 index: (tuple(port.shape), port.element_type.to_dtype())
                 for index, port in enumerate(self._compiled.outputs)
                 if port.partial_shape.is_static
             }
-            self._idle = [self._compiled.create_infer_request()]
 
     @classmethod
     def devices(cls, provider: str) -> list[Device]:
@@ -65,16 +76,23 @@ class OpenVinoRunner(Runner):
 
     def run(self, feeds: Arrays) -> dict[str, Array]:
         require_32_bits("OpenVINO", feeds)
-        try:
+        with self.turn:
+            if not self._idle:
+                self._add_request()
             request = self._idle.pop()
-        except IndexError:  # other threads have them all
-            request = self._compiled.create_infer_request()
         try:
-            outputs = self._infer(request, feeds)
-        except RuntimeError as error:
-            raise engine_error("OpenVINO failed while running", error) from error
-        self._idle.append(request)
-        return outputs
+            return self._infer(request, feeds)
+        except RuntimeError as error:  # its traceback would keep the request, and so OpenVINO's threads
+            raise engine_error("OpenVINO failed while running", error) from error.with_traceback(None)
+        finally:
+            self._idle.append(request)
+            del request
+
+    def release(self) -> None:
+        """Waits for the calls under way. The caller holds `turn`."""
+        while len(self._idle) < self._requests:
+            time.sleep(0.001)
+        self._compiled, self._idle, self._requests = None, [], 0
 
     def upload(self, array: Array) -> Buffer:
         return np.array(array, order="C")
@@ -84,6 +102,23 @@ class OpenVinoRunner(Runner):
 
     def download(self, buffer: Buffer) -> Array:
         return np.array(buffer)
+
+    def close(self) -> None:
+        with self.turn:
+            self.release()
+
+    def _add_request(self) -> None:
+        with engine_errors("OpenVINO cannot load the graph"):
+            if self._compiled is None:
+                config = {
+                    "INFERENCE_PRECISION_HINT": "f32",  # left alone, it computes in bf16 on CPUs that have it
+                    "PERFORMANCE_HINT": "LATENCY",
+                    "INFERENCE_NUM_THREADS": allowed_threads(int(self._settings["threads"])),
+                    "ENABLE_CPU_PINNING": self._settings["pinning"] and not is_confined(),
+                }
+                self._compiled = ov.Core().compile_model(self._model, "CPU", config)
+            self._idle.append(self._compiled.create_infer_request())
+            self._requests += 1
 
     def _infer(self, request: Any, feeds: Arrays) -> dict[str, Array]:
         """OpenVINO reads the caller's arrays, and writes straight into new ones wherever their shapes are known."""
@@ -109,3 +144,20 @@ def _read_model(core: Any, path: Path) -> Any:
         if found := re.search(r"No conversion rule found for operations: (.+)", str(error)):
             raise EngineError(f"OpenVINO has no operator {found[1].strip()}.") from error
         raise
+
+
+def _pause() -> None:
+    """Ends OpenVINO's threads, and holds up every call until `_paused` is closed."""
+    _paused.enter_context(_loading)
+    for runner in _runners:
+        _paused.enter_context(runner.turn)
+    ov.Core().set_property({"FORCE_TBB_TERMINATE": True})  # when nothing of OpenVINO's is left
+    for runner in _runners:
+        runner.release()
+
+
+def _resume() -> None:
+    _paused.pop_all().close()
+
+
+at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)

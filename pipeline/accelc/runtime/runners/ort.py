@@ -1,6 +1,7 @@
 """ONNX Runtime, with any of its providers."""
 
 import threading
+import weakref
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,17 +14,24 @@ import onnxruntime as ort
 
 from ..devices import Device
 from ..errors import AccelcError, EngineError, engine_errors
+from ..forks import abandon, at_fork, has_parents_driver, require_own_driver, uses_gpu
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
 from .arguments import native_path
 from .ort_buffers import Binding, CapturedGraph
 from .providers import placement, provider_class
 
+_on_cpu: "weakref.WeakSet[OrtRunner]" = weakref.WeakSet()
+
 
 class OrtRunner(Runner):
     def __init__(self, root: Path, plan: Plan) -> None:
         self._provider = provider = provider_class(plan.provider)(plan.device_index, plan.settings)
-        self._graph = native_path(root / plan.graph)
+        if provider.is_gpu:
+            require_own_driver()
+        self._is_inherited = False
+        self._path = root / plan.graph
+        self._graph = native_path(self._path)
         self._turn: AbstractContextManager[Any] = nullcontext() if provider.is_thread_safe else threading.Lock()
         if "cache" in plan.files:
             with engine_errors("The cache cannot be read"), zipfile.ZipFile(root / plan.files["cache"]) as archive:
@@ -36,19 +44,24 @@ class OrtRunner(Runner):
                 if placement.is_recorded(self._session):
                     self.cpu_nodes()  # raises if the provider has taken nothing
             self._captured = CapturedGraph(self._session, provider) if plan.settings.get("graph_capture") else None
-        self._run: Callable[[Arrays], Any] = partial(self._session.run, self._outputs)
-        if self._captured:
-            self._run = self._captured.run
-        elif plan.settings.get("io_binding"):
-            self._run = self._run_bound
+        self._run = self._way_to_run()
+        if provider.is_gpu:
+            uses_gpu(self)
+        else:
+            _on_cpu.add(self)
 
     @classmethod
     def devices(cls, provider: str) -> list[Device]:
+        if provider_class(provider).is_gpu:
+            require_own_driver()
         return provider_class(provider).devices()
 
     def run(self, feeds: Arrays) -> dict[str, Array]:
+        if self._is_inherited:
+            self._reopen()
         try:
             if self._provider.is_gpu:
+                require_own_driver()
                 self._provider.check_feeds(feeds)
                 with self._turn:
                     results = self._run(feeds)
@@ -97,9 +110,26 @@ class OrtRunner(Runner):
         return {"cache": folder / "cache.zip"}
 
     def close(self) -> None:
-        if self._captured:
+        if self._captured and not has_parents_driver():
             self._captured.close()
         self._provider.close()
+
+    def inherit(self) -> None:
+        """In the child of a fork, where its session has no threads."""
+        abandon((self._session, vars(self).pop("_binding", None)))
+        self._is_inherited = True
+
+    def _reopen(self) -> None:
+        """If the graph's file has gone, the parent's session does, with this thread alone."""
+        if self._path.exists():
+            self._session = self._provider.open(self._graph)
+            self._run = self._way_to_run()
+        self._is_inherited = False
+
+    def _way_to_run(self) -> Callable[[Arrays], Any]:
+        if self._captured:
+            return self._captured.run
+        return self._run_bound if self._provider.settings["io_binding"] else partial(self._session.run, self._outputs)
 
     @cached_property
     def _binding(self) -> Binding:
@@ -116,9 +146,21 @@ class OrtRunner(Runner):
 
     @contextmanager
     def _failures(self, doing: str) -> Iterator[None]:
+        if self._provider.is_gpu:
+            require_own_driver()
+        elif self._is_inherited:
+            self._reopen()
         try:
             yield
         except (AccelcError, OSError):
             raise
         except Exception as error:
             raise self._provider.failure(f"{self._provider.title} {doing}", error) from error
+
+
+def _inherit_all() -> None:
+    for runner in _on_cpu:
+        runner.inherit()
+
+
+at_fork(after_in_child=_inherit_all)

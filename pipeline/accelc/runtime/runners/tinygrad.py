@@ -17,6 +17,7 @@ from tinygrad import Context, Tensor, TinyJit
 
 from ..devices import Device, package_version
 from ..errors import EngineError, UnavailableError, engine_errors, message_of
+from ..forks import at_fork, require_own_driver, uses_gpu
 from ..launchers import opencl
 from ..launchers.cuda import cuda_devices
 from ..launchers.hip import hip_devices
@@ -50,6 +51,7 @@ class TinygradRunner(Runner):
     def __init__(self, root: Path, plan: Plan) -> None:
         if unknown := plan.settings.keys() - {"beam_seconds"}:
             raise EngineError(f"tinygrad has no setting {min(unknown)!r}.")
+        require_own_driver()
         self._kind = _open(plan.provider, plan.device_index)
         self._device = f"{self._kind}:{plan.device_index}"
         self._search_seconds = 0.0 if "cache" in plan.files else float(plan.settings.get("beam_seconds", 0))
@@ -58,9 +60,11 @@ class TinygradRunner(Runner):
             self._kernels = Kernels(root / plan.files["cache"] if "cache" in plan.files else None)
             with self._kernels.compiling():
                 self._model = _read_model(root, plan, self._device)
+        uses_gpu(self)
 
     @classmethod
     def devices(cls, provider: str) -> list[Device]:
+        require_own_driver()
         if provider not in _DEVICE_KINDS:
             raise UnavailableError(f"This release of accelc has no provider {provider!r}.", "Upgrade accelc.")
         devices = _DEVICE_KINDS[provider][1]({"tinygrad": package_version("tinygrad")})
@@ -126,6 +130,7 @@ class TinygradRunner(Runner):
     @contextmanager
     def _working(self, doing: str) -> Iterator[None]:
         """Settings that the application or the environment may have given tinygrad do not reach this graph."""
+        require_own_driver()
         settings = Context(DEV=self._kind, JIT=1, BEAM=0, PARALLEL=0, CACHELEVEL=0, ALLOW_TF32=0, IMAGE=0)
         with _turn, settings, engine_errors(f"tinygrad {doing}"):
             yield
@@ -162,6 +167,11 @@ def _read_model(root: Path, plan: Plan, device: str) -> Any:
             shutil.copyfile(root / name, Path(folder, name))
         model = OnnxRunner(Path(folder, plan.graph)).to(device)
         _refuse_what_it_cannot_run(model)
+        scatter = model.onnx_ops["ScatterND"]  # which writes into its input, even if that is a weight
+        model.onnx_ops = model.onnx_ops | {
+            "ScatterND": lambda x, *rest, **more: scatter(x.clone(), *rest, **more),
+            "IsNaN": _is_nan,
+        }
         # Its short cut for Gather with constant indices takes at most one axis of them.
         model.const_names = {name for name in model.const_names if getattr(model.graph_values.get(name), "ndim", 2) < 2}
         attributes = [value for node in model.graph_nodes for value in node.opts.values()]
@@ -169,6 +179,11 @@ def _read_model(root: Path, plan: Plan, device: str) -> Any:
             if isinstance(value, Tensor):
                 value.realize()
     return model
+
+
+def _is_nan(x: Any) -> Any:
+    """By its bits, since tinygrad takes a constant NaN to equal itself."""
+    return (x.float().bitcast("int32") & 0x7FFFFFFF) > 0x7F800000
 
 
 def _refuse_what_it_cannot_run(model: Any) -> None:
@@ -181,3 +196,6 @@ def _refuse_what_it_cannot_run(model: Any) -> None:
             raise EngineError(f"tinygrad cannot run a {node.op} whose size or course depends on the inputs' values.")
         if node.op not in ("Shape", "Size") and varying.intersection(node.inputs):
             varying.update(filter(None, node.outputs))
+
+
+at_fork(after_in_child=tinygrad.Device._opened_devices.clear)  # or it would wait for them at exit

@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import os
 import threading
 import weakref
 from collections import defaultdict, deque
@@ -16,6 +15,7 @@ import numpy as np
 
 from ..devices import Device
 from ..errors import EngineError, InputError, UnavailableError, engine_errors
+from ..forks import has_parents_driver, require_own_driver, uses_gpu
 from ..launchers import launcher_class
 from ..launchers.base import ALIGNMENT, Dispatch, Kernel, Launcher, Memory, Recording, Span
 from ..launchers.submissions import in_submissions
@@ -37,6 +37,7 @@ class GpuRunner(Runner):
     """Calls from several threads share the arena, and so take turns."""
 
     def __init__(self, root: Path, plan: Plan) -> None:
+        require_own_driver()
         members = read_library(root, plan)
         self._launcher = launcher = launcher_class(plan.provider)(plan.provider, plan.device_index)
         library = root / plan.files["library"]
@@ -56,10 +57,12 @@ class GpuRunner(Runner):
         self._pool = _Pool(launcher)
         self._recordings: dict[tuple[int, ...], Recording] = {}
         self._runs_ahead = 0
-        self._lock, self._process, self._is_open = threading.RLock(), os.getpid(), True
+        self._lock, self._is_open = threading.RLock(), True
+        uses_gpu(self)
 
     @classmethod
     def devices(cls, provider: str) -> list[Device]:
+        require_own_driver()
         return launcher_class(provider).devices(provider)
 
     def run(self, feeds: Arrays) -> dict[str, Array]:
@@ -104,6 +107,8 @@ class GpuRunner(Runner):
         return content[:size].view(stored_type(buffer.dtype)).reshape(buffer.shape).astype(buffer.dtype, copy=False)
 
     def close(self) -> None:
+        if has_parents_driver():  # and perhaps a lock that one of its threads held
+            return
         with self._lock:
             if self._is_open:
                 self._is_open = False
@@ -112,8 +117,7 @@ class GpuRunner(Runner):
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        if os.getpid() != self._process:  # it would wait for ever for the driver's threads
-            raise EngineError("A model on a GPU cannot be used in the child of a fork.", "Load it after the fork.")
+        require_own_driver()
         with self._lock:
             if not self._is_open:
                 raise EngineError("This model is closed.")

@@ -1,8 +1,6 @@
 """Loads the TVM engine's object code without a linker, and runs it on a pool of threads."""
 
-import atexit
 import ctypes
-import os
 import queue
 import sys
 import threading
@@ -16,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import EngineError, UnavailableError
+from ..forks import at_fork
 from ..tensors import Array
 
 ALIGNMENT = 64
@@ -168,12 +167,4 @@ def _reset_pools() -> None:
         pool.reset()
 
 
-@atexit.register
-def _keep_turns() -> None:
-    """A daemon thread that came back from native code while Python shuts down would abort the process."""
-    for pool in list(_pools):
-        pool.turn.acquire()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_reset_pools)
+at_fork(after_in_child=_reset_pools)

@@ -4,7 +4,6 @@ The CPU's provider needs little more, and is here too.
 """
 
 import io
-import tempfile
 from abc import ABC, abstractmethod
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -15,8 +14,9 @@ from typing import Any, ClassVar
 
 import onnxruntime as ort
 
-from ...devices import Device, cpu_device
+from ...devices import Device, allowed_threads, cpu_device
 from ...errors import AccelcError, EngineError, UnavailableError
+from ...forks import TemporaryFolder
 from ...runner import Settings
 from ...tensors import Array, Arrays
 from ..arguments import checked_settings
@@ -78,7 +78,7 @@ class Provider(ABC):
     def __init__(self, index: int, settings: Settings) -> None:
         self.index = index
         self.settings = checked_settings(self.title, _COMMON_CHOICES | self.choices, settings)
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._folder: TemporaryFolder | None = None
 
     @classmethod
     @abstractmethod
@@ -103,7 +103,7 @@ class Provider(ABC):
     @property
     def cache(self) -> Path:
         """This session's own folder for what it compiles and tunes. Providers' own cache keys ignore the weights."""
-        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="accelc-", ignore_cleanup_errors=True)
+        self._folder = self._folder or TemporaryFolder()
         return Path(self._folder.name)
 
     def restore_tuning(self, session: Any) -> None:  # noqa: B027
@@ -157,7 +157,7 @@ class Provider(ABC):
     def _create(self, model: str | bytes, verbose: bool = False) -> Any:
         options = ort.SessionOptions()
         options.log_severity_level = 0 if verbose else 3
-        options.intra_op_num_threads = self.settings["threads"]
+        options.intra_op_num_threads = allowed_threads(int(self.settings["threads"]))
         options.graph_optimization_level = _OPTIMISATION_LEVELS[str(self.settings["optimisation"])]
         if not self.settings["spinning"]:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
