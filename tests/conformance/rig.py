@@ -11,6 +11,7 @@ from accelc.engines.guarding import guard
 from accelc.engines.registry import engines, rewrite
 from accelc.graph.store import Graph, save_graph
 from accelc.runtime.errors import AccelcError
+from accelc.runtime.functions import Guarded
 from accelc.runtime.runner import Plan
 from accelc.support.files import File
 from accelc.workers.runner import RemoteRunner
@@ -76,3 +77,14 @@ class Rig:
                 assert self.directml_placement(graph).keys() == {"DmlExecutionProvider"}
                 pytest.xfail(f"Wine's driver: {error.message}")
             raise
+
+
+def load_here(engine, case, folder, with_remedy=False):
+    """On the CPU, in this process, for an engine without a compiler."""
+    graph, route = save_graph(case.model(), folder), engines()[engine].routes[0]
+    candidate = route.default
+    if with_remedy:
+        candidate = engines()[engine].space(route, graph.operators).remedy.applied_to(candidate)
+    graph = rewrite(graph, candidate.rewrites, folder)
+    needs = graph.files | guard(graph, candidate, folder)
+    return Guarded(folder, Plan(engine, route.provider, graph.name, settings={"threads": 1}, needs=tuple(needs)))

@@ -5,12 +5,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from accelc.engines.guarding import guard
-from accelc.engines.registry import engines, rewrite
-from accelc.graph.store import save_graph
-from accelc.runtime.functions import Guarded
-from accelc.runtime.runner import Plan
+from accelc.runtime.errors import EngineError
 from conformance.models import Case, ints
+from conformance.rig import load_here
 
 SHAPE = (1, 16, 4, 16)
 RANDOM = np.random.default_rng(0)
@@ -33,6 +30,7 @@ OPERATORS = {
     "Mod<fmod = 1>(two, clear)": lambda x: torch.tensor(2.0).fmod(x.abs() + 2),
     "Greater(x, other)": OTHER.lt,
     "GreaterOrEqual(x, two)": lambda x: x >= 2,
+    "LessOrEqual(x, other)": OTHER.ge,
     "Cast<to = 9>(x)": torch.Tensor.bool,
     "Softmax(x)": lambda x: x.softmax(-1),
     "LogSoftmax<axis = 1>(x)": lambda x: x.log_softmax(1),
@@ -55,23 +53,13 @@ EVERY = Case.parse(
 )
 
 
-def load(engine, case, folder, with_remedy=False):
-    graph, route = save_graph(case.model(), folder), engines()[engine].routes[0]
-    candidate = route.default
-    if with_remedy:
-        candidate = engines()[engine].space(route, graph.operators).remedy.applied_to(candidate)
-    graph = rewrite(graph, candidate.rewrites, folder)
-    needs = graph.files | guard(graph, candidate, folder)
-    return Guarded(folder, Plan(engine, route.provider, graph.name, settings={"threads": 1}, needs=tuple(needs)))
-
-
 @pytest.fixture(params=["ort", "openvino"])
 def engine(request):
     return request.param
 
 
 def test_nan_and_infinity_come_out_as_in_pytorch(engine, tmp_path):
-    function = load(engine, EVERY, tmp_path)
+    function = load_here(engine, EVERY, tmp_path)
     for value in (0.5, np.nan, np.inf, -np.inf):
         for place in (np.s_[0, [0, 5, 15], [0, 1, 3], [0, 7, 15]], np.s_[0, :, :3]):
             x = RANDOM.normal(size=SHAPE).astype(np.float32)
@@ -84,7 +72,7 @@ def test_nan_and_infinity_come_out_as_in_pytorch(engine, tmp_path):
 def test_the_remedy_keeps_nan_that_arises_inside(engine, tmp_path):
     case = Case.parse("(float[1, 1, 4] x) => (y) { root = Sqrt(x) y = MaxPool<kernel_shape = [4]>(root) }")
     feeds = {"x": np.array([[[4, -1, 9, 1]]], np.float32)}
-    assert np.isnan(load(engine, case, tmp_path, with_remedy=True).run(feeds)["y"])
+    assert np.isnan(load_here(engine, case, tmp_path, with_remedy=True).run(feeds)["y"])
 
 
 def test_a_call_with_nan_leaves_the_state_as_it_was_and_one_with_infinity_can_change_it(engine, tmp_path):
@@ -94,9 +82,18 @@ def test_a_call_with_nan_leaves_the_state_as_it_was_and_one_with_infinity_can_ch
             "next/sums" = Add(sums, loss)
         }"""
     )
-    function = load(engine, case, tmp_path)
+    function = load_here(engine, case, tmp_path)
     function.put({"sums": np.zeros(3, np.float32)})
     batches = [1, 2, 0], [1, np.nan, 0], [-np.inf, 3, 0], [4, 0, 0]
     losses = [function.run({"x": np.array(batch, np.float32)})["loss"].item() for batch in batches]
     np.testing.assert_equal(losses, [2, np.nan, 3, 4])
     np.testing.assert_equal(function.get(["sums"])["sums"], 9)
+
+
+def test_the_input_is_named_if_the_graph_for_nan_has_gone(engine, tmp_path):
+    case = Case.parse("(float[3] x) => (y) { y = ReduceMax(x) }")
+    function = load_here(engine, case, tmp_path)
+    for path in tmp_path.glob("*.onnx"):
+        path.unlink()
+    with pytest.raises(EngineError, match="Input 'x' holds NaN"):
+        function.run({"x": np.float32([1, np.nan, 0])})

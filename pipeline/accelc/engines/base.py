@@ -178,15 +178,17 @@ class Lapses:
     loses_nan: Collection[str] | None = ()
     """The operators of `graph.nonfinite` in which it loses NaN or infinity. None for all of them."""
     ignores_indices: bool = False
-    """Whether an index out of range raises no error."""
+    """Whether an index out of range, or an integer division by zero, raises no error."""
     follows_indices: bool = False
     """Whether its kernels even read or write there, so that they must never be given one."""
     narrow: bool = False
     """Whether it holds 64-bit integers in 32 bits."""
     through_floats: Collection[str] = ()
-    """The operators for which it then turns integers into float32."""
-    mend: str | None = None
-    """A `module:function` that respells what its kernels get wrong, and raises `EngineError` for the rest."""
+    """The operators for which it turns integers into floats."""
+    float_bits: int = 25
+    """The bits, with the sign, of the integers that those floats hold."""
+    mends: Sequence[str] = ()
+    """Each a `module:function` that respells what its kernels get wrong, and says whether there was any."""
 
 
 class Engine:

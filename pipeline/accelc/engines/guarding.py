@@ -26,9 +26,9 @@ def guard(graph: Graph, candidate: Candidate, folder: Path) -> dict[str, File]:
         name = engine_name(candidate.engine, candidate.provider)
         with engine_errors(f"The graph cannot be guarded for {name}"):
             model = graph.load()
-            is_mended = lapses.mend is not None and resolve_name(lapses.mend)(model)
+            is_mended = sum(resolve_name(mend)(model) for mend in lapses.mends)
             integers = IntegerGuards(model, name, lapses.follows_indices)
-            integers.add(lapses.ignores_indices, lapses.narrow, lapses.through_floats)
+            integers.add(lapses.ignores_indices, lapses.narrow, lapses.through_floats, lapses.float_bits)
             on_inputs = tuple(limit for limit in integers.limits if not limit.name.startswith(GUARD))
             on_outputs = tuple(limit for limit in integers.limits if limit.name.startswith(GUARD))
             usual = save_graph(model, folder) if is_mended or on_outputs else graph

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from accelc.engines.base import KEEP_NAN, Engine, Lapses, Route, Space, Tweak, thread_tweaks
 from accelc.engines.kernel_times import WARM_UPS, KernelTime, NamedNodes
+from accelc.runtime.errors import EngineError
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Arrays
 from accelc.support.timing import time_calls
@@ -17,6 +18,11 @@ _THROUGH_FLOATS = frozenset(
     {"Div", "Einsum", "Gemm", "MatMul", "Mod", "Pow", "Relu"}
     | {f"Reduce{kind}" for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")}
 )
+_MENDS = (
+    "accelc.engines.openvino:refuse_ignored_lengths",
+    "accelc.graph.wrapping:multiply_out_powers",
+    "accelc.graph.wrapping:widen_short_arithmetic",
+)
 
 
 class OpenVinoEngine(Engine):
@@ -27,7 +33,9 @@ class OpenVinoEngine(Engine):
         return Space(route, route.default, tweaks, KEEP_NAN)
 
     def lapses(self, provider: str) -> Lapses:
-        return Lapses(None, ignores_indices=True, follows_indices=True, narrow=True, through_floats=_THROUGH_FLOATS)
+        return Lapses(
+            None, ignores_indices=True, follows_indices=True, narrow=True, through_floats=_THROUGH_FLOATS, mends=_MENDS
+        )
 
     def gains_from(self, precision: str, route: Route) -> bool:
         return precision == "int8"
@@ -60,3 +68,15 @@ class OpenVinoEngine(Engine):
         if found and not any(nodes.is_kind(node, kernel.kind) for node in found):
             found += nodes.back_to(kernel.kind, found[0])
         return sorted(found, key=nodes.positions.__getitem__)
+
+
+def refuse_ignored_lengths(model: "ir.Model") -> bool:
+    """With a dynamic axis, its recurrent kernels run every sequence to the end of the longest."""
+    from accelc.graph.edits import nodes_of, operand, optional_operand, static_shape
+    from accelc.graph.ranges import from_values
+
+    varying = from_values(model.graph, model.graph.inputs)
+    for node in nodes_of(model, "GRU", "LSTM", "RNN"):
+        if optional_operand(node, 4) in varying and static_shape(operand(node, 0)) is None:
+            raise EngineError(f"OpenVINO ignores the lengths of the sequences for {node.op_type} with a dynamic axis.")
+    return False

@@ -4,27 +4,37 @@ Those that are inputs are checked before the call. Those that are computed becom
 """
 
 from collections.abc import Collection
+from math import prod
 
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.edits import attribute, constant, made_by, operand, optional_operand
+from accelc.graph.edits import attribute, constant, made_by, operand, optional_operand, static_shape
 from accelc.graph.ranges import REARRANGING, Range, Ranges, from_values, is_within, subgraphs_of
 from accelc.graph.writer import Writer
 from accelc.runtime.errors import EngineError
 from accelc.runtime.functions import NEXT
-from accelc.runtime.guards import SIZES, Limit
+from accelc.runtime.guards import SIZES, Limit, Role, span
+from accelc.runtime.tensors import Array
 
 _ALONG_AN_AXIS = ("Gather", "GatherElements", "ScatterElements")
-_INDEXING = (*_ALONG_AN_AXIS, "GatherND", "ScatterND")
+_LOSSES = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+_RECURRENT = ("GRU", "LSTM", "RNN")
+_INDEXING: dict[str, tuple[int, Role]] = {
+    **dict.fromkeys((*_ALONG_AN_AXIS, *_LOSSES, "GatherND", "ScatterND"), (1, "index")),
+    **dict.fromkeys(("ReverseSequence", "TopK"), (1, "length")),
+    **dict.fromkeys(_RECURRENT, (4, "length")),
+    "MaxUnpool": (1, "position"),
+    "RoiAlign": (2, "position"),
+}
+"""Which input must suit an axis, and as what."""
 _GROWING = frozenset(
     {"Abs", "Add", "CumSum", "Einsum", "Gemm", "MatMul", "Mul", "Neg", "Pow", "Sub", "Sum"}
     | {"ReduceL1", "ReduceProd", "ReduceSum", "ReduceSumSquare"}
 )
 _WIDE = (ir.DataType.INT64, ir.DataType.UINT64, ir.DataType.UINT32)
 _INDICES = (ir.DataType.INT32, ir.DataType.INT64)
-_WORD, _MANTISSA = 32, 25
-"""The bits, with the sign, of the integers that int32 and float32 hold."""
+_WORD = 32
 _MARGIN = 1 + 2**-20
 """For the rounding of the floats in which an integer's size is worked out."""
 
@@ -41,7 +51,7 @@ class IntegerGuards:
         self._ranges = Ranges()
         self._exposed: dict[ir.Value, str] = {}
 
-    def add(self, indices: bool, narrow: bool, through_floats: Collection[str]) -> None:
+    def add(self, indices: bool, narrow: bool, through_floats: Collection[str], float_bits: int) -> None:
         if narrow:
             for value in self._graph.inputs:
                 self._ranges.narrow(value, _range_of(_WORD))
@@ -51,73 +61,102 @@ class IntegerGuards:
                 self._guard_indices(node)
             if indices and self._clamps:
                 self._refuse_hidden_indices(node)
-            if narrow and self._from_values.intersection(node.outputs):
-                self._guard_width(node, node.op_type in through_floats)
+            if indices and node.op_type in ("Div", "Mod"):
+                self._guard_divisor(node)
+            if self._from_values.intersection(node.outputs):
+                if node.op_type in through_floats:
+                    self._guard_rounding(node, float_bits)
+                elif narrow and node.outputs[0].dtype in _WIDE:
+                    self._guard_width(node)
             for value in node.outputs if narrow else ():
                 self._ranges.narrow(value, _range_of(_WORD))
 
     def _guard_indices(self, node: ir.Node) -> None:
-        indices, axes = operand(node, 1), _indexed_axes(node)
-        if constant(indices) is not None:
+        slot, role = _INDEXING[node.op_type]
+        if (indices := optional_operand(node, slot)) is None or self._is_settled(node, indices, role):
             return
-        if axes is None:
-            self._refuse(node, "of unknown depth")
+        axes, sizes = _indexed_axes(node), _indexed_sizes(node)
+        if sizes and is_within(self._ranges[indices], span(role, min(sizes))):
             return
-        shape = operand(node, 0).shape
-        sizes = tuple(size for axis in axes if shape is not None and isinstance(size := shape[axis], int))
-        if len(sizes) == len(axes) and is_within(self._ranges[indices], (-min(sizes), min(sizes) - 1)):
+        if not sizes and not axes:
+            self._refuse(node, "of unknown size")
             return
-        write, origin = Writer(node), _origin(indices, keeps_shape=len(axes) > 1)
-        if len(sizes) == len(axes):
-            self._limit(Limit(self._name_of(origin), node.op_type, sizes))
-            if origin in self._fed or not self._clamps:
+        write, is_ignored, watched = Writer(node), None, indices
+        if (ignored := attribute(node, "ignore_index")) is not None:
+            is_ignored = write("Equal", wide := write.cast(indices, ir.DataType.INT64), _integer(ignored))
+            watched = write("Where", is_ignored, _integer(0), wide)
+            watched.dtype, watched.shape = ir.DataType.INT64, indices.shape
+        origin = _origin(watched, keeps_shape=len(axes) > 1)
+        if sizes:
+            self._limit(Limit(self._name_of(origin), node.op_type, sizes, role=role))
+            if origin in self._fed:
                 return
             ends = write("Identity", np.array(sizes, np.int64))
         else:
             ends = write("Gather", write("Shape", operand(node, 0)), np.array(axes, np.int64))
-            self._limit(Limit(name := self._expose(origin), node.op_type))
+            self._limit(Limit(name := self._expose(origin), node.op_type, role=role))
             ends.dtype, ends.shape = ir.DataType.INT64, ir.Shape([len(axes)])
             self._expose(ends, name + SIZES)
         if self._clamps:
-            ends = write("Squeeze", ends) if len(axes) == 1 else ends
-            wide = write.cast(indices, ir.DataType.INT64)
-            last = write("Sub", ends, np.array(1, np.int64))
-            node.replace_input_with(1, write("Max", write("Min", wide, last), write("Neg", ends)))
+            ends = ends if len(axes) > 1 else write("Squeeze", ends)
+            first = write("Neg", ends) if role == "index" else _integer(0)
+            last = ends if role == "length" else write("Sub", ends, _integer(1))
+            safe = write("Max", write("Min", write.cast(indices, ir.DataType.INT64), last), first)
+            safe = write("Where", is_ignored, _integer(ignored), safe) if is_ignored else safe
+            node.replace_input_with(slot, write.cast(safe, indices.dtype))
+
+    def _is_settled(self, node: ir.Node, indices: ir.Value, role: Role) -> bool:
+        """Whether they suit every call, given that they suited the samples. Lengths follow from shapes."""
+        if role == "length":
+            return indices not in self._from_values
+        if constant(indices) is None:
+            return False
+        is_an_end = is_within(self._ranges[indices], (-1, 0))
+        return is_an_end or bool(_indexed_sizes(node)) or operand(node, 0) not in self._from_values
+
+    def _guard_divisor(self, node: ir.Node) -> None:
+        low, high = self._ranges[divisor := operand(node, 1)]
+        if divisor.dtype and divisor.dtype.is_integer() and divisor in self._from_values and low <= 0 <= high:
+            self._limit(Limit(self._name_of(_origin(divisor)), node.op_type, role="divisor"))
 
     def _refuse_hidden_indices(self, node: ir.Node) -> None:
         """What a subgraph computes cannot be made an output."""
         for inner in (inner for body in subgraphs_of(node) for inner in body.all_nodes()):
-            if inner.op_type in _INDEXING and operand(inner, 1) in self._from_values:
+            indices = optional_operand(inner, _INDEXING[inner.op_type][0]) if inner.op_type in _INDEXING else None
+            if indices in self._from_values:
                 self._refuse(inner, f"inside a {node.op_type}")
 
     def _refuse(self, node: ir.Node, where: str) -> None:
         if self._clamps:
             raise EngineError(f"{self._engine} would not notice an index out of range in a {node.op_type} {where}.")
 
-    def _guard_width(self, node: ir.Node, is_through_floats: bool) -> None:
-        result = node.outputs[0]
-        is_rounded = is_through_floats and result.dtype in (*_WIDE, ir.DataType.INT32)
-        if is_rounded:
-            for value in filter(None, node.inputs):
-                self._guard_operand(node, value)
-        elif result.dtype not in _WIDE:
-            return
-        bits = _MANTISSA if is_rounded else _WORD
-        if is_within(self._ranges.unwrapped(node), _range_of(bits)):
+    def _guard_width(self, node: ir.Node) -> None:
+        if is_within(self._ranges.unwrapped(node), _range_of(_WORD)):
             return
         if (estimate := _in_floats(node)) is not None:
-            write = Writer(node)
-            size = write("Mul", write("ReduceMax", write("Abs", estimate), keepdims=0), np.array(_MARGIN, np.float32))
-            size.dtype, size.shape = ir.DataType.FLOAT, ir.Shape([])
-            self._limit(Limit(self._expose(size), node.op_type, bits=bits))
-        elif not is_rounded and any(map(self._is_huge_constant, node.inputs)):
-            raise self._too_large(node, bits)
+            self._limit_size(node, estimate, _WORD)
+        elif any(map(self._is_huge_constant, node.inputs)):
+            raise self._too_large(node, _WORD)
 
-    def _guard_operand(self, node: ir.Node, value: ir.Value) -> None:
-        if value.dtype in (*_WIDE, ir.DataType.INT32) and not is_within(self._ranges[value], _range_of(_MANTISSA)):
-            if constant(value) is not None:
-                raise self._too_large(node, _MANTISSA)
-            self._limit(Limit(self._name_of(_origin(value)), node.op_type, bits=_MANTISSA))
+    def _guard_rounding(self, node: ir.Node, bits: int) -> None:
+        if (dtype := node.outputs[0].dtype) and dtype.is_floating_point() and node.op_type == "Mod":
+            self._limit_size(node, _quotient(node), bits)
+        if dtype not in (*_WIDE, ir.DataType.INT32):
+            return
+        for value in filter(None, node.inputs):
+            if value.dtype in (*_WIDE, ir.DataType.INT32) and not is_within(self._ranges[value], _range_of(bits)):
+                if constant(value) is not None:
+                    raise self._too_large(node, bits)
+                self._limit(Limit(self._name_of(_origin(value)), node.op_type, bits=bits))
+        # Terms that cancel have been rounded on the way.
+        if not is_within(self._ranges.unwrapped(node), _range_of(bits)) and (most := _in_floats(node, unsigned=True)):
+            self._limit_size(node, most, bits)
+
+    def _limit_size(self, node: ir.Node, estimate: ir.Value, bits: int) -> None:
+        write = Writer(node)
+        size = write("Mul", write("ReduceMax", write("Abs", estimate), keepdims=0), np.array(_MARGIN, np.float32))
+        size.dtype, size.shape = ir.DataType.FLOAT, ir.Shape([])
+        self._limit(Limit(self._expose(size), node.op_type, bits=bits))
 
     def _is_huge_constant(self, value: ir.Value | None) -> bool:
         is_wide = value is not None and value.dtype in _WIDE and constant(value) is not None
@@ -149,11 +188,28 @@ def _range_of(bits: int) -> Range:
     return -(1 << bits - 1), (1 << bits - 1) - 1
 
 
-def _indexed_axes(node: ir.Node) -> list[int] | None:
-    if node.op_type in _ALONG_AN_AXIS:
-        return [attribute(node, "axis", 0)]
+def _integer(number: int) -> Array:
+    return np.array(number, np.int64)
+
+
+def _indexed_axes(node: ir.Node) -> list[int]:
+    """Those of its first input. Empty if they are unknown, or it indexes its result."""
+    if node.op_type in (*_ALONG_AN_AXIS, "ReverseSequence", "RoiAlign", *_RECURRENT):
+        return [attribute(node, "axis", attribute(node, "time_axis", attribute(node, "layout", 0)))]
+    if node.op_type in (*_LOSSES, "TopK"):
+        return [1 if node.op_type in _LOSSES else attribute(node, "axis", -1)]
     first, shape = attribute(node, "batch_dims", 0), operand(node, 1).shape
-    return list(range(first, first + depth)) if shape and isinstance(depth := shape[-1], int) else None
+    depth = shape[-1] if shape and node.op_type != "MaxUnpool" else None
+    return list(range(first, first + depth)) if isinstance(depth, int) else []
+
+
+def _indexed_sizes(node: ir.Node) -> tuple[int, ...]:
+    """Empty unless all are fixed."""
+    if node.op_type == "MaxUnpool":
+        return (prod(result),) if (result := static_shape(node.outputs[0])) else ()
+    axes, shape = _indexed_axes(node), operand(node, 0).shape
+    sizes = tuple(size for axis in axes if shape is not None and isinstance(size := shape[axis], int))
+    return sizes if len(sizes) == len(axes) else ()
 
 
 def _origin(value: ir.Value, keeps_shape: bool = False) -> ir.Value:
@@ -165,13 +221,22 @@ def _origin(value: ir.Value, keeps_shape: bool = False) -> ir.Value:
     return value
 
 
-def _in_floats(node: ir.Node) -> ir.Value | None:
+def _quotient(node: ir.Node) -> ir.Value:
+    """The whole number from which an engine finds the remainder of floats. Zero where there is no remainder."""
+    write, zero = Writer(node), np.array(0, np.float32)
+    x, y = (write("Abs", write.cast(operand(node, index), ir.DataType.FLOAT)) for index in range(2))
+    has_one = write("And", write("Less", x, np.array(np.inf, np.float32)), write("Less", zero, y))
+    return write("Where", has_one, write("Div", x, y), zero)
+
+
+def _in_floats(node: ir.Node, unsigned: bool = False) -> ir.Value | None:
     """The node's result, worked out in floats. None if it is no larger than the integers that the node is given."""
     write, first = Writer(node), optional_operand(node, 0)
     attributes = {name: item.value for name, item in node.attributes.items()}
 
     def floats(index: int) -> ir.Value:
-        return write.cast(operand(node, index), ir.DataType.FLOAT)
+        value = write.cast(operand(node, index), ir.DataType.FLOAT)
+        return write("Abs", value) if unsigned and node.op_type != "Pow" else value
 
     if node.op_type == "Cast":
         return floats(0) if first is not None and first.dtype not in (ir.DataType.STRING, ir.DataType.INT64) else None

@@ -83,7 +83,9 @@ def _clip(node: ir.Node) -> None:
 
 def _threshold(node: ir.Node) -> None:
     x, zero = operand(node, 0), _number(node, 0)
-    become(node, "Where", [Writer(node)("LessOrEqual", x, _number(node, attribute(node, "alpha", 1.0))), zero, x])
+    become(node, "Where", [Writer(node)("Less", _number(node, attribute(node, "alpha", 1.0)), x), x, zero])
+    write, result = _after(node)
+    write.finish(write("Where", write("IsNaN", x), x, result))
 
 
 def _shrink(node: ir.Node) -> None:
@@ -97,9 +99,13 @@ def _remainder(node: ir.Node) -> None:
     write.finish(write("Where", is_whole, x, result))
 
 
-def _greater(node: ir.Node) -> None:
-    """As "not less or equal", it would hold for NaN."""
-    become(node, node.op_type.replace("Greater", "Less"), node.inputs[::-1])
+def _comparison(node: ir.Node) -> None:
+    """Engines negate the opposite comparison, which makes it hold for NaN."""
+    write, pair = Writer(node), node.inputs[:: -1 if node.op_type.startswith("Greater") else 1]
+    if node.op_type == "Greater":
+        become(node, "Less", pair)
+    else:
+        become(node, "Or", [write("Less", *pair), write("Equal", *pair)])
 
 
 def _truth(node: ir.Node) -> None:
@@ -130,10 +136,14 @@ def _total(write: Writer, flags: ir.Value, axis: int, keepdims: int = 1) -> ir.V
 
 
 def _softmax(node: ir.Node) -> None:
-    write, result = _after(node)
-    spoilers = _flags(write, write("Not", write("Less", operand(node, 0), _number(node, np.inf))))
-    is_spoilt = _is_set(write, _total(write, spoilers, attribute(node, "axis", -1)))
-    write.finish(write("Where", is_spoilt, _number(node, np.nan), result))
+    """A row is NaN if it has NaN or infinity, or nothing but minus infinity."""
+    (write, result), x, nan = _after(node), operand(node, 0), _number(node, np.nan)
+
+    def is_in_row(condition: ir.Value) -> ir.Value:
+        return _is_set(write, _total(write, _flags(write, condition), attribute(node, "axis", -1)))
+
+    result = write("Where", is_in_row(write("Less", _number(node, -np.inf), x)), result, nan)
+    write.finish(write("Where", is_in_row(write("Not", write("Less", x, _number(node, np.inf)))), nan, result))
 
 
 def _top(node: ir.Node) -> None:
@@ -147,7 +157,7 @@ def _top(node: ir.Node) -> None:
 
 RULES: dict[str, Callable[[ir.Node], None]] = {
     **dict.fromkeys(_ELEMENTWISE, _pass_through),
-    **dict.fromkeys(("Greater", "GreaterOrEqual"), _greater),
+    **dict.fromkeys(("Greater", "GreaterOrEqual", "LessOrEqual"), _comparison),
     **dict.fromkeys(("GlobalMaxPool", "MaxPool", "ReduceLogSumExp", "ReduceMax", "ReduceMin"), _extreme),
     **dict.fromkeys(("ArgMax", "ArgMin"), _position),
     **dict.fromkeys(("LogSoftmax", "Softmax"), _softmax),

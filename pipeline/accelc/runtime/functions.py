@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from .compare import Verdict, check
-from .errors import AccelcWarning
+from .errors import AccelcError, AccelcWarning
 from .exits import before_exit
 from .guards import GUARD, Guards, is_ordinary
 from .runner import Buffer, Plan, Runner, runner_class
@@ -121,10 +121,15 @@ class Guarded(Resident):
 
     def _run_exact(self, feeds: Arrays) -> dict[str, Array]:
         """One runner cannot read another's buffers, so the state goes by way of the host."""
-        exact = self._exact = self._exact or self._load_exact()
-        outputs = exact.run({**self.get(self._state), **feeds})
-        state = _take_state(outputs) if self._state else {}
-        results = self._checked(outputs)
+        try:
+            exact = self._exact = self._exact or self._load_exact()
+            outputs = exact.run({**self.get(self._state), **feeds})
+            state = _take_state(outputs) if self._state else {}
+            results = self._checked(outputs)
+        except AccelcError as error:
+            name = next(name for name, array in feeds.items() if not is_ordinary({name: array}))
+            message = f"{error.message} Input {name!r} holds NaN, infinity or a huge number."
+            raise type(error)(message, error.hint) from error
         if state and _all_finite(results):
             self.put(state)
         return results

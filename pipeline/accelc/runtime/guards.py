@@ -4,10 +4,11 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from .errors import InputError, OutOfRangeError
+from .errors import EngineError, InputError, OutOfRangeError
 from .records import from_json
 from .runner import Plan
 from .tensors import Array, Arrays
@@ -19,6 +20,9 @@ GUARD = "guard/"
 SIZES = "/sizes"
 """After the name of an output that holds indices, the output with the sizes of their axes."""
 
+Role = Literal["index", "position", "length", "divisor"]
+"""Only an index may count from the end of its axis."""
+
 
 @dataclass(frozen=True)
 class Limit:
@@ -29,21 +33,28 @@ class Limit:
     sizes: tuple[int, ...] = ()
     """Of the axes that they index, unless an output gives those. With several, each has a place on the last axis."""
     bits: int = 0
-    """If they are no indices, how many bits they may have."""
+    """If only their size matters, how many bits they may have."""
+    role: Role = "index"
 
     def check(self, arrays: Arrays, is_input: bool = False) -> None:
         array, source = arrays[self.name], self.name if is_input else None
         if self.bits:
             low, high = extremes(array)
-            if not -(1 << self.bits - 1) <= low <= high < 1 << self.bits - 1:
+            # The largest of no numbers is minus infinity.
+            if not (high < 1 << self.bits - 1 and (array.dtype.kind == "f" or low >= -(1 << self.bits - 1))):
                 what = f"Input {source!r} gives {self.operator}" if source else f"{self.operator} has"
                 raise too_wide(f"{what} an integer", self.bits, "this engine")
+            return
+        if self.role == "divisor":
+            if not array.all():
+                raise EngineError(f"{self.operator} divides an integer by zero.", source and f"Check input {source!r}.")
             return
         sizes = self.sizes or arrays[self.name + SIZES].tolist()
         for place, size in enumerate(sizes):
             low, high = extremes(array[..., place] if len(sizes) > 1 else array)
-            if array.size and (low < -size or high >= size):
-                raise out_of_range(self.operator, int(high if high >= size else low), size, source)
+            first, last = span(self.role, size)
+            if array.size and (low < first or high > last):
+                raise out_of_range(self.operator, int(high if high > last else low), size, source, self.role)
 
 
 @dataclass(frozen=True)
@@ -81,15 +92,23 @@ def extremes(array: Array) -> tuple[float, float]:
     return (array.item(array.argmin()), array.item(array.argmax())) if array.size else (0, 0)
 
 
-def out_of_range(operator: str, index: int | None, size: int | None, source: str | None = None) -> OutOfRangeError:
+def span(role: Role, size: int) -> tuple[int, int]:
+    """The lowest and the highest that suit an axis of this size."""
+    return -size if role == "index" else 0, size if role == "length" else size - 1
+
+
+def out_of_range(
+    operator: str, index: int | None, size: int | None, source: str | None = None, role: Role = "index"
+) -> OutOfRangeError:
     """Not every engine tells the index, or the size of its axis."""
-    given = "an index out of range" if index is None else f"the index {index}"
+    given = "an index out of range" if index is None else f"the {role} {index}"
     axis = f", for an axis of size {size}" if size is not None else "" if index is None else ", which is out of range"
-    rule = f": its indices must lie in {-size}..{size - 1}" if size else ""
+    rule = ": each {} must lie in {}..{}".format(role, *span(role, size)) if size else ""
     where = f"input {source!r}" if source else "the integer inputs"
     return OutOfRangeError(f"{operator} was given {given}{axis}.", f"Check {where}{rule}.")
 
 
 def too_wide(what: str, bits: int, engine: str) -> InputError:
-    hint = "Compile this model with --target cpu --engine ort."
+    """ONNX Runtime has 64 bits but for the operators that it works out in float64, where TVM has them too."""
+    hint = f"Compile this model with --target cpu --engine {'tvm' if bits > 32 else 'ort'}."
     return InputError(f"{what} beyond {bits} bits, which {engine} would cut short.", hint)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 LOSES_NAN_ON_CPU = frozenset(
     {"ArgMax", "ArgMin", "Clip", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin", "Shrink", "ThresholdedRelu"}
 )
+_THROUGH_DOUBLES = frozenset({"Pow", *(f"Reduce{kind}" for kind in ("L1", "L2", "Mean", "Prod", "Sum", "SumSquare"))})
 _GRAPH_CAPTURE = Tweak({"graph_capture": True})
 _BIND_THEIR_OWN_BUFFERS = {"graph_capture", "io_binding"}
 _KERNEL_SUFFIX = "_kernel_time"
@@ -53,7 +54,8 @@ class OrtEngine(Engine):
 
     def lapses(self, provider: str) -> Lapses:
         if provider == "cpu":
-            return Lapses(LOSES_NAN_ON_CPU)
+            mends = ("accelc.graph.wrapping:multiply_out_powers",)
+            return Lapses(LOSES_NAN_ON_CPU, through_floats=_THROUGH_DOUBLES, float_bits=54, mends=mends)
         return Lapses(None, ignores_indices=True, narrow=provider == "webgpu")
 
     def gains_from(self, precision: str, route: Route) -> bool:

@@ -161,6 +161,8 @@ class Provider(ABC):
         options.graph_optimization_level = _OPTIMISATION_LEVELS[str(self.settings["optimisation"])]
         if not self.settings["spinning"]:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # A Slice in the place of a Gather would cut a range short where it should refuse it.
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "GatherToSliceFusion")
         if self.is_gpu:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         return ort.InferenceSession(model, options, self.attach(options), enable_fallback=0)

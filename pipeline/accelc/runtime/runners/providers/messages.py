@@ -23,7 +23,8 @@ _STRAY_INDEX = re.compile(
     r"while running (?P<operator>\w+) node(?!.*while running).*?(?:"
     r"idx=(?P<index>-?\d+) must be within the inclusive range \[-(?P<size>\d+),"
     r"|invalid ind\w+ found, ind\w+ = (?P<alone>-?\d+)"
-    r"|Out of range value in index tensor|input index out of range)",
+    r"|Out of range value in index tensor|input index out of range|Index value out of bounds"
+    r"|batch_indices value|Invalid sequence length|Invalid value/s in sequence_lens|k argument \[\d+\] should not)",
     re.DOTALL,
 )
 _redirecting = threading.RLock()
