@@ -73,8 +73,10 @@ class Trial:
                 self.close()  # it may be past use, and is loaded anew when it is next needed
                 raise
 
-        tolerance = self.trials.export.main(self.candidate.precision).tolerance or self.trials.tolerance
-        problems = {kind: stress.problem(kind, run, tolerance) for kind in stress.samples}
+        function = self.trials.export.main(self.candidate.precision)
+        tolerance = function.tolerance or self.trials.tolerance
+        recheck = function.narrowing.recheck if function.narrowing else None
+        problems = {kind: stress.problem(kind, run, tolerance, recheck) for kind in stress.samples}
         return tuple(Difference(kind, problem) for kind, problem in problems.items() if problem)
 
     def described(self, outcome: Outcome) -> Outcome:

@@ -7,6 +7,7 @@ import numpy as np
 
 from accelc.runtime.compare import Verdict, compare
 from accelc.runtime.errors import EngineError, InputError
+from accelc.runtime.reduction import SLACK_FOR_FEW, Recheck
 from accelc.runtime.tensors import Arrays, Sample
 from accelc.sources.export import Function
 from accelc.sources.reference import Reference
@@ -38,8 +39,10 @@ class Stress:
         reference.close()  # so that a large model is not held beside the trials
         return cls(function, samples, reference, may_spread)
 
-    def problem(self, kind: str, run: Callable[[Arrays], Arrays], tolerance: float) -> str | None:
-        """What is wrong with the result, if anything."""
+    def problem(
+        self, kind: str, run: Callable[[Arrays], Arrays], tolerance: float, recheck: Recheck | None = None
+    ) -> str | None:
+        """What is wrong with the result, if anything. A reduced precision is also held to its metric."""
         sample, bound = self.samples[kind], self.bound(tolerance)
         try:
             result = run(sample.inputs)
@@ -47,7 +50,11 @@ class Stress:
             return error.message.rstrip(".")
         if self.may_spread:
             result = _without_spread(result, sample)
-        if (verdict := self._verdict(result, sample.outputs, bound)).problem is None:
+        verdict = self._verdict(result, sample.outputs, bound)
+        is_finite = all(np.isfinite(array).all() for array in sample.outputs.values() if array.dtype.kind == "f")
+        if recheck and recheck.metric and is_finite and (recheck.inexact or verdict.problem is None):
+            return recheck.metric.problem([result], [sample], SLACK_FOR_FEW)
+        if verdict.problem is None:
             return None
         return verdict.problem if self._is_beyond_rounding(result, sample, bound) else None
 
