@@ -139,12 +139,21 @@ def test_no_held_out_row_was_seen_even_if_the_file_repeats_it(residual):
     assert len(rows) == len(set(rows)) == 30
 
 
+def test_an_input_without_a_batch_axis_is_calibrated_on_whole_samples(export_of):
+    export = export_of("g (float[3, 8] x) => (float[3, 4] y) { y = MatMul(x, w) }", seeded(w=(8, 4)), noise(2, 3, 8))
+    np.save("real.npy", real := noise(100, 3, 8))
+    held_out = read_calibration(Path("real.npy"), export, {}).held_out
+    assert len(held_out) == 50
+    assert {batch["x"].tobytes() for batch in held_out} <= {sample.tobytes() for sample in real.astype(np.float32)}
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
         ({"precision": "int8"}, "needs real data"),
         ({"precision": "int4"}, "Did you mean 'int8'"),
         ({"calibration": "real.npy"}, "for use with --precision"),
+        ({"metric": "kl"}, "--metric is for use with --precision"),
         ({"precision": "int8", "calibration": "absent.npz"}, "does not exist"),
         ({"precision": "int8", "calibration": "zeros.npy"}, "at least 12 different samples, and zeros.npy has 1"),
         ({"precision": "fp16", "train": True}, "computed in fp32"),

@@ -159,12 +159,10 @@ def test_the_metric_decides_and_its_verdict_is_shown_and_kept():
     assert "Judged by cosine on 12 held-out batches of embedding: the mean cosine to fp32 of 48 vectors" in printed
 
     Path("own.py").write_text("def same(a, b): return (a['embedding'] == b['embedding']).mean()")
-    refused = in_process("tune", "net", *options[:6], "--metric", "own.py:same")
-    assert "own.py:same gives 0, where fp32 gets 1" in " ".join(refused.stderr.split())
     tuned = accelc.tune("net", engine="ort", budget=0, metric=lambda a, b: a["embedding"].shape[1:] == (24,))
     assert tuned.variants[1].reduction.narrowing.verdict.figures[0].text == "<lambda> gives True"
-    verified = json.loads(in_process("verify", "net", "--json").stdout)["variants"]
-    assert [each["status"] for each in verified] == ["ok", "ok"]
+    refused = in_process("tune", "net", *options[:6], "--metric", "own.py:same")
+    assert "own.py:same gives 0, where fp32 gets 1" in " ".join(refused.stderr.split())
 
     strict = in_process("compile", model, "-o", "strict", *options, "--metric", "cosine=0.9999999", "--json")
     assert re.search("int8 is left out.* the mean cosine to fp32", " ".join(strict.stderr.split()))

@@ -10,10 +10,10 @@ from PIL import Image
 
 import accelc
 from accelc import AccelcWarning, InputError
-from accelc.data.samples import read_inputs
+from accelc.data.samples import Reader
 from accelc.runtime.arrays import as_inputs, read_named
 from accelc.runtime.session import run_all
-from accelc.runtime.tensors import TensorSpec
+from accelc.runtime.tensors import Signature, TensorSpec
 from conformance.models import Case, ints
 from toolkit import assert_dense, cli, edit_manifest, in_process, rows, save_dense
 
@@ -25,7 +25,7 @@ PLAIN = {"scale": 1.0}
 
 
 def read(path, *specs, preprocessing=PLAIN):
-    return read_inputs(Path(path), specs, preprocessing)
+    return Reader(Signature(specs, ()), preprocessing).read(Path(path)).arrays
 
 
 @pytest.mark.parametrize(
@@ -117,6 +117,14 @@ def test_whatever_pillow_reads_is_read_and_the_rest_of_a_folder_is_counted(name,
         np.testing.assert_allclose(read("photos", CHANNELS_LAST)["x"], np.full((1, 4, 6, 3), 51), atol=1e-3)
 
 
+def test_images_fit_an_input_without_a_batch_axis_or_without_channels():
+    Image.new("RGB", (30, 20), (51, 51, 51)).save("grey.png")
+    for shape, given in (((3, 4, 6), (1, 3, 4, 6)), ((4, 6, 3), (1, 4, 6, 3)), ((2, 5, 5), (1, 5, 5))):
+        np.testing.assert_array_equal(read("grey.png", TensorSpec("x", shape, FLOAT))["x"], np.full(given, 51))
+    with pytest.raises(InputError, match="the model's input is not one"):
+        read("grey.png", TensorSpec("x", (1, 10, 64), FLOAT))
+
+
 def test_a_photograph_is_turned_upright():
     pixels, exif = np.random.default_rng(0).integers(0, 256, (6, 4, 3), np.uint8), Image.Exif()
     exif[0x0112] = 6
@@ -178,12 +186,15 @@ def test_an_array_in_its_inputs_own_shape_is_one_sample():
             np.testing.assert_array_equal(np.squeeze(list(outputs.values())), expected)
 
 
-def test_run_gives_a_result_for_each_image_of_a_detector_without_a_batch_axis():
-    text = """(float[1, 3, 4, 4] x) => (boxes, scores) {
+@pytest.mark.parametrize(("batch", "axes"), [("1, ", ints(0, 2, 3)), ("", ints(1, 2))])
+def test_run_gives_a_result_for_each_image_of_a_detector_without_a_batch_axis(batch, axes):
+    text = """(float[BATCH3, 4, 4] x) => (boxes, scores) {
         levels = ReduceMean<keepdims = 0>(x, axes) bright = Greater(levels, half)
         scores = Compress(levels, bright) boxes = Compress<axis = 0>(corners, bright) }"""
     corners = np.arange(12, dtype=np.float32).reshape(3, 4)
-    model = Case.parse(text, axes=ints(0, 2, 3), half=np.array(0.5, FLOAT), corners=corners).save("detector.onnx")
+    model = Case.parse(text.replace("BATCH", batch), axes=axes, half=np.array(0.5, FLOAT), corners=corners).save(
+        "detector.onnx"
+    )
     Path("photos").mkdir()
     for number, colour in enumerate(("white", "red", "black", "yellow", "blue", "red")):
         Image.new("RGB", (4, 4), colour).save(f"photos/{number}.png")

@@ -10,7 +10,7 @@ import skimage.data
 from PIL import Image
 
 from accelc import InputError, UnavailableError
-from accelc.data.samples import read_inputs
+from accelc.data.samples import Reader
 from accelc.engines.registry import rewrite
 from accelc.runtime.functions import MAIN
 from accelc.sources.check import first_mismatch
@@ -116,7 +116,7 @@ def test_a_photograph_is_prepared_as_torchvision_itself_prepares_it(opened, no_n
 
     Image.fromarray(skimage.data.chelsea()).save("cat.png")
     source = opened("torchvision:squeezenet1_1", random_weights=True)
-    (pixels,) = read_inputs(Path("cat.png"), source.exports[0].signature.inputs, source.info.preprocessing).values()
+    (pixels,) = Reader(source.exports[0].signature, source.info.preprocessing).read(Path("cat.png")).arrays.values()
     np.testing.assert_allclose(pixels[0], SqueezeNet1_1_Weights.DEFAULT.transforms()(Image.open("cat.png")), atol=1e-5)
     assert source.info.classes[281] == "tabby"
 

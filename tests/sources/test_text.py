@@ -77,7 +77,7 @@ def test_text_that_is_cut_short_or_is_none_is_named(opened, onnx_file, tokenizer
     with pytest.raises(InputError, match="neither a column of text"):
         reader.read(Path("words.csv"))
     with pytest.raises(InputError, match=r"came without a tokenizer.\n.*--tokenizer"):
-        reader_of(opened(onnx_file)).read(Path("long.txt"))
+        reader_of(opened(shutil.copy(onnx_file, "alone.onnx"))).read(Path("long.txt"))
     with pytest.raises(InputError, match="--tokenizer is for a model that takes token ids"):
         opened(save_dense("dense.onnx"), tokenizer=Path("tiny"))
 

@@ -15,7 +15,6 @@ from accelc.artifact.exports import read_export
 from accelc.artifact.pack import editing
 from accelc.artifact.write import write_artifact
 from accelc.data.scaling import Scaling
-from accelc.data.text import tokenizer_near
 from accelc.engines.tvm.architectures import by_target, target_of
 from accelc.measure.trials import is_loaded_alone
 from accelc.precision.choice import MetricRequest
@@ -160,7 +159,6 @@ def compile(
         timeout=max(options.trial_timeout, SourceOptions.timeout),
         scaling=Scaling.of(scale, mean, std),
         tokenizer=None if tokenizer is None else Path(tokenizer),
-        nearby_tokenizer=tokenizer_near(model),
     )
     with file_errors(), open_site(fleet, credentials) as site, ThreadPoolExecutor(1) as background:
         if out is not None:

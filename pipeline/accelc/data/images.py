@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -31,23 +31,35 @@ _NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, NotImplementedError, struct.error, Image.DecompressionBombError)
 
 
+class ImageForm(NamedTuple):
+    channels: int
+    height: int
+    width: int
+    channel_axis: int | None
+    """In an array of several images."""
+
+
 def images_among(files: Iterable[Path], folder: Path) -> list[Path]:
     """Those that are named as images, of which a damaged one is later refused, and those that prove to be images."""
     return [file for file in files if not is_hidden(file, folder) and _is_image(file)]
 
 
-def channel_axis(spec: TensorSpec, preprocessing: Mapping[str, Any]) -> int | None:
-    """None unless the input takes images."""
-    if len(spec.shape) != 4:
+def image_form(spec: TensorSpec, preprocessing: Mapping[str, Any]) -> ImageForm | None:
+    """None unless the input takes images. With three axes, it has colours and no batch, or is a batch of squares."""
+    if len(spec.shape) not in (3, 4):
         return None
-    return next((axis for axis in (1, 3) if _sizes(spec, preprocessing)[axis] in _MODES), None)
+    sizes = _sizes(spec, preprocessing)
+    for is_first, channels in ((True, sizes[-3]), (False, sizes[-1])):
+        if channels in (_MODES if len(sizes) == 4 else (3,)):
+            height, width = sizes[-2:] if is_first else sizes[-3:-1]
+            return ImageForm(channels, height, width, 1 if is_first else 3)
+    return ImageForm(1, sizes[1], sizes[2], None) if len(sizes) == 3 and sizes[1] == sizes[2] else None
 
 
 def read_images(files: Sequence[Path], spec: TensorSpec, preprocessing: Mapping[str, Any]) -> Array:
-    if (axis := channel_axis(spec, preprocessing)) is None:
+    if (form := image_form(spec, preprocessing)) is None:
         raise InputError(f"{files[0]} is an image, and the model's input is not one: {spec}.", "Give an .npz file.")
-    shape = _sizes(spec, preprocessing)
-    channels, height, width = shape[1:] if axis == 1 else (shape[3], *shape[1:3])
+    channels, height, width, axis = form
     require_memory(f"Reading {len(files)} images", 3 * len(files) * channels * height * width * 4)
     pixels = np.stack([_pixels(file, channels, height, width, preprocessing) for file in files])
     if spec.dtype.kind == "f":
@@ -60,7 +72,7 @@ def read_images(files: Sequence[Path], spec: TensorSpec, preprocessing: Mapping[
         pixels = (pixels * np.float32(preprocessing.get("scale", USUAL_SCALE)) - mean) / std
     elif pixels.dtype.kind == "f":
         pixels = pixels.round()
-    return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2) if axis == 1 else pixels, spec.dtype)
+    return np.ascontiguousarray(pixels[..., 0] if axis is None else np.moveaxis(pixels, 3, axis), spec.dtype)
 
 
 def scale_before(factors: Array) -> float:

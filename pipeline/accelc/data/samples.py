@@ -127,10 +127,6 @@ class Reader:
         return Samples({name: np.atleast_1d(rows) for name, rows in arrays.items()})
 
 
-def read_inputs(path: Path, inputs: Sequence[TensorSpec], preprocessing: Mapping[str, Any]) -> dict[str, Array]:
-    return Reader(Signature(tuple(inputs), ()), preprocessing).read(path).arrays
-
-
 def image_files(path: Path) -> list[Path]:
     """Empty if `path` holds arrays."""
     files = files_under(path)

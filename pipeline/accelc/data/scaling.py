@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from accelc.data.images import USUAL_SCALE, channel_axis
+from accelc.data.images import USUAL_SCALE, image_form
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import TensorSpec
 
@@ -54,10 +54,10 @@ class Scaling:
 
 def _channels(inputs: Sequence[TensorSpec], preprocessing: Mapping[str, Any], option: str) -> int:
     spec = inputs[0]
-    if len(inputs) != 1 or spec.dtype.kind != "f" or (axis := channel_axis(spec, preprocessing)) is None:
+    if len(inputs) != 1 or spec.dtype.kind != "f" or (form := image_form(spec, preprocessing)) is None:
         takes = "; ".join(map(str, inputs))
         raise InputError(f"--{option} is for a model that takes images as floats, and this one takes {takes}.")
-    return size if isinstance(size := spec.shape[axis], int) else int(preprocessing["shape"][axis])
+    return form.channels
 
 
 def _parsed(name: str, given: Numbers | None) -> tuple[float, ...]:

@@ -6,6 +6,7 @@ is compiled, and within its artifact afterwards.
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -84,12 +85,13 @@ def keep_tokenizer_file(path: Path) -> str:
     return keep_tokenizer(tokenizer, pad_id, settings.get("padding_side"), most and int(most))
 
 
-def tokenizer_near(model: object) -> Path | None:
-    """Beside a model's file or in the folder above, where Hugging Face's ONNX exports have it."""
-    if not isinstance(model, str | Path) or not os.access(path := Path(model).absolute(), os.F_OK):
+def tokenizer_near(model: str) -> Path | None:
+    """Beside a model's file or script, or above the folder `onnx`, in which Hugging Face's exports lie."""
+    if not os.access(path := Path(re.sub(r"(?<=\.py):[\w.]*$", "", model)).absolute(), os.F_OK):
         return None
     folder = path if path.is_dir() else path.parent
-    return next((file for place in (folder, folder.parent) if (file := place / TOKENIZER_FILE).is_file()), None)
+    places = (folder, folder.parent) if folder.name == "onnx" else (folder,)
+    return next((file for place in places if (file := place / TOKENIZER_FILE).is_file()), None)
 
 
 def load_tokenizer(file: Path) -> Tokenizer:

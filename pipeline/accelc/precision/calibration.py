@@ -67,13 +67,14 @@ def _different_rows(data: Arrays, count: int) -> list[int]:
 
 def _batches(data: Arrays, rows: list[int], like: Arrays) -> list[dict[str, Array]]:
     """Rows left over are dropped, unless there are too few for even one batch."""
-    sizes = {name: len(array) if array.ndim else 1 for name, array in like.items() if name != NOISE}
+    whole = {name for name, array in data.items() if array.ndim > like[name].ndim}
+    sizes = {name: 1 if name in whole else len(like[name]) for name in data}
     size = max(1, *sizes.values())
 
     def taken(name: str, start: int) -> Array:
         if name == NOISE:
             return new_pool(len(like[name]), seed=rows[start])
         array = data[name].take(np.resize(rows[start:], sizes[name]), axis=0)
-        return array if like[name].ndim else array.reshape(())
+        return array[0, ...] if name in whole else array
 
     return [{name: taken(name, start) for name in like} for start in range(0, max(1, len(rows) - size + 1), size)]

@@ -16,6 +16,7 @@ from accelc.runtime.manifest import Manifest, Measurements, Outcome, Ratio, Vari
 from accelc.runtime.reduction import Narrowing
 from accelc.runtime.training.recipe import Training
 
+_FILES_BY_PREPROCESSING = {"scale": "PHOTO.jpg", "tokenizer": "TEXTS.txt", "columns": "ROWS.csv"}
 _KEY = "ms is the median time of a call. A column 'vs' is how many times faster, with a 95% interval."
 _WINOGRAD = (
     "It uses Winograd's convolution, in which a NaN or a 'no data' pixel such as -9999 spoils nearby results that "
@@ -174,8 +175,8 @@ def _next_steps(folder: Path, manifest: Manifest, variants: Sequence[Variant]) -
         if manifest.trains:
             yield command("accelc", "train", folder, "--data", "DATA.npz", "-o", "weights.safetensors")
         else:
-            takes_images = "scale" in manifest.model.preprocessing
-            yield command("accelc", "run", folder, "--inputs", "PHOTO.jpg" if takes_images else "INPUTS.npz")
+            files = (file for key, file in _FILES_BY_PREPROCESSING.items() if key in manifest.model.preprocessing)
+            yield command("accelc", "run", folder, "--inputs", next(files, "INPUTS.npz"))
     for target in dict.fromkeys(variant.target for variant in variants if not variant.measurements):
         yield lines(f"Next, tune it on a machine that has a device for {target}:")
         yield command("accelc", "tune", folder, "--target", target)

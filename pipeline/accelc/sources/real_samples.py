@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from accelc.data.columns import COLUMNS
 from accelc.data.cutting import are_rows, whole_samples
-from accelc.data.images import USUAL_SCALE, channel_axis
+from accelc.data.images import USUAL_SCALE, image_form
 from accelc.data.samples import Reader
 from accelc.data.text import TOKENIZER, has_token_input, keep_tokenizer_file
 from accelc.runtime.errors import AccelcWarning, InputError
@@ -42,10 +42,9 @@ class RealSamples:
 
     def scale_for(self, model: ir.Model, layout: Layout) -> None:
         """Where nothing has said how pixels are scaled, the graph may show that it does so itself."""
-        spec = layout.specs[0] if "shape" in self.preprocessing else None
-        if spec is None or "scale" in self.preprocessing or channel_axis(spec, self.preprocessing) is None:
+        if "shape" not in self.preprocessing or "scale" in self.preprocessing:
             return
-        if scale := implied_scale(model, spec.name):
+        if scale := implied_scale(model, layout.specs[0].name):
             self.preprocessing["scale"] = scale
         if self._path and self._are_images:
             self._read(self._path, layout, self.preprocessing)
@@ -84,7 +83,7 @@ class RealSamples:
 def _preprocessing(model: FrameworkModel, first: Layout, options: SourceOptions) -> dict[str, Any]:
     """What the model says, under what the user says."""
     preprocessing = model.preprocessing()
-    if [len(item.axes) for item in first.inputs] == [4]:
+    if len(first.inputs) == 1 and image_form(first.specs[0], {"shape": first.inputs[0].sizes}):
         preprocessing["shape"] = list(first.inputs[0].sizes)
     takes_tokens = has_token_input(first.specs)
     if options.tokenizer and not takes_tokens:

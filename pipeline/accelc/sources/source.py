@@ -3,11 +3,12 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from accelc.data.text import tokenizer_near
 from accelc.runtime.errors import AccelcWarning
 from accelc.runtime.manifest import Findings, ModelInfo
 from accelc.runtime.tensors import Arrays
@@ -65,6 +66,7 @@ def open_hosted(
     host: HostHandle[Hosted]
     with ExitStack() as undo:
         if isinstance(model, str | Path):
+            options = replace(options, nearby_tokenizer=tokenizer_near(str(model)))
             origin = locate(model, options)
             step(f"Loading {origin.name}")
             worker = Worker(timeout=options.timeout)
