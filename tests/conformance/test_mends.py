@@ -1,0 +1,40 @@
+"""Where OpenVINO's own kernels differ from ONNX."""
+
+import numpy as np
+import pytest
+
+from accelc.runtime.errors import EngineError
+from conformance.models import Case, ints
+from conformance.rig import load_here
+
+CASES = {
+    "a count that is halved": Case.parse(
+        """(float[16, 11] x) => (int64[16] half) {
+            is_positive = Greater(x, zero)
+            ones = Cast<to = 7>(is_positive)
+            count = ReduceSum<keepdims = 0>(ones, last)
+            half = Div(count, two)
+        }""",
+        zero=np.zeros((), np.float32), last=ints(1), two=np.array(2, np.int64),
+    ),
+    "windows past the padding": Case.parse(
+        """(float[n, 2, 9] x) => (y, z) {
+            y = AveragePool<kernel_shape = [7], strides = [3], pads = [3, 3], ceil_mode = 1, count_include_pad = 1>(x)
+            z = AveragePool<kernel_shape = [4], strides = [4], ceil_mode = 1, count_include_pad = 1>(x)
+        }"""
+    ),
+    "an empty constant": Case.parse(
+        "(float[2] x) => (y, float[0] nothing) { y = Neg(x) }", nothing=np.zeros(0, np.float32)
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_openvino_gives_onnxs_result(name, tmp_path):
+    case = CASES[name]
+    case.assert_right(load_here("openvino", case, tmp_path).run(case.feeds()), case.feeds())
+
+
+def test_openvino_refuses_a_power_that_needs_the_range_of_float64(tmp_path):
+    with pytest.raises(EngineError, match="Pow of float64"):
+        load_here("openvino", Case.parse("(double[2] x, double[2] n) => (y) { y = Pow(x, n) }"), tmp_path)
