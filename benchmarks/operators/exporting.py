@@ -55,7 +55,7 @@ def _try(calls, folder):
     try:
         return _case(calls, folder)
     except AccelcError as error:
-        is_named = re.search(r"\b(aten|prims)\.\w+", error.message)
+        is_named = re.search(r"\b(aten|prims|torch_nn)\.\w+", error.message)
         return Outcome("refused" if is_named else "failed", f"export {calls[0]}: {error.message}")
 
 

@@ -134,3 +134,18 @@ class Scripted(nn.Module):
 def test_torchscript_keeps_the_digits_too(tmp_path):
     for name, result in run(export(torch.jit.script(Scripted()), X), X, tmp_path).items():
         np.testing.assert_allclose(result, STABLE[name](X), rtol=2e-5, atol=1e-37, err_msg=name)
+
+
+UNLIKE_THE_EXPORTERS = {
+    "bilinear": lambda x: F.interpolate(x, scale_factor=0.37, mode="bilinear", antialias=True),
+    "bicubic": lambda x: F.interpolate(x, (5, 30), mode="bicubic", antialias=True),
+    "aligned": lambda x: F.interpolate(x, (4, 7), mode="bicubic", align_corners=True, antialias=True),
+    "copy": lambda x: torch.zeros(2, *x.shape).copy_(x),
+    "masked_scatter": lambda x: x.masked_scatter(x[0, 0] > 0, x.flip(-1)),
+}
+
+
+def test_smoothed_resizing_and_writing_in_place(tmp_path):
+    x = torch.randn(1, 2, 11, 20, generator=torch.Generator().manual_seed(0))
+    for name, result in run(export(Each(UNLIKE_THE_EXPORTERS), x), x, tmp_path).items():
+        np.testing.assert_allclose(result, UNLIKE_THE_EXPORTERS[name](x).numpy(), atol=1e-5, err_msg=name, strict=True)

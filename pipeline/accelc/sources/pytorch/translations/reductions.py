@@ -1,14 +1,16 @@
 """Reductions and distances that the exporter lacks, or spells invalidly for a scalar or for all axes."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from onnxscript import opset18 as op
-from torch import Tensor
+from torch import Tensor, where
 from torch.utils._pytree import tree_map
 
+from .numerics import positions
 from .table import decomposes, translates
 
 aten = torch.ops.aten
@@ -47,3 +49,18 @@ def _cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Any:
 def _pdist(x: Tensor, p: float = 2) -> Any:
     first, second = torch.triu_indices(len(x), len(x), 1)
     return torch.linalg.vector_norm(x[first] - x[second], p, -1)
+
+
+@decomposes(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def _attention_with_logsumexp(
+    query: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0.0, is_causal: bool = False, *,
+    attn_mask: Tensor | None = None, scale: float | None = None,
+) -> Any:  # fmt: skip
+    """The exporter makes the second result up. For a row that sees nothing, both are zero."""
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = scores if attn_mask is None else scores + attn_mask
+    scores = where(positions(scores, -1) > positions(scores, -2), -math.inf, scores) if is_causal else scores
+    total = scores.logsumexp(-1, keepdim=True)
+    total = where(total == -math.inf, 0, total)
+    return (scores - total).exp() @ value, total.squeeze(-1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,3 +41,12 @@ def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = 1) -> An
     if x.ndim == 2:
         return NotImplemented
     return aten.multilabel_margin_loss(x.reshape(1, -1), target.reshape(1, -1), reduction).reshape(())
+
+
+def _each(operator: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The exporter makes a sequence, which only ONNX Runtime has."""
+    return [operator(x) for x in tensors]
+
+
+for _packet in (aten.atleast_1d, aten.atleast_2d, aten.atleast_3d):
+    decomposes(_packet.Sequence)(partial(_each, _packet.default))

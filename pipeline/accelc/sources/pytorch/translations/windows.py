@@ -1,4 +1,4 @@
-"""Pooling, padding and convolutions with arguments that ONNX's own operators do not have."""
+"""Pooling, resizing, padding and convolutions with arguments that ONNX's own operators do not have."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, where
 from torch.nn.functional import pad
 
-from .numerics import fixed
+from .numerics import Function, fixed, polynomial
 from .table import decomposes
 
 aten = torch.ops.aten
@@ -77,6 +77,41 @@ def _adaptive_maximum(x: Tensor, counts: Sizes) -> tuple[Tensor, Tensor]:
         x, best = _windows_of(x, axis, places).max(-1)
         indices = _windows_of(indices, axis, places).gather(-1, best.unsqueeze(-1)).squeeze(-1)
     return x, indices
+
+
+def _triangle(distance: Tensor) -> Tensor:
+    return (1 - distance).clamp(min=0)
+
+
+def _cubic(distance: Tensor) -> Tensor:
+    near, far = polynomial(distance, (1, 0, -2.5, 1.5)), polynomial(distance, (2, -4, 2.5, -0.5))
+    return where(distance < 1, near, where(distance < 2, far, 0))
+
+
+def _antialiased(
+    weigh: Function, radius: int, x: Tensor, counts: Sizes, align_corners: bool,
+    scales_h: float | None = None, scales_w: float | None = None,
+) -> Tensor:  # fmt: skip
+    """The exporter forgets the scales and aligns the corners otherwise, and OpenVINO does not smooth."""
+    if not x.is_floating_point() or not all(isinstance(size, int) for size in (*x.shape[2:], *counts)):
+        return NotImplemented
+    for axis, count, scale in zip((2, 3), counts, (scales_h, scales_w), strict=True):
+        if (size := x.shape[axis]) == count:
+            continue
+        step = ((size - 1) / (count - 1) if count > 1 else 0) if align_corners else 1 / (scale or count / size)
+        stretch, centres = max(step, 1), (torch.arange(count)[:, None] + 0.5) * step
+        starts = (centres + (0.5 - radius * stretch)).clamp(min=0).long()
+        places = starts + torch.arange(math.ceil(2 * radius * stretch) + 1)
+        ends = (centres + (0.5 + radius * stretch)).long().clamp(max=size)
+        weights = where(places < ends, weigh((places + 0.5 - centres).abs() / stretch), 0)
+        total = weights.sum(-1, keepdim=True)
+        weights = (weights / where(total == 0, 1, total)).to(x.dtype).view(count, *[1] * (3 - axis), -1)
+        x = (_windows_of(x, axis, places.minimum(ends - 1)) * weights).sum(-1)
+    return x.clone()
+
+
+decomposes(aten._upsample_bilinear2d_aa.default)(partial(_antialiased, _triangle, 1))
+decomposes(aten._upsample_bicubic2d_aa.default)(partial(_antialiased, _cubic, 2))
 
 
 @decomposes(aten.pad.default)
