@@ -55,7 +55,7 @@ class Ranges:
             return ANY
         if value not in self._known and (array := constant(value)) is not None and array.size:
             self._known[value] = int(array.min()), int(array.max())
-        return self._known.get(value, (value.dtype.min, value.dtype.max))
+        return self._known.get(value, (int(value.dtype.min), int(value.dtype.max)))
 
     def narrow(self, value: ir.Value, limits: Range) -> None:
         if value.dtype is not None and value.dtype.is_integer():

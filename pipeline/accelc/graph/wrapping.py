@@ -16,7 +16,7 @@ def multiply_out_powers(model: ir.Model) -> bool:
         write, result = Writer(node), operand(node, 0)
         for _ in range(count - 1):
             result = write("Mul", result, operand(node, 0))
-            result.dtype, result.shape = operand(node, 0).dtype, operand(node, 0).shape
+            result.type, result.shape = operand(node, 0).type, operand(node, 0).shape
         write.finish(result)
     return bool(powers)
 

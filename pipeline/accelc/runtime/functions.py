@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -96,7 +97,7 @@ class Guarded(Resident):
         super().__init__(kind(root, replace(plan, graph=guards.graph)))
         # What was tuned is for the other graph, and only the number of threads is a promise to the machine.
         settings = {name: value for name, value in plan.settings.items() if name == "threads"}
-        self._load_exact = lambda: kind(root, replace(plan, graph=str(guards.exact), settings=settings, files={}))
+        self._load_exact = partial(kind, root, replace(plan, graph=str(guards.exact), settings=settings, files={}))
         self._exact: Runner | None = None
 
     def run(self, feeds: Arrays) -> dict[str, Array]:

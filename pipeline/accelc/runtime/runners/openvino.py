@@ -61,10 +61,10 @@ class OpenVinoRunner(Runner):
             # Not the tensors' names, of which one tensor can have several.
             self._inputs = [node.friendly_name for node in model.get_parameters()]
             self._outputs = [node.friendly_name.rpartition("/sink_port_")[0] for node in model.get_results()]
-            self._add_request()
+            compiled = self._add_request()
             self._fixed = {
                 index: (tuple(port.shape), port.element_type.to_dtype())
-                for index, port in enumerate(self._compiled.outputs)
+                for index, port in enumerate(compiled.outputs)
                 if port.partial_shape.is_static
             }
 
@@ -107,7 +107,8 @@ class OpenVinoRunner(Runner):
         with self.turn:
             self.release()
 
-    def _add_request(self) -> None:
+    def _add_request(self) -> Any:
+        """Gives the compiled model."""
         with engine_errors("OpenVINO cannot load the graph"):
             if self._compiled is None:
                 config = {
@@ -119,6 +120,7 @@ class OpenVinoRunner(Runner):
                 self._compiled = ov.Core().compile_model(self._model, "CPU", config)
             self._idle.append(self._compiled.create_infer_request())
             self._requests += 1
+        return self._compiled
 
     def _infer(self, request: Any, feeds: Arrays) -> dict[str, Array]:
         """OpenVINO reads the caller's arrays, and writes straight into new ones wherever their shapes are known."""
