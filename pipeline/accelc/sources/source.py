@@ -47,13 +47,7 @@ class Source:
 
 def open_source(model: object, example_inputs: object | None, options: SourceOptions) -> Source:
     """`model` is a MODEL argument, which is loaded in a worker, or a live model, which is left as it was."""
-    source = open_hosted(model, example_inputs, options, ModelHost, partial(_checked_export, options))
-    with ExitStack() as undo:
-        undo.callback(source.close)  # a warning may be raised as an error
-        for notice in dict.fromkeys(text for each in source.exports for text in _notices(each, source.info, options)):
-            warnings.warn(notice, AccelcWarning, 2)
-        undo.pop_all()
-    return source
+    return open_hosted(model, example_inputs, options, ModelHost, partial(_checked_export, options))
 
 
 def open_hosted(
@@ -77,6 +71,8 @@ def open_hosted(
         info = host.call(ModelHost.info)
         exports = tuple(make_export(host, info, index) for index in range(host.call(ModelHost.count)))
         info = host.call(ModelHost.info)  # the graph may have shown how it wants its images
+        for notice in dict.fromkeys(text for export in exports for text in _notices(export, info, options)):
+            warnings.warn(notice, AccelcWarning, 3)
         undo.pop_all()
     return Source(info, exports, worker, host)
 

@@ -16,10 +16,10 @@ from accelc.graph.analysis import index_limits, peak_bytes
 from accelc.graph.reference import in_this_process
 from accelc.graph.store import Graph, save_graph
 from accelc.runtime.compare import Verdict
-from accelc.runtime.errors import AccelcWarning, CheckError, InputError
+from accelc.runtime.errors import AccelcWarning, CheckError, EngineError, InputError
 from accelc.runtime.files import atomic_write, write_arrays
 from accelc.runtime.functions import MAIN, only
-from accelc.runtime.manifest import ModelInfo
+from accelc.runtime.manifest import Findings, ModelInfo
 from accelc.runtime.tensors import Arrays, Sample, Signature
 from accelc.runtime.training.check import batch_of, drivers_of
 from accelc.runtime.training.recipe import EVALUATION, SEED, Training
@@ -32,6 +32,8 @@ from accelc.sources.onnx.model import OnnxFile
 from accelc.sources.options import SourceOptions
 from accelc.sources.origins import Origin
 from accelc.sources.source import Source, open_hosted
+from accelc.sources.stress import Stress
+from accelc.sources.unusual import unusual_inputs
 from accelc.support import progress
 from accelc.support.files import File
 from accelc.support.memory import require_memory
@@ -41,6 +43,7 @@ from accelc.training.network import Network
 from accelc.training.options import TrainingOptions
 from accelc.training.reference import Reference, StepPlan, labelled, step_samples
 from accelc.training.step import Step, build_forward, build_step
+from accelc.training.unusual import differences_of_a_step
 
 PATCHES = "patches"
 """The form of a step in which convolutions are matrix products."""
@@ -91,7 +94,7 @@ class TrainingHost(ModelHost):
         batches = [labelled(feeds, recipe, step.criterion, seed) for seed, feeds in enumerate(inputs)]
         export = self._stored(layout, network, step, inference, batches)
         weights = only(network.weights, network.weights.keys() - network.aliases.keys())
-        verdict = self._verdict(export.functions[EVALUATION], weights)
+        verdict = _verdict(export.functions[EVALUATION], weights, self._options.tolerance)
         if verdict.problem and unchecked.was_cached:  # the model depends on something that its fingerprint does not see
             return self.export_step(index, may_reuse=False)
         if verdict.problem:
@@ -101,7 +104,11 @@ class TrainingHost(ModelHost):
         plan = StepPlan(_training_of(export), step.draws, unreached)
         self._references[step.batch] = self._trainable.reference(network, plan), weights
         # Generated batches come first, since the example's one row may have been repeated to fill its own.
-        return self._with_samples(export, batches if self._options.inputs else batches[::-1])
+        export = self._with_samples(export, batches if self._options.inputs else batches[::-1])
+        unusual = unusual_inputs([Sample(feeds, {}) for feeds in inputs], network.model)
+        unusual = {kind: labelled(feeds, recipe, step.criterion, 0) for kind, feeds in unusual.items()}
+        differences = differences_of_a_step(unusual, step.batch, partial(self._problem_on, export))
+        return export.with_main(export.main().with_findings(Findings(differences=tuple(differences))))
 
     @contextmanager
     def _timed_call(self, held: int) -> Iterator[Callable[[], object]]:
@@ -158,24 +165,29 @@ class TrainingHost(ModelHost):
             return export
 
     def _checked(self, export: Export, batches: Sequence[Arrays]) -> Export:
-        training, framework = _training_of(export), self._model.framework
-        reference, weights = self._references[training.batch]
-        steps = [(batch, share * training.recipe.lr) for batch, share in zip(batches, _RATES, strict=True)]
-        with model_errors(f"The model cannot be trained in {framework} itself"):
-            samples = step_samples(reference, weights, training.trained, steps)
-        export = export.with_samples(samples)
-        verdict = self._verdict(export.main(), weights)
+        export, verdict = self._followed(export, batches, self._options.tolerance)
         if verdict.problem:
             raise CheckError(
-                f"The training step does not match {framework}: {verdict.problem}.",
+                f"The training step does not match {self._model.framework}: {verdict.problem}.",
                 "Look for custom gradients, hooks, and state that the model changes as it runs. "
                 "If the difference is only rounding, raise --tolerance.",
             )
         return export
 
-    def _verdict(self, function: Function, weights: Arrays) -> Verdict:
-        with in_this_process(function.graph) as loaded:
-            return function.driver.check(loaded, weights, function.samples, self._options.tolerance)
+    def _problem_on(self, export: Export, batch: Arrays) -> str | None:
+        try:
+            return self._followed(export, [batch], Stress.bound(self._options.tolerance))[1].problem
+        except (CheckError, EngineError) as error:
+            return error.message.rstrip(".")
+
+    def _followed(self, export: Export, batches: Sequence[Arrays], tolerance: float) -> tuple[Export, Verdict]:
+        """With the framework's steps on these batches as its samples."""
+        training = _training_of(export)
+        reference, weights = self._references[training.batch]
+        steps = [(batch, share * training.recipe.lr) for batch, share in zip(batches, _RATES, strict=False)]
+        with model_errors(f"The model cannot be trained in {self._model.framework} itself"):
+            export = export.with_samples(step_samples(reference, weights, training.trained, steps))
+        return export, _verdict(export.main(), weights, tolerance)
 
     def _saved(self, model: ir.Model) -> Graph:
         return save_graph(model, self._cache.folder)
@@ -185,6 +197,11 @@ class TrainingHost(ModelHost):
         with atomic_write(path) as partial:
             write_arrays(partial, weights)
         return File.at(path)
+
+
+def _verdict(function: Function, weights: Arrays, tolerance: float) -> Verdict:
+    with in_this_process(function.graph) as loaded:
+        return function.driver.check(loaded, weights, function.samples, tolerance)
 
 
 def _training_of(export: Export) -> Training:

@@ -82,7 +82,7 @@ def judge(seen: Observations, samples: Sequence[Sample], tolerance: float) -> Ve
 def follow(stepper: Stepper, weights: Arrays, steps: Steps) -> Observations:
     training, gradients = stepper.training, probe_gradients(stepper, weights, steps[0][0])
     stepper.start(weights)
-    losses = []
+    losses, after = [], {}
     for number, (batch, lr) in enumerate(steps, 1):
         losses.append(stepper.step(batch, number, lr))
         if number == WATCHED_STEP:

@@ -115,7 +115,7 @@ class KerasReference:
         self._model, self._plan, self._turns, self._training = model, plan, turns, plan.training
 
     def follow(self, weights: Arrays, steps: Steps) -> Observations:
-        training, losses = self._training, []
+        training, losses, after = self._training, [], {}
         variables, optimizer = self._start(weights)
         for number, (batch, lr) in enumerate(steps, 1):
             optimizer.learning_rate = lr

@@ -36,7 +36,7 @@ class TorchReference:
             tensor.requires_grad_(id(tensor) in free)
 
     def follow(self, weights: Arrays, steps: Steps) -> Observations:
-        optimizer, losses = self._start(weights), []
+        optimizer, losses, after = self._start(weights), [], {}
         for number, (batch, lr) in enumerate(steps, 1):
             with GivenNoise(self._plan.noise(number)), optimized_execution(False):
                 loss = self._loss(batch)
