@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+import accelc
 from accelc.runtime.errors import EngineError
 from conformance.models import Case, ints
 from conformance.rig import load_here
@@ -88,6 +89,13 @@ def test_a_call_with_nan_leaves_the_state_as_it_was_and_one_with_infinity_can_ch
     losses = [function.run({"x": np.array(batch, np.float32)})["loss"].item() for batch in batches]
     np.testing.assert_equal(losses, [2, np.nan, 3, 4])
     np.testing.assert_equal(function.get(["sums"])["sums"], 9)
+
+
+def test_nan_that_is_cast_to_an_integer_gives_a_warning_that_names_its_input(tmp_path):
+    path = Case.parse("(float[1, 2] x) => (y) { y = Cast<to = 7>(x) }").save(tmp_path / "cast.onnx")
+    artifact = accelc.compile(path, target="cpu", engine="ort", budget=0, out=tmp_path / "out", logs=tmp_path / "logs")
+    with artifact.load() as session, pytest.warns(accelc.AccelcWarning, match="Input 'x' holds NaN"):
+        session.run({"x": np.float32([[1, np.nan]])})
 
 
 def test_the_input_is_named_if_the_graph_for_nan_has_gone(engine, tmp_path):

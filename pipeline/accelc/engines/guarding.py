@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from accelc.engines.base import Candidate, Lapses, engine_name
 from accelc.engines.registry import engines
 from accelc.graph.integers import IntegerGuards
-from accelc.graph.nonfinite import keep_nan
+from accelc.graph.nonfinite import keep_nan, rounds_inputs
 from accelc.graph.store import Graph, save_graph
 from accelc.runtime.errors import engine_errors
 from accelc.runtime.guards import GUARD, GUARDS, Guards
@@ -21,7 +21,8 @@ def guard(graph: Graph, candidate: Candidate, folder: Path) -> dict[str, File]:
     """The files that a plan needs for that, beside those of `graph`, whose weights they share."""
     lapses = engines()[candidate.engine].lapses(candidate.provider)
     quantises = not _QUANTISING.isdisjoint(graph.operators)
-    guards, files = Guards(graph.name, quantises=quantises), {}
+    rounds = quantises or ("Cast" in graph.operators and rounds_inputs(graph.load()))
+    guards, files = Guards(graph.name, quantises=rounds), {}
     if lapses != Lapses():
         name = engine_name(candidate.engine, candidate.provider)
         with engine_errors(f"The graph cannot be guarded for {name}"):
@@ -36,7 +37,7 @@ def guard(graph: Graph, candidate: Candidate, folder: Path) -> dict[str, File]:
             takes_floats = any(value.dtype and value.dtype.is_floating_point() for value in model.graph.inputs)
             needs_exact = takes_floats and not is_kept and keep_nan(model, lapses.loses_nan)
             exact = save_graph(model, folder) if needs_exact else None
-        guards = Guards(usual.name, exact.name if exact else None, on_inputs, on_outputs, quantises)
+        guards = Guards(usual.name, exact.name if exact else None, on_inputs, on_outputs, rounds)
         files = usual.files | (exact.files if exact else {})
     text = json.dumps(to_json(guards))
     path = folder / f"{GUARDS}{short_hash(text)}.json"

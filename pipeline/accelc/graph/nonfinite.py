@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from accelc.graph.edits import attribute, become, constant, nodes_of, operand, optional_operand, set_inputs
+from accelc.graph.ranges import from_values
 from accelc.graph.writer import Writer, write_after
 from accelc.runtime.tensors import Array
 
@@ -28,11 +29,21 @@ def keep_nan(model: ir.Model, operators: Collection[str] | None = None) -> bool:
     return bool(nodes)
 
 
+def rounds_inputs(model: ir.Model) -> bool:
+    """Whether a float input reaches a cast to integers, which makes of NaN whatever number the processor likes."""
+    reached = from_values(model.graph, filter(_is_float, model.graph.inputs))
+    casts = (node for node in nodes_of(model, "Cast") if ir.DataType(attribute(node, "to")).is_integer())
+    return any(_is_float(operand(node, 0)) and operand(node, 0) in reached for node in casts)
+
+
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()
+
+
 def _is_at_risk(node: ir.Node) -> bool:
-    dtype = operand(node, 0).dtype
     if node.op_type == "Cast" and attribute(node, "to") != ir.DataType.BOOL:
         return False
-    return dtype is not None and dtype.is_floating_point()
+    return _is_float(operand(node, 0))
 
 
 def _number(node: ir.Node, number: float) -> Array:

@@ -153,7 +153,8 @@ class Opener:
     def _warning_of_nan(self, function: Stateful, plan: Plan) -> Stateful:
         if (guards := Guards.of(self.folder, plan)) is None:
             return Wary(function, f"{plan.engine} may turn into numbers. Compile the model again to have them kept")
-        return Wary(function, "quantised layers turn into numbers") if guards.quantises else function
+        fate = "quantised layers and casts to integers turn into numbers"
+        return Wary(function, fate) if guards.quantises else function
 
     def _verified(self, name: str) -> Path:
         verify_files(self.folder, self.manifest, [name])
