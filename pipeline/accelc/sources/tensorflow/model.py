@@ -17,6 +17,7 @@ from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run
 from accelc.sources.layouts import Layout, ModelInput
 from accelc.sources.samples import plain_inputs
 from accelc.sources.state import Snapshot, lasting_changes
+from accelc.sources.tensorflow import descriptions
 from accelc.sources.tensorflow.exporter import convert_function, frozen
 from accelc.sources.tensorflow.layers import as_whole_operators, wrapped
 from accelc.sources.tensorflow.state import VariableSnapshot
@@ -155,6 +156,9 @@ class KerasModel(TensorFlowModel):
             stack.enter_context(self.running())
             self._eagerly(feeds)
         return calls
+
+    def preprocessing(self) -> dict[str, Any]:
+        return descriptions.preprocessing(self.model)
 
     def _snapshot(self) -> Snapshot:
         snapshot = VariableSnapshot()
