@@ -16,7 +16,8 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 def is_tensor(value: object) -> bool:
-    return hasattr(value, "shape") and hasattr(value, "dtype")
+    """PyTorch's nested tensors are none: they raise an error when asked for their shape."""
+    return not getattr(value, "is_nested", False) and hasattr(value, "shape") and hasattr(value, "dtype")
 
 
 def to_numpy(tensor: Any) -> Array:

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 import onnx_ir as ir
 
+from accelc.graph.attention import replace_nan_guards
 from accelc.graph.canonical import make_canonical
 from accelc.graph.edits import nodes_of, set_constant
 from accelc.runtime.errors import InputError, did_you_mean, engine_errors
@@ -55,4 +56,6 @@ def as_for_training(model: ir.Model, parameters: Collection[str]) -> ir.Model:
         set_constant(node, 2, np.array(True))
     with engine_errors("The exported graph cannot be tidied"):
         make_canonical(model, parameters)
+        if replace_nan_guards(model):
+            make_canonical(model, parameters)
     return model

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from accelc.engines.ort.engine import LOSES_NAN_ON_CPU
 from accelc.engines.ort.kernels import KernelTable, kernel_table, retype, skip_round_trips
 from accelc.graph.analysis import shape_arithmetic
+from accelc.graph.attention import replace_nan_guards
 from accelc.graph.edits import nodes_of
 from accelc.graph.fold import fold
 from accelc.graph.nonfinite import keep_nan
@@ -107,5 +108,6 @@ def fuse_transformer(model: ir.Model) -> None:
     """Fuses attention, layer norm and GELU into ONNX Runtime's own operators. No other engine can run the result."""
     from onnxscript.rewriter.ort_fusions import optimize_for_ort  # takes seconds
 
+    replace_nan_guards(model)
     optimize_for_ort(model)
     tidy(model)  # joins the weights of each attention, which would otherwise be done at every load

@@ -14,9 +14,11 @@ from accelc.sources.examples import ExampleCall, arrays_in, named_outputs
 from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, OperatorCall, Run
 from accelc.sources.layouts import BATCH, Layout, ModelInput, inputs_like
 from accelc.sources.pytorch import descriptions
+from accelc.sources.pytorch.attention import guard_hidden_rows, unfused_attention, zeros_for_padding
 from accelc.sources.pytorch.calls import calls_in
-from accelc.sources.pytorch.exporter import export_module
+from accelc.sources.pytorch.exporter import Outputs, export_module
 from accelc.sources.pytorch.noise import run_with_pool
+from accelc.sources.pytorch.recurrence import recurrence_as_operators
 from accelc.sources.pytorch.state import ModuleSnapshot
 from accelc.sources.state import lasting_changes
 
@@ -57,7 +59,19 @@ class TorchModel(FrameworkModel):
 
     def convert(self, layout: Layout, example: Arrays) -> Conversion:
         with self._evaluating():
-            return export_module(self.module, self.outputs, layout, example)
+            return self.exported(self.outputs, layout, example)
+
+    def exported(self, outputs: Outputs, layout: Layout, example: Arrays) -> Conversion:
+        """In whichever mode the module is. `outputs` calls it."""
+
+        def exportable(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+            with recurrence_as_operators(self.module):
+                return outputs(tensors)
+
+        with zeros_for_padding(self.module):
+            conversion = export_module(self.module, exportable, layout, example)
+        guard_hidden_rows(conversion.model, conversion.parameters)
+        return conversion
 
     @contextmanager
     def running(self) -> Iterator[Run]:
@@ -126,7 +140,7 @@ class TorchModel(FrameworkModel):
         threads = torch.get_num_threads()
         torch.set_num_threads(max(1, threads // 2))
         try:
-            with self._evaluating() as snapshot:
+            with unfused_attention(self.module), self._evaluating() as snapshot:
                 yield snapshot, run
         finally:
             torch.set_num_threads(threads)

@@ -20,7 +20,6 @@ from accelc.runtime.training.recipe import SEED, Training
 from accelc.runtime.training.step import rows_in
 from accelc.sources.framework import model_errors
 from accelc.sources.layouts import BATCH, Layout
-from accelc.sources.pytorch.exporter import export_module
 from accelc.sources.pytorch.model import TorchModel
 from accelc.sources.samples import plain_inputs
 from accelc.training.frameworks.torch_devices import steady_loss
@@ -59,7 +58,7 @@ class TorchTraining:
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
                 with model_errors("The model itself fails in training mode"), (padding := _NotingPadding()):
                     self.source.outputs({name: torch.tensor(array) for name, array in example.items()})
-                conversion = export_module(module, self._marked_outputs, layout, example)
+                conversion = self.source.exported(self._marked_outputs, layout, example)
         finally:
             for part in norms.values():
                 part.train()

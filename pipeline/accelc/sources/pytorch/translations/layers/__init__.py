@@ -1,1 +1,5 @@
-"""Attention, recurrent layers and losses."""
+"""Attention and losses."""
+
+from . import attention, losses
+
+__all__ = ["attention", "losses"]
