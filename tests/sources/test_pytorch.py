@@ -252,6 +252,29 @@ def test_weights_are_loaded_however_they_were_saved(opened, script, file):
     assert_computes(opened(script, weights=Path(file)), net(seed=7))
 
 
+@pytest.mark.parametrize(
+    ("prefix", "other"), [("model.", "criterion."), ("", "loss_fn."), ("net._orig_mod.", "ema."), ("encoder.", "head.")]
+)
+def test_a_checkpoint_with_more_than_the_model_loads_and_names_the_rest(opened, script, prefix, other):
+    rest = prefixed(net(seed=8), other) if other == "ema." else {f"{other}weight": torch.ones(3)}
+    torch.save({"state_dict": rest | prefixed(net(seed=7), prefix)}, "best.ckpt")
+    with pytest.warns(AccelcWarning, match=f"left out: {next(iter(rest))}"):
+        assert_computes(opened(script, weights=Path("best.ckpt")), net(seed=7))
+
+
+@pytest.mark.parametrize(
+    ("state", "words"),
+    [
+        (lambda: prefixed(net(), "model.") | {"model.9.weight": torch.ones(3)}, "9.weight is not in the model"),
+        (lambda: prefixed(net(), "student.") | prefixed(net(), "teacher."), r"several.*student\.\*, teacher\.\*"),
+    ],
+)
+def test_a_checkpoint_of_a_deeper_model_or_of_two_alike_is_refused(opened, script, state, words):
+    torch.save(state(), "best.ckpt")
+    with pytest.raises(InputError, match=words):
+        opened(script, weights=Path("best.ckpt"))
+
+
 def test_weights_that_do_not_fit_are_listed(opened, script):
     torch.save(nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 5)).state_dict(), "other.pt")
     with pytest.raises(InputError) as caught:

@@ -5,8 +5,10 @@ import os
 import pickle
 import re
 import sys
+import warnings
 import zipfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from accelc.data.files import refuse_placeholder
-from accelc.runtime.errors import InputError
+from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.sources.files import FileKind, is_safetensors, mismatches, needs_trust, refuse_mismatches, weights_only
 from accelc.sources.framework import model_errors
 from accelc.support.memory import require_room_for_file
@@ -25,6 +27,18 @@ State = Mapping[str, torch.Tensor]
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "module")
 _DAMAGED = "If it was cut off, download or copy it again."
 _CODE = re.compile("/aotinductor/|/custom_obj_|/opaque_obj_")
+_OF_A_LOSS = re.compile(r"[^.]*(criteri|loss)", re.IGNORECASE)
+_SHOWN_KEYS = 6
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """The weights under one prefix of a file's keys."""
+
+    whole: State
+    prefix: str
+    state: State
+    problems: list[str]
 
 
 def read_model(path: Path, kind: FileKind, trust: bool) -> object:
@@ -74,12 +88,23 @@ def load_weights(module: torch.nn.Module, path: Path, trust: bool) -> None:
             content: object = safetensors.torch.load_file(path)
     else:
         content = _read_pickle(path, trust)
-    states = [variant for state in _states_in(content) for variant in _without_prefixes(state)]
-    if not states:
+    readings = [reading for state in _states_in(content) for reading in _readings(module, state)]
+    if not readings:
         raise InputError(f"{path} holds no weights.")
-    state = min(states, key=lambda state: len(_mismatches(module, state)))
-    refuse_mismatches(path, _mismatches(module, state))
-    module.load_state_dict(state, strict=False)
+    best = min(readings, key=lambda reading: len(reading.problems))
+    refuse_mismatches(path, best.problems)
+    rivals = [item.prefix for item in readings if item.whole is best.whole and not item.problems]
+    if len(rivals) > 1 and best.prefix and not _is_usual(best.prefix):
+        raise InputError(
+            f"{path} holds several sets of weights that fit the model: {', '.join(f'{item}*' for item in rivals)}.",
+            "Save the one that you mean by itself.",
+        )
+    used = {best.prefix + key for key in best.state}
+    if left_out := [key for key in best.whole if key not in used]:
+        more = f" and {len(left_out) - _SHOWN_KEYS} more" if left_out[_SHOWN_KEYS:] else ""
+        message = f"These weights in {path} are not the model's, and are left out: {', '.join(left_out[:_SHOWN_KEYS])}"
+        warnings.warn(f"{message}{more}.", AccelcWarning, 2)
+    module.load_state_dict(best.state, strict=False)
 
 
 def _states_in(content: object) -> list[State]:
@@ -93,12 +118,24 @@ def _states_in(content: object) -> list[State]:
     return ([tensors] if tensors else []) + [state for key in keys for state in _states_in(content[key])]
 
 
-def _without_prefixes(state: State) -> list[State]:
-    """DataParallel, torch.compile and Lightning each put a word before every key."""
-    prefix, dot, _ = next(iter(state)).partition(".")
-    if not dot or not all(key.startswith(f"{prefix}.") for key in state):
-        return [state]
-    return [state, *_without_prefixes({key.removeprefix(f"{prefix}."): value for key, value in state.items()})]
+def _readings(module: torch.nn.Module, whole: State) -> list[_Reading]:
+    """DataParallel, torch.compile and Lightning each put a word before the model's keys. Other words are other parts.
+
+    A further key beside the model's own is left out only if it is a loss's. Any other may mean a deeper model.
+    """
+    own = module.state_dict().keys()
+    starts = ((key, dot.end()) for key in whole for dot in re.finditer(r"\.", key))
+    prefixes = dict.fromkeys(["", *(key[:start] for key, start in starts if key[start:] in own)])
+    readings = []
+    for prefix in sorted(prefixes, key=lambda prefix: (bool(prefix), not _is_usual(prefix), prefix.count("."))):
+        inside = {key.removeprefix(prefix): value for key, value in whole.items() if key.startswith(prefix)}
+        state = {key: value for key, value in inside.items() if key in own or not _OF_A_LOSS.match(key)}
+        readings.append(_Reading(whole, prefix, state, _mismatches(module, state)))
+    return readings
+
+
+def _is_usual(prefix: str) -> bool:
+    return set(prefix.split(".")[:-1]) <= {*_USUAL_KEYS, "_orig_mod"}
 
 
 def _mismatches(module: torch.nn.Module, state: State) -> list[str]:
