@@ -9,7 +9,7 @@ import pytest
 import skimage.data
 from PIL import Image
 
-from accelc import InputError, UnavailableError
+from accelc import AccelcWarning, InputError, UnavailableError
 from accelc.data.samples import Reader
 from accelc.engines.registry import rewrite
 from accelc.runtime.functions import MAIN
@@ -67,6 +67,59 @@ def test_a_detector_keeps_its_head(opened):
 def test_a_speech_encoder_gets_two_seconds_of_sound(opened):
     source = opened(saved("Wav2Vec2ForCTC", conv_dim=[8], conv_stride=[400], conv_kernel=[10]))
     assert shapes(source) == {"input_values": (1, 32000)}
+
+
+def embedder(pooling, *further):
+    saved("BertForMaskedLM", vocab_size=50)
+    kinds = {"Transformer": "", "Pooling": "1_Pooling"} | {kind: kind for kind in further}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for kind, path in kinds.items()]
+    Path("model/modules.json").write_text(json.dumps(modules))
+    Path("model/1_Pooling").mkdir()
+    Path("model/1_Pooling/config.json").write_text(json.dumps(pooling))
+    return "sentence-transformers:model"
+
+
+def test_a_sentence_transformer_gives_the_embedding_that_its_modules_define(opened):
+    import torch
+    import transformers
+
+    modes = ["lasttoken", "mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean"]
+    model, linear = embedder({"pooling_mode": modes}, "Dense", "Normalize"), torch.nn.Linear(96, 5)
+    Path("model/Dense").mkdir()
+    Path("model/Dense/config.json").write_text('{"in_features": 96, "out_features": 5}')
+    torch.save({"linear.weight": linear.weight, "linear.bias": linear.bias}, "model/Dense/pytorch_model.bin")
+    samples, encoder = opened(model).exports[0].samples, transformers.AutoModel.from_pretrained("model")
+    assert not all(sample.inputs["attention_mask"].all() for sample in samples)
+    for sample in samples:
+        inputs = {name: torch.tensor(array) for name, array in sample.inputs.items()}
+        seen = encoder(**inputs).last_hidden_state[inputs["attention_mask"] > 0]
+        places = torch.arange(1.0, len(seen) + 1)
+        pooled = [seen[-1], seen.mean(0), seen[0], seen.amax(0), seen.sum(0) / len(seen) ** 0.5]
+        wanted = linear(torch.cat([*pooled, places @ seen / places.sum()])).tanh().detach()
+        np.testing.assert_allclose(sample.outputs["sentence_embedding"][0], wanted / wanted.norm(), atol=1e-5)
+
+
+def test_a_sentence_transformer_as_hf_points_to_its_own_form():
+    from accelc.sources.pytorch.hubs import build_hub_model
+
+    embedder({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False})
+    with pytest.warns(AccelcWarning, match="compile sentence-transformers:model"):
+        build_hub_model("hf", "model", SourceOptions())
+    assert build_hub_model("sentence-transformers", "model", SourceOptions())[0].modes == ["cls"]
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: saved("BertModel", vocab_size=50), r"no modules\.json.*\n.*hf:model"),
+        (lambda: embedder({}, "LSTM"), "has the modules Transformer, Pooling, LSTM"),
+        (lambda: embedder({"pooling_mode": "median"}), "by 'median'"),
+    ],
+)
+def test_an_embedding_that_accelc_does_not_know_is_refused_by_name(opened, make, words):
+    make()
+    with pytest.raises(InputError, match=words):
+        opened("sentence-transformers:model")
 
 
 def test_remote_code_needs_trust(opened):

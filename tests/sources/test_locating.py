@@ -33,7 +33,6 @@ def refusal(model, **options):
         (b"", ["is empty", "again"]),
         (b"404: Not Found", ["it is text", "404: Not Found"]),
         (b"PK\x03\x04 and no more", ["cut off", "again"]),
-        (b"\x1c\0\0\0TFL3", ["TensorFlow Lite"]),
         (safetensors.numpy.save({"w": np.ones(2)}), ["weights only", "--weights model.onnx"]),
     ],
 )

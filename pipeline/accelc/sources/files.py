@@ -1,6 +1,7 @@
 """Tells the kind of a model file by its content, and explains why a file of a model or of weights cannot be used."""
 
 import json
+import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
@@ -22,22 +23,29 @@ class FileKind(Enum):
     KERAS = auto()
     HDF5 = auto()
     SAVED_MODEL = auto()
+    FROZEN_GRAPH = auto()
+    TFLITE = auto()
     TRANSFORMERS = auto()
 
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 _SHOWN_MISMATCHES = 6
-_KINDS = "accelc reads ONNX, .pt2, TorchScript, .keras and .h5 files, and SavedModel and Transformers folders."
+_KINDS = (
+    "accelc reads ONNX, .pt2, TorchScript, .keras, .h5 and .tflite files, frozen TensorFlow graphs, and SavedModel and "
+    "Transformers folders."
+)
+# A TensorFlow graph starts with its first node's name and operator, serialised or as text.
+_GRAPH_DEF = re.compile(rb'\n[\x80-\xff]{0,4}[\0-\x7f]\n[\x80-\xff]?[\0-\x7f][\w./>-]+\x12|\s*node\s*\{\s*name: "')
 # A serialised ONNX model starts with the tag of one of its fields: almost always the first, the IR version.
 _ONNX_TAGS = b"\x08\x12\x1a\x22\x28\x32\x3a\x42"
 
 
 def sniff(path: Path) -> tuple[FileKind, Path]:
     """Also gives the path to load, which for saved_model.pb is its folder."""
-    if path.name == "saved_model.pb":
-        path = path.parent
     try:
+        if path.name == "saved_model.pb" and not _GRAPH_DEF.match(refuse_placeholder(path)):
+            path = path.parent
         return _folder_kind(path) if path.is_dir() else _file_kind(path), path
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
@@ -71,10 +79,12 @@ def _file_kind(path: Path) -> FileKind:
         return FileKind.HDF5
     if is_safetensors(head):
         return FileKind.WEIGHTS
+    if head[4:8] == b"TFL3":
+        return FileKind.TFLITE
     if head[0] == 0x80:
         return FileKind.PICKLE
-    if head[4:8] == b"TFL3":
-        raise InputError(f"{path} is a TensorFlow Lite model, which accelc cannot read.", _KINDS)
+    if _GRAPH_DEF.match(head):
+        return FileKind.FROZEN_GRAPH
     if head[0] in _ONNX_TAGS[:1] or (head[0] in _ONNX_TAGS and path.suffix.lower() == ".onnx"):
         return FileKind.ONNX
     raise InputError(f"{path} is not a model that accelc knows{_text_in(head)}.", _KINDS)

@@ -21,12 +21,14 @@ from accelc.sources.options import SourceOptions
 from accelc.sources.scripts import build_from_script, split_example
 from accelc.support.memory import require_room_for_file
 
-_HUBS = ("hf", "timm", "torchvision")
+_HUBS = ("hf", "sentence-transformers", "timm", "torchvision")
 _MODULES_OF_EXTRAS = {"transformers": ("transformers",), "tensorflow": ("tensorflow", "keras", "tf2onnx")}
-_TENSORFLOW_KINDS = (FileKind.KERAS, FileKind.HDF5, FileKind.SAVED_MODEL)
+_TENSORFLOW_KINDS = (FileKind.KERAS, FileKind.HDF5, FileKind.SAVED_MODEL, FileKind.FROZEN_GRAPH, FileKind.TFLITE)
+_KINDS_WITH_PARTS = (FileKind.SAVED_MODEL, FileKind.FROZEN_GRAPH, FileKind.TFLITE)
 _VAGUE_NAMES = {"", "build", "build_model", "create_model", "get_model", "load_model", "make", "make_model", "model"}
 _FORMS = (
-    "A model is a built-in (see `accelc models`), a file, file.py:name, hf:ORG/NAME, timm:NAME or torchvision:NAME."
+    "A model is a built-in (see `accelc models`), a file, file.py:name, hf:ORG/NAME, "
+    "sentence-transformers:ORG/NAME, timm:NAME or torchvision:NAME."
 )
 
 
@@ -70,15 +72,16 @@ def locate(model: str | Path, options: SourceOptions) -> Origin:
         file, attribute = Path(script[1]).absolute(), (script[2] or "").strip().removesuffix("()")
         name = file.stem if attribute.lower() in _VAGUE_NAMES else attribute
         return Origin(name, partial(_load_script, file, attribute))
-    folder, _, signature = str(path).rpartition(":")
-    if folder and _exists(Path(folder, "saved_model.pb")):
-        return _file(Path(folder), options, signature)
+    for place in re.finditer(":", str(path)):
+        holder = Path(str(path)[: place.start()])
+        if place.start() and (_exists(holder / "saved_model.pb") or (holder.suffix and _exists(holder))):
+            return _file(holder, options, str(path)[place.end() :])
     hub, colon, name = (part.strip() for part in text.partition(":"))
-    if colon and hub.lower() in _HUBS:
+    if colon and (known := hub.lower().replace("_", "-")) in _HUBS:
         if not name:
             raise InputError(f"{text!r} lacks the model's name.", _FORMS)
-        return _hub(hub.lower(), name, text)
-    if colon and hub.isalpha() and len(hub) > 1:  # one letter is a Windows drive
+        return _hub(known, name, text)
+    if colon and re.fullmatch(r"[^\W\d][a-zA-Z_-]+", hub):  # one letter is a Windows drive
         raise InputError(f"There is no hub {hub!r}.", f"{did_you_mean(hub, _HUBS)} {_FORMS}")
     if path.suffix or len(path.parts) > 1:
         raise _missing(path)
@@ -107,17 +110,20 @@ def _missing(path: Path) -> InputError:
     if near := difflib.get_close_matches(path.name, neighbours, n=1, cutoff=0.8):
         hint = f"Did you mean {path.with_name(near[0])}?"
     elif len(path.parts) == 2 and not _exists(path.parent):
-        hint = f"For a model on Hugging Face, write hf:{path.as_posix()}."
+        hub = "sentence-transformers" if path.parts[0] == "sentence-transformers" else "hf"
+        hint = f"For a model on Hugging Face, write {hub}:{path.as_posix()}."
     return InputError(f"{path} does not exist.", hint)
 
 
 def _hub(hub: str, name: str, typed: str) -> Origin:
-    _require_extra("transformers" if hub == "hf" else None, typed)
+    _require_extra("transformers" if hub in ("hf", "sentence-transformers") else None, typed)
     return Origin(Path(name).name, partial(_load_from_hub, hub, name), None if _exists(Path(name)) else f"{hub}:{name}")
 
 
-def _file(path: Path, options: SourceOptions, signature: str | None = None) -> Origin:
+def _file(path: Path, options: SourceOptions, part: str | None = None) -> Origin:
     kind, path = sniff(path)
+    if part and kind not in _KINDS_WITH_PARTS:
+        raise InputError(f"{path} has no signatures or outputs to choose from.", f"Leave out :{part}.")
     if kind is FileKind.TRANSFORMERS:
         return _hub("hf", str(path.absolute()), str(path))
     if kind is FileKind.WEIGHTS:
@@ -126,7 +132,7 @@ def _file(path: Path, options: SourceOptions, signature: str | None = None) -> O
     if kind in _TENSORFLOW_KINDS:
         _require_extra("tensorflow", str(path))
     _refuse_random_weights(path, options)
-    return Origin(path.absolute().name if path.is_dir() else path.stem, partial(_load_file, path, kind, signature))
+    return Origin(path.absolute().name if path.is_dir() else path.stem, partial(_load_file, path, kind, part))
 
 
 def _refuse_random_weights(path: str | Path, options: SourceOptions) -> None:
@@ -176,10 +182,8 @@ def _load_script(path: Path, attribute: str, example: object, options: SourceOpt
     return _adapt(*build_from_script(path, attribute), example, options)
 
 
-def _load_file(
-    path: Path, kind: FileKind, signature: str | None, example: object, options: SourceOptions
-) -> FrameworkModel:
-    """`signature` chooses among those of a SavedModel."""
+def _load_file(path: Path, kind: FileKind, part: str | None, example: object, options: SourceOptions) -> FrameworkModel:
+    """`part` names a signature, or a frozen graph's outputs."""
     if kind is FileKind.ONNX:
         from accelc.sources.onnx.model import OnnxFile
 
@@ -188,7 +192,7 @@ def _load_file(
         os.environ["KERAS_BACKEND"] = "tensorflow"  # a file does not mind which backend saved it
         from accelc.sources.tensorflow.adapter import adapt_file
 
-        return adapt_file(path, kind, signature, example, options)
+        return adapt_file(path, kind, part, example, options)
     from accelc.sources.pytorch.files import read_model
 
     return _adapt(read_model(path, kind, options.trust), None, example, options)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import normalizers
 
 from accelc.data.text import TOKENIZER, TOKENIZER_FILE, keep_tokenizer
 from accelc.runtime.errors import AccelcWarning, message_of
@@ -93,6 +94,8 @@ def _for_text(module: torch.nn.Module) -> dict[str, Any]:
         message = f"The artifact will take no text, since the tokenizer of {config.name_or_path} cannot be loaded"
         warnings.warn(f"{message}: {message_of(error)[:200]}", AccelcWarning, 2)
         return {}
+    if getattr(module, "do_lower_case", False):
+        backend.normalizer = normalizers.Sequence(list(filter(None, [normalizers.Lowercase(), backend.normalizer])))
     limits = (getattr(text, "max_position_embeddings", None), tokenizer.model_max_length)
     most = getattr(module, "max_seq_length", None) or min(limit for limit in limits if limit and limit > 0)
     pads = (tokenizer.pad_token_id, getattr(text, "pad_token_id", None), tokenizer.eos_token_id)

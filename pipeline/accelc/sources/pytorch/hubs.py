@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import logging
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -14,12 +15,21 @@ import numpy as np
 import torch
 from huggingface_hub import constants, errors
 
-from accelc.runtime.errors import AccelcError, InputError, UnavailableError, did_you_mean, is_disk_full, message_of
+from accelc.runtime.errors import (
+    AccelcError,
+    AccelcWarning,
+    InputError,
+    UnavailableError,
+    did_you_mean,
+    is_disk_full,
+    message_of,
+)
 from accelc.runtime.tensors import Array
 from accelc.sources.files import needs_trust
 from accelc.sources.framework import model_errors
 from accelc.sources.options import SourceOptions
 from accelc.sources.pytorch.descriptions import PROCESSOR_FILE, processor_settings
+from accelc.sources.pytorch.embeddings import MODULES_FILE, build_embedder, hub_file
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +51,15 @@ def build_hub_model(hub: str, name: str, options: SourceOptions) -> tuple[object
     pretrained = not (options.random_weights or options.weights)
     if hub == "hf":
         model = with_local_files_first(f"hf:{name}", partial(_transformer, name, pretrained, options.trust), options)
+        _warn_if_embedder(model, name)
         return model, _transformer_example(model, _fetch_processor(model, name))
+    if hub == "sentence-transformers":
+        encoder = partial(_encoder, pretrained=pretrained, trust=options.trust)
+        build_it = partial(build_embedder, name, encoder, pretrained, options.trust)
+        embedder = with_local_files_first(f"{hub}:{name}", build_it, options)
+        if "attention_mask" not in (example := _transformer_example(embedder.encoder, {}) or {}):
+            raise InputError(f"{name} takes no text, and accelc knows only sentence-transformers models that do.")
+        return embedder, example
     build = partial(_timm if hub == "timm" else _torchvision, name, pretrained)
     return with_local_files_first(f"{hub}:{name}", build, options)
 
@@ -83,7 +101,7 @@ def _download_error(what: str, error: BaseException, options: SourceOptions) -> 
     if not kinds & _NETWORK:
         return None
     hint = "Check the network, or pass --random-weights to time the same architecture without a download."
-    if what.startswith("hf:"):
+    if what.startswith(("hf:", "sentence-transformers:")):
         hint = "Check the network, or give a folder with its files. With --random-weights, only config.json is needed."
     elif options.random_weights:
         hint = "Check the network: even with --random-weights, its configuration is needed once."
@@ -141,7 +159,26 @@ def _noise(sizes: tuple[int, ...]) -> object:
     return np.random.default_rng(0).standard_normal((1, *sizes), np.float32)
 
 
-def _transformer(name: str, pretrained: bool, trust: bool) -> Any:
+def _encoder(name: str, pretrained: bool, trust: bool) -> Any:
+    model = _transformer(name, pretrained, trust, with_head=False)
+    return model.get_encoder() if model.config.is_encoder_decoder else model
+
+
+def _warn_if_embedder(model: Any, name: str) -> None:
+    is_embedder = name.lower().startswith("sentence-transformers/")
+    if model.main_input_name == "input_ids" and not model.can_generate() and not is_embedder:
+        with suppress(errors.EntryNotFoundError, errors.HfHubHTTPError):  # the model itself is here already
+            modules = hub_file(name, MODULES_FILE)
+            is_embedder = modules is not None and b"Pooling" in modules.read_bytes()
+    if is_embedder:
+        warnings.warn(
+            f"{name} is a sentence-transformers model, and these are the outputs of its inner {type(model).__name__}. "
+            f"None of them is the sentence embedding. For that, compile sentence-transformers:{name}.",
+            AccelcWarning, 2,
+        )  # fmt: skip
+
+
+def _transformer(name: str, pretrained: bool, trust: bool, with_head: bool = True) -> Any:
     import transformers
 
     settings, _ = transformers.PretrainedConfig.get_config_dict(name)
@@ -152,6 +189,7 @@ def _transformer(name: str, pretrained: bool, trust: bool) -> Any:
     # The class that was saved, so that the model keeps its head.
     own = [key for key in getattr(config, "auto_map", None) or {} if key.startswith("AutoModel")] if trust else []
     classes = [*sorted(own, key=len, reverse=True), *(config.architectures or ()), "AutoModel"]
+    classes = [item for item in classes if with_head or item.endswith(("AutoModel", "EncoderModel"))]
     kind = next(getattr(transformers, item) for item in classes if hasattr(transformers, item))
     remote = {"trust_remote_code": trust} if kind.__name__.startswith("Auto") else {}
     if pretrained:

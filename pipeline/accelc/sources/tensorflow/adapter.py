@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,11 +20,13 @@ from accelc.sources.examples import (
     to_numpy,
 )
 from accelc.sources.files import FileKind
-from accelc.sources.framework import model_errors
-from accelc.sources.layouts import BATCH, ModelInput, declared_inputs, inputs_like, with_examples
+from accelc.sources.framework import FrameworkModel, model_errors
+from accelc.sources.layouts import inputs_like
 from accelc.sources.options import SourceOptions
 from accelc.sources.tensorflow.files import load_keras_weights, read_keras_model, read_saved_model
-from accelc.sources.tensorflow.model import KerasModel, TensorFlowModel
+from accelc.sources.tensorflow.frozen import read_frozen_graph
+from accelc.sources.tensorflow.lite import LiteModel
+from accelc.sources.tensorflow.model import KerasModel, TensorFlowModel, declared_by
 
 
 def adapt_tensorflow(model: Any, example: object, options: SourceOptions) -> TensorFlowModel:
@@ -45,14 +46,16 @@ def adapt_tensorflow(model: Any, example: object, options: SourceOptions) -> Ten
     return adapted
 
 
-def adapt_file(
-    path: Path, kind: FileKind, signature: str | None, example: object, options: SourceOptions
-) -> TensorFlowModel:
-    if kind is not FileKind.SAVED_MODEL:
+def adapt_file(path: Path, kind: FileKind, part: str | None, example: object, options: SourceOptions) -> FrameworkModel:
+    if kind in (FileKind.KERAS, FileKind.HDF5):
         return adapt_tensorflow(read_keras_model(path, kind, options.trust), example, options)
     if options.weights:
-        raise InputError(f"--weights is for PyTorch and Keras models, and {path} is a SavedModel.")
-    function, identity = read_saved_model(path, signature)
+        raise InputError(f"--weights is for PyTorch and Keras models, and {path} is neither.")
+    if kind is FileKind.TFLITE:
+        return LiteModel(path, part, example)
+    if kind is FileKind.FROZEN_GRAPH:
+        return read_frozen_graph(path, part, example, options)
+    function, identity = read_saved_model(path, part)
     return _adapt_function(function, example, options, identity)
 
 
@@ -75,7 +78,7 @@ def _adapt_function(function: Any, example: object, options: SourceOptions, iden
             function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True))), names
         )
 
-    return TensorFlowModel(outputs, _inputs(names, [spec for _, spec in specs], example), identity)
+    return TensorFlowModel(outputs, declared_by(names, [spec for _, spec in specs], example), identity)
 
 
 def _code_of(model: Any) -> object:
@@ -111,7 +114,7 @@ def _functional(model: Any, example: object) -> KerasModel:
             return {layer.name: tensor for layer, tensor in zip(layers, tf.nest.flatten(result), strict=True)}
         return named_outputs(result, names)
 
-    return KerasModel(model, forward, _inputs(names, [tensor for _, tensor in tensors], example))
+    return KerasModel(model, forward, declared_by(names, [tensor for _, tensor in tensors], example))
 
 
 def _subclassed(model: Any, example: object, options: SourceOptions) -> KerasModel:
@@ -137,23 +140,3 @@ def _example_call(function: Any, example: object, options: SourceOptions) -> Exa
 
     example = example_from_options(function, options) if example is None else example
     return ExampleCall(function, map_tensors(example, single_precision))
-
-
-def _inputs(names: Sequence[str], specs: Sequence[Any], example: object) -> tuple[ModelInput, ...]:
-    """TensorFlow leaves the batch open in every model, so that alone does not ask for a dynamic export."""
-    declared = []
-    for name, spec in zip(names, specs, strict=True):
-        dtype = tf.as_dtype(spec.dtype)
-        if tf.TensorShape(spec.shape).rank is None or not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
-            raise InputError(f"Input {name!r} is {dtype.name} {spec.shape}, and must be numbers with known axes.")
-        declared.append((name, np.dtype(dtype.as_numpy_dtype), list(spec.shape)))
-    inputs = declared_inputs(declared)
-    if example is not None:
-        inputs = with_examples(inputs, example)
-    return tuple(
-        replace(item, axes=tuple(
-            replace(axis, kind="free") if axis.varies and (example is not None or axis.name == BATCH) else axis
-            for axis in item.axes
-        ))
-        for item in inputs
-    )  # fmt: skip

@@ -1,12 +1,14 @@
-"""Takes a TensorFlow function through tf2onnx.
+"""Takes a TensorFlow function or a TensorFlow Lite file through tf2onnx.
 
 Weights go through as inputs, and become initializers afterwards. So nothing is folded into them, they keep their
 names and layouts, and no serialised graph has to hold them.
 """
 
 import logging
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -59,10 +61,31 @@ def convert_function(
             model.graph.register_initializer(value)
     for node in model.graph.all_nodes():
         node.metadata_props[MODULE] = module_of(node.name or "") or module_of(node.outputs[0].name or "")
+    return Conversion(_completed(model, layout, output_names), frozenset(name for name, _ in named.values()))
+
+
+def convert_lite(file: Path, layout: Layout, outputs: list[str], origins: Mapping[str, str]) -> ir.Model:
+    """`origins` says, by a tensor's name, where in the original model it came from."""
+    inputs = [item.name for item in layout.inputs]
+    with model_errors("TensorFlow cannot convert the model"), _quiet(), warnings.catch_warnings(action="ignore"):
+        converted = tfonnx.process_tf_graph(
+            None, tflite_path=str(file), opset=_TF2ONNX_OPSET, custom_rewriter=CORRECTIONS, input_names=inputs,
+            output_names=outputs,
+        )  # fmt: skip
+        model = ir.serde.deserialize_model(converted.make_model("graph"))
+    values = {value.name: value for value in model.graph.inputs}
+    model.graph.inputs[:] = [values.get(name) or ir.Value(name=name) for name in inputs]
+    origin = ""
+    for node in reversed(list(model.graph.all_nodes())):  # those that tf2onnx adds lead up to a tensor of the file's
+        node.metadata_props[MODULE] = origin = origins.get(node.outputs[0].name or "", origin)
+    return _completed(model, layout, outputs)
+
+
+def _completed(model: ir.Model, layout: Layout, output_names: list[str]) -> ir.Model:
     for value, spec in zip(model.graph.inputs, layout.specs, strict=True):
         value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(spec.dtype)), ir.Shape(spec.shape)
-    name_ends(model, input_names, output_names)
-    return Conversion(complete_operators(model), frozenset(name for name, _ in named.values()))
+    name_ends(model, [item.name for item in layout.inputs], output_names)
+    return complete_operators(model)
 
 
 def frozen(traced: Any) -> Any:

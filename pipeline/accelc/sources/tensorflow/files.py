@@ -40,13 +40,19 @@ def read_saved_model(path: Path, signature: str | None) -> tuple[Any, object]:
     names = sorted(loaded.signatures)
     if not names:
         raise InputError(f"{path} has no signature.", "Save it with `signatures=`, or with Keras's `model.export`.")
-    chosen = signature or (names[0] if len(names) == 1 else "serving_default")
-    if chosen not in names:
-        problem = f"has no signature {chosen!r}" if signature else "has several signatures"
-        raise InputError(f"{path} {problem}.", f"Name one as {path}:{names[0]}. {did_you_mean(signature or '', names)}")
+    chosen = choose_signature(path, names, signature)
     function = loaded.signatures[chosen]
     function.owner = loaded  # which holds the variables, and so must live as long
     return function, (chosen, [File.at(file).sha256 for file in sorted(path.glob("saved_model.pb*"))])
+
+
+def choose_signature(path: Path, names: list[str], signature: str | None) -> str:
+    chosen = signature or (names[0] if len(names) == 1 else "serving_default")
+    if chosen not in names:
+        problem = f"has no signature {chosen!r}" if signature else "has several signatures"
+        hint = f"Name one as {path}:{names[0]}. {did_you_mean(signature or '', names)}" if names else None
+        raise InputError(f"{path} {problem}.", hint)
+    return chosen
 
 
 def _hdf5(path: Path, trust: bool) -> Any:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import Array, Arrays
 from accelc.sources.code_hash import CodeHash, is_users
 from accelc.sources.examples import arrays_in, to_numpy
 from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run, model_errors
-from accelc.sources.layouts import Layout, ModelInput
+from accelc.sources.layouts import BATCH, Layout, ModelInput, declared_inputs, with_examples
 from accelc.sources.samples import plain_inputs
 from accelc.sources.state import Snapshot, lasting_changes
 from accelc.sources.tensorflow import descriptions
@@ -98,6 +100,26 @@ class TensorFlowModel(FrameworkModel):
     def _reference(self, feeds: Arrays) -> tuple[Outputs, Sequence[Any]]:
         """What gives the right results for these inputs, and the variables that it uses."""
         return self._compiled, self._compiled.get_concrete_function(dict(feeds)).variables
+
+
+def declared_by(names: Sequence[str], specs: Sequence[Any], example: object) -> tuple[ModelInput, ...]:
+    """TensorFlow leaves the batch open in every model, so that alone does not ask for a dynamic export."""
+    declared = []
+    for name, spec in zip(names, specs, strict=True):
+        dtype = tf.as_dtype(spec.dtype)
+        if tf.TensorShape(spec.shape).rank is None or not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
+            raise InputError(f"Input {name!r} is {dtype.name} {spec.shape}, and must be numbers with known axes.")
+        declared.append((name, np.dtype(dtype.as_numpy_dtype), list(spec.shape)))
+    inputs = declared_inputs(declared)
+    if example is not None:
+        inputs = with_examples(inputs, example)
+    return tuple(
+        replace(item, axes=tuple(
+            replace(axis, kind="free") if axis.varies and (example is not None or axis.name == BATCH) else axis
+            for axis in item.axes
+        ))
+        for item in inputs
+    )  # fmt: skip
 
 
 def _run(function: Outputs, feeds: Arrays) -> dict[str, Array]:

@@ -58,6 +58,9 @@ _SPELLINGS: dict[str, Callable[..., ir.Value]] = {
     "Xlogy": lambda write, x, y: _unless_zero(write, x, write("Mul", x, write("Log", y))),
     "PreventGradient": lambda _, x: x,
     "Snapshot": lambda _, x: x,
+    "TFL_EMBEDDING_LOOKUP": lambda write, ids, table: write("Gather", table, ids),
+    "TFL_RELU_0_TO_1": lambda write, x: write("Clip", x, 0.0, 1.0),
+    "TFL_RELU_N1_TO_1": lambda write, x: write("Clip", x, -1.0, 1.0),
 }
 
 
@@ -71,6 +74,9 @@ def complete_operators(model: ir.Model) -> ir.Model:
             set_attribute(node, "nearest_mode", "round_prefer_ceil")
     for node in nodes_of(model, "Erfc"):
         _restore_gelu(node)
+    for node in nodes_of(model, "TFL_GELU"):
+        become(node, "Gelu", node.inputs, approximate="tanh" if attribute(node, "approximate", 0) else "none")
+        node.domain = _NEWER
     ir.passes.common.RemoveUnusedNodesPass()(model)
     for node in nodes_of(model, *_SPELLINGS):
         become(node, "Identity", [_SPELLINGS[node.op_type](Writer(node), *node.inputs)])
