@@ -89,7 +89,7 @@ class TrainingHost(ModelHost):
         gives_loss = any(not spec.shape and spec.dtype.kind == "f" for spec in inference.signature.outputs)
         recipe = self._training.recipe(framework == "Keras", gives_loss)
         inputs = [self._complete(sample.inputs) for sample in inference.samples]
-        network = self._trainable.network(layout, inputs[0])
+        network = self._trainable.network(layout, {item.name: inputs[0][item.name] for item in layout.inputs})
         step = build_step(network, recipe, rows_in(inputs[0]))
         batches = [labelled(feeds, recipe, step.criterion, seed) for seed, feeds in enumerate(inputs)]
         export = self._stored(layout, network, step, inference, batches)
@@ -221,7 +221,7 @@ def _trainable(model: FrameworkModel, folder: Path) -> Trainable:
 
         return KerasTraining(cast(Any, model))
     raise InputError(
-        "accelc cannot train a SavedModel or a tf.function, which does not say how it trains.",
+        "accelc cannot train a SavedModel, a tf.function, a frozen graph or a .tflite file: none says how it trains.",
         "Give the Keras model, or its .keras file.",
     )
 
