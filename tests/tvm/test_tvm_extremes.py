@@ -184,6 +184,18 @@ def test_integers_are_exact_in_64_bits(workshop):
     assert_as_in_torch(workshop, cases, {"a": a, "b": b}, constants)
 
 
+def test_a_scalar_stays_a_scalar(workshop):
+    cases = {"Celu(x)": functional.celu, "Selu(x)": functional.selu, "Sign(x)": torch.sign}
+    assert_as_in_torch(workshop, cases, {"x": np.array(-0.5, np.float32)})
+
+
+def test_a_transposed_convolution_of_a_disputed_size_is_refused(workshop):
+    body = 'y = ConvTranspose<strides=[3], output_padding=[2], auto_pad="SAME_LOWER">(x, w)'
+    graph = workshop.graph(body, {"x": workshop.floats(1, 4, 5)}, {"w": workshop.floats(4, 2, 2)})
+    with pytest.raises(EngineError, match="ConvTranspose: engines disagree"):
+        workshop.build(graph)
+
+
 def test_booleans_are_compared_and_accumulated(workshop):
     cases = {
         "Equal(a, b)": lambda a, b, i: a == b,

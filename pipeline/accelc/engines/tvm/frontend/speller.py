@@ -66,7 +66,10 @@ def by_definition(write: Writer, node: ir.Node) -> Sequence[ir.Value] | None:
         given = {name: ir.Attr(name, item.type, item.value) for name, item in attributes.items() if item is not None}
         results = write.several(step.op_type, [values.get(value) for value in step.inputs], given, len(step.outputs))
         values |= zip(step.outputs, results, strict=False)
-    return [result for value in function.outputs if (result := values[value])]
+    results = [result for value in function.outputs if (result := values[value])]
+    if known_shape(node.outputs[0]) == () != known_shape(results[0]):  # some constants in the standard have an axis
+        results[0] = write("Reshape", results[0], np.zeros(0, np.int64))
+    return results
 
 
 class _Walk:

@@ -94,6 +94,12 @@ def _sum(write: Writer, pool: ir.Node, terms: ir.Value, taps: _Taps) -> ir.Value
     return write("Div", write("ReduceSum", terms, ints(-1)), counted.sum(1, keepdims=True).astype(dtype_of(terms)))
 
 
+def _transposed_convolution(write: Writer, node: ir.Node) -> None:
+    is_same = attribute(node, "auto_pad", "NOTSET").startswith("SAME") and not attribute(node, "output_shape")
+    if is_same and any(attribute(node, "output_padding", ())):
+        raise refusal(origin_of(node), "engines disagree on its size when it has both auto_pad and output_padding")
+
+
 def _zeros(write: Writer, *shape: int) -> ir.Value:
     return write("Expand", 0, ints(*shape))
 
@@ -126,5 +132,6 @@ def _unpool(write: Writer, node: ir.Node) -> ir.Value | None:
 SPELLINGS: dict[str, Spelling] = {
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     "Col2Im": _columns_to_image,
+    "ConvTranspose": _transposed_convolution,
     "MaxUnpool": _unpool,
 }
