@@ -49,6 +49,7 @@ def normal(*shape, seed=0):
     ("example", "left"),
     [
         (np.ones((1, 8), np.int64), [0, 0, 0, 1, 1, 1, 1, 1]),
+        (np.int64([[1, 1] + [0] * 6]), [0, 0, 0, 1, 1, 1, 1, 1]),
         (np.array([[False] * 7 + [True]]), [1, 1, 1, 0, 0, 0, 0, 0]),
         (np.zeros((1, 8), np.float32), [-np.inf] * 3 + [0] * 5),
         (np.tril(np.ones((8, 8), bool)), [0, 0, 0, 1, 1, 1, 1, 1]),

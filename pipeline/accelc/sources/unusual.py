@@ -105,7 +105,8 @@ def _padded(mask: Array, side: str) -> Array:
     if _is_added(mask):
         shown, hidden = 0.0, mask.min() or -np.inf
     else:
-        shown = bool(mask.flat[0] if is_square else np.count_nonzero(mask) * 2 >= mask.size)
+        is_from_a_tokenizer = mask.dtype.kind in "iu" and mask.any()  # a short text is mostly padding
+        shown = bool(mask.flat[0] if is_square else is_from_a_tokenizer or np.count_nonzero(mask) * 2 >= mask.size)
         hidden = not shown
     padded = mask.copy() if is_square else np.full_like(mask, shown)
     count = max(1, round(_PADDED_SHARE * mask.shape[-1]))
