@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from pkgutil import resolve_name
 
+from onnx_ir.passes.common import NameFixPass
+
 from accelc.engines.base import Candidate, Lapses, engine_name
 from accelc.engines.registry import engines
 from accelc.graph.integers import IntegerGuards
@@ -32,6 +34,7 @@ def guard(graph: Graph, candidate: Candidate, folder: Path) -> dict[str, File]:
             integers.add(lapses.ignores_indices, lapses.narrow, lapses.through_floats, lapses.float_bits)
             on_inputs = tuple(limit for limit in integers.limits if not limit.name.startswith(GUARD))
             on_outputs = tuple(limit for limit in integers.limits if limit.name.startswith(GUARD))
+            NameFixPass()(model)  # a rewrite may have given the same names to the same node's steps
             usual = save_graph(model, folder) if is_mended or on_outputs else graph
             is_kept = quantises or any(rewrite.startswith("keep-nan") for rewrite in candidate.rewrites)
             takes_floats = any(value.dtype and value.dtype.is_floating_point() for value in model.graph.inputs)

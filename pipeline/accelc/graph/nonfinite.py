@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
 
 from accelc.graph.edits import attribute, become, constant, nodes_of, operand, optional_operand, set_inputs
 from accelc.graph.ranges import from_values
@@ -26,6 +27,7 @@ def keep_nan(model: ir.Model, operators: Collection[str] | None = None) -> bool:
     nodes = [node for node in nodes_of(model) if node.op_type in wanted and _is_at_risk(node)]
     for node in nodes:
         RULES[node.op_type](node)
+    NameFixPass()(model)  # an earlier pass may have given the same names to the same node's steps
     return bool(nodes)
 
 
