@@ -57,6 +57,23 @@ def test_a_frozen_graph_takes_its_outputs_and_its_shape_from_the_user(opened, tf
     assert_computes(tf, source)
 
 
+def test_a_frozen_graph_keeps_the_loops_and_conditions_of_tensorflow_1(opened, tf, monkeypatch):
+    from tensorflow.python.ops import control_flow_util
+
+    monkeypatch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", False)
+    with tf.Graph().as_default() as graph:
+        x, trains = (
+            tf.compat.v1.placeholder(tf.float32, [5], "x"),
+            tf.compat.v1.placeholder_with_default(False, ()),
+        )
+        tf.identity(tf.scan(tf.add, tf.cond(trains, lambda: x * 2, lambda: x + 1), 0.0), name="sums")
+    assert {"Enter", "Switch"} <= {operator.type for operator in graph.get_operations()}
+    tf.io.write_graph(graph, ".", "frozen.pb", as_text=False)
+    sample = opened("frozen.pb").exports[0].samples[-1]
+    assert list(sample.outputs) == ["sums"]
+    np.testing.assert_allclose(sample.outputs["sums"], (sample.inputs["x"] + 1).cumsum(), atol=1e-5)
+
+
 def test_a_graph_that_is_not_frozen_or_not_whole_is_refused(opened, tf):
     with tf.Graph().as_default() as graph:
         tf.compat.v1.placeholder(tf.float32, [2]) * tf.Variable([1.0, 2.0], name="gain")

@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -116,7 +117,8 @@ def _modules(name: str) -> list[tuple[str, PurePosixPath]]:
     """The kind and the folder of each."""
     if (listed := _read(name, PurePosixPath(MODULES_FILE))) is None:
         raise InputError(
-            f"{name} has no {MODULES_FILE}, so it is not a sentence-transformers model.", f"Compile it as hf:{name}."
+            f"{name} has no {MODULES_FILE}, so it is not a sentence-transformers model.",
+            f"Check the name, or compile it as hf:{name}.",
         )
     if not isinstance(listed, list) or not all(isinstance(item, dict) and "type" in item for item in listed):
         raise InputError(f"The {MODULES_FILE} of {name} is not a list of modules, each with its type.")
@@ -166,6 +168,8 @@ def hub_file(name: str, file: PurePosixPath | str) -> Path | None:
         return Path(name, file) if Path(name, file).is_file() else None
     try:
         found = try_to_load_from_cache(name, str(file)) or hf_hub_download(name, str(file))
-    except errors.RemoteEntryNotFoundError:
+    except errors.HfHubHTTPError as error:  # a mirror gives the status alone, without the hub's code for the cause
+        if error.response.status_code != HTTPStatus.NOT_FOUND or isinstance(error, errors.RepositoryNotFoundError):
+            raise
         return None
     return Path(found) if isinstance(found, str) else None

@@ -24,7 +24,7 @@ from accelc.sources.framework import FrameworkModel, model_errors
 from accelc.sources.layouts import inputs_like
 from accelc.sources.options import SourceOptions
 from accelc.sources.tensorflow.files import load_keras_weights, read_keras_model, read_saved_model
-from accelc.sources.tensorflow.frozen import read_frozen_graph
+from accelc.sources.tensorflow.frozen import FrozenGraph
 from accelc.sources.tensorflow.lite import LiteModel
 from accelc.sources.tensorflow.model import KerasModel, TensorFlowModel, declared_by
 
@@ -54,7 +54,7 @@ def adapt_file(path: Path, kind: FileKind, part: str | None, example: object, op
     if kind is FileKind.TFLITE:
         return LiteModel(path, part, example)
     if kind is FileKind.FROZEN_GRAPH:
-        return read_frozen_graph(path, part, example, options)
+        return FrozenGraph(path, part, example, options)
     function, identity = read_saved_model(path, part)
     return _adapt_function(function, example, options, identity)
 

@@ -1,9 +1,10 @@
-"""Takes a TensorFlow function or a TensorFlow Lite file through tf2onnx.
+"""Takes a TensorFlow function, a graph or a TensorFlow Lite file through tf2onnx.
 
 Weights go through as inputs, and become initializers afterwards. So nothing is folded into them, they keep their
 names and layouts, and no serialised graph has to hold them.
 """
 
+import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +21,7 @@ from accelc.graph.canonical import name_ends
 from accelc.graph.edits import MODULE
 from accelc.runtime.tensors import Array
 from accelc.sources.framework import Conversion, model_errors
-from accelc.sources.layouts import Layout
+from accelc.sources.layouts import Layout, ModelInput
 from accelc.sources.tensorflow.corrections import CORRECTIONS
 from accelc.sources.tensorflow.operators import complete_operators
 
@@ -44,7 +45,7 @@ def convert_function(
         output_names[:] = outputs
         return list(outputs.values())
 
-    specs = [tf.TensorSpec([None if a.varies else a.size for a in item.axes], item.dtype) for item in layout.inputs]
+    specs = [_spec(item) for item in layout.inputs]
     specs += [tf.TensorSpec(array.shape, array.dtype) for array in weights.values()]
     with model_errors("TensorFlow cannot convert the model"), _quiet(), tf.device("/CPU:0"):
         traced = tf.function(flat).get_concrete_function(*specs)
@@ -54,14 +55,27 @@ def convert_function(
         named |= captured
         model = _to_onnx(graph, [*placeholders, *captured], outputs)
     values = {value.name: value for value in model.graph.inputs}
-    model.graph.inputs[:] = [values.get(name) or ir.Value(name=name) for name in placeholders[: len(input_names)]]
+    _keep_inputs(model, placeholders[: len(input_names)])
     for placeholder, (name, array) in named.items():
         if value := values.get(placeholder):
             value.name, value.const_value = name, ir.tensor(array, name=name)
             model.graph.register_initializer(value)
-    for node in model.graph.all_nodes():
-        node.metadata_props[MODULE] = module_of(node.name or "") or module_of(node.outputs[0].name or "")
+    _note_modules(model, module_of)
     return Conversion(_completed(model, layout, output_names), frozenset(name for name, _ in named.values()))
+
+
+def convert_graph(graph: Any, layout: Layout, outputs: Mapping[str, str], module_of: Callable[[str], str]) -> ir.Model:
+    """A GraphDef, whose placeholders have the inputs' names. `outputs` gives a tensor for each name."""
+    graph, shapes = copy.deepcopy(graph), {item.name: _spec(item).shape for item in layout.inputs}
+    for node in graph.node:
+        node.attr.pop("_output_shapes", None)
+        if node.name in shapes:
+            node.attr["shape"].shape.CopyFrom(shapes[node.name].as_proto())
+    with model_errors("TensorFlow cannot convert the model"), _quiet():
+        model = _to_onnx(graph, [f"{name}:0" for name in shapes], list(outputs.values()))
+    _keep_inputs(model, [f"{name}:0" for name in shapes])
+    _note_modules(model, module_of)
+    return _completed(model, layout, list(outputs))
 
 
 def convert_lite(file: Path, layout: Layout, outputs: list[str], origins: Mapping[str, str]) -> ir.Model:
@@ -73,12 +87,26 @@ def convert_lite(file: Path, layout: Layout, outputs: list[str], origins: Mappin
             output_names=outputs,
         )  # fmt: skip
         model = ir.serde.deserialize_model(converted.make_model("graph"))
-    values = {value.name: value for value in model.graph.inputs}
-    model.graph.inputs[:] = [values.get(name) or ir.Value(name=name) for name in inputs]
+    _keep_inputs(model, inputs)
     origin = ""
     for node in reversed(list(model.graph.all_nodes())):  # those that tf2onnx adds lead up to a tensor of the file's
         node.metadata_props[MODULE] = origin = origins.get(node.outputs[0].name or "", origin)
     return _completed(model, layout, outputs)
+
+
+def _spec(item: ModelInput) -> Any:
+    return tf.TensorSpec([None if axis.varies else axis.size for axis in item.axes], item.dtype)
+
+
+def _keep_inputs(model: ir.Model, names: list[str]) -> None:
+    """In that order, and with those that tf2onnx dropped."""
+    values = {value.name: value for value in model.graph.inputs}
+    model.graph.inputs[:] = [values.get(name) or ir.Value(name=name) for name in names]
+
+
+def _note_modules(model: ir.Model, module_of: Callable[[str], str]) -> None:
+    for node in model.graph.all_nodes():
+        node.metadata_props[MODULE] = module_of(node.name or "") or module_of(node.outputs[0].name or "")
 
 
 def _completed(model: ir.Model, layout: Layout, output_names: list[str]) -> ir.Model:
@@ -110,11 +138,6 @@ def _inlined(traced: Any) -> tuple[Any, list[str], dict[str, tuple[str, Array]]]
             node.op = "Placeholder"
             node.attr["shape"].shape.CopyFrom(variable.shape.as_proto())
             del node.attr["value"]
-    # Keras hands grouped convolutions to XLA on the CPU, in calls that tf2onnx cannot read.
-    functions = graph.library.function
-    for holder in (*graph.node, *functions, *(node for called in functions for node in called.node_def)):
-        for key in set(_KEEPS_FROM_INLINING) & set(holder.attr):
-            del holder.attr[key]
     return graph, [tensor.name for tensor in function.outputs], captured
 
 
@@ -131,6 +154,11 @@ def _read_by_loops(graph: Any) -> set[str]:
 
 def _to_onnx(graph: Any, inputs: list[str], outputs: list[str]) -> ir.Model:
     """tf2onnx's own optimisers are left out: they are slow, and `fold` does their work."""
+    # Keras hands grouped convolutions to XLA on the CPU, in calls that tf2onnx cannot read.
+    functions = graph.library.function
+    for holder in (*graph.node, *functions, *(node for called in functions for node in called.node_def)):
+        for key in set(_KEEPS_FROM_INLINING) & set(holder.attr):
+            del holder.attr[key]
     present = {f"{node.name}:0" for node in graph.node}
     inputs = [name for name in inputs if name in present]
     with tf.Graph().as_default():

@@ -10,46 +10,67 @@ from google.protobuf.message import DecodeError
 
 from accelc.data.files import FETCH_AGAIN
 from accelc.runtime.errors import InputError, did_you_mean
+from accelc.runtime.tensors import Arrays
 from accelc.sources.examples import named_outputs
-from accelc.sources.framework import model_errors
+from accelc.sources.framework import Conversion, model_errors
+from accelc.sources.layouts import Layout
 from accelc.sources.options import SourceOptions, parse_shape
-from accelc.sources.tensorflow.model import TensorFlowModel, declared_by
+from accelc.sources.tensorflow.exporter import convert_graph
+from accelc.sources.tensorflow.model import TensorFlowModel, declared_by, scope_of
 from accelc.support.files import File, short_hash
 
 _VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
 
 
 class FrozenGraph(TensorFlowModel):
+    def __init__(self, path: Path, chosen: str | None, example: object, options: SourceOptions) -> None:
+        """`chosen` names the outputs, with commas between."""
+        definition = _parse(path)
+        with model_errors(f"{path} cannot be loaded"), tf.Graph().as_default() as graph:
+            tf.import_graph_def(definition, name="")
+        results = [_tensor(path, graph, name.strip()) for name in chosen.split(",")] if chosen else _last_tensors(graph)
+        if not results:
+            raise InputError(f"{path} is a TensorFlow graph that computes nothing from an input.")
+        self._graph = _needed(path, definition, results)
+        names = [node.name for node in self._graph.node if node.op == "Placeholder"]
+        ends = named_outputs({item.name.removesuffix(":0").replace(":", "_"): item for item in results}, names)
+        self._ends = {name: tensor.name for name, tensor in ends.items()}
+        # A tf.function would make its results wait for operators inside TensorFlow 1's loops, which cannot be done.
+        imported = tf.compat.v1.wrap_function(lambda: tf.import_graph_def(self._graph, name=""), [])
+        function = imported.prune([f"{name}:0" for name in names], list(self._ends.values()))
+
+        def outputs(tensors: Mapping[str, Any]) -> dict[str, Any]:
+            return dict(zip(ends, function(*(tf.convert_to_tensor(tensors[name]) for name in names)), strict=True))
+
+        specs = [_spec(path, graph.get_tensor_by_name(f"{name}:0"), options) for name in names]
+        super().__init__(outputs, declared_by(names, specs, example), (File.at(path).sha256, chosen))
+
     def fingerprint(self) -> str:
         """Without a trace, for which the shapes may not be known yet."""
         return short_hash(repr(self._identity))
 
+    def convert(self, layout: Layout, example: Arrays) -> Conversion:
+        return Conversion(convert_graph(self._graph, layout, self._ends, scope_of), frozenset())
 
-def read_frozen_graph(path: Path, chosen: str | None, example: object, options: SourceOptions) -> FrozenGraph:
-    """`chosen` names the outputs, with commas between."""
-    definition = _parse(path)
-    with model_errors(f"{path} cannot be loaded"), tf.Graph().as_default() as graph:
-        tf.import_graph_def(definition, name="")
-    results = [_tensor(path, graph, name.strip()) for name in chosen.split(",")] if chosen else _last_tensors(graph)
-    if not results:
-        raise InputError(f"{path} is a TensorFlow graph that computes nothing.")
+
+def _needed(path: Path, definition: Any, results: Sequence[Any]) -> Any:
+    """The part of the graph that they depend on, with each optional input at its default."""
     needed = tf.compat.v1.graph_util.extract_sub_graph(definition, [tensor.op.name for tensor in results])
-    if variable := next((node.name for node in needed.node if node.op in _VARIABLES), None):
+    for node in needed.node:
+        if node.op in _VARIABLES:
+            raise InputError(
+                f"{path} is a TensorFlow graph that is not frozen: it lacks the value of the variable {node.name!r}.",
+                "Freeze it with its checkpoint, or give a SavedModel.",
+            )
+        if node.op == "PlaceholderWithDefault":
+            node.op, node.attr["T"].type = "Identity", node.attr["dtype"].type
+            del node.attr["dtype"], node.attr["shape"]
+    if {"Enter", "TensorListReserve"} <= {node.op for node in needed.node}:
         raise InputError(
-            f"{path} is a TensorFlow graph that is not frozen: it lacks the value of the variable {variable!r}.",
-            "Freeze it with its checkpoint, or give a SavedModel.",
+            f"{path} has a loop of TensorFlow 2 that was taken apart when it was frozen, which tf2onnx cannot read.",
+            "Freeze it with lower_control_flow=False, or give the Keras model or its SavedModel.",
         )
-    given = [graph.get_operation_by_name(node.name).outputs[0] for node in needed.node if node.op == "Placeholder"]
-    ends = {tensor.name.removesuffix(":0").replace(":", "_"): tensor.name for tensor in results}
-
-    def outputs(tensors: Mapping[str, Any]) -> dict[str, Any]:
-        feeds = {f"{name}:0": tensor for name, tensor in tensors.items()}
-        computed = tf.import_graph_def(needed, feeds, list(ends.values()), name="")
-        return named_outputs(dict(zip(ends, computed, strict=True)), list(tensors))
-
-    specs = [_spec(path, tensor, options) for tensor in given]
-    inputs = declared_by([tensor.op.name for tensor in given], specs, example)
-    return FrozenGraph(outputs, inputs, (File.at(path).sha256, chosen))
+    return needed
 
 
 def _parse(path: Path) -> Any:

@@ -51,7 +51,7 @@ class TensorFlowModel(FrameworkModel):
         return digest.hexdigest()
 
     def convert(self, layout: Layout, example: Arrays) -> Conversion:
-        return convert_function(lambda tensors, _: self.outputs(tensors), layout, {}, _scope)
+        return convert_function(lambda tensors, _: self.outputs(tensors), layout, {}, scope_of)
 
     @contextmanager
     def running(self) -> Iterator[Run]:
@@ -73,7 +73,7 @@ class TensorFlowModel(FrameworkModel):
         traced = tf.function(lambda *tensors: self.outputs(dict(zip(names, tensors, strict=True))))
         function = frozen(traced.get_concrete_function(*given))
         results = {
-            _scope(operator.name): operator.outputs[0] for operator in function.graph.get_operations()
+            scope_of(operator.name): operator.outputs[0] for operator in function.graph.get_operations()
             if operator.inputs and operator.outputs and operator.outputs[0].dtype.is_floating
             and operator.type != "Identity"
         }  # fmt: skip
@@ -126,7 +126,7 @@ def _run(function: Outputs, feeds: Arrays) -> dict[str, Array]:
     return {name: np.asarray(tensor) for name, tensor in function(dict(feeds)).items()}
 
 
-def _scope(node_name: str) -> str:
+def scope_of(node_name: str) -> str:
     """Without the calls that wrap a saved function. An operator outside any scope stands for itself."""
     *scopes, operator = [part for part in node_name.split("/") if "PartitionedCall" not in part] or [""]
     return "/".join(scopes) or re.sub(r"__\d+$|:\d+$", "", operator)  # tf2onnx numbers the nodes that it adds
