@@ -168,8 +168,11 @@ def hub_file(name: str, file: PurePosixPath | str) -> Path | None:
         return Path(name, file) if Path(name, file).is_file() else None
     try:
         found = try_to_load_from_cache(name, str(file)) or hf_hub_download(name, str(file))
-    except errors.HfHubHTTPError as error:  # a mirror gives the status alone, without the hub's code for the cause
-        if error.response.status_code != HTTPStatus.NOT_FOUND or isinstance(error, errors.RepositoryNotFoundError):
-            raise
+    except errors.RemoteEntryNotFoundError:
         return None
+    except errors.LocalEntryNotFoundError as error:  # a mirror gives the status alone, without the hub's code for it
+        cause = error.__cause__
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == HTTPStatus.NOT_FOUND:
+            return None
+        raise
     return Path(found) if isinstance(found, str) else None
