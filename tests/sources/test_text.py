@@ -11,7 +11,9 @@ import torch
 import accelc
 from accelc import AccelcWarning, InputError
 from accelc.data.samples import Reader
+from accelc.data.text import load_tokenizer
 from accelc.precision.calibration import read_calibration
+from accelc.sources.pytorch.descriptions import preprocessing
 from accelc.support.cache import cache_folder
 from conformance.models import Case
 from toolkit import in_process, save_dense
@@ -97,6 +99,16 @@ def test_a_transformers_model_is_checked_and_calibrated_on_text_with_its_own_tok
     calibration = read_calibration(Path("many.txt"), export, source.info.preprocessing)
     batches = [row for part in vars(calibration).values() for batch in part for row in batch["input_ids"].tolist()]
     assert sorted(batches) == sorted(ids_of(tokenizer, texts))
+
+
+def test_a_sentence_embedder_lowers_and_cuts_its_text_as_its_settings_say():
+    vocabulary = {word: number for number, word in enumerate(WORDS)}
+    transformers.BertTokenizer(vocab=vocabulary, do_lower_case=False).save_pretrained("t")
+    module = torch.nn.Identity()
+    module.config = transformers.BertConfig(name_or_path="t")
+    module.do_lower_case, module.max_seq_length = True, 4
+    kept = load_tokenizer(cache_folder() / preprocessing(module)["tokenizer"])
+    assert kept.encode("A GOOD film").tokens == ["[CLS]", "a", "good", "[SEP]"]
 
 
 def test_an_artifact_carries_the_tokenizer_that_lay_near_its_model(onnx_file, tokenizer):

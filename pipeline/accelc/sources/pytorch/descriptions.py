@@ -96,6 +96,8 @@ def _for_text(module: torch.nn.Module) -> dict[str, Any]:
         return {}
     if getattr(module, "do_lower_case", False):
         backend.normalizer = normalizers.Sequence(list(filter(None, [normalizers.Lowercase(), backend.normalizer])))
+    if getattr(module, "do_lower_case", False):  # sentence-transformers does that before it tokenizes
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
     limits = (getattr(text, "max_position_embeddings", None), tokenizer.model_max_length)
     most = getattr(module, "max_seq_length", None) or min(limit for limit in limits if limit and limit > 0)
     pads = (tokenizer.pad_token_id, getattr(text, "pad_token_id", None), tokenizer.eos_token_id)
@@ -105,14 +107,19 @@ def _for_text(module: torch.nn.Module) -> dict[str, Any]:
 
 def _tokenizer(name: str) -> Any:
     """None where there is no vocabulary, for which Transformers would make a tokenizer that knows no word."""
-    from huggingface_hub import constants, file_exists
+    from huggingface_hub import constants
     from transformers import AutoTokenizer
 
-    is_here = any(_local_file(name, file) for file in _VOCABULARIES)
-    is_on_hub = not Path(name).is_dir() and _local_file(name, "config.json") and not constants.HF_HUB_OFFLINE
-    if is_here or (is_on_hub and any(file_exists(name, file) for file in _VOCABULARIES)):
-        return AutoTokenizer.from_pretrained(name, local_files_only=is_here, trust_remote_code=False)
-    return None
+    def has_vocabulary() -> bool:
+        return any(_local_file(name, file) for file in _VOCABULARIES)
+
+    may_fetch = not Path(name).is_dir() and _local_file(name, "config.json") and not constants.HF_HUB_OFFLINE
+    # A cached vocabulary without its settings would be read with the defaults, such as lower case.
+    is_whole = has_vocabulary() and (not may_fetch or _local_file(name, "tokenizer_config.json"))
+    if not (is_whole or may_fetch):
+        return None
+    tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=bool(is_whole), trust_remote_code=False)
+    return tokenizer if has_vocabulary() else None
 
 
 def processor_settings(name: str) -> dict[str, Any]:
