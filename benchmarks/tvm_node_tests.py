@@ -1,4 +1,4 @@
-"""Runs ONNX's node tests on the tvm engine. It fails if a result is wrong, or a refusal names no operator."""
+"""Runs ONNX's node tests on the tvm engine. It fails if a result is wrong, or a refusal names nothing."""
 
 import argparse
 import sys

@@ -36,7 +36,7 @@ class NodeTest:
         return None if others else first.op_type
 
     def outcome(self, workshop):
-        """With the refusal or the difference. A refusal that names no operator is wrong. Any other error is raised."""
+        """With the refusal or the difference. A refusal that names nothing is wrong. Any other error is raised."""
         given, expected = ([np.asarray(array) for array in arrays] for arrays in self.case.data_sets[0])
         feeds = dict(zip((value.name for value in self.case.model.graph.input), given, strict=True))
         model = self._as_exported(feeds)
@@ -45,8 +45,8 @@ class NodeTest:
             runner = workshop.load(workshop.build(graph))
         except EngineError as error:
             named = {node.op_type for node in chain(self.case.model.graph.node, model.graph)}
-            named |= {value.name for value in model.graph.inputs if not value.uses()}
-            return REFUSED if named & set(re.findall(r"\w+", error.message)) else WRONG, error.message
+            unused = any(f"Input {value.name!r} of the model" in error.message for value in model.graph.inputs)
+            return REFUSED if unused or named & set(re.findall(r"\w+", error.message)) else WRONG, error.message
         try:
             results = runner.run({value.name: feeds[value.name] for value in model.graph.inputs})
         finally:
