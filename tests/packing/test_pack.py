@@ -83,6 +83,7 @@ def test_a_pack_holds_the_chosen_targets_and_shared_weights_once(invoke, two_tar
     invoke("pack", "both.zip", "-t", "CPU", "-o", "cpu.zip")
     assert sum(name.startswith("weights/") for name in names_in("both.zip")) == 1
     assert set(names_in("both.zip")) - set(names_in("cpu.zip")) == {
+        *set(dml["needs"]) - set(cpu["needs"]),
         dml["graph"],
         f"variants/{dml['name']}/requirements.txt",
     }

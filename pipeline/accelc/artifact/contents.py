@@ -18,7 +18,7 @@ from accelc.tuning.variants import VARIANTS
 
 Content = Path | bytes
 
-_TEXT = (".py", ".txt")
+_TEXT = (".json", ".py", ".txt")
 _MOST_NAMED = 3
 
 
