@@ -70,6 +70,17 @@ def test_nan_and_infinity_come_out_as_in_pytorch(engine, tmp_path):
                 np.testing.assert_allclose(y, expected, 1e-4, 1e-5, err_msg=f"{text} of {value}", strict=True)
 
 
+@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
+def test_a_recurrent_layer_passes_nan_on_to_later_steps(engine, layer, tmp_path):
+    model, x = layer(3, 4, bidirectional=True), torch.randn(6, 2, 3)
+    artifact = accelc.compile(model, x, target="cpu", engine=engine, budget=0, out=tmp_path / "out", logs=tmp_path)
+    x[2, 1, 0] = np.nan
+    with artifact.load() as session, torch.no_grad():
+        results = session.run({"input": x.numpy()}).values()
+        for result, expected in zip(results, torch.utils._pytree.tree_leaves(model(x)), strict=True):
+            np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
 def test_the_remedy_keeps_nan_that_arises_inside(engine, tmp_path):
     case = Case.parse("(float[1, 1, 4] x) => (y) { root = Sqrt(x) y = MaxPool<kernel_shape = [4]>(root) }")
     feeds = {"x": np.array([[[4, -1, 9, 1]]], np.float32)}

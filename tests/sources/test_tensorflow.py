@@ -1,3 +1,4 @@
+import itertools
 import shutil
 import subprocess
 import sys
@@ -192,21 +193,49 @@ def test_an_operator_that_onnx_lacks_is_named_with_its_layer(opened, keras, tf):
 
 
 def test_the_first_node_that_diverges_is_named_with_its_layer(opened, keras, tf):
-    noise = keras.layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), name="noise")
+    calls = itertools.count()
+    noise = keras.layers.Lambda(lambda x: x + float(next(calls)), name="noise")
     with pytest.raises(CheckError, match=r"first node that diverges is .* from 'noise'"):
         opened(keras.Sequential([keras.Input((4,)), keras.layers.Dense(4), noise, keras.layers.Dense(2)]))
 
 
-def test_the_first_node_that_diverges_in_a_function_is_named_with_its_scope(opened, tf):
+def test_the_first_node_that_diverges_in_a_function_is_named_with_its_scope(opened, tf, monkeypatch):
+    def misspelt(model):
+        next(node for node in model.graph if node.op_type == "Sin").op_type = "Cos"
+        return model
+
+    monkeypatch.setattr("accelc.sources.tensorflow.exporter.complete_operators", misspelt)
+
     @tf.function
     def function(x):
         x = tf.tanh(x)
-        with tf.name_scope("noise"):
-            x += tf.random.normal(x.shape)
+        with tf.name_scope("wave"):
+            x += tf.sin(x)
         return tf.exp(x)
 
-    with pytest.raises(CheckError, match=r"first node that diverges is .* from 'noise"):
+    with pytest.raises(CheckError, match=r"first node that diverges is .* from 'wave"):
         opened(function, np.linspace(-1, 1, 8))
+
+
+def test_a_keras_model_that_samples_is_checked_with_the_same_noise(opened, keras, tf):
+    class Sampling(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.seeds = keras.random.SeedGenerator(1)
+
+        def call(self, x):
+            drawn = x + keras.random.normal(keras.ops.shape(x), seed=self.seeds)
+            return tf.random.uniform(tf.shape(x), -1, 2) * keras.random.dropout(drawn, 0.25)
+
+    (export,) = opened(keras.Sequential([keras.Input((40,)), keras.layers.Dense(50), Sampling()])).exports
+    assert export.signature.draws == 3
+
+
+def test_nan_is_kept_by_recurrent_layers_and_where_keras_drops_it_by_chance(opened, keras):
+    layers = keras.layers
+    for layer in (layers.Bidirectional(layers.LSTM(3, return_sequences=True)), layers.GRU(3), layers.MaxPool1D(4)):
+        findings = opened(keras.Sequential([keras.Input((8, 2), name="x"), layer])).exports[0].main().findings
+        assert "a NaN in 'x'" in findings.agrees_on
 
 
 def test_a_keras_network_folds_to_the_operators_of_its_pytorch_twin(opened, keras):

@@ -16,7 +16,8 @@ _DRAWING = ("Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "R
 
 def take_noise_as_input(model: ir.Model) -> int:
     """Gives the number of draws. Those in a loop or a branch are left, since their number is not known."""
-    nodes = [node for node in model.graph if _draws(node)]
+    # Seeds have no other use here, so an exporter that reorders the draws numbers them with those.
+    nodes = sorted(filter(_draws, model.graph), key=lambda node: attribute(node, "seed", 0))
     if nodes:
         pool = ir.val(NOISE, ir.DataType.FLOAT, ir.Shape(pool_shape(len(nodes))))
         model.graph.inputs.append(pool)

@@ -168,12 +168,36 @@ def _top(node: ir.Node) -> None:
     set_inputs(node, [before("Where", before("IsNaN", x), infinity, below), *node.inputs[1:]])
 
 
+def _recurrence(node: ir.Node) -> None:
+    """Kernels clip their gates. A NaN spoils the state of its own step, and of each later one."""
+    before, x, zero = Writer(node), operand(node, 0), np.array(0)
+    nans, is_step = _total(before, _flags(before, before("IsNaN", x)), 2), None
+    if lengths := optional_operand(node, 4):
+        steps = before("Range", zero, before("Gather", before("Shape", x), zero), np.array(1))
+        lengths = before("Cast", before("Reshape", lengths, np.array([-1, 1])), to=ir.DataType.INT64)
+        is_step = _flags(before, before("Less", before("Reshape", steps, np.array([-1, 1, 1])), lengths))
+        nans = before("Mul", nans, is_step)
+    turns = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[attribute(node, "direction", "forward")]
+    so_far = [before("Unsqueeze", before("CumSum", nans, zero, reverse=turn), np.array([1])) for turn in turns]
+    each, last = before("Concat", *so_far, axis=1), _total(before, nans, 0)
+    for state in filter(None, node.inputs[5:7]):
+        given = _total(before, _flags(before, before("IsNaN", state)), 2)
+        each, last = before("Add", each, given), before("Add", last, given)
+    if is_step:
+        each = before("Mul", each, before("Unsqueeze", is_step, np.array([1])))
+    for index, output in enumerate(node.outputs):
+        if output.uses() or output.is_graph_output():
+            write, result = _after(node, index)
+            write.finish(write("Where", _is_set(write, last if index else each), _number(node, np.nan), result))
+
+
 RULES: dict[str, Callable[[ir.Node], None]] = {
     **dict.fromkeys(_ELEMENTWISE, _pass_through),
     **dict.fromkeys(("Greater", "GreaterOrEqual", "LessOrEqual"), _comparison),
     **dict.fromkeys(("GlobalMaxPool", "MaxPool", "ReduceLogSumExp", "ReduceMax", "ReduceMin"), _extreme),
     **dict.fromkeys(("ArgMax", "ArgMin"), _position),
     **dict.fromkeys(("LogSoftmax", "Softmax"), _softmax),
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrence),
     "Cast": _truth,
     "Clip": _clip,
     "Mod": _remainder,

@@ -19,7 +19,7 @@ from accelc.sources.export import Export, Function
 from accelc.sources.host import HostHandle, ModelHost, UncheckedExport
 from accelc.sources.layouts import Layout
 from accelc.sources.options import SourceOptions
-from accelc.sources.reference import AS_IT_IS, Reference
+from accelc.sources.reference import Reference
 from accelc.sources.samples import Sizes, not_dynamic
 from accelc.sources.stress import Stress
 from accelc.sources.unusual import unusual_inputs
@@ -30,6 +30,7 @@ _BEYOND_ROUNDING = 100  # times the tolerance
 _TIMES_THE_NOISE = 4
 _WIDEST_BOUND = 0.03
 _WIDEST_BOUND_IF_QUANTISED = 0.25
+_MAXIMA = {"Clip", "GlobalMaxPool", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "Relu"}
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
@@ -96,11 +97,11 @@ def _on_unusual_inputs(
     function: Function, reference: Reference, host: HostHandle[ModelHost], options: SourceOptions
 ) -> Findings:
     samples = host.call(ModelHost.run_each, unusual_inputs(function.samples, function.graph.load()))
-    stress, differences = Stress(function, samples, reference), {}
+    # TensorFlow's maxima drop a NaN or keep it by its place in the window, and the export always keeps it.
+    may_spread = host.call(ModelHost.info).framework != "PyTorch" and bool(_MAXIMA & function.graph.operators.keys())
+    stress, differences = Stress(function, samples, reference, may_spread), {}
     for kind, sample in samples.items():
-        problem = stress.problem(kind, reference.run, options.tolerance)
-        # Frameworks other than PyTorch may lose a NaN where ONNX Runtime does.
-        if problem and stress.problem(kind, partial(reference.run, form=AS_IT_IS), options.tolerance):
+        if problem := stress.problem(kind, reference.run, options.tolerance):
             closely = replace(options, tolerance=stress.bound(options.tolerance))
             differences[kind] = Difference(
                 kind, problem, where_it_differs(function.graph, sample.inputs, host, closely)

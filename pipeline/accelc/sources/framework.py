@@ -79,10 +79,7 @@ class FrameworkModel(ABC):
 
     def with_pool(self, run: Run) -> Run:
         """Takes `NOISE` among its inputs, and draws from that what the graph does."""
-        raise InputError(
-            f"The model draws random numbers, and {self.framework} cannot be made to draw the graph's.",
-            "Make the noise an input of the model.",
-        )
+        return run
 
     def changed_by_a_call(self, feeds: Arrays) -> list[str]:
         """The names of whatever one run leaves different in the model, which is then put back as it was."""

@@ -130,9 +130,9 @@ class ModelHost:
         return UncheckedExport(Export({MAIN: main}, signature), layout, cached is not None)
 
     def export_for_inference(self, index: int, may_reuse: bool) -> UncheckedExport:
-        if index == 0 and may_reuse:
-            require_no_state(self._model, self._layouts[0])
         unchecked = self.export(index, may_reuse)
+        if index == 0 and may_reuse:
+            require_no_state(self._model, unchecked.layout)
         export, model = unchecked.export, unchecked.export.graph.load()
         main = replace(export.main(), driver=Driver(unordered=export.main().unordered))
         if draws := take_noise_as_input(model):
@@ -201,6 +201,7 @@ class ModelHost:
         except InputError:
             with self._model.running() as run:
                 run_sample(run, traced, example)  # if the model fails too, its own error says more
+            require_no_state(self._model, layout)
             raise
         model = conversion.model
         _require_dynamic(model, layout)

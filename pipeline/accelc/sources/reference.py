@@ -21,7 +21,6 @@ from accelc.workers.worker import DeadlineError, Worker, WorkerDiedError
 Pass = Callable[[ir.Model], bool]
 """Says whether it changed the graph."""
 
-AS_IT_IS: tuple[Pass, ...] = ()
 KEEPING_NAN: tuple[Pass, ...] = (keep_nan,)
 _ROUNDING_AT_RANDOM: tuple[Pass, ...] = (add_rounding_noise, keep_nan)
 

@@ -48,7 +48,7 @@ class Stress:
             result = run(sample.inputs)
         except (EngineError, InputError) as error:
             return error.message.rstrip(".")
-        if self.may_spread:
+        if self.may_spread and "IsNaN" not in self.function.graph.operators:
             result = _without_spread(result, sample)
         verdict = self._verdict(result, sample.outputs, bound)
         is_finite = all(np.isfinite(array).all() for array in sample.outputs.values() if array.dtype.kind == "f")
@@ -79,10 +79,7 @@ class Stress:
 
 
 def _without_spread(result: Arrays, sample: Sample) -> Arrays:
-    def has_nan(arrays: Arrays) -> bool:
-        return any(array.dtype.kind == "f" and np.isnan(array).any() for array in arrays.values())
-
-    if not (has_nan(sample.inputs) and has_nan(sample.outputs)):
+    if not any(array.dtype.kind == "f" and np.isnan(array).any() for array in sample.inputs.values()):
         return result
     return {
         name: np.where(np.isnan(array), wanted, array) if array.dtype.kind == "f" and array.shape == wanted.shape

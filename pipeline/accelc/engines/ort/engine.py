@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 LOSES_NAN_ON_CPU = frozenset(
     {"ArgMax", "ArgMin", "Clip", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin", "Shrink", "ThresholdedRelu"}
+    | {"GRU", "LSTM", "RNN"}
 )
 _THROUGH_DOUBLES = frozenset({"Pow", *(f"Reduce{kind}" for kind in ("L1", "L2", "Mean", "Prod", "Sum", "SumSquare"))})
 _GRAPH_CAPTURE = Tweak({"graph_capture": True})

@@ -73,9 +73,6 @@ class OnnxFile(FrameworkModel):
 
         yield run
 
-    def with_pool(self, run: Run) -> Run:
-        return run
-
     @contextmanager
     def serving(self) -> Iterator[Run]:
         yield self._runner({})

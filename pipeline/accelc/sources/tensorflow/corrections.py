@@ -34,7 +34,11 @@ def divide_integers_exactly(graph: Any, nodes: list[Any]) -> list[Any]:
         make = partial(graph.make_node, op_name_scope=node.name, dtypes=node.output_dtypes, shapes=node.output_shapes)
         result = make("Mod", node.input)
         if node.type == "FloorDiv":
-            result = make("Div", [make("Sub", [node.input[0], result.output[0]]).output[0], node.input[1]])
+            # Taking the remainder off first would overflow at the ends of the range.
+            quotient = make("Div", node.input).output[0]
+            rest = make("Sub", [node.input[0], make("Mul", [quotient, node.input[1]]).output[0]]).output[0]
+            excess = make("Div", [make("Sub", [result.output[0], rest]).output[0], node.input[1]])
+            result = make("Sub", [quotient, excess.output[0]])
         graph.replace_all_inputs(node.output[0], result.output[0])
     return list(graph.get_nodes())
 

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from accelc.runtime.errors import InputError
+from accelc.runtime.noise import NOISE
 from accelc.runtime.tensors import Array, Arrays
 from accelc.sources.code_hash import CodeHash, is_users
 from accelc.sources.examples import arrays_in, to_numpy
@@ -22,6 +23,7 @@ from accelc.sources.state import Snapshot, lasting_changes
 from accelc.sources.tensorflow import descriptions
 from accelc.sources.tensorflow.exporter import convert_function, frozen
 from accelc.sources.tensorflow.layers import as_whole_operators, wrapped
+from accelc.sources.tensorflow.noise import drawing_from, seeded_by_turn, without_seed_generators
 from accelc.sources.tensorflow.state import VariableSnapshot
 
 Outputs = Callable[[Mapping[str, Any]], dict[str, Any]]
@@ -51,7 +53,8 @@ class TensorFlowModel(FrameworkModel):
         return digest.hexdigest()
 
     def convert(self, layout: Layout, example: Arrays) -> Conversion:
-        return convert_function(lambda tensors, _: self.outputs(tensors), layout, {}, scope_of)
+        with seeded_by_turn():
+            return convert_function(lambda tensors, _: self.outputs(tensors), layout, {}, scope_of)
 
     @contextmanager
     def running(self) -> Iterator[Run]:
@@ -65,6 +68,13 @@ class TensorFlowModel(FrameworkModel):
 
     def changed_by_a_call(self, feeds: Arrays) -> list[str]:
         return lasting_changes(self._watching, feeds)
+
+    def with_pool(self, run: Run) -> Run:
+        def pooled(feeds: Arrays) -> dict[str, Array]:
+            with drawing_from(feeds[NOISE]):
+                return _run(self.outputs, {item.name: tf.constant(feeds[item.name]) for item in self.inputs})
+
+        return pooled
 
     def trace(self, feeds: Arrays) -> list[ModuleCall]:
         """A name scope counts as a module, whose result is that of its last operator."""
@@ -139,7 +149,7 @@ class KerasModel(TensorFlowModel):
     def __init__(self, model: Any, forward: Forward, inputs: tuple[ModelInput, ...]) -> None:
         self.model, self.forward = model, forward
         self._layers = {layer.name: layer for layer in model._flatten_layers(include_self=False)}
-        super().__init__(lambda tensors: forward(tensors, False), inputs, None)
+        super().__init__(without_seed_generators()(lambda tensors: forward(tensors, False)), inputs, None)
 
     def outputs_with(
         self, tensors: Mapping[str, Any], weights: Mapping[str, Any], training: bool = False
@@ -160,7 +170,7 @@ class KerasModel(TensorFlowModel):
 
     def convert(self, layout: Layout, example: Arrays) -> Conversion:
         weights = {name: variable.numpy() for name, variable in variables_of(self.model).items()}
-        with self._snapshot(), as_whole_operators(self._layers.values()):
+        with self._snapshot(), as_whole_operators(self._layers.values()), without_seed_generators(), seeded_by_turn():
             return convert_function(self.outputs_with, layout, weights, self._layer_of)
 
     def trace(self, feeds: Arrays) -> list[ModuleCall]:
