@@ -129,6 +129,8 @@ def guard_by_mask(attention: MaskedAttention) -> None:
     opened = write("Where", write("Equal", factor, 0.0), 0.0, mask)
     opened.type, opened.shape = mask.type, mask.shape
     attention.masking.replace_input_with(1, opened)
+    if is_used_once(attention.scoring.outputs[0]):  # a kernel adds only a mask that is there before its product
+        attention.masking.prepend(attention.scoring)
     result = attention.weighing.outputs[0]
     if _is_same_for_all_heads(mask) and (joined := _with_heads_joined(result)):
         factor, result = write("Squeeze", factor, np.array([1], np.int64)), joined
