@@ -94,8 +94,6 @@ def _for_text(module: torch.nn.Module) -> dict[str, Any]:
         message = f"The artifact will take no text, since the tokenizer of {config.name_or_path} cannot be loaded"
         warnings.warn(f"{message}: {message_of(error)[:200]}", AccelcWarning, 2)
         return {}
-    if getattr(module, "do_lower_case", False):
-        backend.normalizer = normalizers.Sequence(list(filter(None, [normalizers.Lowercase(), backend.normalizer])))
     if getattr(module, "do_lower_case", False):  # sentence-transformers does that before it tokenizes
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
     limits = (getattr(text, "max_position_embeddings", None), tokenizer.model_max_length)
