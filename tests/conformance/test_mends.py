@@ -23,6 +23,23 @@ CASES = {
             z = AveragePool<kernel_shape = [4], strides = [4], ceil_mode = 1, count_include_pad = 1>(x)
         }"""
     ),
+    "infinities in float64": Case.parse("(float[8] x) => (y) { z = Sub(x, x) far = Div(x, z) y = Cast<to = 11>(far) }"),
+    "ties in a sort": Case.parse("(float[12] x) => (y, order) { z = Sign(x) y, order = TopK(z, all) }", all=ints(12)),
+    "Fourier transforms along the last axis": Case.parse(
+        """(float[n, 3, 7, 1] x) => (half, back) {
+            half = DFT<onesided = 1>(x, length, axis)
+            back = DFT<onesided = 1, inverse = 1>(half, length, axis)
+        }""",
+        length=np.array(10, np.int64), axis=np.array(2, np.int64),
+    ),
+    "the maximum of a masked row": Case.parse(
+        """(float[16, 2] x) => (y) {
+            is_seen = Greater(x, zero)
+            masked = Where(is_seen, x, lowest)
+            y = ReduceMax(masked, last)
+        }""",
+        zero=np.zeros((), np.float32), lowest=np.array(-np.inf, np.float32), last=ints(1),
+    ),
     "an empty constant": Case.parse(
         "(float[2] x) => (y, float[0] nothing) { y = Neg(x) }", nothing=np.zeros(0, np.float32)
     ),

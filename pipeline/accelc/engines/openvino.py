@@ -22,8 +22,10 @@ _MENDS = (
     "accelc.engines.openvino:refuse_ignored_lengths",
     "accelc.graph.mends:compute_empty_outputs",
     "accelc.graph.mends:divide_whole_multiples",
+    "accelc.graph.mends:keep_infinite_extremes",
     "accelc.graph.mends:pad_before_averaging",
     "accelc.graph.mends:refuse_wide_powers",
+    "accelc.graph.mends:transform_plainly",
     "accelc.graph.wrapping:multiply_out_powers",
     "accelc.graph.wrapping:widen_short_arithmetic",
 )

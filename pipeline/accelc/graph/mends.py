@@ -3,11 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.edits import attribute, constant, nodes_of, operand
+from accelc.graph.edits import attribute, constant, graph_of, made_by, nodes_of, operand, optional_operand, static_shape
+from accelc.graph.ranges import from_values
 from accelc.graph.writer import Writer, separate_output
 from accelc.runtime.errors import EngineError
 
 _HIGHEST_MILD_POWER = 4
+_AXIS_AS_INPUT = 20
 
 
 def divide_whole_multiples(model: ir.Model) -> bool:
@@ -25,7 +27,7 @@ def divide_whole_multiples(model: ir.Model) -> bool:
         write, x, divisor, quotient = Writer(node), operand(node, 0), operand(node, 1), node.outputs[0]
         multiple = write("Sub", x, rest := write("Mod", x, divisor, fmod=1))
         for value in (rest, multiple):
-            value.dtype, value.shape = quotient.dtype, quotient.shape
+            value.type, value.shape = quotient.type, quotient.shape
         node.replace_input_with(0, multiple)
     return bool(nodes)
 
@@ -50,8 +52,8 @@ def pad_before_averaging(model: ir.Model) -> bool:
 def compute_empty_outputs(model: ir.Model) -> bool:
     """A constant without elements is read as a scalar."""
     empty = {
-        index: array for index, value in enumerate(model.graph.outputs)
-        if (array := constant(value)) is not None and not array.size
+        index: np.zeros(shape, value.dtype.numpy()) for index, value in enumerate(model.graph.outputs)
+        if value.dtype and 0 in (shape := static_shape(value) or ()) and not value.is_graph_input()
     }  # fmt: skip
     for index, array in empty.items():
         value = model.graph.outputs[index]
@@ -62,9 +64,28 @@ def compute_empty_outputs(model: ir.Model) -> bool:
     return bool(empty)
 
 
+def keep_infinite_extremes(model: ir.Model) -> bool:
+    """The maximum of a row that a mask has filled with minus infinity would be the lowest finite number."""
+    nodes = [node for node in nodes_of(model, "ReduceMax", "ReduceMin") if _is_filled_with_infinity(operand(node, 0))]
+    for node in nodes:
+        write, sign = Writer(node), np.float32(-1 if node.op_type == "ReduceMax" else 1)
+        extreme = write(node.op_type, *node.inputs, **{name: item.value for name, item in node.attributes.items()})
+        is_lost = write("Equal", extreme, np.array(sign * np.finfo(np.float32).max))
+        write.finish(write("Where", is_lost, np.array(sign * np.inf), extreme))
+    return bool(nodes)
+
+
+def _is_filled_with_infinity(value: ir.Value) -> bool:
+    if step := made_by(value, "Abs", "Reshape", "Transpose"):
+        return _is_filled_with_infinity(operand(step, 0))
+    choices = map(constant, choice.inputs[1:]) if (choice := made_by(value, "Where")) else ()
+    return any(array is not None and array.dtype == np.float32 and np.isinf(array).any() for array in choices)
+
+
 def refuse_wide_powers(model: ir.Model) -> bool:
     """It computes float64 in float32, whose range a power soon leaves."""
-    if any(node.outputs[0].dtype == ir.DataType.DOUBLE for node in nodes_of(model, "Pow") if _grows_fast(node)):
+    powers = {node.outputs[0] for node in nodes_of(model, "Pow") if _grows_fast(node)}
+    if any(value.dtype == ir.DataType.DOUBLE for value in powers & from_values(model.graph, model.graph.inputs)):
         raise EngineError("OpenVINO would compute a Pow of float64 in float32.")
     return False
 
@@ -72,3 +93,43 @@ def refuse_wide_powers(model: ir.Model) -> bool:
 def _grows_fast(power: ir.Node) -> bool:
     exponent = constant(operand(power, 1))
     return exponent is None or bool((np.abs(exponent) > _HIGHEST_MILD_POWER).any())
+
+
+def transform_plainly(model: ir.Model) -> bool:
+    """Only a whole DFT of complex numbers along the second axis is right."""
+    nodes = list(nodes_of(model, "DFT"))
+    for node in nodes:
+        write = Writer(node)
+        write.finish(_plain_transform(write, node))
+    return bool(nodes)
+
+
+def _plain_transform(write: Writer, node: ir.Node) -> ir.Value:
+    x, given = operand(node, 0), [optional_operand(node, index) for index in (1, 2)]
+    length, axis = (None if (array := constant(value)) is None else array.item() for value in given)
+    if axis is None:
+        axis = -2 if graph_of(node).opset_imports[""] >= _AXIS_AS_INPUT else attribute(node, "axis", 1)
+    size, parts = (x.shape[axis], x.shape[-1]) if x.shape else (None, None)
+    is_fixed = all(value is None or constant(value) is not None for value in given)
+    if not (is_fixed and x.shape and x.dtype and isinstance(size, int) and isinstance(parts, int)):
+        raise EngineError("OpenVINO needs a fixed axis and length for a DFT.")
+    inverse, is_half = attribute(node, "inverse", 0), attribute(node, "onesided", 0)
+    length = length or (2 * size - 2 if inverse and is_half else size)
+    order = list(range(len(x.shape) + 1))
+    order.insert(1, order.pop(axis % len(x.shape) + 1))
+
+    def first(value: ir.Value, count: int, along: int) -> ir.Value:
+        return write("Slice", value, *np.array([[0], [count], [along]], np.int64))
+
+    pads = np.zeros((2, len(order)), np.int64)
+    pads[1, [1, -1]] = max(length - size, 0), 2 - parts
+    moved = write("Transpose", write("Unsqueeze", x, np.zeros(1, np.int64)), perm=order)
+    whole = write("Pad", first(moved, length, 1), pads.flatten())
+    if inverse and is_half:  # the half that is left out mirrors all but the ends of this one
+        twice = 2 * np.arange(length).reshape(-1, *[1] * (len(order) - 2))
+        whole = write("Mul", whole, (np.where(twice % length, 2, 1) * (twice <= length)).astype(x.dtype.numpy()))
+    second = [None, np.array(1, np.int64)] if graph_of(node).opset_imports[""] >= _AXIS_AS_INPUT else []
+    result = write("DFT", whole, *second, inverse=inverse)
+    if is_half:
+        result = first(result, 1, -1) if inverse else first(result, length // 2 + 1, 1)
+    return write("Squeeze", write("Transpose", result, perm=np.argsort(order).tolist()), np.zeros(1, np.int64))

@@ -58,6 +58,9 @@ class OpenVinoRunner(Runner):
         with _loading, engine_errors("OpenVINO cannot load the graph"):
             _runners.add(self)
             self._model = model = _read_model(ov.Core(), root / plan.graph)
+            for step in model.get_ops():
+                if step.get_type_name() == "TopK":  # ONNX's keeps equal values in their order
+                    step.set_attribute("stable", True)
             # Not the tensors' names, of which one tensor can have several.
             self._inputs = [node.friendly_name for node in model.get_parameters()]
             self._outputs = [node.friendly_name.rpartition("/sink_port_")[0] for node in model.get_results()]
@@ -134,9 +137,16 @@ class OpenVinoRunner(Runner):
             request.set_output_tensor(index, ov.Tensor(array, shared_memory=True))
         request.infer(share_outputs=True)
         return {
-            name: written[index] if index in written else np.array(request.get_output_tensor(index).data)
+            name: _unclipped(written[index] if index in written else np.array(request.get_output_tensor(index).data))
             for index, name in enumerate(self._outputs)
         }
+
+
+def _unclipped(result: Array) -> Array:
+    """On its way to float64, an infinity becomes the largest float32."""
+    if result.dtype == np.float64:
+        result[np.abs(result) == np.finfo(np.float32).max] *= np.inf
+    return result
 
 
 def _read_model(core: Any, path: Path) -> Any:
