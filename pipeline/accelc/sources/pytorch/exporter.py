@@ -21,7 +21,7 @@ from accelc.sources.framework import Conversion
 from accelc.sources.layouts import Layout
 from accelc.sources.pytorch.failures import export_error, source_operator
 from accelc.sources.pytorch.scripted import placeholders, spell_out
-from accelc.sources.pytorch.translations import TABLE, own_decompositions
+from accelc.sources.pytorch.translations import TABLE, own_decompositions, own_functions
 
 Outputs = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]
 
@@ -40,7 +40,8 @@ class _Positional(torch.nn.Module):
         names: list[str] = []
 
         def call(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            named = outputs(dict(zip(input_names, tensors, strict=True)))
+            with own_functions():
+                named = outputs(dict(zip(input_names, tensors, strict=True)))
             names[:] = named
             return tuple(named.values())
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from torch.onnx._internal.torchscript_exporter import utils
 from torch.onnx._internal.torchscript_exporter._type_utils import JitScalarType
 
 from accelc.graph.canonical import OPSET
@@ -27,8 +28,8 @@ def placeholders() -> Iterator[None]:
     """Has the exporter write each of these operators as one node, which `spell_out` replaces."""
     with ExitStack() as stack:
         for name in _OPERATORS:
-            torch.onnx.register_custom_op_symbolic(f"aten::{name}", partial(_placeholder, name), OPSET)
-            stack.callback(torch.onnx.unregister_custom_op_symbolic, f"aten::{name}", OPSET)
+            utils.register_custom_op_symbolic(f"aten::{name}", partial(_placeholder, name), OPSET)
+            stack.callback(utils.unregister_custom_op_symbolic, f"aten::{name}", OPSET)
         yield
 
 

@@ -125,6 +125,12 @@ def _divide(x: Tensor, divisor: Tensor | float, *, rounding_mode: str | None) ->
     return torch.floor_divide(x if rounding_mode == "floor" else x - x.fmod(divisor), divisor)
 
 
+# The exporter gives the operands of these other names no common type.
+decomposes(aten.divide.Tensor, aten.divide.Scalar, aten.true_divide.Tensor, aten.true_divide.Scalar)(torch.div)
+decomposes(aten.multiply.Tensor, aten.multiply.Scalar)(torch.mul)
+decomposes(aten.subtract.Tensor)(torch.sub)
+
+
 def _times_power_of_two(x: Tensor, exponent: Tensor) -> Tensor:
     """In two steps, since the power itself may be beyond the range."""
     half = (exponent * 0.5).floor()

@@ -40,7 +40,7 @@ def _first(is_bad: Tensor) -> Tensor:
     return where(is_bad.any(-1), is_bad.float().argmax(-1) + 1, 0).int()
 
 
-def _factor(a: Tensor) -> Tensors:
+def _factor(a: Tensor) -> tuple[Tensor, Tensor]:
     """L and U in one matrix, and the rows that were swapped. Columns beyond a square are thereby solved for L."""
     columns, steps = torch.arange(a.shape[-1]), steps_for(a)
     rows, swaps, rest = [], [], a

@@ -1,5 +1,6 @@
 """Operators that pick elements out, or put them in."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -9,6 +10,8 @@ from .numerics import positions
 from .table import decomposes
 
 aten = torch.ops.aten
+
+_MEAN, _MAXIMUM = 1, 2
 
 
 @decomposes(aten.diagonal.default, aten.diagonal_copy.default)
@@ -60,6 +63,8 @@ def _scatter_reduce(
     """ONNX has no mean among its reductions, and the exporter writes none."""
     if reduce != "mean":
         return NotImplemented
+    if not x.ndim:
+        return _scatter_reduce(x[None], 0, index.view(-1), values.view(-1), reduce, include_self=include_self)[0]
     total = x.scatter_reduce(dim, index, values, "sum", include_self=include_self)
     count = torch.full_like(x, int(include_self)).scatter_add(dim, index, torch.ones_like(values)).clamp(min=1)
     return total / count if x.is_floating_point() else total // count
@@ -82,3 +87,24 @@ def _scatter(x: Tensor, dim: int, index: Tensor, values: Tensor | float, *, redu
 @decomposes(aten.put.default)
 def _put(x: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> Tensor:
     return x.reshape(-1).index_put((index.reshape(-1),), values.reshape(-1), accumulate).view(x.shape)
+
+
+@decomposes(aten.embedding_bag.padding_idx, aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def _embedding_bag(
+    table: Tensor, ids: Tensor, offsets: Tensor, scale_grad_by_freq: bool = False, mode: int = 0, sparse: bool = False,
+    per_sample_weights: Tensor | None = None, include_last_offset: bool = False, padding_idx: int | None = -1,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The exporter writes a loop, which only ONNX Runtime takes. Only a backward pass reads the further results."""
+    ids, starts, count = ids.reshape(-1).long(), offsets.long(), offsets.shape[0] - include_last_offset
+    bags = ids.new_zeros(ids.shape[0] + 1).scatter_add(0, starts, torch.ones_like(starts)).cumsum(0)[:-1] - 1
+    if padding_idx is not None and padding_idx >= 0:
+        bags = where(ids == padding_idx, count, bags)  # one more bag, for what is left out
+    rows = table.index_select(0, ids)
+    rows = rows if per_sample_weights is None else rows * per_sample_weights.reshape(-1, 1)
+    sizes = ids.new_zeros(count + 1).scatter_add(0, bags, torch.ones_like(bags))[:-1]
+    places, empty = bags[:, None].expand_as(rows), table.new_zeros(count + 1, table.shape[1])
+    if mode == _MAXIMUM:
+        y = where(sizes[:, None] > 0, (empty - math.inf).scatter_reduce(0, places, rows, "amax")[:-1], 0)
+    else:
+        y = empty.scatter_add(0, places, rows)[:-1]
+    return y / sizes[:, None].clamp(min=1) if mode == _MEAN else y, bags, sizes, sizes.clone()

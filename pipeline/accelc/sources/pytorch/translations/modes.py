@@ -29,7 +29,8 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tenso
 def _frozen_batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float) -> Any:
     """It saves no statistics for a backward pass."""
     y, *_ = core.aten__native_batch_norm_no_training(x, weight, bias, mean, variance, momentum, eps)
-    return y, *(op.Constant(value=ir.tensor([], x.dtype)) for _ in range(2))
+    nothing: Any = ir.tensor([], x.dtype)
+    return y, *(op.Constant(value=nothing) for _ in range(2))
 
 
 @decomposes(aten.rrelu.default)

@@ -1,6 +1,7 @@
 """Medians, modes, searches and histograms, which rest on sorting."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, where
@@ -91,6 +92,13 @@ def _searchsorted(
         further = (count + (1 << bit)).clamp(max=length)
         count = where(is_past(ordered.gather(-1, further - 1), sought), count, further)
     return count.reshape(values.shape).to(torch.int32 if out_int32 else torch.int64)
+
+
+@decomposes(aten.repeat_interleave.Tensor)
+def _repeat_interleave(counts: Tensor, *, output_size: int | None = None) -> Any:
+    if output_size is None:
+        return NotImplemented
+    return _searchsorted(counts.cumsum(0), torch.arange(output_size), right=True).to(counts.dtype)
 
 
 @decomposes(aten.nonzero_static.default)

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 @translates(torch.ops.prims.prod.default)
-def _product(x: Any, dims: Sequence[int], output_dtype: int | None = None) -> Any:
+def _product(x: Any, dims: Any, output_dtype: int | None = None) -> Any:
     return op.ReduceProd(x, dims, keepdims=False, noop_with_empty_axes=True)
 
 
@@ -26,8 +26,16 @@ def _also_for_scalars(operator: Any, x: Tensor, *args: Any, **kwargs: Any) -> An
     return NotImplemented if x.ndim else tree_map(lambda y: y.reshape(()), operator(x.reshape(1), *args, **kwargs))
 
 
-for _operator in (aten.linalg_vector_norm.default, aten.prod.dim_int, aten.topk.default):
+for _operator in (aten.prod.dim_int, aten.topk.default, aten.all.dim, aten.any.dim):
     decomposes(_operator)(partial(_also_for_scalars, _operator))
+
+
+@decomposes(aten.linalg_vector_norm.default)
+def _norm(x: Tensor, order: float = 2, dim: Sequence[int] | None = None, keepdim: bool = False, **options: Any) -> Any:
+    """Over all axes, the exporter keeps none."""
+    if x.ndim and keepdim and not dim:
+        return aten.linalg_vector_norm(x, order, list(range(x.ndim)), keepdim, **options)
+    return _also_for_scalars(aten.linalg_vector_norm.default, x, order, dim, keepdim, **options)
 
 
 def _extreme(operator: Any, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:

@@ -3,6 +3,9 @@
 Singular vectors and eigenvectors are refused. Their signs are LAPACK's choice, which no other method repeats.
 """
 
+# ONNX Script reads its functions as a language of its own, to which Python's types do not apply.
+# mypy: disable-error-code="arg-type, call-overload, has-type, misc, operator, type-var"
+
 import math
 from typing import Any
 

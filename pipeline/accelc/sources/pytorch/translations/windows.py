@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from onnxscript.function_libs.torch_lib.ops import core
 from torch import Tensor, where
 from torch.nn.functional import pad
 
 from .numerics import Function, fixed, polynomial
-from .table import decomposes
+from .table import decomposes, translates
 
 aten = torch.ops.aten
 Sizes = Sequence[int]
@@ -32,7 +33,7 @@ def _average_pool(
     if divisor_override is None:
         return NotImplemented
     kernel, stride, padding = (_for_each_axis(sizes, axes) for sizes in (kernel, stride or kernel, padding))
-    after = []
+    after: list[Any] = []
     for size, width, step, margin in zip(x.shape[-axes:], kernel, stride, padding, strict=True):
         steps = (size + 2 * margin - width + (step - 1) * ceil_mode) // step
         after.append(torch.sym_min(steps, (size + margin - 1) // step) * step + width - size - margin)
@@ -112,6 +113,9 @@ def _antialiased(
 
 decomposes(aten._upsample_bilinear2d_aa.default)(partial(_antialiased, _triangle, 1))
 decomposes(aten._upsample_bicubic2d_aa.default)(partial(_antialiased, _cubic, 2))
+
+
+translates(aten.grid_sampler_3d.default)(core.aten_grid_sampler)
 
 
 @decomposes(aten.pad.default)
