@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 _MOST_CONSIDERED = 400
 _MOST_ELEMENTS = 20_000
+_CASTS = {"byte": torch.uint8, "char": torch.int8, "short": torch.int16, "int": torch.int32, "long": torch.int64}
 _SIZED_BY_DATA = {"argwhere", "masked_select", "nonzero", "repeat_interleave", "unique", "unique_consecutive"}
 
 # The database seeds the operators that may draw random numbers, which would hide whether a sample does.
@@ -97,6 +98,8 @@ def _unusual_values(info):
     ]
     operands = [(sample.input, *sample.args[: arity == "binary"]) for sample in samples]
     joined = [torch.cat([tensor.flatten() for tensor in column]) for column in zip(*operands, strict=True)]
+    if dtype := _CASTS.get(info.name):  # PyTorch leaves a value beyond the type's range undefined
+        joined = [x[(x >= torch.iinfo(dtype).min) & (x <= torch.iinfo(dtype).max)] for x in joined]
     return [Call(info, ((*joined, *samples[0].args[len(joined) - 1 :]), samples[0].kwargs))]
 
 
