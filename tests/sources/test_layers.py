@@ -1,6 +1,7 @@
 """Attention, recurrent layers and losses, on other masks and lengths than they were exported with."""
 
 import tempfile
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,9 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from accelc.engines.ort.rewrites import fuse_transformer
 from accelc.engines.registry import engines, rewrite
+from accelc.engines.tvm import ops
+from accelc.engines.tvm.frontend import DeviceTraits
+from accelc.engines.tvm.frontend.pipeline import lower
 from accelc.graph.fold import fold
 from accelc.graph.store import save_graph
 from accelc.runtime.runner import Plan, runner_class
@@ -74,13 +78,13 @@ class Attentions(nn.Module):
         seen = keep.bool()[:, None, None] & causal
         added, heads = torch.zeros(seen.shape).masked_fill(~seen, -torch.inf), x.view(2, 6, 4, 2).transpose(1, 2)
 
-        def twice(mask):
-            return attend(*[attend(heads, heads, heads, mask)] * 3, mask)
+        def twice(mask, queries):
+            return attend(*[attend(queries, heads, heads, mask)] * 3, mask)
 
         steps = x.transpose(0, 1)
         return {
-            "bools": twice(seen),
-            "floats": twice(added).transpose(1, 2).flatten(2),
+            "bools": twice(seen, heads),
+            "floats": twice(added, heads + 1).transpose(1, 2).flatten(2),
             "grouped": attend(heads, heads[:, :2], heads[:, 2:], added, enable_gqa=True),
             "three_axes": attend(x, x, x, seen[:, 0], scale=-0.5),
             "module": self.heads(steps, steps, steps, keep == 0, need_weights=False, attn_mask=~causal)[0],
@@ -91,6 +95,8 @@ def test_a_row_that_sees_nothing_gives_zeros_on_every_engine(opened):
     model, x = Attentions(), torch.randn(2, 6, 8)
     graph = opened(model, (x, FULL)).exports[0].graph
     assert_agrees(graph, model, [{"x": x, "keep": keep} for keep in PADDED], ENGINES)
+    launches = lower(graph.file.path, DeviceTraits(attention=True)).launches
+    assert Counter(type(launch.op) for launch in launches)[ops.Attention] == graph.operators["Softmax"] == 7
 
 
 class Attention(nn.Module):
@@ -180,9 +186,11 @@ class Packed(nn.Module):
 )
 def test_packed_sequences_take_other_lengths(opened, make, dynamic):
     model, x = make(), torch.randn(3, 5, 3)
-    graph = opened(model, (x, torch.tensor([5, 5, 5]) if dynamic else torch.tensor([5, 3, 2]))).exports[0].graph
+    graph = opened(model, (x, torch.tensor([5, 3, 2])), dynamic=dynamic).exports[0].graph
     others = [[5, 5, 5], [4, 1, 1]] + [[2, 4, 3]] * (not model.is_sorted)
-    assert_agrees(graph, model, [{"x": x, "lengths": torch.tensor(item)} for item in others], ENGINES[:2])
+    batches = [{"x": x, "lengths": torch.tensor(item)} for item in others]
+    batches += [{"x": torch.randn(2, 9, 3), "lengths": torch.tensor([2, 8])}] * bool(dynamic)
+    assert_agrees(graph, model, batches, ("ort",) if dynamic else ENGINES[:2])  # OpenVINO is not offered that one
 
 
 class Recurrent(nn.Module):

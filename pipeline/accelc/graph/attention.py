@@ -121,6 +121,9 @@ def _may_hold_minus_infinity(start: ir.Value) -> bool:
 def guard_by_mask(attention: MaskedAttention) -> None:
     """Such a row attends to everything, and its result is multiplied by zero. So the attention itself still fuses."""
     mask, write = attention.mask, Writer(attention.masking)
+    if is_used_once(attention.scoring.outputs[0]):  # a kernel adds only a mask that is there before its product
+        attention.masking.prepend(attention.scoring)
+        write = Writer(attention.scoring)
     is_seen = write("Where", write("Equal", mask, -np.inf), 0.0, 1.0)  # OpenVINO's maximum is never minus infinity
     if graph_of(attention.masking).opset_imports.get("", _AXES_AS_INPUT) < _AXES_AS_INPUT:
         factor = write("ReduceMax", is_seen, axes=[-1])
@@ -129,8 +132,6 @@ def guard_by_mask(attention: MaskedAttention) -> None:
     opened = write("Where", write("Equal", factor, 0.0), 0.0, mask)
     opened.type, opened.shape = mask.type, mask.shape
     attention.masking.replace_input_with(1, opened)
-    if is_used_once(attention.scoring.outputs[0]):  # a kernel adds only a mask that is there before its product
-        attention.masking.prepend(attention.scoring)
     result = attention.weighing.outputs[0]
     if _is_same_for_all_heads(mask) and (joined := _with_heads_joined(result)):
         factor, result = write("Squeeze", factor, np.array([1], np.int64)), joined
