@@ -13,9 +13,9 @@ from accelc.data.images import USUAL_SCALE, image_form
 from accelc.data.samples import Reader
 from accelc.data.text import TOKENIZER, has_token_input, keep_tokenizer_file
 from accelc.runtime.errors import AccelcWarning, InputError
-from accelc.runtime.tensors import Array, Signature
+from accelc.runtime.tensors import Array, Signature, TensorSpec
 from accelc.sources.framework import FrameworkModel
-from accelc.sources.layouts import BATCH, Layout
+from accelc.sources.layouts import BATCH, Layout, ModelInput
 from accelc.sources.options import SourceOptions
 from accelc.sources.pixels import implied_scale
 from accelc.sources.samples import repeated_to
@@ -58,7 +58,7 @@ class RealSamples:
 
     def _read(self, path: Path, layout: Layout, preprocessing: dict[str, Any]) -> None:
         ranges = {name: axis.range for name, axis in layout.varying.items() if axis.range}
-        samples = Reader(Signature(layout.specs, (), ranges), preprocessing).read(path)
+        samples = Reader(Signature(tuple(map(_for_any_batch, layout.inputs)), (), ranges), preprocessing).read(path)
         self._data, self._are_images = samples.arrays, bool(samples.images)
         if samples.columns:
             self.preprocessing[COLUMNS] = list(samples.columns)
@@ -80,11 +80,18 @@ class RealSamples:
         return bool(firsts) and not is_length and are_rows(self._data, layout.specs)
 
 
+def _for_any_batch(item: ModelInput) -> TensorSpec:
+    is_batched = bool(item.axes) and item.axes[0].name == BATCH
+    return replace(item.spec, shape=(BATCH, *item.spec.shape[1:])) if is_batched else item.spec
+
+
 def _preprocessing(model: FrameworkModel, first: Layout, options: SourceOptions) -> dict[str, Any]:
     """What the model says, under what the user says."""
     preprocessing = model.preprocessing()
-    if len(first.inputs) == 1 and image_form(first.specs[0], {"shape": first.inputs[0].sizes}):
-        preprocessing["shape"] = list(first.inputs[0].sizes)
+    if len(first.inputs) == 1:
+        sizes = list(first.inputs[0].sizes)
+        if len(sizes) == 4 or image_form(first.specs[0], {"shape": sizes}):
+            preprocessing["shape"] = sizes
     takes_tokens = has_token_input(first.specs)
     if options.tokenizer and not takes_tokens:
         raise InputError(f"--tokenizer is for a model that takes token ids, and this one takes {first}.")
