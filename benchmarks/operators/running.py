@@ -13,6 +13,7 @@ import numpy as np
 from accelc.engines.guarding import guard
 from accelc.engines.registry import engines, rewrite
 from accelc.graph.divergence import with_outputs
+from accelc.graph.store import save_graph
 from accelc.runtime.errors import AccelcError, engine_errors
 from accelc.runtime.functions import Guarded
 from accelc.runtime.runner import Plan, runner_class
@@ -44,9 +45,10 @@ def _judge(engine, case):
 
 
 def _part(case, names, folder):
-    graph = with_outputs(case.graph, names, folder)
-    feeds = {value.name: case.feeds[value.name] for value in graph.load().graph.inputs}
-    return Case(graph, feeds, {name: case.expected[name] for name in names})
+    model = with_outputs(case.graph, names, folder).load()
+    model.graph.inputs[:] = [value for value in model.graph.inputs if value.uses()]
+    feeds = {value.name: case.feeds[value.name] for value in model.graph.inputs}
+    return Case(save_graph(model, folder), feeds, {name: case.expected[name] for name in names})
 
 
 @cache

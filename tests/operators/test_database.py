@@ -11,6 +11,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SLICE = 8
+REFUSED = {"nn.functional.ctc_loss"}
+REFUSED_BY_TVM = {"nn.functional.embedding"}  # with `max_norm`, whose shapes depend on the data
 
 
 def test_a_slice_is_right_or_refused_by_name_on_every_engine(tmp_path):
@@ -18,8 +20,10 @@ def test_a_slice_is_right_or_refused_by_name_on_every_engine(tmp_path):
     finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     for engine in ("ort", "openvino", "tvm"):
-        records = [json.loads(path.read_bytes()) for path in (tmp_path / "results" / engine).iterdir()]
-        assert sum(record["outcome"]["status"] == "right" for record in records) >= SLICE * 3 // 4, finished.stdout
+        records = {path.stem: json.loads(path.read_bytes()) for path in (tmp_path / "results" / engine).iterdir()}
+        not_right = {name for name, record in records.items() if record["outcome"]["status"] != "right"}
+        assert len(records) == SLICE - 1  # one draws random numbers
+        assert not_right == REFUSED | (REFUSED_BY_TVM if engine == "tvm" else set()), finished.stdout
 
 
 @pytest.mark.parametrize(

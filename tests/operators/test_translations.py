@@ -143,6 +143,19 @@ UNLIKE_THE_EXPORTERS = {
     "copy": lambda x: torch.zeros(2, *x.shape).copy_(x),
     "masked_scatter": lambda x: x.masked_scatter(x[0, 0] > 0, x.flip(-1)),
 }
+ON_A_SCALAR = {
+    "scatter": lambda x: x.scatter(0, (x * 0).long(), x + 1),
+    "scatter_value": lambda x: x.scatter(0, (x * 0).long(), 2.5),
+    "scatter_add": lambda x: x.scatter_add(0, (x * 0).long(), x + 1),
+    "tile": lambda x: x.tile(()),
+}
+
+
+def test_a_scalar_is_scattered_into_and_tiled_without_an_axis(tmp_path):
+    x = torch.tensor(3.0)
+    graph = export(Each(ON_A_SCALAR), x)
+    assert "Tile" not in {node.op_type for node in graph.graph}
+    assert run(graph, x, tmp_path) == {name: function(x).item() for name, function in ON_A_SCALAR.items()}
 
 
 def test_smoothed_resizing_and_writing_in_place(tmp_path):

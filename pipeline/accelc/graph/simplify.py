@@ -74,6 +74,14 @@ def _empty_pad(node: ir.Node, _: Parameters) -> bool:
     return True
 
 
+def _tiled_scalar(node: ir.Node, _: Parameters) -> bool:
+    """OpenVINO leaves its result unwritten."""
+    if rank(operand(node, 0)) != 0:
+        return False
+    bypass(node, operand(node, 0))
+    return True
+
+
 def _plain_reshape(node: ir.Node, _: Parameters) -> bool:
     """Gives a reshape a constant target, and skips the reshapes before it."""
     shape = node.outputs[0].shape
@@ -151,5 +159,6 @@ _RULES: dict[str, Callable[[ir.Node, Parameters], bool]] = {
     "Range": _scalar_range,
     "Reshape": _plain_reshape,
     "Slice": _whole_slice,
+    "Tile": _tiled_scalar,
     "Transpose": lambda node, _: merge_transposes(node),
 }

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, where
@@ -82,6 +84,17 @@ def _index_reduce(
 def _scatter(x: Tensor, dim: int, index: Tensor, values: Tensor | float, *, reduce: str) -> Tensor:
     values = values if isinstance(values, Tensor) else x.new_full(index.shape, values)
     return x.scatter_reduce(dim, index, values, "sum" if reduce == "add" else "prod")
+
+
+def _scatter_into_scalar(operator: Any, x: Tensor, dim: int, index: Tensor, values: Tensor | float) -> Tensor:
+    """ONNX scatters only along an axis."""
+    if x.ndim:
+        return NotImplemented
+    return operator(x[None], 0, index.view(-1), values.view(-1) if isinstance(values, Tensor) else values)[0]
+
+
+for _operator in (aten.scatter.src, aten.scatter.value, aten.scatter_add.default):
+    decomposes(_operator)(partial(_scatter_into_scalar, _operator))
 
 
 @decomposes(aten.put.default)
