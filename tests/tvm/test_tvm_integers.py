@@ -60,6 +60,14 @@ def test_convolution_of_bytes_matches_numpy(workshop, seed, pick):
     assert in_integers(network) == ["Conv"]
 
 
+def test_an_image_whose_zero_is_the_byte_zero_is_padded(workshop):
+    body = f"{rounded('x')} {stored('w', 0)} y = Conv<pads=[1, 1, 1, 1]>(x_rounded, w)"
+    constants = grid("x", 2**-6, 0) | weights(workshop, "w", (32, 3, 3, 3), 0)
+    feeds = {"x": workshop.floats(1, 3, 32, 32)}
+    network, _ = workshop.wander(workshop.graph(body, feeds, constants), feeds, CPUS[0], 0)
+    assert in_integers(network) == ["Conv"]
+
+
 @pytest.mark.parametrize("seed", range(9))
 def test_matrix_product_of_bytes_matches_numpy(workshop, seed, pick):
     rows, depth, columns = pick(1, 7, 50), pick(5, 64, 770), pick(3, 48, 131)

@@ -130,7 +130,7 @@ class Upcoming:
 
 def padding(integers: Bytes | None, lanes: int) -> Expr:
     """A vector of what means zero in a left factor."""
-    if not integers:
+    if not integers or not integers.zero:  # TVM takes a lone 0 that is reinterpreted for a null pointer
         return splat(0.0, lanes)
     return _as_words(splat(tirx.IntImm("int32", int.from_bytes([integers.zero] * TERMS, signed=True)), lanes))
 
