@@ -23,6 +23,13 @@ CASES = {
             z = AveragePool<kernel_shape = [4], strides = [4], ceil_mode = 1, count_include_pad = 1>(x)
         }"""
     ),
+    "a window that would start in the padding": Case.parse(
+        """(float[n, 2, 5, 7] x) => (y, places, alone, mean) {
+            y, places = MaxPool<kernel_shape = [3, 3], strides = [3, 3], pads = [1, 1, 1, 1], ceil_mode = 1>(x)
+            alone = MaxPool<kernel_shape = [2, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1>(x)
+            mean = AveragePool<kernel_shape = [2, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1>(x)
+        }"""
+    ),
     "infinities in float64": Case.parse("(float[8] x) => (y) { z = Sub(x, x) far = Div(x, z) y = Cast<to = 11>(far) }"),
     "ties in a sort": Case.parse("(float[12] x) => (y, order) { z = Sign(x) y, order = TopK(z, all) }", all=ints(12)),
     "Fourier transforms along the last axis": Case.parse(

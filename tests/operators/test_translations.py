@@ -148,14 +148,16 @@ ON_A_SCALAR = {
     "scatter_value": lambda x: x.scatter(0, (x * 0).long(), 2.5),
     "scatter_add": lambda x: x.scatter_add(0, (x * 0).long(), x + 1),
     "tile": lambda x: x.tile(()),
+    "multi_margin": lambda x: F.multi_margin_loss(torch.stack([x, x + 1]), (x * 0).long(), reduction="none"),
 }
 
 
-def test_a_scalar_is_scattered_into_and_tiled_without_an_axis(tmp_path):
+def test_a_scalar_gains_and_needs_no_axis(tmp_path):
     x = torch.tensor(3.0)
     graph = export(Each(ON_A_SCALAR), x)
     assert "Tile" not in {node.op_type for node in graph.graph}
-    assert run(graph, x, tmp_path) == {name: function(x).item() for name, function in ON_A_SCALAR.items()}
+    for name, result in run(graph, x, tmp_path).items():
+        np.testing.assert_array_equal(result, ON_A_SCALAR[name](x).numpy(), err_msg=name, strict=True)
 
 
 def test_smoothed_resizing_and_writing_in_place(tmp_path):

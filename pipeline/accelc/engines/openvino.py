@@ -22,6 +22,7 @@ _MENDS = (
     "accelc.engines.openvino:refuse_ignored_lengths",
     "accelc.graph.mends:compute_empty_outputs",
     "accelc.graph.mends:divide_whole_multiples",
+    "accelc.graph.mends:drop_windows_in_padding",
     "accelc.graph.mends:keep_infinite_extremes",
     "accelc.graph.mends:pad_before_averaging",
     "accelc.graph.mends:refuse_wide_powers",

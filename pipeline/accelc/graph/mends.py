@@ -3,10 +3,21 @@
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.edits import attribute, constant, graph_of, made_by, nodes_of, operand, optional_operand, static_shape
+from accelc.graph.edits import (
+    attribute,
+    constant,
+    graph_of,
+    made_by,
+    nodes_of,
+    operand,
+    optional_operand,
+    set_inputs,
+    static_shape,
+)
 from accelc.graph.ranges import from_values
-from accelc.graph.writer import Writer, separate_output
+from accelc.graph.writer import Writer, separate_output, write_after
 from accelc.runtime.errors import EngineError
+from accelc.runtime.tensors import Array
 
 _HIGHEST_MILD_POWER = 4
 _AXIS_AS_INPUT = 20
@@ -41,12 +52,36 @@ def pad_before_averaging(model: ir.Model) -> bool:
     for node in nodes:
         write, x = Writer(node), operand(node, 0)
         given = {name: item.value for name, item in node.attributes.items()}
-        pads = np.pad(np.reshape(given.get("pads", [0] * 2 * len(given["kernel_shape"])), (2, -1)), ((0, 0), (2, 0)))
+        pads = np.pad(_pads(node), ((0, 0), (2, 0)))
         unpadded = {name: value for name, value in given.items() if name not in ("pads", "count_include_pad")}
-        pooled = write("AveragePool", write("Pad", x, pads.flatten().astype(np.int64)), **unpadded)
+        pooled = write("AveragePool", write("Pad", x, pads.flatten()), **unpadded)
         sizes = write("Shape", write("AveragePool", x, **given))  # a window may not start in the padding at the end
         write.finish(write("Slice", pooled, np.zeros(pads.shape[1], np.int64), sizes))
     return bool(nodes)
+
+
+def drop_windows_in_padding(model: ir.Model) -> bool:
+    """With `ceil_mode`, a maximum would also be taken of a window that starts past the end of the input."""
+    nodes = [node for node in nodes_of(model, "MaxPool") if attribute(node, "ceil_mode") and _may_start_past_end(node)]
+    for node in nodes:
+        write, (before, _), strides = Writer(node), _pads(node), np.array(attribute(node, "strides"), np.int64)
+        sizes = write("Gather", write("Shape", operand(node, 0)), axes := np.arange(2, 2 + len(strides)))
+        starts = write("Div", write("Add", sizes, before + strides - 1), strides)
+        for value in filter(lambda value: value.name, node.outputs):
+            kept = write_after(value, "overhanging", "Slice")
+            set_inputs(value.consumers()[0], [value, np.zeros_like(axes), starts, axes])
+            value.shape = kept.shape = None
+    return bool(nodes)
+
+
+def _may_start_past_end(pool: ir.Node) -> bool:
+    extents = (np.array(attribute(pool, "kernel_shape")) - 1) * attribute(pool, "dilations", 1) + 1
+    return bool((attribute(pool, "strides", 1) > extents - _pads(pool)[1]).any())
+
+
+def _pads(pool: ir.Node) -> Array:
+    """Those before, and those after."""
+    return np.array(attribute(pool, "pads", [0] * 2 * len(attribute(pool, "kernel_shape"))), np.int64).reshape(2, -1)
 
 
 def compute_empty_outputs(model: ir.Model) -> bool:

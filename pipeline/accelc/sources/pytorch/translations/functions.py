@@ -1,4 +1,4 @@
-"""Functions that cannot even be traced, because they check their arguments' values before they do any work."""
+"""Functions that go wrong before any table is read, most because they check their arguments' values while traced."""
 
 import math
 from collections.abc import Callable
@@ -19,6 +19,12 @@ def _gaussian_nll_loss(
     var = where(var < 0, math.nan, where(var < eps, var - var.detach() + eps, var))
     loss = (var.log() + (input - target).square() / var + full * math.log(2 * math.pi)) * 0.5
     return loss if reduction == "none" else loss.mean() if reduction == "mean" else loss.sum()
+
+
+def _multi_margin_loss(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Tracing gives a single sample's loss an axis."""
+    loss = torch.nn.functional.multi_margin_loss(input, target, *args, **kwargs)
+    return loss if target.ndim else loss.reshape(())
 
 
 def _covariance(
@@ -43,6 +49,7 @@ def _correlation(input: Tensor) -> Tensor:
 
 _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
     torch.nn.functional.gaussian_nll_loss: _gaussian_nll_loss,
+    torch.nn.functional.multi_margin_loss: _multi_margin_loss,
     torch.cov: _covariance,
     Tensor.cov: _covariance,
     torch.corrcoef: _correlation,
