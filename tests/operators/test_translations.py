@@ -142,6 +142,8 @@ UNLIKE_THE_EXPORTERS = {
     "aligned": lambda x: F.interpolate(x, (4, 7), mode="bicubic", align_corners=True, antialias=True),
     "copy": lambda x: torch.zeros(2, *x.shape).copy_(x),
     "masked_scatter": lambda x: x.masked_scatter(x[0, 0] > 0, x.flip(-1)),
+    "arange": lambda x: x.sum() + torch.arange(0.1, -7.9, -4.0),
+    "last_row_pads": lambda x: F.embedding_bag(torch.arange(8, 11)[None], x[0, 0], padding_idx=-1),
 }
 ON_A_SCALAR = {
     "scatter": lambda x: x.scatter(0, (x * 0).long(), x + 1),
@@ -160,7 +162,7 @@ def test_a_scalar_gains_and_needs_no_axis(tmp_path):
         np.testing.assert_array_equal(result, ON_A_SCALAR[name](x).numpy(), err_msg=name, strict=True)
 
 
-def test_smoothed_resizing_and_writing_in_place(tmp_path):
+def test_what_the_exporter_would_get_wrong(tmp_path):
     x = torch.randn(1, 2, 11, 20, generator=torch.Generator().manual_seed(0))
     for name, result in run(export(Each(UNLIKE_THE_EXPORTERS), x), x, tmp_path).items():
         np.testing.assert_allclose(result, UNLIKE_THE_EXPORTERS[name](x).numpy(), atol=1e-5, err_msg=name, strict=True)

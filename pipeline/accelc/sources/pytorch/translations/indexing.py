@@ -102,15 +102,22 @@ def _put(x: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> 
     return x.reshape(-1).index_put((index.reshape(-1),), values.reshape(-1), accumulate).view(x.shape)
 
 
-@decomposes(aten.embedding_bag.padding_idx, aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+@decomposes(aten.embedding_bag.padding_idx)
+def _padded_embedding_bag(table: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """Here -1 is the last row, and further in it is no row."""
+    *others, padding_idx = args
+    return _embedding_bag(table, *others, padding_idx=-1 if padding_idx is None else padding_idx % table.shape[0])
+
+
+@decomposes(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 def _embedding_bag(
     table: Tensor, ids: Tensor, offsets: Tensor, scale_grad_by_freq: bool = False, mode: int = 0, sparse: bool = False,
-    per_sample_weights: Tensor | None = None, include_last_offset: bool = False, padding_idx: int | None = -1,
+    per_sample_weights: Tensor | None = None, include_last_offset: bool = False, padding_idx: int = -1,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """The exporter writes a loop, which only ONNX Runtime takes. Only a backward pass reads the further results."""
     ids, starts, count = ids.reshape(-1).long(), offsets.long(), offsets.shape[0] - include_last_offset
     bags = ids.new_zeros(ids.shape[0] + 1).scatter_add(0, starts, torch.ones_like(starts)).cumsum(0)[:-1] - 1
-    if padding_idx is not None and padding_idx >= 0:
+    if padding_idx >= 0:
         bags = where(ids == padding_idx, count, bags)  # one more bag, for what is left out
     rows = table.index_select(0, ids)
     rows = rows if per_sample_weights is None else rows * per_sample_weights.reshape(-1, 1)

@@ -22,6 +22,16 @@ def _squeeze(x: Tensor, dim: int) -> Tensor:
     return x.clone() if x.ndim and isinstance(x.shape[dim], int) and x.shape[dim] != 1 else NotImplemented
 
 
+@decomposes(aten.arange.start, aten.arange.start_step)
+def _arange(start: Any, end: Any, step: Any = 1, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    """PyTorch counts the steps in float64, and ONNX in the result's type."""
+    numbers, dtype = (start, end, step), dtype or torch.get_default_dtype()
+    is_fixed = all(isinstance(number, int | float) for number in numbers)
+    if not (is_fixed and dtype.is_floating_point and any(number % 1 for number in numbers)):
+        return NotImplemented
+    return (torch.arange(math.ceil((end - start) / step)).double() * step + start).to(dtype)
+
+
 @decomposes(aten.resize.default)
 def _resize(x: Tensor, size: Sequence[int], *, memory_format: torch.memory_format | None = None) -> Tensor:
     if not x.is_contiguous() or memory_format not in (None, torch.contiguous_format) or math.prod(size) > x.numel():
