@@ -106,7 +106,8 @@ def _put(x: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> 
 def _padded_embedding_bag(table: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """Here -1 is the last row, and further in it is no row."""
     *others, padding_idx = args
-    return _embedding_bag(table, *others, padding_idx=-1 if padding_idx is None else padding_idx % table.shape[0])
+    others.append(-1 if padding_idx is None else padding_idx % table.shape[0])
+    return _embedding_bag(table, *others)
 
 
 @decomposes(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
