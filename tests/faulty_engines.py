@@ -47,6 +47,9 @@ class FaultyRunner(OrtRunner):
             outputs["a"][0, 0] += 1
         return outputs
 
+    def upload(self, array):
+        return super().upload(array.clip(-50, 50) if self.fault == "clips uploads" and array.ndim == 2 else array)
+
     def save_caches(self, folder):
         if not self.caches:
             return {}

@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 
 import accelc
 import faulty_engines
@@ -24,6 +25,8 @@ from accelc.sources.options import SourceOptions
 from accelc.sources.source import open_source
 from accelc.targets.registry import CPU
 from accelc.targets.survey import Survey
+from accelc.training.options import TrainingOptions
+from accelc.training.source import open_training
 from accelc.tuning import builds, final, search
 from accelc.tuning.builds import Builder
 from accelc.tuning.logs import Logs
@@ -329,6 +332,16 @@ def test_a_difference_on_unusual_inputs_costs_the_fastest_candidate(export, faul
 def test_a_difference_is_mended_by_the_engine_s_remedy(export):
     rival = space("other", FAST | {"fault": "saturates"}, remedy=Tweak({"fault": "none"}))
     assert tune(export, SLOW, rivals=[rival]).settings == FAST | {"fault": "none"}
+
+
+def test_a_training_step_s_candidates_are_tried_on_unusual_batches_too():
+    model, clipping = torch.nn.Linear(4, 3), {"fault": "clips uploads"}
+    with closing(open_training(model, torch.randn(8, 4), SourceOptions(), TrainingOptions(loss="mse"))) as source:
+        (step,) = source.exports
+    variant = tune(step, clipping, {"fault": "none"})
+    assert (variant.settings, variant.differences) == ({"fault": "none"}, ())
+    with pytest.warns(AccelcWarning, match=r"differs on a batch that mixes values a hundred times larger.*the loss"):
+        assert tune(step, clipping).differences
 
 
 def test_a_difference_that_every_candidate_has_is_reported_with_its_node(export):

@@ -6,10 +6,10 @@ from typing import Self
 
 from accelc.engines.base import Candidate, Route
 from accelc.measure.rounds import Key, Rounds, percentile_ms, warm_up
-from accelc.runtime.errors import AccelcError, CheckError, EngineError, reason_of
+from accelc.runtime.errors import AccelcError, CheckError, EngineError, InputError, reason_of
 from accelc.runtime.manifest import Difference, Outcome, status_of
 from accelc.runtime.runner import Plan
-from accelc.runtime.tensors import Arrays
+from accelc.runtime.tensors import Arrays, Sample
 from accelc.sources.export import Export
 from accelc.sources.stress import Stress
 from accelc.support.files import Files
@@ -73,10 +73,18 @@ class Trial:
                 self.close()  # it may be past use, and is loaded anew when it is next needed
                 raise
 
+        def problem_with_state(sample: Sample) -> str | None:
+            try:
+                return self.runner.check(function.driver, (sample,), stress.bound(tolerance)).problem
+            except (CheckError, EngineError, InputError) as error:
+                self.close()
+                return error.message.rstrip(".")
+
         function = self.trials.export.main(self.candidate.precision)
         tolerance = function.tolerance or self.trials.tolerance
         recheck = function.narrowing.recheck if function.narrowing else None
         problems = {kind: stress.problem(kind, run, tolerance, recheck) for kind in stress.samples}
+        problems |= {kind: problem_with_state(sample) for kind, sample in function.unusual.items()}
         return tuple(Difference(kind, problem) for kind, problem in problems.items() if problem)
 
     def described(self, outcome: Outcome) -> Outcome:

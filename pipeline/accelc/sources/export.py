@@ -28,6 +28,8 @@ class Function:
     narrowing: Narrowing | None = None
     """In reduced precision, how much of it is reduced."""
     findings: Findings = field(default_factory=Findings)
+    unusual: dict[str, Sample] = field(default_factory=dict)
+    """By their kind, from the source itself, where there is state and one run of the graph cannot stand in for it."""
 
     @property
     def unordered(self) -> bool:

@@ -19,7 +19,7 @@ from accelc.runtime.compare import Verdict
 from accelc.runtime.errors import AccelcWarning, CheckError, EngineError, InputError
 from accelc.runtime.files import atomic_write, write_arrays
 from accelc.runtime.functions import MAIN, only
-from accelc.runtime.manifest import Findings, ModelInfo
+from accelc.runtime.manifest import Difference, Findings, ModelInfo
 from accelc.runtime.tensors import Arrays, Sample, Signature
 from accelc.runtime.training.check import batch_of, drivers_of
 from accelc.runtime.training.recipe import EVALUATION, SEED, Training
@@ -43,7 +43,7 @@ from accelc.training.network import Network
 from accelc.training.options import TrainingOptions
 from accelc.training.reference import Reference, StepPlan, labelled, step_samples
 from accelc.training.step import Step, build_forward, build_step
-from accelc.training.unusual import differences_of_a_step
+from accelc.training.unusual import unusual_steps
 
 PATCHES = "patches"
 """The form of a step in which convolutions are matrix products."""
@@ -107,8 +107,10 @@ class TrainingHost(ModelHost):
         export = self._with_samples(export, batches if self._options.inputs else batches[::-1])
         unusual = unusual_inputs([Sample(feeds, {}) for feeds in inputs], network.model)
         unusual = {kind: labelled(feeds, recipe, step.criterion, 0) for kind, feeds in unusual.items()}
-        differences = differences_of_a_step(unusual, step.batch, partial(self._problem_on, export))
-        return export.with_main(export.main().with_findings(Findings(differences=tuple(differences))))
+        steps = dict(unusual_steps(unusual, step.batch, partial(self._step_on, export)))
+        agreed = {kind: each for kind, each in steps.items() if isinstance(each, Sample)}
+        differences = tuple(Difference(kind, each) for kind, each in steps.items() if isinstance(each, str))
+        return export.with_main(replace(export.main(), unusual=agreed).with_findings(Findings(differences=differences)))
 
     @contextmanager
     def _timed_call(self, held: int) -> Iterator[Callable[[], object]]:
@@ -174,11 +176,12 @@ class TrainingHost(ModelHost):
             )
         return export
 
-    def _problem_on(self, export: Export, batch: Arrays) -> str | None:
+    def _step_on(self, export: Export, batch: Arrays) -> Sample | str:
         try:
-            return self._followed(export, [batch], Stress.bound(self._options.tolerance))[1].problem
+            export, verdict = self._followed(export, [batch], Stress.bound(self._options.tolerance))
         except (CheckError, EngineError) as error:
             return error.message.rstrip(".")
+        return verdict.problem or export.samples[0]
 
     def _followed(self, export: Export, batches: Sequence[Arrays], tolerance: float) -> tuple[Export, Verdict]:
         """With the framework's steps on these batches as its samples."""

@@ -6,23 +6,25 @@ from contextlib import suppress
 import numpy as np
 
 from accelc.runtime.errors import InputError
-from accelc.runtime.manifest import Difference
-from accelc.runtime.tensors import Array, Arrays
+from accelc.runtime.tensors import Array, Arrays, Sample
 
 
-def differences_of_a_step(
-    batches: Mapping[str, Arrays], rows: int, problem_on: Callable[[Arrays], str | None]
-) -> Iterator[Difference]:
-    """`problem_on` raises `InputError` if the framework itself refuses a batch, or its results are not finite."""
+def unusual_steps(
+    batches: Mapping[str, Arrays], rows: int, step_on: Callable[[Arrays], Sample | str]
+) -> Iterator[tuple[str, Sample | str]]:
+    """For each kind, the framework's step as a sample if the export agrees with it, and else what is wrong.
+
+    `step_on` raises `InputError` if the framework itself refuses a batch, or its results are not finite.
+    """
     finite = {kind: batch for kind, batch in batches.items() if not any(map(_has_nan, batch.values()))}
     # Steps are slow, so the kinds first share one batch.
     with suppress(InputError):
-        if (mixed := _mixed(list(finite.values()), rows)) and problem_on(mixed) is None:
+        if (mixed := _mixed(list(finite.values()), rows)) and isinstance(step := step_on(mixed), Sample):
+            yield f"a batch that mixes {'; '.join(finite)}", step
             return
     for kind, batch in finite.items():
         with suppress(InputError):
-            if problem := problem_on(batch):
-                yield Difference(kind, problem)
+            yield kind, step_on(batch)
 
 
 def _mixed(batches: Sequence[Arrays], rows: int) -> dict[str, Array] | None:

@@ -105,9 +105,9 @@ class Tuner:
     def _reported(self, search: Search, winner: Candidate, difference: Difference, stress: Stress) -> Difference:
         """A reduced precision is expected to differ beyond the range of its samples, and no one node is to blame."""
         if winner.precision == "fp32":
-            options = replace(self._options, tolerance=stress.bound(self._tolerance))
-            where = self._where_wrong(search, winner, stress.samples[difference.inputs].inputs, options)
-            difference = replace(difference, where=where)
+            if sample := stress.samples.get(difference.inputs):  # a graph with state cannot be cut short
+                options = replace(self._options, tolerance=stress.bound(self._tolerance))
+                difference = replace(difference, where=self._where_wrong(search, winner, sample.inputs, options))
             own = f"{search.name_of(winner)} differs {difference}"
             _warn(f"No candidate on {winner.target} is right on every kind of input. {own}")
         return difference
