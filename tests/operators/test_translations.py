@@ -149,6 +149,7 @@ ON_A_SCALAR = {
     "scatter": lambda x: x.scatter(0, (x * 0).long(), x + 1),
     "scatter_value": lambda x: x.scatter(0, (x * 0).long(), 2.5),
     "scatter_add": lambda x: x.scatter_add(0, (x * 0).long(), x + 1),
+    "scatter_mean": lambda x: x.scatter_reduce(0, (x * 0).long(), x + 1, "mean"),
     "tile": lambda x: x.tile(()),
     "multi_margin": lambda x: F.multi_margin_loss(torch.stack([x, x + 1]), (x * 0).long(), reduction="none"),
 }

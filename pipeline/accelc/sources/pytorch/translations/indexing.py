@@ -66,7 +66,8 @@ def _scatter_reduce(
     if reduce != "mean":
         return NotImplemented
     if not x.ndim:
-        return _scatter_reduce(x[None], 0, index.view(-1), values.view(-1), reduce, include_self=include_self)[0]
+        along_an_axis = partial(_scatter_reduce, reduce=reduce, include_self=include_self)
+        return _scatter_into_scalar(along_an_axis, x, dim, index, values)
     total = x.scatter_reduce(dim, index, values, "sum", include_self=include_self)
     count = torch.full_like(x, int(include_self)).scatter_add(dim, index, torch.ones_like(values)).clamp(min=1)
     return total / count if x.is_floating_point() else total // count
