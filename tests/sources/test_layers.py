@@ -193,6 +193,14 @@ def test_packed_sequences_take_other_lengths(opened, make, dynamic):
     assert_agrees(graph, model, batches, ("ort",) if dynamic else ENGINES[:2])  # OpenVINO is not offered that one
 
 
+@pytest.mark.filterwarnings("ignore:The size of an output depends")
+def test_packed_sequences_take_other_lengths_though_the_example_has_no_padding(opened):
+    model, x = Packed(nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True)), torch.randn(3, 5, 3)
+    graph = opened(model, (x, torch.tensor([5, 5, 5]))).exports[0].graph
+    others = [[5, 5, 5], [4, 1, 1], [2, 4, 3]]
+    assert_agrees(graph, model, [{"x": x, "lengths": torch.tensor(item)} for item in others], ENGINES[:2])
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
