@@ -29,7 +29,7 @@ from accelc.engines.tvm.shapes import ceil_div, round_up
 from accelc.graph.fold import fold
 from accelc.precision.accuracy import bound_for
 from accelc.precision.reduce import reduce
-from accelc.runtime.runners.gpu_program import stored_type
+from accelc.runtime.kernels.gpu_program import stored_type
 from accelc.sources.options import SourceOptions
 from accelc.sources.source import open_source
 
@@ -96,7 +96,7 @@ def bytes_moved(launch: Launch, phases: list[CompiledPhase], rig: GpuRig, schedu
     sizes = [count * stored_type(view.dtype).itemsize for count, view in zip(counts, launch.tensors, strict=True)]
     if type(launch.op).__name__ == "Take":  # it reads only what it picks
         sizes = [min(size, sizes[0]) for size in sizes]
-    packed = rig.template(launch.op).pack(launch.weights.array(), schedule).nbytes if launch.weights else 0
+    packed = rig.template(launch.op).packed(launch.weights, schedule).nbytes if launch.weights else 0
     return sum(sizes) + packed + 2 * sum(scratch_bytes(phases).values())
 
 

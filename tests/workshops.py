@@ -24,6 +24,7 @@ from accelc.runtime.errors import UnavailableError
 from accelc.runtime.runner import Plan
 from accelc.runtime.runners.tvm import TvmRunner
 from accelc.runtime.runners.tvm_gpu import GpuRunner
+from accelc.runtime.tensors import AxisRange, Signature, TensorSpec
 from target_options import missing
 
 
@@ -43,12 +44,15 @@ class Workshop:
     def floats(self, *shape):
         return self.random.standard_normal(shape).astype(np.float32)
 
-    def graph(self, body, feeds, constants=None, outputs="y"):
+    def graph(self, body, feeds, constants=None, outputs="y", shapes=None):
+        """`shapes` has those of the inputs whose axes are open, with a name for each such axis."""
         header = '<ir_version: 10, opset_import: ["": 20, "custom": 1]>'
         model = onnx.parser.parse_model(f"{header} test () => () {{ {body} }}")
         for name, array in feeds.items():
             kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-            model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, array.shape))
+            model.graph.input.append(
+                onnx.helper.make_tensor_value_info(name, kind, (shapes or {}).get(name, array.shape))
+            )
         for name, array in (constants or {}).items():
             model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs.split())
@@ -60,16 +64,26 @@ class Workshop:
         names = {role: path.name for role, path in files.items()}
         return Plan("tvm", "llvm", "graph.onnx", settings={"threads": threads}, files=names)
 
+    @property
+    def candidate(self):
+        return replace(self.space.default, settings=self.space.default.settings | self.settings)
+
+    @property
+    def compiler(self):
+        return self.space.compiler
+
     def build(self, graph, records=()):
-        candidate = replace(self.space.default, settings=self.space.default.settings | self.settings)
-        return self.space.compiler.build(graph, candidate, records, self.folder).files
+        return self.compiler.build(graph, self.candidate, records, self.folder).files
 
     def load(self, files, threads=2):
         return TvmRunner(self.folder, self.plan(files, threads))
 
     def compare(self, graph, files, feeds):
+        self.compare_runner(graph, self.load(files), feeds)
+
+    def compare_runner(self, graph, runner, feeds):
         expected = ReferenceEvaluator(str(graph)).run(None, feeds)
-        results = self.load(files).run(feeds).values()
+        results = runner.run(feeds).values()
         for result, wanted in zip(results, expected, strict=True):
             wanted = np.asarray(wanted)
             largest = np.abs(wanted[np.isfinite(wanted)].astype(float)).max()
@@ -80,6 +94,24 @@ class Workshop:
         graph = self.graph(body, feeds, constants, outputs)
         self.compare(graph, self.build(graph), feeds)
         return [type(launch.op).__name__ for launch in self.lower(graph).launches]
+
+    def check_open(self, body, shapes, sizes, constants=None, outputs="y", made=None):
+        """Compiles once, for the first of `sizes`, and compares at each. `made` makes the inputs that are no floats."""
+
+        def feeds_of(each):
+            fixed = {name: [each.get(axis, axis) for axis in shape] for name, shape in shapes.items()}
+            return {name: (made or {}).get(name, self.floats)(*shape) for name, shape in fixed.items()}
+
+        example = feeds_of(sizes[0])
+        graph = self.graph(body, example, constants, outputs, shapes)
+        inputs = tuple(TensorSpec(name, shape, example[name].dtype) for name, shape in shapes.items())
+        compiler = self.compiler.for_inputs(
+            Signature(inputs, (), {axis: AxisRange(1, 600) for axis in sizes[0]}), example
+        )
+        runner = self.load(compiler.build(graph, self.candidate, (), self.folder).files)
+        for each in sizes:
+            self.compare_runner(graph, runner, feeds_of(each))
+        return runner
 
     def wander(self, graph, feeds, device, moves, start=None):
         """Compares it a few moves from each kernel's default schedule, or from the one that `start` picks."""
@@ -109,7 +141,10 @@ class Workshop:
         here = Processor.here(threads=3)
         own = here.instructions.llvm_cpu
         kinds = ((AVX512, 4096, 3), (AVX2, 2048, 1), (NEON, here.cache, 32))
-        return [Processor(replace(family, llvm_cpu=own), threads, cache) for family, cache, threads in kinds]
+        return [
+            Processor(replace(family, llvm_cpu=own, is_x86=here.instructions.is_x86), threads, cache)
+            for family, cache, threads in kinds
+        ]
 
     def lower(self, graph, cpu=None):
         return lower(graph, cpu.traits if cpu else DeviceTraits())
@@ -154,9 +189,6 @@ class GpuWorkshop(Workshop):
     def plan(self, files):
         names = {role: path.name for role, path in files.items()}
         return Plan("tvm", self.provider, "graph.onnx", self.device.index, files=names)
-
-    def build(self, graph, records=()):
-        return self.compiler.build(graph, self.candidate, records, self.folder).files
 
     def load(self, files):
         return GpuRunner(self.folder, self.plan(files))

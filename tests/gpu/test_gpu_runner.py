@@ -14,9 +14,9 @@ import pytest
 
 from accelc.runtime.errors import EngineError, InputError, UnavailableError
 from accelc.runtime.functions import Resident
+from accelc.runtime.kernels.files import write_library
 from accelc.runtime.launchers import launcher_class
 from accelc.runtime.runners import tvm_gpu
-from accelc.runtime.runners.tvm_files import write_library
 from workshops import GpuWorkshop
 
 on_both = pytest.mark.parametrize("workshop", ["vulkan", "opencl"], indirect=True)

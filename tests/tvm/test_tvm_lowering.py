@@ -160,7 +160,7 @@ def test_a_graph_is_lowered_without_anything_of_the_cpu(workshop):
     graph = workshop.graph(body, {"x": workshop.floats(1, 3, 8, 8)}, {"w": workshop.floats(4, 3, 3, 3)})
     script = """
 import sys
-from accelc.runtime.runners.tvm_native import import_without_torch
+from accelc.runtime.kernels.format_1 import import_without_torch
 import_without_torch("tvm")
 sys.modules["accelc.engines.tvm.cpu"] = None
 import accelc.engines.tvm.search

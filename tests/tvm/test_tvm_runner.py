@@ -41,7 +41,7 @@ print("torch" in sys.modules)"""
     run = """
 import numpy as np
 from accelc.runtime.runner import Plan, runner_class
-files = {"library": "kernels.zip", "weights": "packed-weights.bin"}
+files = {"library": "kernels.zip", "weights": "constants.bin"}
 runner = runner_class("tvm", "llvm")(folder, Plan("tvm", "llvm", "", settings={"threads": 2}, files=files))
 print(*runner.run({"x": np.float32([-1, 0, 1, 2])})["y"].round(2), *({"torch", "tvm", "onnx"} & set(sys.modules)))"""
     assert run_without_tools(run, workshop.folder) == ["0.0", "0.0", "0.84", "0.91"]
@@ -54,7 +54,7 @@ import os, threading, time
 import numpy as np
 from accelc.runtime.functions import Guarded
 from accelc.runtime.runner import Plan
-files = {"library": "kernels.zip", "weights": "packed-weights.bin"}
+files = {"library": "kernels.zip", "weights": "constants.bin"}
 runner = Guarded(folder, Plan("tvm", "llvm", "", settings={"threads": 2}, files=files))
 feeds = {"x": np.ones((90, 64), np.float32)}
 expected = runner.run(feeds)["y"]
@@ -109,7 +109,7 @@ def test_inputs_may_lie_at_any_address_and_are_left_as_they_were(workshop):
 
 @pytest.mark.parametrize("x", [np.zeros((9, 64), np.float32), np.zeros((90, 64), np.int8)])
 def test_an_input_of_another_size_never_reaches_native_code(workshop, dense, x):
-    with pytest.raises(InputError, match=r"'x' must be float32 \[90, 64\]"):
+    with pytest.raises(InputError, match=r"'x' has the wrong \w+: expected (float32|\[90, 64\])"):
         workshop.load(dense[0]).run({"x": x})
 
 

@@ -22,7 +22,7 @@ def test_a_batch_goes_through_large_layers_in_slices_that_share_their_weights(wo
     layers = Counter(launch.nodes[0].outputs[0].name for launch in network.launches if launch.op_type != "Concat")
     assert [layers[name] for name in "acf"] == [slices] * 3
     assert sum(launch.weights is not None for launch in network.launches) == slices + 1
-    weights = (workshop.folder / "packed-weights.bin").read_bytes()
+    weights = (workshop.folder / "constants.bin").read_bytes()
     assert weights.count(constants["first"][0, 0, 0, 0].tobytes()) == 1
 
 

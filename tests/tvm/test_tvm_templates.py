@@ -4,10 +4,7 @@ import numpy as np
 import pytest
 
 from accelc.engines.tvm import ops
-from accelc.engines.tvm.cpu import AVX512, NEON, Processor, codegen
-from accelc.engines.tvm.cpu.templates import TEMPLATES, template_for
-from accelc.engines.tvm.frontend import DeviceTraits
-from accelc.engines.tvm.frontend.pipeline import lower
+from accelc.engines.tvm.cpu.templates import TEMPLATES
 from accelc.engines.tvm.functions import VECTOR_FUNCTIONS
 from accelc.engines.tvm.gpu.templates import TEMPLATES as GPU_TEMPLATES
 from workshops import EVERYWHERE, workshop_on
@@ -23,7 +20,7 @@ on_the_cpu = pytest.mark.parametrize("workshop", ["llvm"], indirect=True)
 
 def test_every_operator_has_its_templates_and_every_function_its_code():
     assert set(GPU_TEMPLATES) == set(ops.Op.__subclasses__()) - {ops.Sort}
-    assert set(TEMPLATES) == set(ops.Op.__subclasses__()) - {ops.Attention, ops.Scan, ops.Scatter}  # GPUs only
+    assert set(TEMPLATES) == set(ops.Op.__subclasses__()) - {ops.Scan, ops.Scatter}  # GPUs only
     assert set(VECTOR_FUNCTIONS) == ops.FUNCTIONS
 
 
@@ -222,18 +219,3 @@ def test_functions_keep_their_relative_error_small_and_keep_nan(workshop, call):
         (expected,) = ReferenceEvaluator(str(graph)).run(None, feeds)
     absolute = 1e-6 if call.startswith(("Gelu", "Hard", "Elu", "Softplus", "Mish")) else 0
     np.testing.assert_allclose(workshop.load(workshop.build(graph)).run(feeds)["y"], expected, 1e-5, absolute)
-
-
-@on_the_cpu
-@pytest.mark.parametrize(
-    ("family", "triple", "machine"), [(AVX512, "x86_64-linux-gnu", 62), (NEON, "aarch64-linux-gnu", 183)]
-)
-def test_kernels_and_the_pool_compile_for_other_processors(workshop, monkeypatch, family, triple, machine):
-    body = "c = Conv<pads=[1, 1, 1, 1]>(x, w) g = Gelu(c) flags = Less(g, c) y = Softmax<axis=1>(g)"
-    graph = workshop.graph(body, {"x": workshop.floats(1, 17, 12, 12)}, {"w": workshop.floats(19, 17, 3, 3)}, "y flags")
-    cpu = Processor(family, threads=7, cache=4096)
-    monkeypatch.setattr(codegen, "_triple", lambda: triple)
-    lowered = [launch.op for launch in lower(graph, DeviceTraits()).launches]
-    futures = codegen.compile_kernels([(op, template_for(op, cpu).default()) for op in lowered], cpu)
-    objects = [codegen.pool_code.__wrapped__(), *(code for done in futures for code in done.result().objects.values())]
-    assert {int.from_bytes(code[18:20], "little") for code in objects} == {machine}  # in ELF's header

@@ -46,6 +46,7 @@ def compile(
     engine: str | None = None,
     provider: str | None = None,
     arch: str | Sequence[str] = (),
+    threads: int | None = None,
     winograd: bool | None = None,
     require_device: bool = False,
     budget: str | float = "60s",
@@ -88,8 +89,9 @@ def compile(
             same model in it are kept.
         engine: Lets only this engine compete.
         provider: Lets only this provider compete.
-        arch: GPU architectures to carry accelc's own kernels for, such as "gfx1100" or "sm_89", whether or not such a
-            device is here. Each goes to the target that it belongs to.
+        arch: Further architectures to carry accelc's own kernels for, such as "neon", "gfx1100" or "sm_89", whether or
+            not such a device is here. Each goes to the target that it belongs to.
+        threads: How many to tune for on the CPU. By default, as many as this process has cores for.
         winograd: Whether accelc's own kernels may use Winograd's convolution, which spreads a NaN or a "no data" value
             to pixels that should not see it. By default they may, unless a sample has such a pixel.
         require_device: Fails where a target's device is absent, instead of writing a prepared variant.
@@ -139,7 +141,9 @@ def compile(
     if train and request.reduced:
         raise InputError(f"A training step is computed in fp32, and cannot take --precision {precision}.")
     in_fp32 = None if request.reduced else tolerance  # a bound that suits int8 would let anything pass in fp32
-    options = tuning_options(engine, provider, budget, trial_timeout, logs, fresh, in_fp32, _several(arch), winograd)
+    options = tuning_options(
+        engine, provider, budget, trial_timeout, logs, fresh, in_fp32, _several(arch), winograd, threads
+    )
     training = TrainingOptions(loss, optimizer, lr, momentum, weight_decay, _several(freeze), clip)
     if not train:
         training.require_none()
@@ -183,6 +187,7 @@ def tune(
     engine: str | None = None,
     provider: str | None = None,
     arch: str | Sequence[str] = (),
+    threads: int | None = None,
     winograd: bool | None = None,
     require_device: bool = False,
     budget: str | float = "60s",
@@ -208,7 +213,7 @@ def tune(
         if winograd is None and any(old.winograd_allowed is False for old in manifest.variants):
             winograd = False
         options = tuning_options(
-            engine, provider, budget, trial_timeout, logs, fresh, tolerance, _several(arch), winograd
+            engine, provider, budget, trial_timeout, logs, fresh, tolerance, _several(arch), winograd, threads
         )
         progress.step("Looking for devices")
         if target:
@@ -266,8 +271,15 @@ def _further_architectures(manifest: Manifest) -> dict[str, tuple[str, ...]]:
     """By target, those that variants have code for beside their own device's."""
     names = []
     for variant in manifest.variants:
-        own = variant.tuned_on and variant.tuned_on.gpu and variant.tuned_on.gpu.architecture
-        names += [name for name in variant.architectures if name != own and target_of(name)]
+        device = variant.tuned_on
+        own = {device.gpu.architecture} if device and device.gpu else set()
+        if variant.features:  # those come with the winner, and were not asked for
+            own = (
+                {variant.architectures[0], "avx2"}
+                if variant.architectures[:1] == ("avx512",)
+                else {*variant.architectures[:1]}
+            )
+        names += [name for name in variant.architectures if name not in own and target_of(name)]
     return by_target(names)
 
 

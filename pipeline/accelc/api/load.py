@@ -14,25 +14,42 @@ from accelc.runtime.training.trainer import Trainer
 from accelc.targets.environments import WorkerHost, interpreters_for
 
 
-def load(path: str | os.PathLike[str], target: str | None = None, precision: str | None = None) -> Session:
+def load(
+    path: str | os.PathLike[str],
+    target: str | None = None,
+    precision: str | None = None,
+    *,
+    threads: int | None = None,
+    strict: bool = False,
+) -> Session:
     """Loads an artifact. No framework is imported.
 
     The model runs in this process if its engine is installed here, and otherwise in an environment that
-    `accelc setup` made. On a device, driver or engine other than the one it was tuned on, it runs with default
-    settings, is checked on the artifact's samples, and warns with an `AccelcWarning`.
+    `accelc setup` made. On another device, driver or engine than it was tuned on, it keeps its tuning and is checked
+    on the artifact's samples. Where that cannot run, it falls back, and an `AccelcWarning` says on what.
 
     Args:
         path: A folder that `accelc.compile` made, or its zip. It holds native code: load only what you trust.
         target: Exactly this target, such as "cpu" or "dml:1". By default the best that works here, with a warning
             if a better one does not.
         precision: Exactly this precision, such as "fp32".
+        threads: How many one call may use on the CPU. By default, as many as this process has cores for.
+        strict: Raises in the place of any fallback.
 
     Raises:
         AccelcError: The artifact is damaged, has no such variant, or cannot run here.
     """
     target, index = _parsed(target)
     with artifact_folder(path) as folder:
-        return loading.load(folder, target, precision and precision.lower(), device_index=index, hosts=_hosts)
+        return loading.load(
+            folder,
+            target,
+            precision and precision.lower(),
+            threads=threads,
+            strict=strict,
+            device_index=index,
+            hosts=_hosts,
+        )
 
 
 def load_trainer(path: str | os.PathLike[str], target: str | None = None, batch: int | None = None) -> Trainer:
@@ -83,9 +100,16 @@ class Artifact(os.PathLike[str]):
     def variants(self) -> tuple[Variant, ...]:
         return self.manifest.variants
 
-    def load(self, target: str | None = None, precision: str | None = None) -> Session:
+    def load(
+        self,
+        target: str | None = None,
+        precision: str | None = None,
+        *,
+        threads: int | None = None,
+        strict: bool = False,
+    ) -> Session:
         """The same as `accelc.load`."""
-        return load(self.path, target, precision)
+        return load(self.path, target, precision, threads=threads, strict=strict)
 
     def load_trainer(self, target: str | None = None, batch: int | None = None) -> Trainer:
         """The same as `accelc.load_trainer`."""

@@ -84,6 +84,8 @@ def _replay(opener: Opener, variant: Variant) -> Replay:
     except (AccelcError, _LoadingError) as error:
         cause = error.__cause__ if isinstance(error.__cause__, AccelcError) else error
         return replace(replay, status=status_of(cause), reason=reason_of(cause))
+    if verdict is None:
+        return replace(replay, reason="It loads, and has no samples to replay.")
     size = verdict.error if math.isfinite(verdict.error) else None
     if verdict.problem:
         return replace(replay, status="wrong", error=size, reason=f"Wrong result: {verdict.problem}.")

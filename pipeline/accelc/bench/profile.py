@@ -94,7 +94,7 @@ def _profile(folder: Path, manifest: Manifest, variant: Variant, route: Route, p
     progress.step(f"Profiling {variant.name}")
     if is_busy():
         warnings.warn(BUSY, AccelcWarning, stacklevel=2)
-    plan = variant.plan(route.device)
+    plan = variant.plan_for(route.device)
     verify_files(folder, manifest, {plan.graph, *plan.needs})
     export, graph = read_export(folder, manifest, manifest.export_of(variant)), open_graph(folder / plan.graph)
     driver, start = export.main().driver, read_weights(export.state.path) if export.state else {}

@@ -19,6 +19,10 @@ def run(
     out: Annotated[Path | None, Option("--out", "-o", metavar="FILE", help="An .npz file for the outputs.")] = None,
     target: OneTarget = None,
     precision: Annotated[str | None, Option(metavar="NAME", help=f"Use this precision: {PRECISION_NAMES}.")] = None,
+    threads: Annotated[
+        int | None, Option(metavar="N", help="Use so many on the CPU.", show_default="the usable cores")
+    ] = None,
+    strict: Annotated[bool, Option("--strict", help="Fail in the place of any fallback.")] = False,
     images: ImageFlags,
     output: OutputFlags,
 ) -> None:
@@ -42,7 +46,7 @@ def run(
         manifest = manifest_of(folder)
         with artifact_folder(folder) as unpacked:
             samples = read_for_run(inputs, unpacked, manifest, Scaling.of(**vars(images)))
-        with accelc.load(folder, target, precision) as session:
+        with accelc.load(folder, target, precision, threads=threads, strict=strict) as session:
             outputs = run_all(session, samples.arrays)
         if out is not None:
             with atomic_write(out) as partial:

@@ -66,6 +66,9 @@ class SearchFlags(TrialFlags):
             metavar="NAME", help="Carry accelc's own kernels for this GPU too, such as gfx1100 or sm_89. Repeatable."
         ),
     ] = None
+    threads: Annotated[
+        int | None, Option(metavar="N", help="Tune for so many threads on the CPU.", show_default="the usable cores")
+    ] = None
     winograd: Annotated[
         bool | None,
         Option(

@@ -1,15 +1,16 @@
 """What an engine is: its routes to devices, the candidates that it offers, and how it builds and profiles them."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 from accelc.engines.kernel_times import KernelTime, NamedNodes
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import UnavailableError
 from accelc.runtime.runner import Plan, Settings
-from accelc.runtime.tensors import Arrays
+from accelc.runtime.tensors import Arrays, Signature
 from accelc.workers.interpreter import THIS_PYTHON, Interpreter
 
 if TYPE_CHECKING:  # workers in vendors' environments import this module, and have no ONNX
@@ -99,7 +100,7 @@ class KernelRecord:
     schedule: Any
     """JSON, in the compiler's own terms."""
     seconds: float | None
-    """None if the schedule failed, in which case `problem` says how."""
+    """None if the schedule failed, in which case `problem` says how, or if it was found on another kind of device."""
     problem: str = ""
     busy: bool = False
     """Whether other programs disturbed it. A search on a quiet machine measures it again."""
@@ -117,6 +118,8 @@ class Compiled:
     """What the user should know, such as an operator that has only a slow kernel."""
     spreads: bool = False
     """Whether a kernel takes Winograd's method, by which a NaN or a huge value spoils results that do not see it."""
+    features: tuple[str, ...] = ()
+    """What its code needs of the processor."""
 
 
 class Compiler(Protocol):
@@ -127,6 +130,12 @@ class Compiler(Protocol):
 
     def kind_of(self, device: Device) -> str:
         """Names the family of devices, and the compiler version, among which kernel records carry over."""
+
+    def borrowed(self, device: Device, logs: Mapping[str, Callable[[], list[KernelRecord]]]) -> list[KernelRecord]:
+        """Schedules to start from, out of the logs of other kinds. Each log is read by calling it."""
+
+    def for_inputs(self, signature: Signature, example: Arrays) -> Self:
+        """For every size that the signature's dynamic axes take, and tuned for those of the example."""
 
     def search(
         self, graph: Path, candidate: Candidate, known: Sequence[KernelRecord], seconds: float, share: Share = WHOLE
@@ -155,6 +164,8 @@ class Space:
     """All that the compiler writes code for."""
     without_winograd: Tweak | None = None
     """Ends its use of Winograd's convolution, if it has that."""
+    carried: tuple["Space", ...] = ()
+    """The same candidates for other processors, whose code a variant carries too."""
 
     def label(self, candidate: Candidate, tuned_kernels: bool = False) -> str:
         """How a candidate differs from the default."""
@@ -242,6 +253,11 @@ def thread_tweaks(device: Device) -> list[Tweak]:
     """Engines count the machine's cores and not a container's, and small graphs run fastest on few."""
     counts = {device.threads, max(1, device.threads // 2), 1}
     return [Tweak({"threads": count}) for count in sorted(counts, reverse=True)]
+
+
+def log_stem(kind: str) -> str:
+    """How the name of the log for a compiler's kind of device begins."""
+    return re.sub(r"[^A-Za-z0-9.]+", "-", kind)[:60]
 
 
 def engine_name(engine: str, provider: str) -> str:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from accelc.runtime.tensors import Array
@@ -81,13 +82,19 @@ def graph_of(node: ir.Node) -> ir.Graph:
     return node.graph
 
 
-def set_constant(node: ir.Node, index: int, array: Array) -> None:
+def set_constant(node: ir.Node, index: int, content: Array | ir.TensorProtocol) -> None:
     """Gives the node a constant of its own, since the old one may have other users."""
     graph, old = graph_of(node), optional_operand(node, index)
     stem = f"{node.outputs[0].name}.input{index}"
     name = next(name for n in itertools.count() if (name := f"{stem}.{n}") not in graph.initializers)
-    tensor = ir.tensor(array.copy(order="C") if not array.flags.c_contiguous else array, name=name)
-    value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor)
+    tensor = (
+        ir.tensor(np.asarray(content, order="C"), name=name)
+        if isinstance(content, np.ndarray | np.generic)
+        else content
+    )
+    value = ir.Value(
+        name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor
+    )
     graph.register_initializer(value)
     node.resize_inputs(max(len(node.inputs), index + 1))
     node.replace_input_with(index, value)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from accelc.graph.derived import scaled
 from accelc.graph.edits import (
     attribute,
     become,
@@ -189,17 +190,20 @@ def _absorb_input_scale(conv: ir.Node) -> None:
 
 def _scale_weight(layer: ir.Node, weight: Array, factors: Array) -> None:
     """`factors` spans the first two axes of the weight."""
-    set_constant(layer, 1, weight * factors.astype(weight.dtype).reshape(factors.shape + (1,) * (weight.ndim - 2)))
+    tensor = operand(layer, 1).const_value
+    assert tensor is not None
+    factors = factors.astype(weight.dtype).reshape(factors.shape + (1,) * (weight.ndim - 2))
+    set_constant(layer, 1, scaled(tensor, factors))
 
 
 def _join_as_batch_norm(add: ir.Node, shifted: _Affine) -> None:
     """Keras spells batch norm as a Mul and an Add, which take engines out of their blocked image layouts."""
     mul = made_by(shifted.source, "Mul")
-    if mul is None or rank(shifted.source) != 4 or not (scaled := _as_affine(mul)):
+    if mul is None or rank(shifted.source) != 4 or not (gain := _as_affine(mul)):
         return
-    if scaled.scale.size == shifted.shift.size > 1 and scaled.source.dtype == ir.DataType.FLOAT:
+    if gain.scale.size == shifted.shift.size > 1 and gain.source.dtype == ir.DataType.FLOAT:
         epsilon = 2.0**-10  # adds to the variance below to give exactly one
-        mean = np.zeros_like(scaled.scale)
-        vectors = np.array([scaled.scale, shifted.shift, mean, mean + 1 - epsilon], np.float32)
-        become(add, "BatchNormalization", [scaled.source, *vectors], epsilon=epsilon)
+        mean = np.zeros_like(gain.scale)
+        vectors = np.array([gain.scale, shifted.shift, mean, mean + 1 - epsilon], np.float32)
+        become(add, "BatchNormalization", [gain.source, *vectors], epsilon=epsilon)
         remove_if_unused(mul)

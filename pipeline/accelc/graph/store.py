@@ -11,10 +11,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from accelc.graph.derived import WEIGHTS, collapse, spelled_out
 from accelc.runtime.files import atomic_write
 from accelc.support.files import File, short_hash
 
-WEIGHTS = "weights"
 _LARGEST_INLINE_BYTES = 16 * 1024
 
 
@@ -44,11 +44,25 @@ class Graph:
         model = ir.load(self.file.path)
         for tensor in _external_tensors(model):
             tensor.base_dir = self.weights[str(tensor.location)].path.parent.parent
+        collapse(model)
         return model
 
 
 def save_graph(model: ir.Model, folder: Path) -> Graph:
     """Stores `model`, whose large tensors then point at their files. One that is stored already stays where it is."""
+    with spelled_out(model):
+        weights = _store_tensors(model, folder)
+        proto = ir.to_proto(model)
+    content = proto.SerializeToString(deterministic=True)
+    sha256 = hashlib.sha256(content).hexdigest()
+    path = folder / _graph_name(sha256)
+    with atomic_write(path) as partial:
+        partial.write_bytes(content)
+    saved = _describe(ir.from_proto(proto), File(path, sha256), weights)  # as `open_graph` will find it
+    return replace(saved, former_structure=_structure_hash(model))
+
+
+def _store_tensors(model: ir.Model, folder: Path) -> dict[str, File]:
     weights: dict[str, File] = {}
     for value in _initializers(model):
         tensor = value.const_value
@@ -64,14 +78,7 @@ def save_graph(model: ir.Model, folder: Path) -> Graph:
             )  # fmt: skip
         elif isinstance(tensor, ir.ExternalTensor):
             value.const_value = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=value.name)
-    proto = ir.to_proto(model)
-    content = proto.SerializeToString(deterministic=True)
-    sha256 = hashlib.sha256(content).hexdigest()
-    path = folder / _graph_name(sha256)
-    with atomic_write(path) as partial:
-        partial.write_bytes(content)
-    saved = _describe(ir.from_proto(proto), File(path, sha256), weights)  # as `open_graph` will find it
-    return replace(saved, former_structure=_structure_hash(model))
+    return weights
 
 
 def open_graph(path: Path) -> Graph:
@@ -87,6 +94,7 @@ def _graph_name(sha256: str) -> str:
 
 
 def _describe(model: ir.Model, file: File, weights: dict[str, File]) -> Graph:
+    collapse(model)
     operators = Counter(node.op_type for node in model.graph.all_nodes())
     return Graph(file, weights, _structure_hash(model), dict(operators))
 

@@ -7,6 +7,7 @@ from functools import partial
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from accelc.graph.derived import derive_moves
 from accelc.graph.edits import static_shape
 from accelc.graph.simplify import simplify
 from accelc.graph.writer import separate_output
@@ -33,6 +34,7 @@ def tidy(model: ir.Model, parameters: Collection[str] = ()) -> None:
     )
     lift_constants = common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)
     for _ in range(_MOST_ROUNDS):
+        derive_moves(model, kept)
         changed = fold_constants(model).modified
         lift_constants(model)
         changed |= simplify(model, kept)

@@ -11,8 +11,8 @@ from accelc.precision.accuracy import PRECISIONS
 from accelc.reports import text
 from accelc.reports.text import BASELINE, TextTable, candidate, command, lines
 from accelc.runtime.functions import MAIN
-from accelc.runtime.loading import proven_gain
 from accelc.runtime.manifest import Manifest, Measurements, Outcome, Ratio, Variant
+from accelc.runtime.ranking import proven_gain
 from accelc.runtime.reduction import Narrowing
 from accelc.runtime.training.recipe import Training
 

@@ -1,17 +1,23 @@
 """What a device is, as far as tuning and native code depend on it."""
 
+import ctypes
 import math
 import os
 import platform
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module, metadata
+from numbers import Integral
 from pathlib import Path
 
-from .errors import UnavailableError
+from .errors import InputError, UnavailableError
 
+X86 = "x86-64"
+"""The feature that all such processors have, on any system."""
+_MOST_THREADS = 1024
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -56,17 +62,18 @@ class Device:
         return f"{self.name} (software adapter)" if self.software else self.name
 
     def changes_since(self, tuned_on: "Device") -> list[str]:
-        """The differences that make native code, caches and tuned settings from `tuned_on` unfit for this device."""
+        """The differences that could change a result, so that what was tuned is checked before it is used."""
         pairs = [
             ("device", tuned_on.name, self.name),
             ("driver", tuned_on.driver, self.driver),
-            ("cores", tuned_on.threads, self.threads),
-            *((package, version, self.versions.get(package)) for package, version in tuned_on.versions.items()),
+            *((package, tuned_on.versions.get(package), version) for package, version in self.versions.items()),
         ]
         changes = [f"{what} was {then}, is {now}" for what, then, now in pairs if then != now]
-        if lacking := sorted(set(tuned_on.features) - set(self.features)):
-            changes.append(f"this machine lacks {', '.join(lacking)}")
-        return changes
+        return changes + [f"this machine lacks {lacking}" for lacking in [self.lacks(tuned_on.features)] if lacking]
+
+    def lacks(self, features: Iterable[str]) -> str:
+        is_x86 = any(feature.endswith(("-x86_64", "-amd64")) for feature in self.features)
+        return ", ".join(sorted(set(features) - {*self.features, *[X86] * is_x86}))
 
 
 def cpu_device(*packages: str) -> Device:
@@ -111,12 +118,22 @@ def cpu_features() -> tuple[str, ...]:
     return (system, *(name.lower() for name in _INSTRUCTION_SETS if present.get(name)))
 
 
+def checked_threads(threads: int | None) -> int | None:
+    if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= _MOST_THREADS):
+        raise InputError(f"The number of threads cannot be {threads!r}.", f"Give a whole number up to {_MOST_THREADS}.")
+    return threads and int(threads)
+
+
 def usable_cores() -> int:
     """The cores left to this process by its affinity and its container, counting hyperthreads once on Linux."""
     if sys.platform == "linux":
         cores = len({_core_of(cpu) for cpu in os.sched_getaffinity(0)})
         return max(1, int(min(cores, _quota())))
-    else:  # noqa: RET505 (mypy reads platform checks only as branches)
+    elif sys.platform == "win32":  # noqa: RET505 (mypy reads platform checks only as branches)
+        own, machine = ctypes.c_size_t(), ctypes.c_size_t()
+        ctypes.windll.kernel32.GetProcessAffinityMask(ctypes.c_void_p(-1), ctypes.byref(own), ctypes.byref(machine))
+        return own.value.bit_count() if own.value != machine.value else os.cpu_count() or 1
+    else:
         return os.cpu_count() or 1
 
 

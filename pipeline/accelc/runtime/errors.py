@@ -49,6 +49,13 @@ class AccelcWarning(UserWarning):
     """The work goes on, but not quite as asked."""
 
 
+def advice(for_accelc: str, for_customer: str | None = None) -> str | None:
+    """Whoever runs an artifact's own copy of the runtime has no accelc, and perhaps not the model either."""
+    return for_customer if "accelc_runtime" in __name__ else for_accelc
+
+
+COPY_AGAIN = advice("Copy the artifact again, or compile it anew.", "Copy or install the model again.")
+UPGRADE = advice("Upgrade accelc.", "Use the runtime that came with it.")
 _LONGEST_MESSAGE = 600
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from .errors import EngineError, InputError, OutOfRangeError
+from .errors import EngineError, InputError, OutOfRangeError, advice
 from .records import from_json
 from .runner import Plan
 from .tensors import Array, Arrays
@@ -110,5 +110,5 @@ def out_of_range(
 
 def too_wide(what: str, bits: int, engine: str) -> InputError:
     """ONNX Runtime has 64 bits but for the operators that it works out in float64, where TVM has them too."""
-    hint = f"Compile this model with --target cpu --engine {'tvm' if bits > 32 else 'ort'}."
+    hint = advice(f"Compile this model with --target cpu --engine {'tvm' if bits > 32 else 'ort'}.")
     return InputError(f"{what} beyond {bits} bits, which {engine} would cut short.", hint)

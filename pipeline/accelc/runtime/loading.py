@@ -9,15 +9,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .compare import Verdict
-from .devices import Device, cpu_device
-from .errors import AccelcError, AccelcWarning, CheckError, InputError, UnavailableError, file_errors
+from .devices import Device, checked_threads
+from .errors import AccelcError, AccelcWarning, CheckError, InputError, UnavailableError, advice, file_errors
 from .files import read_samples, read_weights
 from .functions import MAIN, Guarded, Stateful, Wary
 from .guards import Guards
-from .manifest import Manifest, Variant, read_manifest, verify_files
-from .runner import Plan, runner_class
+from .manifest import TUNE_HERE, Manifest, Variant, read_manifest, verify_files
+from .ranking import ranked, shapes_of
+from .runner import Plan, Settings, runner_class
 from .session import OpenVariant, Session
 from .tensors import Array
+
+_CACHE = "cache"
+"""The role of what a provider has tuned or compiled for itself."""
 
 
 class Host:
@@ -46,6 +50,8 @@ def load(
     target: str | None = None,
     precision: str | None = None,
     *,
+    threads: int | None = None,
+    strict: bool = False,
     device_index: int | None = None,
     hosts: Hosts = in_this_process,
 ) -> Session:
@@ -53,35 +59,34 @@ def load(
     with file_errors():
         manifest = read_manifest(Path(path))
         if manifest.trains:
-            raise InputError(
-                f"{path} was compiled for training.",
-                "Use `accelc train` or `accelc.load_trainer`. To run the model, compile it without --train.",
-            )
-        opener = Opener(Path(path).absolute(), manifest, hosts, device_index)
+            hint = "Use `accelc train` or `accelc.load_trainer`. To run the model, compile it without --train."
+            raise InputError(f"{path} was compiled for training.", advice(hint, "Use load_trainer."))
+        opener = Opener(Path(path).absolute(), manifest, hosts, device_index, checked_threads(threads), strict)
         return Session(manifest, open_best(opener, matching(manifest, target, precision), any_target=target is None))
 
 
 def open_best(opener: "Opener", variants: Sequence[Variant], any_target: bool) -> list[OpenVariant]:
     """The best group of variants that works here, with a warning if it is not the best of all, or is untuned."""
-    choices = _ranked(variants)
+    choices = ranked(variants, last=opener.manifest.on_cpu)
     passed_over: list[str] = []
-    for group in choices:
+    for group in choices[:1] if opener.strict else choices:
+        is_last = group is [each for each in choices if each[0] not in opener.manifest.on_cpu or each is group][-1]
         try:
-            opened = opener.open_all(group, real_only=any_target and group is not choices[-1])
+            opened = opener.open_all(group, real_only=any_target and not is_last)
         except InputError:
             raise
         except AccelcError as error:
-            if len(choices) == 1:
+            if len(choices) == 1 or opener.strict:
                 raise
             passed_over.append(error.message)
             continue
-        _warn_of_fallbacks(opened, passed_over)
-        if any_target and (lacking := _shapes_of(variants) - _shapes_of(group)):
+        _warn_of_fallbacks(opened, choices[0][0], passed_over)
+        if any_target and (lacking := shapes_of(variants) - shapes_of(group)):
             message = f"The {group[0].target} variants are loaded, and only others take {', '.join(sorted(lacking))}."
             warnings.warn(message, AccelcWarning, stacklevel=4)
         return opened
-    lines = [f"No variant of {opener.folder} runs here.", *passed_over]
-    raise UnavailableError("\n".join(lines), "Try `accelc doctor`.")
+    lines = [f"No variant of {opener.folder} runs here.", *dict.fromkeys(passed_over)]
+    raise UnavailableError("\n".join(lines), advice("Try `accelc doctor`."))
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,9 @@ class Opener:
     manifest: Manifest
     hosts: Hosts
     device_index: int | None = None
+    threads: int | None = None
+    strict: bool = False
+    """Whether to raise rather than run a variant in another way than was meant."""
     function: str = MAIN
 
     def open_all(self, variants: Sequence[Variant], real_only: bool) -> list[OpenVariant]:
@@ -112,7 +120,7 @@ class Opener:
         return opened
 
     def open(self, variant: Variant, real_only: bool = False) -> OpenVariant:
-        """As tuned if this is the device it was tuned on, and otherwise with default settings on the same target."""
+        """As tuned wherever that works, and otherwise with default settings on the same target."""
         signature = self.manifest.export_of(variant).signature
         obstacles: list[_Obstacle] = []
         for host, device, plan, is_tuned in self._ways(variant, obstacles):
@@ -120,39 +128,53 @@ class Opener:
                 obstacles.append(_Obstacle(plan.engine, UnavailableError(f"{device.name} is a software adapter.")))
                 continue
             verify_files(self.folder, self.manifest, plan.needs)
+            if self.threads and variant.target == "cpu":
+                plan = replace(plan, settings=plan.settings | {"threads": self.threads})
             try:
                 function = self._warning_of_nan(host.open(self.folder, self.manifest, plan), plan)
-                if is_tuned:
-                    return OpenVariant(variant, signature, plan, device, function)
-                self._check(function, variant)
+                is_proven = is_tuned and plan.files == variant.files and _is_unchanged(device, variant)
+                is_checked = is_proven or self._check(function, variant, is_tuned)
             except InputError:
                 raise
-            except AccelcError as error:
-                obstacles.append(_Obstacle(plan.engine, error, on_device=True))
+            except AccelcError as failure:
+                obstacles.append(_Obstacle(plan.engine, failure, on_device=True))
             else:
-                return OpenVariant(variant, signature, plan, device, function, _why_untuned(variant, obstacles))
+                cause = None if is_tuned else _why_untuned(variant, obstacles)
+                return OpenVariant(variant, signature, plan, device, function, cause, is_checked)
+        if self.strict and self.function == MAIN and variant.tuned_on and obstacles:
+            first = obstacles[0].error
+            raise UnavailableError(
+                f"The {_name(variant)} variant cannot run here as it was tuned: {first.message}", first.hint
+            )
         # Of the engine that the variant's requirements install, since the others may never have been meant to be here.
-        cause = max(
+        error = max(
             reversed(obstacles), key=lambda item: (item.engine == variant.untuned[0].engine, item.on_device)
         ).error
-        kind = CheckError if isinstance(cause, CheckError) else UnavailableError
-        raise kind(f"The {variant.target} variant cannot run here: {cause.message}", cause.hint) from cause
+        kind = CheckError if isinstance(error, CheckError) else UnavailableError
+        raise kind(f"The {variant.target} variant cannot run here: {error.message}", error.hint) from error
 
     def start(self, variant: Variant) -> dict[str, Array]:
         """The arrays that its state starts from."""
         state = self.manifest.export_of(variant).state
         return read_weights(self._verified(state)) if state else {}
 
-    def verdict(self, function: Stateful, variant: Variant) -> Verdict:
+    def verdict(self, function: Stateful, variant: Variant) -> Verdict | None:
+        """None if it was packed with no samples at all."""
         export = self.manifest.export_of(variant)
-        samples = read_samples(self._verified((variant.reduction or export.functions[self.function]).samples))
+        if not (
+            samples := read_samples(self._verified((variant.reduction or export.functions[self.function]).samples))
+        ):
+            return None
         driver = export.driver(self.function)
         driver = variant.reduction.driver(driver) if variant.reduction else driver
         return driver.check(function, self.start(variant), samples, variant.tolerance)
 
     def _warning_of_nan(self, function: Stateful, plan: Plan) -> Stateful:
         if (guards := Guards.of(self.folder, plan)) is None:
-            return Wary(function, f"{plan.engine} may turn into numbers. Compile the model again to have them kept")
+            return Wary(
+                function,
+                f"{plan.engine} may turn into numbers{advice('. Compile the model again to have them kept', '')}",
+            )
         fate = "quantised layers and casts to integers turn into numbers"
         return Wary(function, fate) if guards.quantises else function
 
@@ -166,14 +188,29 @@ class Opener:
         if is_main and variant.tuned_on is not None:
             for host, device in self._devices(variant, variant.plan(), obstacles):
                 try:
-                    variant.require_tuned_for(device)
+                    plan = variant.plan_for(device)
                 except UnavailableError as error:
                     obstacles.insert(0, _Obstacle(variant.engine, error))
-                else:
-                    yield host, device, variant.plan(device), True
-        for plan in variant.untuned if is_main else variant.functions[self.function]:
+                    continue
+                if _CACHE not in plan.files or device.name == variant.tuned_on.name:
+                    yield host, device, plan, True
+                if _CACHE in plan.files:  # it may hold code for that card and driver alone
+                    yield host, device, replace(plan, files={}), True
+            if self.strict:
+                return
+        plans = variant.untuned if is_main else variant.functions[self.function]
+        for plan in (plan for plan in plans if not (self.strict and is_main) or plan.engine == variant.engine):
             for host, device in self._devices(variant, plan, obstacles):
-                yield host, device, replace(plan, device_index=device.index), False
+                if lacking := device.lacks(plan.features):
+                    obstacles.append(_Obstacle(plan.engine, UnavailableError(f"This machine lacks {lacking}.")))
+                else:
+                    threads: Settings = {"threads": device.threads} if "threads" in plan.settings else {}
+                    yield (
+                        host,
+                        device,
+                        replace(plan, device_index=device.index, settings=plan.settings | threads),
+                        False,
+                    )
 
     def _devices(self, variant: Variant, plan: Plan, obstacles: list[_Obstacle]) -> Iterator[tuple[Host, Device]]:
         """From each host, the device that was asked for, or else the one most like the variant's own."""
@@ -192,12 +229,18 @@ class Opener:
             else:
                 yield host, max(devices, key=lambda found: (found.name == own.name) * (1 + (found.index == own.index)))
 
-    def _check(self, function: Stateful, variant: Variant) -> None:
+    def _check(self, function: Stateful, variant: Variant, is_tuned: bool) -> bool:
+        """Says whether there were samples to check it on."""
         with ExitStack() as undo:
             undo.callback(function.close)
-            if problem := self.verdict(function, variant).problem:
-                raise CheckError(f"With default settings, {problem}.")
+            if (verdict := self.verdict(function, variant)) and verdict.problem:
+                raise CheckError(f"With {'its tuned' if is_tuned else 'default'} settings, {verdict.problem}.")
             undo.pop_all()
+        return verdict is not None
+
+
+def _is_unchanged(device: Device, variant: Variant) -> bool:
+    return variant.tuned_on is not None and not device.changes_since(variant.tuned_on)
 
 
 def _why_untuned(variant: Variant, obstacles: Sequence[_Obstacle]) -> str:
@@ -205,60 +248,40 @@ def _why_untuned(variant: Variant, obstacles: Sequence[_Obstacle]) -> str:
     return " ".join(dict.fromkeys([first, *(item.error.message for item in obstacles if item.on_device)]))
 
 
+def _name(variant: Variant) -> str:
+    return f"{variant.target} {variant.precision}"
+
+
 def matching(manifest: Manifest, target: str | None, precision: str | None) -> list[Variant]:
     found = [
-        item for item in manifest.variants if target in (None, item.target) and precision in (None, item.precision)
+        item
+        for item in (*manifest.variants, *manifest.on_cpu)
+        if target in (None, item.target) and precision in (None, item.precision)
     ]
     if not found:
         held = sorted({f"{variant.target} {variant.precision}" for variant in manifest.variants})
         raise InputError(
             f"This artifact has no {' '.join(filter(None, (target, precision)))} variant; it has {', '.join(held)}.",
-            f"`accelc tune ARTIFACT --target {target}` adds one." if target and precision in (None, "fp32") else None,
+            advice(f"`accelc tune ARTIFACT --target {target}` adds one.")
+            if target and precision in (None, "fp32")
+            else None,
         )
     return found
 
 
-def _ranked(variants: Sequence[Variant]) -> list[list[Variant]]:
-    """Groups variants that differ only in their shapes, and puts the best group first."""
-    groups: dict[tuple[str, str, str | None], list[Variant]] = {}
-    for variant in reversed(variants):  # among equals, the newest
-        groups.setdefault((variant.target, variant.precision, variant.device), []).insert(0, variant)
-    choices = list(groups.values())
-    machines = {variant.measurements.machine if variant.measurements else None for variant in variants}
-    comparable = len(machines) == 1 and len(set(map(_shapes_of, choices))) == 1 and None not in machines
-
-    def rank(group: list[Variant]) -> tuple[bool, bool, float, bool, float]:
-        device = group[0].tuned_on
-        elsewhere = (
-            group[0].target == "cpu"
-            and device is not None
-            and bool(cpu_device().changes_since(replace(device, versions={})))
-        )
-        # A reduced precision stands before or after its device's fp32, as the comparison between them came out.
-        in_fp32 = groups.get((group[0].target, "fp32", group[0].device), group)
-        gain = 1.0 if group is in_fp32 else 0.0 if elsewhere else proven_gain(group, in_fp32)
-        times = [variant.measurements.winner.median_ms or 0.0 for variant in in_fp32 if variant.measurements]
-        order = sum(times) / max(gain, 1.0) if comparable else group[0].target == "cpu"
-        return device is not None and device.software, elsewhere, order, device is None, -gain
-
-    return sorted(choices, key=rank)
-
-
-def proven_gain(group: Sequence[Variant], in_fp32: Sequence[Variant]) -> float:
-    """Zero unless the group takes every shape that fp32 does, and is faster on each."""
-    if _shapes_of(in_fp32) - _shapes_of(group) or not all(variant.beats_fp32 for variant in group):
-        return 0.0
-    return min(item.measurements.over_fp32.value for item in group if item.measurements and item.measurements.over_fp32)
-
-
-def _shapes_of(group: Sequence[Variant]) -> frozenset[str]:
-    return frozenset(repr(variant.shapes) for variant in group)
-
-
-def _warn_of_fallbacks(opened: Sequence[OpenVariant], passed_over: Sequence[str]) -> None:
-    target = opened[0].variant.target
+def _warn_of_fallbacks(opened: Sequence[OpenVariant], best: Variant, passed_over: Sequence[str]) -> None:
+    first = opened[0].variant
     if passed_over:
-        warnings.warn(f"Falling back to {target}. {' '.join(passed_over)}", AccelcWarning, stacklevel=5)
-    for reason in dict.fromkeys(variant.untuned_because for variant in opened if variant.untuned_because):
-        message = f"Running untuned on {target}, checked on the samples. {reason} `accelc tune` tunes it here."
-        warnings.warn(message, AccelcWarning, stacklevel=5)
+        change = (
+            f"{first.target}, from {_name(best)} to {_name(first)}"
+            if first.precision != best.precision
+            else first.target
+        )
+        warnings.warn(f"Falling back to {change}. {' '.join(dict.fromkeys(passed_over))}", AccelcWarning, stacklevel=5)
+    for each in {each.untuned_because: each for each in opened if each.untuned_because}.values():
+        engine = each.plan.engine + f" in the place of {each.variant.engine}" * (
+            each.plan.engine != each.variant.engine
+        )
+        check = "checked on the samples" if each.is_checked else "with no samples to check it on"
+        how = f"Running untuned on {first.target}, {check}: {engine}, with default settings, in {first.precision}."
+        warnings.warn(f"{how} {each.untuned_because} {TUNE_HERE or ''}".strip(), AccelcWarning, stacklevel=5)

@@ -3,12 +3,12 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from .devices import Device
-from .errors import CheckError, InputError, UnavailableError
+from .errors import COPY_AGAIN, UPGRADE, CheckError, InputError, UnavailableError, advice
 from .functions import MAIN, Driver
 from .records import from_json
 from .reduction import StoredReduction
@@ -17,9 +17,10 @@ from .tensors import AxisRange, Shape, Signature, TensorSpec
 from .training.check import drivers_of
 from .training.recipe import EVALUATION, StoredTraining
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-_TUNE_HERE = "`accelc tune` tunes it here."
+TUNE_HERE = advice("`accelc tune` tunes it here.")
+_WIDEST_FIRST = (("avx512f", "avx512bw", "avx512dq", "avx512vl"), ("avx2", "fma3", "f16c"), ())
 
 Status = Literal["ok", "wrong", "failed", "unavailable", "skipped"]
 
@@ -179,7 +180,7 @@ class Variant:
     status: Literal["tuned", "prepared"]
     graph: str
     untuned: tuple[Plan, ...]
-    """Ways to run on the target with default settings, for a device or versions other than those in `tuned_on`."""
+    """Ways to run on the target with default settings, where it cannot run as it was tuned."""
     tolerance: float
     error: float
     cpu_nodes: tuple[str, ...] = ()
@@ -202,10 +203,19 @@ class Variant:
     uses_winograd: bool = False
     differences: tuple[Difference, ...] = ()
     """Its own, beside those of its export."""
+    features: tuple[str, ...] = ()
+    """What its native code needs of the processor."""
+    carried: tuple[Plan, ...] = ()
+    """The same kernels for other processors."""
 
     def __post_init__(self) -> None:
         if self.evaluation:
             self.functions.setdefault(EVALUATION, self.evaluation)
+        if self.provider == "llvm" and self.tuned_on and not self.features:
+            # The first format's code is for one system, and for the widest vectors that its processor had.
+            system, *had = self.tuned_on.features
+            vectors = next(needed for needed in _WIDEST_FIRST if {*needed} <= {*had})
+            vars(self).update(features=(system, *vectors, *{"avx512vnni"} & {*had}))
 
     @property
     def beats_fp32(self) -> bool:
@@ -215,17 +225,33 @@ class Variant:
     @property
     def plans(self) -> tuple[Plan, ...]:
         """Every way in which it may run."""
-        return (self.plan(), *self.untuned, *(plan for plans in self.functions.values() for plan in plans))
-
-    def require_tuned_for(self, device: Device) -> None:
-        if self.tuned_on is None:
-            raise UnavailableError("It was prepared without its device.", _TUNE_HERE)
-        if changes := device.changes_since(self.tuned_on):
-            raise UnavailableError(f"Since it was tuned: {'; '.join(changes)}.", _TUNE_HERE)
+        return (
+            self.plan(),
+            *self.carried,
+            *self.untuned,
+            *(plan for plans in self.functions.values() for plan in plans),
+        )
 
     def plan(self, device: Device | None = None) -> Plan:
-        index = device.index if device else 0
-        return Plan(self.engine, self.provider, self.graph, index, self.settings, self.files, self.needs)
+        names, index = (self.engine, self.provider, self.graph), device.index if device else 0
+        return Plan(*names, index, self.settings, self.files, self.needs, features=self.features)
+
+    def plan_for(self, device: Device) -> Plan:
+        """As it was tuned, with all the cores there are if it took all there were. Raises if its code cannot run."""
+        if self.tuned_on is None:
+            raise UnavailableError("It was prepared without its device.", TUNE_HERE)
+        fitting = [plan for plan in (self.plan(), *self.carried) if not device.lacks(plan.features)]
+        if not fitting:
+            held = " and ".join(self.architectures) or "another machine"
+            raise UnavailableError(
+                f"Its code is for {held}, and this one lacks {device.lacks(self.features)}.", TUNE_HERE
+            )
+        plan = max(fitting, key=lambda plan: len(plan.features))
+        if threads := int(plan.settings.get("threads", 0)):
+            threads = device.threads if threads >= self.tuned_on.threads else min(threads, device.threads)
+        return replace(
+            plan, device_index=device.index, settings=plan.settings | ({"threads": threads} if threads else {})
+        )
 
 
 @dataclass(frozen=True)
@@ -245,6 +271,8 @@ class Manifest:
     exports: tuple[StoredExport, ...]
     variants: tuple[Variant, ...]
     files: dict[str, Checksum]
+    on_cpu: tuple[Variant, ...] = ()
+    """In a pack whose variants are all for GPUs, what runs where none of those can."""
 
     @property
     def trains(self) -> bool:
@@ -264,13 +292,13 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
         problem = f"is not an artifact: it has no {MANIFEST}" if folder.exists() else "does not exist"
-        raise InputError(f"{folder} {problem}.", "`accelc compile MODEL` makes an artifact.")
+        raise InputError(f"{folder} {problem}.", advice("`accelc compile MODEL` makes an artifact.", COPY_AGAIN))
     try:
         data = json.loads(path.read_bytes())  # from bytes, it also takes a byte-order mark and UTF-16
         version = data.get("format_version") if isinstance(data, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise InputError(
-                f"{path} has format version {version}, and this accelc reads up to {FORMAT_VERSION}.", "Upgrade accelc."
+                f"{path} has format version {version}, and this accelc reads up to {FORMAT_VERSION}.", UPGRADE
             )
         manifest = from_json(Manifest, data)
         _check_references(manifest)
@@ -280,14 +308,13 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def verify_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
-    hint = "Copy the artifact again, or compile it anew."
     for name in names:
         path = folder / name
         if not path.is_file():
-            raise InputError(f"{path} is missing.", hint)
+            raise InputError(f"{path} is missing.", COPY_AGAIN)
         with path.open("rb") as stream:
             if hashlib.file_digest(stream, "sha256").hexdigest() != manifest.files[name].sha256:
-                raise InputError(f"{path} has changed since the artifact was written.", hint)
+                raise InputError(f"{path} has changed since the artifact was written.", COPY_AGAIN)
 
 
 def _check_references(manifest: Manifest) -> None:
@@ -299,7 +326,7 @@ def _check_references(manifest: Manifest) -> None:
     if any(MAIN not in export.functions for export in manifest.exports):
         raise ValueError(f"an export has no function {MAIN!r}")
     used = [name for export in manifest.exports for name in export.files]
-    for variant in manifest.variants:
+    for variant in (*manifest.variants, *manifest.on_cpu):
         if all(export.signature.shapes != variant.shapes for export in manifest.exports):
             raise ValueError(f"no export has the shapes of variant {variant.name!r}")
         used += [variant.reduction.graph, variant.reduction.samples] if variant.reduction else []

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from .devices import Device
-from .errors import UnavailableError
+from .errors import UnavailableError, advice
 from .tensors import Array, Arrays
 
 Settings = dict[str, bool | int | float | str]
@@ -33,6 +33,8 @@ class Plan:
     """Every file that the runner will read, the graph's weights among them."""
     systems: tuple[str, ...] = ()
     """The only ones on which it is tried, as `sys.platform` names them. Empty for all."""
+    features: tuple[str, ...] = ()
+    """What its native code needs of the processor, as `Device.features` names that."""
 
 
 class Runner(ABC):
@@ -98,5 +100,5 @@ def runner_class(engine: str, provider: str) -> type[Runner]:
             return cast(type[Runner], plugin.load())
     except ImportError as error:
         raise UnavailableError(f"The {engine} engine cannot be imported: {error}") from error
-    hint = "Upgrade accelc, or install the package that adds it."
+    hint = advice("Upgrade accelc, or install the package that adds it.", "Install the package that adds it.")
     raise UnavailableError(f"This release of accelc has no engine {engine!r}.", hint)

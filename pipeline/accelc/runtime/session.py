@@ -24,6 +24,7 @@ class OpenVariant:
     device: Device
     function: Stateful
     untuned_because: str | None = None
+    is_checked: bool = True
 
 
 class Session:
@@ -33,7 +34,7 @@ class Session:
         inputs, outputs: Each with `name`, `shape` and `dtype`. An axis that can vary has a name in place of a size.
         target, engine, provider, device, precision: What really runs. Where there are variants for several shapes,
             `engine` and `provider` are those of the first.
-        tuned: False if some variant runs with default settings, having been tuned for something else or not at all.
+        tuned: False if some variant runs with default settings, because it cannot run as tuned, or was only prepared.
     """
 
     def __init__(self, manifest: Manifest, variants: Sequence[OpenVariant]) -> None:

@@ -48,7 +48,7 @@ class Survey:
             raise UnavailableError(f"This release of accelc has no provider {variant.provider!r}.")
         if route.reason and variant.tuned_on:
             raise UnavailableError(route.reason, route.hint)
-        variant.require_tuned_for(route.device)
+        variant.plan_for(route.device)
         return route
 
 

@@ -32,6 +32,8 @@ from accelc.workers.server import scratch_folder
 from accelc.workers.worker import OutOfTimeError, Worker
 
 _INDEX = "index"
+_REWRITES_VERSION = 2
+"""Raise it when graphs that were rewritten before should not be used again."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class _Products:
     kernels: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
     spreads: bool = False
+    features: tuple[str, ...] = ()
 
     def tell(self) -> None:
         for notice in self.notices:
@@ -94,9 +97,9 @@ class Builder:
         edition = short_hash(repr(sorted(file.sha256 for file in made.values())))[:8]
         names = {role: f"{folder}/{edition}/{name}" for role, name in products.names.items()}
         plan, files = self.plain_plan(candidate)
-        files = self._guard_files(candidate) if space.compiler else files
+        files = self._guard_files(candidate) | self.graph(candidate.rewrites).weights if space.compiler else files
         files = files | {f"{folder}/{edition}/{name}": made[name] for name in made}
-        return replace(plan, files=names, needs=tuple(files)), files
+        return replace(plan, files=names, needs=tuple(files), features=products.features), files
 
     def start(self, trials: Trials, space: Space, candidate: Candidate, not_after: float = math.inf) -> Trial:
         plan, files = self.plan(space, candidate, not_after=not_after)
@@ -134,7 +137,7 @@ class Builder:
             worker.put(graph.files)
             seconds = max(0.0, until - time.monotonic())
             worker.timeout += seconds
-            worker.stream(log, _search, compiler, graph.name, candidate, self._logs.kernels(kind), seconds, share)
+            worker.stream(log, _search, compiler, graph.name, candidate, self._logs.known_to(space), seconds, share)
             if share == WHOLE and self._find(space, candidate) is None:
                 worker.timeout = self._options.trial_timeout
                 self._compile(worker, space, compiler, candidate)
@@ -160,7 +163,9 @@ class Builder:
 
     def _rewritten(self, graph: Graph, rewrites: tuple[str, ...], not_after: float) -> Graph:
         """The weights that the rewrites leave as they are stay where they are."""
-        cache = Cache("rewrites", short_hash(repr((__version__, ir.__version__, graph.file.sha256, rewrites))))
+        cache = Cache(
+            "rewrites", short_hash(repr((__version__, ir.__version__, _REWRITES_VERSION, graph.file.sha256, rewrites)))
+        )
         if not self._options.fresh and (found := cache.find(_INDEX, _Products)):
             products, made = found[0], open_graph(cache.folder / found[0].names["graph"])
             made = replace(made, weights={name: graph.weights.get(name, file) for name, file in made.weights.items()})
@@ -175,13 +180,13 @@ class Builder:
     def _compile(self, worker: Connection, space: Space, compiler: Compiler, candidate: Candidate) -> None:
         graph, folder = self.graph(candidate.rewrites), self.new_folder()
         worker.put(graph.files)
-        known = self._logs.kernels(compiler.kind_of(space.route.device))
+        known = self._logs.known_to(space)
         files, compiled = compile_in(worker, compiler, graph.name, candidate, known, folder)
         self._keep(space, candidate, files, compiled)
 
     def _keep(self, space: Space, candidate: Candidate, files: dict[str, File], compiled: Compiled) -> None:
         names, kernels = {role: file.path.name for role, file in files.items()}, compiled.kernels
-        products = _Products(names, kernels, compiled.notices, compiled.spreads)
+        products = _Products(names, kernels, compiled.notices, compiled.spreads, compiled.features)
         made = {file.path.name: file for file in files.values()}
         key, edition = self._key(space, candidate), self._edition(space, candidate, kernels)
         self._kernels[key], self._products[edition] = kernels, (products, made)
@@ -204,16 +209,13 @@ class Builder:
         return short_hash(repr((self._key(space, candidate), self._records(space, kernels))))
 
     def _records(self, space: Space, kernels: Sequence[str]) -> list[KernelRecord]:
-        known, own = (
-            self._logs.kernels(space.compiler.kind_of(space.route.device)) if space.compiler else [],
-            {*kernels},
-        )
-        return [record for record in known if record.kernel in own]
+        own = {*kernels}
+        return [record for record in self._logs.known_to(space) if record.kernel in own]
 
     def _key(self, space: Space, candidate: Candidate) -> str:
         graph, device = self.graph(candidate.rewrites), space.route.device
         kind = space.compiler and space.compiler.kind_of(device)
-        return short_hash(repr((__version__, graph.file.sha256, candidate, device, kind, space.architectures)))
+        return short_hash(repr((__version__, graph.file.sha256, candidate, device, kind, space.compiler)))
 
 
 def _rewrite(graph: Graph, rewrites: tuple[str, ...], folder: Path) -> tuple[Graph, tuple[str, ...]]:

@@ -6,17 +6,17 @@ A log is an append-only file of one JSON record a line, which survives crashes, 
 import codecs
 import json
 import os
-import re
 import threading
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar
 
 from filelock import FileLock
 
-from accelc.engines.base import Candidate, KernelRecord, Space
+from accelc.engines.base import Candidate, KernelRecord, Space, log_stem
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import AccelcWarning
 from accelc.runtime.records import from_json, to_json
@@ -116,6 +116,20 @@ class Logs:
     def kernels(self, kind: str) -> list[KernelRecord]:
         return list(self._records(self._kernels, _kernels_file(kind), KernelRecord))
 
+    def known_to(self, space: Space) -> list[KernelRecord]:
+        """The records for its compiler's kind of device, and the schedules that it borrows from other kinds."""
+        if (compiler := space.compiler) is None:
+            return []
+        device = space.route.device
+        names = sorted(
+            {f"kernels/{path.name}" for folder in self._read_from for path in folder.glob("kernels/*.jsonl")}
+        )
+        own = _kernels_file(compiler.kind_of(device))
+        others = {
+            Path(name).name: partial(self._records, self._kernels, name, KernelRecord) for name in names if name != own
+        }
+        return self.kernels(compiler.kind_of(device)) + compiler.borrowed(device, others)
+
     def add_kernel(self, kind: str, record: KernelRecord) -> None:
         self._records(self._kernels, _kernels_file(kind), KernelRecord).append(record)
         append_record(self._folder / _kernels_file(kind), record)
@@ -137,7 +151,7 @@ def _trials_file(key: TrialKey) -> str:
 
 
 def _kernels_file(kind: str) -> str:
-    return f"kernels/{re.sub(r'[^A-Za-z0-9.]+', '-', kind)[:60]}-{short_hash(kind)[:6]}.jsonl"
+    return f"kernels/{log_stem(kind)}-{short_hash(kind)[:6]}.jsonl"
 
 
 def append_record(path: Path, record: object) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from accelc.engines.tvm.architectures import by_target
 from accelc.runtime.compare import DEFAULT_TOLERANCE
+from accelc.runtime.devices import checked_threads
 from accelc.runtime.errors import InputError
 
 DEFAULT_LOGS = Path("tuning_logs")
@@ -30,6 +31,8 @@ class TuningOptions:
     """By target, those to carry code for."""
     winograd: bool | None = None
     """None leaves it to the samples."""
+    threads: int | None = None
+    """On the CPU. None takes all that this process may use."""
 
     def __post_init__(self) -> None:
         if not 0 < self.tolerance < math.inf:
@@ -53,6 +56,7 @@ def tuning_options(
     tolerance: float | None,
     architectures: Sequence[str] = (),
     winograd: bool | None = None,
+    threads: int | None = None,
 ) -> TuningOptions:
     """From the values as users give them."""
     return TuningOptions(
@@ -65,6 +69,7 @@ def tuning_options(
         DEFAULT_TOLERANCE if tolerance is None else tolerance,
         by_target(architectures),
         winograd,
+        checked_threads(threads),
     )
 
 

@@ -12,7 +12,7 @@ from accelc.support.machine import Machine, this_machine
 from accelc.targets.registry import Target, all_targets, parse_target
 from accelc.targets.survey import Survey, present_targets, survey
 from accelc.tuning.options import TuningOptions
-from accelc.tuning.spaces import route_to_prepare, travels
+from accelc.tuning.spaces import route_to_prepare
 from accelc.tuning.tuner import Tuner
 from accelc.tuning.variants import NewVariant
 from accelc.workers.worker import Worker
@@ -113,12 +113,12 @@ def _check_architectures(names: Sequence[str], options: TuningOptions) -> None:
         if named and target not in named:
             problem = f"--arch {first} is for the target {target}, and not for {' or '.join(named)}."
             raise InputError(problem, f"Add --target {target}, or leave --arch out.")
-        if not any(travels(route) and _admitted(route, options) for route in parse_target(target)[0].routes):
+        if not any(route.engine == "tvm" and _admitted(route, options) for route in parse_target(target)[0].routes):
             problem = (
                 f"--arch {first} asks for accelc's own kernels on {target}, which --engine or --provider rules out."
             )
             raise InputError(problem, "Use --engine tvm, or name neither.")
-    for target, architectures in options.architectures.items():
+    for target, architectures in (item for item in options.architectures.items() if item[0] != "cpu"):
         with Worker() as worker:
             worker.call(require_compilers, target, architectures)
 

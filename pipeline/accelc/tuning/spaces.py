@@ -40,7 +40,17 @@ def spaces_of(survey: Survey, export: Export, options: TuningOptions) -> list[Sp
 
 
 def space_for(route: Route, export: Export, options: TuningOptions) -> Space:
+    if options.threads and route.target == "cpu":
+        route = replace(route, device=replace(route.device, threads=options.threads))
     space = engines()[route.engine].space(route, export.graph.operators, export.state is not None)
+    return _fitted(space, export, options)
+
+
+def _fitted(space: Space, export: Export, options: TuningOptions) -> Space:
+    compiler = space.compiler and space.compiler.for_inputs(export.signature, export.samples[0].inputs)
+    space = replace(space, compiler=compiler, carried=tuple(_fitted(each, export, options) for each in space.carried))
+    if options.threads and space.route.target == "cpu":
+        space = replace(space, default=Tweak({"threads": options.threads}).applied_to(space.default))
     if space.without_winograd and "Conv" in export.graph.operators and not allows_winograd(export, options):
         return replace(space, default=space.without_winograd.applied_to(space.default), remedy=None)
     return space

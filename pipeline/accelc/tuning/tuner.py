@@ -10,6 +10,7 @@ from typing import TypeVar
 from accelc.engines.base import Candidate, Route, Space, engine_name
 from accelc.engines.registry import engines
 from accelc.measure.trials import Trials
+from accelc.runtime.devices import usable_cores
 from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError, EngineError
 from accelc.runtime.manifest import Difference, Outcome
 from accelc.runtime.runner import Plan
@@ -71,7 +72,11 @@ class Tuner:
         return Trials(self._export, self._options.tolerance, self._options.trial_timeout)
 
     def _winners(self, survey: Survey, search: Search, stress: Stress) -> list[NewVariant]:
-        is_here = survey.working[0].interpreter.machine == this_machine()
+        # The framework takes all of this machine's cores, whatever the candidates have.
+        is_here = survey.working[0].interpreter.machine == this_machine() and self._options.threads in (
+            None,
+            usable_cores(),
+        )
         final = FinalComparison(search, self._source if is_here else None, self._logs, stress)
         decision = final.run()
         eliminated = self._eliminated(survey, search, decision.compared)
@@ -96,7 +101,8 @@ class Tuner:
             space, compiled = search.space_of(winner), self._carried(survey)
             if travels(space.route):
                 space = compiled = replace(self._with_code(space.route), default=winner)
-            built = self._export, self._builder, space, winner, Fallbacks(fallbacks, compiled)
+            others = self._for_processors(survey, space, winner)
+            built = self._export, self._builder, space, winner, Fallbacks(fallbacks, compiled, others)
             new = new_variant(*built, self._options, timed.winner, measurements)
             differences = tuple(self._reported(search, winner, each, stress) for each in final.differences(winner))
             variants.append(replace(new, variant=replace(new.variant, differences=differences)))
@@ -116,6 +122,22 @@ class Tuner:
         """Architectures that are asked for get their code whichever engine wins."""
         routes = [route for route in survey.routes if travels(route) and self._options.admits(*route.key)]
         return self._with_code(routes[0]) if routes and survey.target.name in self._options.architectures else None
+
+    def _for_processors(self, survey: Survey, won: Space, winner: Candidate) -> list[Space]:
+        """Code for other processors: beside the winner's own, and whichever engine wins if it was asked for."""
+        asked = self._options.architectures.get(survey.target.name, ())
+        for route in (route for route in survey.working if self._options.admits(*route.key)):
+            space = space_for(replace(route, architectures=asked), self._export, self._options)
+            if not space.compiler or travels(route):
+                continue
+            if route.key == won.route.key:
+                return [replace(each, default=winner) for each in space.carried]
+            if asked:
+                named = [
+                    each for each in (space, *space.carried) if each is not space or {*asked} & {*each.architectures}
+                ]
+                return [replace(each, default=each.default.in_precision(winner.precision)) for each in named]
+        return []
 
     def _with_code(self, route: Route) -> Space:
         """For every architecture that is asked for. No trial will check its default, so that is the more exact one."""

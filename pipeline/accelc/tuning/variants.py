@@ -18,6 +18,7 @@ from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Sample
 from accelc.runtime.training.recipe import EVALUATION
 from accelc.sources.export import Export
+from accelc.support import progress
 from accelc.support.files import File, short_hash
 from accelc.tuning.builds import Builder
 from accelc.tuning.options import TuningOptions
@@ -38,6 +39,8 @@ class Fallbacks:
     plain: Sequence[Candidate]
     compiled: Space | None = None
     """Its default is built for each function, and goes first if the variant is of its engine."""
+    for_processors: Sequence[Space] = ()
+    """Their defaults are built for the main function."""
 
 
 def new_variant(
@@ -65,12 +68,18 @@ def new_variant(
         files.update(item for _, needed in planned for item in needed.items())
         functions[each] = tuple(way for way, _ in planned)
     untuned = functions.pop(MAIN)
+    carried = []
+    for other in fallbacks.for_processors:
+        progress.step(f"{candidate.target}: compiling {precision} kernels for {', '.join(other.architectures)}")
+        way, needed = builder.plan(other, other.default, f"{VARIANTS}/{name}")
+        carried.append(way)
+        files |= needed | builder.graph(other.default.rewrites).files
     reduction = None
     if function.narrowing:  # `tune` and `verify` have no calibration data to make it from
         samples, file = store_samples(stored_part(function.samples), builder.new_folder())
         reduction = StoredReduction(function.graph.name, samples, function.narrowing)
         files |= function.graph.files | {samples: file}
-    # Pinned to the versions that it was tuned with, since with any others it runs untuned.
+    # Pinned to the versions that it was tuned and checked with.
     pinned = [f"{package}=={version}" for package, version in space.route.device.versions.items()]
     requirements = builder.new_folder() / "requirements.txt"
     requirements.write_bytes("".join(f"{line}\n" for line in ["numpy>=2", *(pinned or space.route.packages)]).encode())
@@ -84,7 +93,7 @@ def new_variant(
         shapes=shapes,
         status="tuned" if device else "prepared",
         graph=plan.graph,
-        untuned=untuned,
+        untuned=(*untuned, *(way for way in carried if way.engine != plan.engine)),
         tolerance=function.tolerance or options.tolerance,
         error=outcome.error or 0.0,
         cpu_nodes=tuple(sorted(outcome.cpu_nodes)),
@@ -97,9 +106,14 @@ def new_variant(
         evaluation=functions.get(EVALUATION, ()),
         reduction=reduction,
         functions=functions,
-        architectures=(fallbacks.compiled or space).architectures,
+        architectures=tuple(
+            name for each in (fallbacks.compiled or space, *fallbacks.for_processors) for name in each.architectures
+        ),
         winograd_allowed=options.winograd,
-        uses_winograd=builder.spreads(space, candidate),
+        uses_winograd=builder.spreads(space, candidate)
+        or any(builder.spreads(each, each.default) for each in fallbacks.for_processors if each.default == candidate),
+        features=plan.features,
+        carried=tuple(way for way in carried if way.engine == plan.engine),
     )
     return NewVariant(variant, files | {requirements_of(variant): File.at(requirements)})
 

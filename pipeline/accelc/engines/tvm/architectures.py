@@ -1,11 +1,12 @@
-"""The GPU architectures that users name with `--arch`, and those that an absent device gets code for without it."""
+"""The architectures that users name with `--arch`, and those that an absent device gets code for without it."""
 
 import re
 from collections.abc import Sequence
 
 from accelc.runtime.errors import InputError
-from accelc.runtime.runners.tvm_native import import_without_torch
+from accelc.runtime.kernels.format_1 import import_without_torch
 
+from .cpu import NAMED
 from .gpu import NVIDIA_NAMES, RADEON_NAMES
 
 USUAL = {
@@ -17,8 +18,7 @@ USUAL = {
 }
 """By target."""
 
-_NAMES = {"rocm": RADEON_NAMES, "cuda": NVIDIA_NAMES}
-_PROCESSORS = ("avx2", "avx512", "neon")
+_NAMES = {"cpu": "|".join(NAMED), "rocm": RADEON_NAMES, "cuda": NVIDIA_NAMES}
 
 
 def target_of(architecture: str) -> str | None:
@@ -29,13 +29,10 @@ def by_target(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
     """From an option that is repeated, or whose values are joined by commas."""
     found: dict[str, tuple[str, ...]] = {}
     for name in dict.fromkeys(name.strip().lower() for text in names for name in text.split(",")):
-        if name in _PROCESSORS:
-            raise InputError(
-                f"--arch takes only GPU architectures so far, and {name} is a CPU's.",
-                "To get code for that processor, run `accelc tune ARTIFACT` on a machine that has it.",
-            )
         if (target := target_of(name)) is None:
-            hint = "Name a Radeon's, such as gfx1100, or NVIDIA's, such as sm_89. WGSL and OpenCL C need no --arch."
+            hint = (
+                f"Name {', '.join(NAMED)}, a Radeon's such as gfx1100, or NVIDIA's such as sm_89. WGSL needs no --arch."
+            )
             raise InputError(f"There is no architecture {name!r}.", hint)
         found[target] = (*found.get(target, ()), name)
     return found

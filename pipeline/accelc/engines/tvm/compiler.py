@@ -1,25 +1,28 @@
 """Joins the front end, the search and a device's templates. They import TVM, so they are imported only when used."""
 
 import math
+import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
-from accelc.engines.base import WHOLE, Candidate, Compiled, KernelRecord, Share
+from accelc.engines.base import WHOLE, Candidate, Compiled, KernelRecord, Share, log_stem
 from accelc.runtime.devices import Device
-from accelc.runtime.runners.tvm_native import import_without_torch
+from accelc.runtime.kernels.format_1 import import_without_torch
+from accelc.runtime.tensors import Arrays, AxisRange, Signature
 
-from .cpu import Processor, instruction_set
+from .cpu import InstructionSet, Processor, instruction_set
 from .gpu import TRAITS, Gpu
+from .ops import Op, multiplies_bytes
+from .sizes import OpenAxis
 
 if TYPE_CHECKING:
     from .frontend import DeviceTraits
     from .frontend.network import LoweredNetwork
-    from .ops import Op
     from .search import Rig, Schedule
 
 CPU_TEMPLATES_VERSION = 2
@@ -29,7 +32,23 @@ when cached builds must be made again."""
 _NO_DOUBLES = "On a GPU, the tvm engine computes this model's float64 values in fp32."
 
 
+@dataclass(frozen=True)
 class TvmCompiler(ABC):
+    axes: tuple[tuple[tuple[str, int], OpenAxis], ...] = field(default=(), kw_only=True)
+
+    def for_inputs(self, signature: Signature, example: Arrays) -> Self:
+        named: dict[str, OpenAxis] = {}
+        places = [
+            (spec.name, *each)
+            for spec in signature.inputs
+            for each in enumerate(spec.shape)
+            if isinstance(each[1], str)
+        ]
+        for name, place, axis in places:
+            limits = signature.ranges.get(str(axis), AxisRange())
+            named.setdefault(str(axis), OpenAxis(str(axis), limits, example[name].shape[place]))
+        return replace(self, axes=tuple(((name, place), named[str(axis)]) for name, place, axis in places))
+
     def search(
         self, graph: Path, candidate: Candidate, known: Sequence[KernelRecord], seconds: float, share: Share = WHOLE
     ) -> Iterator[KernelRecord]:
@@ -43,7 +62,7 @@ class TvmCompiler(ABC):
         import_without_torch("tvm")
         from .frontend.pipeline import lower
 
-        return lower(graph, self._traits(candidate))
+        return lower(graph, self._traits(candidate), dict(self.axes))
 
     @abstractmethod
     def _traits(self, candidate: Candidate) -> "DeviceTraits": ...
@@ -54,24 +73,44 @@ class TvmCompiler(ABC):
 
 @dataclass(frozen=True)
 class CpuCompiler(TvmCompiler):
+    other: InstructionSet | None = None
+    """What to write code for, in the place of this machine's processor."""
+
     def kind_of(self, device: Device) -> str:
-        return f"{instruction_set(device.features).name}-{device.threads}threads-{_edition(CPU_TEMPLATES_VERSION)}"
+        return f"{self._family(device)}-{device.threads}threads-{_edition(CPU_TEMPLATES_VERSION)}"
+
+    def borrowed(self, device: Device, logs: Mapping[str, Callable[[], list[KernelRecord]]]) -> list[KernelRecord]:
+        """From other numbers of threads, the nearest first, and from other releases of TVM."""
+        pattern = re.compile(rf"{self._family(device)}-(\d+)threads-.*-templates{CPU_TEMPLATES_VERSION}-")
+        counts = {name: int(found[1]) for name in logs if (found := pattern.match(name))}
+        nearest = sorted(counts, key=lambda name: abs(math.log(counts[name] / device.threads)))
+        return [record for name in nearest for record in _leaders(logs[name](), {"threads": counts[name]})]
+
+    def _family(self, device: Device) -> str:
+        return (self.other or instruction_set(device.features)).name
+
+    def _processor(self, candidate: Candidate) -> Processor:
+        threads = int(candidate.settings["threads"])
+        return Processor.typical(self.other, threads) if self.other else Processor.here(threads)
 
     def build(self, graph: Path, candidate: Candidate, known: Sequence[KernelRecord], folder: Path) -> Compiled:
         network = self._lowered(graph, candidate)
         from .cpu.linker import link
 
         schedules = _best(network, self._rig(candidate), known, candidate)
-        files = link(network, schedules, _processor(candidate), folder)
-        return Compiled(files, _keys(network), network.notices(), _spreads(schedules))
+        cpu = self._processor(candidate)
+        features = cpu.instructions.features(any(map(multiplies_bytes, schedules)))
+        return Compiled(
+            link(network, schedules, cpu, folder), _keys(network), network.notices(), _spreads(schedules), features
+        )
 
     def _traits(self, candidate: Candidate) -> "DeviceTraits":
-        return _processor(candidate).traits
+        return self._processor(candidate).traits
 
     def _rig(self, candidate: Candidate) -> "Rig":
         from .cpu.rig import CpuRig
 
-        return CpuRig(_processor(candidate))
+        return CpuRig(self._processor(candidate))
 
 
 @dataclass(frozen=True)
@@ -84,6 +123,12 @@ class GpuCompiler(TvmCompiler):
     def kind_of(self, device: Device) -> str:
         """Drivers come and go, but what is fast on a card stays much the same."""
         return f"{self.provider}-{device.name or self.gpus[0].architecture}-{_edition(GPU_TEMPLATES_VERSION)}"
+
+    def borrowed(self, device: Device, logs: Mapping[str, Callable[[], list[KernelRecord]]]) -> list[KernelRecord]:
+        """From other releases of TVM."""
+        card = log_stem(self.kind_of(device)).partition("-tvm")[0]
+        alike = (name for name in logs if re.match(rf"{re.escape(card)}-tvm.*-templates{GPU_TEMPLATES_VERSION}-", name))
+        return [record for name in alike for record in _leaders(logs[name](), {})]
 
     def build(self, graph: Path, candidate: Candidate, known: Sequence[KernelRecord], folder: Path) -> Compiled:
         network = self._lowered(graph, candidate)
@@ -112,8 +157,11 @@ def _edition(templates: int) -> str:
     return f"tvm{version}-templates{templates}"
 
 
-def _processor(candidate: Candidate) -> Processor:
-    return Processor.here(int(candidate.settings["threads"]))
+def _leaders(records: Sequence[KernelRecord], marks: Mapping[str, int]) -> list[KernelRecord]:
+    """Each kernel's fastest schedule, without its time, which would not hold here."""
+    timed = sorted((each for each in records if each.seconds and not each.busy), key=lambda each: -(each.seconds or 0))
+    schedules = {record.kernel: {**marks, **record.schedule} for record in timed}
+    return [KernelRecord(kernel, schedule, None) for kernel, schedule in schedules.items()]
 
 
 def _best(

@@ -10,7 +10,7 @@ from accelc.engines.base import Engine, Route, Space, Tweak
 from accelc.engines.kernel_times import KernelTime, NamedNodes
 from accelc.engines.tvm.architectures import USUAL
 from accelc.engines.tvm.compiler import CpuCompiler, GpuCompiler
-from accelc.engines.tvm.cpu import instruction_set
+from accelc.engines.tvm.cpu import NAMED, InstructionSet, instruction_set
 from accelc.engines.tvm.gpu import Gpu
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Arrays
@@ -27,9 +27,14 @@ def _route(target: str, provider: str, packages: tuple[str, ...] = (), *systems:
     return Route(target, "tvm", provider, packages, ("fold",), systems=systems)
 
 
+def _for_processor(route: Route, instructions: InstructionSet, compiler: CpuCompiler) -> Space:
+    default = replace(route.default, settings={"threads": route.device.threads})
+    return Space(route, default, (), _REMEDY, compiler, (instructions.name,), _WITHOUT_WINOGRAD)
+
+
 class TvmEngine(Engine):
     routes = (
-        _route("cpu", "llvm", ("apache-tvm-ffi", "apache-tvm-ffi-orcjit")),
+        _route("cpu", "llvm"),
         _route("dml", "d3d12", _WGPU, "win32"),
         _route("dml", "vulkan", _WGPU, "win32"),
         _route("rocm", "hip", (), "linux", "win32"),
@@ -45,9 +50,11 @@ class TvmEngine(Engine):
         """One candidate: its choices are made kernel by kernel, in the compiler's own search."""
         device = route.device
         if route.target == "cpu":
-            default = replace(route.default, settings={"threads": device.threads})
-            architectures = (instruction_set(device.features).name,)
-            return Space(route, default, (), _REMEDY, CpuCompiler(), architectures, _WITHOUT_WINOGRAD)
+            own = instruction_set(device.features)
+            names = [own.name, *route.architectures]
+            others = {*names, *["avx2"] * ("avx512" in names)} - {own.name}
+            carried = tuple(_for_processor(route, NAMED[name], CpuCompiler(NAMED[name])) for name in sorted(others))
+            return replace(_for_processor(route, own, CpuCompiler()), carried=carried)
         gpus = {device.gpu.architecture: Gpu.of(device.gpu)} if device.gpu else {}
         for name in route.architectures or (() if gpus else USUAL[route.target]):
             gpus.setdefault(name, Gpu.typical(name))
@@ -60,7 +67,7 @@ class TvmEngine(Engine):
         return precision == "fp16" and (route.device.gpu is None or route.device.gpu.half)
 
     def routes_for_code_of(self, route: Route) -> list[Route]:
-        """A GPU target's providers all take the same code. A CPU's is for one instruction set and number of cores."""
+        """A GPU target's providers all take the same code. A CPU's other architectures have builds of their own."""
         alike = [other for other in self.routes if other.target == route.target != "cpu"]
         return sorted(alike, key=lambda other: other.key != route.key)
 

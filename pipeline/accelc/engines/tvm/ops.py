@@ -10,8 +10,9 @@ from math import prod
 from typing import Any, ClassVar, Literal
 
 from .shapes import Axes, Dims
+from .sizes import Dim, usual
 
-Pair = tuple[int, int]
+Pair = tuple[Dim, Dim]
 """Down, then across."""
 ChannelwiseKind = Literal["convolve", "max", "mean", "mean with padding"]
 ReduceKind = Literal["sum", "max", "min"]
@@ -32,6 +33,17 @@ ACCESS_EFFORT = 20
 """Reading or writing a number in main memory takes about as long as this many multiplications."""
 
 
+def _text(field: object) -> str:
+    """As `str` gives it, but with each open size in a tuple as it stands by itself."""
+    if isinstance(field, tuple):
+        return f"({', '.join(map(_text, field))}{',' * (len(field) == 1)})"
+    return str(field)
+
+
+def multiplies_bytes(op: "Op") -> bool:
+    return isinstance(op, MatrixProduct | Convolution) and op.integers is not None
+
+
 @dataclass(frozen=True)
 class Access:
     """How an operator walks one of its tensors."""
@@ -40,7 +52,7 @@ class Access:
     dtype: str = "float32"
 
     def __str__(self) -> str:
-        return f"Access(strides={self.strides},dtype='{self.dtype}')"
+        return f"Access(strides={_text(self.strides)},dtype='{self.dtype}')"
 
 
 @dataclass(frozen=True)
@@ -91,7 +103,7 @@ class ImageWindow:
         parts = (self.image, self.strides, self.size, self.step, self.dilation, self.before, self.after, self.places)
         return ";".join("x".join(map(str, part)) for part in parts)
 
-    def reach(self, axis: int) -> int:
+    def reach(self, axis: int) -> Dim:
         """How many rows or columns, padding included, the window passes over."""
         return (self.places[axis] - 1) * self.step[axis] + (self.size[axis] - 1) * self.dilation[axis] + 1
 
@@ -102,7 +114,7 @@ class Factor:
 
     batch: Axes
     depth: Axes
-    across: int
+    across: Dim
 
     def __str__(self) -> str:
         return f"{self.batch};{self.depth};{self.across}"
@@ -135,7 +147,7 @@ class Op:
 
     @property
     def key(self) -> str:
-        key = re.sub(r"{(\w+)}", lambda match: str(getattr(self, match[1])).replace(" ", ""), self.KEY)
+        key = re.sub(r"{(\w+)}", lambda match: _text(getattr(self, match[1])).replace(" ", ""), self.KEY)
         return key.replace(" arithmetic=None", "") + " in fp16" * self.half
 
     @property
@@ -152,14 +164,14 @@ class MatrixProduct(Op):
     batch: Axes
     rows: Axes
     depth: Axes
-    columns: int
+    columns: Dim
     epilogue: Epilogue
     right: Factor | None = None
     integers: Bytes | None = None
 
     @property
     def effort(self) -> float:
-        return self.batch.size * (self.rows.size + ACCESS_EFFORT) * self.depth.size * self.columns
+        return float(usual(self.batch.size * (self.rows.size + ACCESS_EFFORT) * self.depth.size * self.columns))
 
 
 @dataclass(frozen=True)
@@ -179,7 +191,8 @@ class Convolution(Op):
     @property
     def effort(self) -> float:
         images, *_, channels = self.window.image
-        return (images * prod(self.window.places) + ACCESS_EFFORT) * prod(self.window.size) * channels * self.filters
+        rows = usual(images * prod(self.window.places))
+        return float((rows + ACCESS_EFFORT) * usual(prod(self.window.size) * channels * self.filters))
 
     def as_product(self, image_strides: Dims) -> MatrixProduct:
         """Of the patches of an image that lies so, by the weights. Padding is left to the template."""
@@ -207,7 +220,7 @@ class Channelwise(Op):
 
     @property
     def effort(self) -> float:
-        return prod(self.epilogue.shape) * (prod(self.window.size) + 2 * ACCESS_EFFORT)
+        return float(usual(prod(self.epilogue.shape) * (prod(self.window.size) + 2 * ACCESS_EFFORT)))
 
 
 @dataclass(frozen=True)
@@ -229,7 +242,7 @@ class Take(Op):
 
     KEY = "Take(source={source} stride={stride} indices={indices} taps={taps})"
     source: Access
-    stride: int
+    stride: Dim
     """The source's, along the axis. Its other strides are those for the axes of the result."""
     indices: Access
     taps: int
@@ -244,9 +257,20 @@ class Guard(Op):
     """
 
     KEY = "Guard(count={count} stride={stride} size={size} dtype={dtype})"
-    count: int
+    count: Dim
     stride: int
-    size: int
+    size: Dim
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Count(Op):
+    """Writes `start`, `start + step` and so on. It is how the size of an open axis becomes data."""
+
+    KEY = "Count(count={count} dtype={dtype})"
+    count: Dim
+    start: Dim
+    step: Dim
     dtype: str
 
 
@@ -270,7 +294,7 @@ class Attention(Op):
     batch: Axes
     rows: Axes
     depth: Axes
-    length: int
+    length: Dim
     """The number of keys."""
     keys: Factor
     values: Factor
@@ -283,7 +307,8 @@ class Attention(Op):
 
     @property
     def effort(self) -> float:
-        return self.batch.size * (self.rows.size + ACCESS_EFFORT) * self.length * (self.depth.size + self.columns)
+        scores = usual(self.batch.size * (self.rows.size + ACCESS_EFFORT) * self.length)
+        return float(scores * (self.depth.size + self.columns))
 
 
 @dataclass(frozen=True)
@@ -361,3 +386,5 @@ class Imported(Op):
     outputs: int = field(compare=False)
     function: Any = field(compare=False, repr=False)
     effort: float = field(default=0, compare=False)
+    sizes: tuple[tuple[str, Dim], ...] = ()
+    """What each variable in its shapes stands for, by name."""

@@ -14,15 +14,18 @@ from typing import Any, Protocol
 import numpy as np
 
 from accelc.engines.base import KernelRecord, Share
+from accelc.runtime.kernels.recipes import Recipe
 from accelc.runtime.tensors import Array
 from accelc.support.timing import Watch
 
 from .frontend.network import Launch, LoweredNetwork, first_line
-from .frontend.views import Block
+from .frontend.views import Block, View
 from .ops import Access, Convolution, Epilogue, Op
 
 Schedule = dict[str, Any]
 """A template's choices, as JSON."""
+FOR_THREADS = "threads"
+"""In a schedule that was found with another number of threads than the search has, the key for that number."""
 
 _TOLERANCE, _HALF_TOLERANCE = 5e-5, 4e-3
 """Of the largest result."""
@@ -55,6 +58,13 @@ class Template:
     def alternatives(self, best: Schedule) -> Iterator[Schedule]:
         """What is worth measuring next, the most promising first."""
         return iter(())
+
+    def pack(self, weights: Recipe, schedule: Schedule) -> Recipe:
+        """Lays constant weights out in the order in which they are read, and keeps their type."""
+        return weights
+
+    def packed(self, weights: View, schedule: Schedule) -> Array:
+        return self.pack(Recipe(weights.shape, weights.dtype), schedule).apply(weights.array())
 
 
 class LoadedKernel(Protocol):
@@ -94,6 +104,8 @@ class _Task:
     records: list[KernelRecord]
     rig: Rig
     largest_winograd: float
+    borrowed: Schedule | None = None
+    """The best that another log has for it, which takes the place of the template's default."""
     repeated: list[Schedule] = field(default_factory=list)
     """Those with a busy record that this search has measured again."""
 
@@ -122,7 +134,7 @@ class _Task:
     @property
     def default(self) -> Schedule:
         template = self.rig.template(self.op)
-        default = template.default()
+        default = self.borrowed or template.default()
         return default if self.allows(default) else next(filter(self.allows, template.alternatives(default)))
 
     @property
@@ -205,13 +217,17 @@ def search(
 
 
 def _tasks(network: LoweredNetwork, rig: Rig, known: Sequence[KernelRecord], largest_winograd: float) -> list[_Task]:
-    launches, records = defaultdict(list), defaultdict(list)
+    launches, records, borrowed = defaultdict(list), defaultdict(list), dict[str, Schedule]()
     for launch in network.launches:
         launches[launch.op.key].append(launch)
     for record in known:
-        if _side(record.schedule) <= largest_winograd:
+        if _side(record.schedule) > largest_winograd:
+            continue
+        if record.seconds is None and not record.problem:
+            borrowed.setdefault(record.kernel, record.schedule)
+        else:
             records[record.kernel].append(record)
-    return [_Task(launches[key], records[key], rig, largest_winograd) for key in launches]
+    return [_Task(launches[key], records[key], rig, largest_winograd, borrowed.get(key)) for key in launches]
 
 
 def _side(schedule: Schedule) -> int:

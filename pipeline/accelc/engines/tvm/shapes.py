@@ -3,15 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import isqrt, prod
+from typing import TypeVar, cast
 
-Dims = tuple[int, ...]
+from .sizes import Dim, is_open
+
+Dims = tuple[Dim, ...]
+Whole = TypeVar("Whole", int, Dim)
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+def ceil_div(count: Whole, size: Dim) -> Whole:
+    given: Dim = count
+    return cast(Whole, (given + size - 1) // size if is_open(given, size) and given % size else -(-given // size))
 
 
-def round_up(count: int, size: int) -> int:
+def round_up(count: Whole, size: int) -> Whole:
     return ceil_div(count, size) * size
 
 
@@ -21,7 +26,7 @@ def divisors(count: int) -> list[int]:
     return sorted({*small, *(count // size for size in small)})
 
 
-def dense_strides(shape: Sequence[int]) -> Dims:
+def dense_strides(shape: Sequence[Dim]) -> Dims:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -29,10 +34,22 @@ def coalesce(shape: Dims, *strides: Dims) -> tuple[Dims, ...]:
     """The same walk over as few axes as all of `strides` allow, but at least one: the shape, then each's strides."""
     axes: list[Dims] = []
     for size, *steps in zip(shape, *strides, strict=True):
-        if size > 1:
+        if size not in (0, 1):
             merges = axes and all(outer == size * step for outer, step in zip(axes[-1][1:], steps, strict=True))
             axes.append((size * axes.pop()[0] if merges else size, *steps))
     return tuple(zip(*(axes or [(1,) * (1 + len(strides))]), strict=True))
+
+
+@dataclass(frozen=True)
+class Run:
+    """A `range` whose start and length may be open."""
+
+    start: Dim
+    count: Dim
+    step: int = 1
+
+    def __bool__(self) -> bool:
+        return is_open(self.count) or self.count > 0
 
 
 @dataclass(frozen=True)
@@ -50,15 +67,15 @@ class Axes:
         return ",".join(f"{size}:{stride}" for size, stride in zip(self.shape, self.strides, strict=True))
 
     @property
-    def size(self) -> int:
+    def size(self) -> Dim:
         return prod(self.shape)
 
-    def blocks(self) -> dict[int, "Axes"]:
+    def blocks(self) -> dict[Dim, "Axes"]:
         """By their size, the ways to split the walk into equal blocks, each of which is itself a walk."""
         return {
             part * prod(self.shape[axis + 1 :]): Axes.of((part, *self.shape[axis + 1 :]), self.strides[axis:])
             for axis, size in enumerate(self.shape)
-            for part in divisors(size)
+            for part in ([size] if is_open(size) else divisors(size))
         }
 
     def between(self, block: int) -> "Axes":

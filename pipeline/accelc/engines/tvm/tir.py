@@ -10,12 +10,15 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, ClassVar
 
+import tvm
+import tvm_ffi
 from tvm import tirx
 
 from .shapes import Dims, coalesce
+from .sizes import SIZES_OF_VARIABLES, Dim, Size, bounds, larger, smaller
 
 Expr = Any
-"""A TIR expression, or a Python number where the value is known."""
+"""A TIR expression; or a Python number where the value is known, or a `Size` where each call is told it."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Writer:
 
     def let(self, value: Expr) -> Expr:
         """Computes a value here, once."""
+        if isinstance(value, Size):
+            return value
         if isinstance(value, int | tirx.IntImm):
             return value if isinstance(value, bool) else int(value)
         name = tirx.Var("value", value.ty)
@@ -74,8 +79,11 @@ class Writer:
         counter = tirx.Var("i", self.INDEX)
         with self._nested() as body:
             yield counter + start
-        extent = tirx.IntImm(self.INDEX, count) if isinstance(count, int) else count
-        self.emit(tirx.For(counter, tirx.IntImm(self.INDEX, 0), extent, tirx.ForKind.SERIAL, sequence(body)))
+        self.emit(
+            tirx.For(
+                counter, tirx.IntImm(self.INDEX, 0), as_integer(count, self.INDEX), tirx.ForKind.SERIAL, sequence(body)
+            )
+        )
 
     def walk(self, shape: Dims, *strides: Dims) -> Iterator[list[Expr]]:
         """Loops over each axis of `shape`. Gives the offset by each of `strides`."""
@@ -85,6 +93,17 @@ class Writer:
         for place in self.loop(shape[0]):
             for offsets in self.walk(shape[1:], *(steps[1:] for steps in strides)):
                 yield [place * steps[0] + offset for steps, offset in zip(strides, offsets, strict=True)]
+
+    def floating(self, size: Dim) -> Expr:
+        return size.variable(self.INDEX).astype("float32") if isinstance(size, Size) else float(size)
+
+    def below(self, first: Expr, second: Expr) -> Expr:
+        """`<`, also for sizes whose order varies from call to call."""
+        if isinstance(first, int | Size) and isinstance(second, int | Size):
+            low, high = bounds(first - second)
+            if high < 0 or low >= 0:
+                return bool(high < 0)
+        return as_integer(first, self.INDEX) < as_integer(second, self.INDEX)
 
     def when(self, condition: Expr) -> Iterator[None]:
         if isinstance(condition, bool):
@@ -99,6 +118,28 @@ class Writer:
         outer, self._statements = self._statements, []
         yield self._statements
         self._statements = outer
+
+
+def as_integer(value: Expr, dtype: str) -> Expr:
+    return (
+        tirx.IntImm(dtype, value)
+        if isinstance(value, int)
+        else value.variable(dtype)
+        if isinstance(value, Size)
+        else value
+    )
+
+
+def sizes_in(tree: Any) -> dict[Any, Size]:
+    """Those that a piece of TIR reads, by their variables."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(tree, (tvm.ir.Var, found.append))
+    return {variable: SIZES_OF_VARIABLES[variable] for variable in found if variable in SIZES_OF_VARIABLES}
+
+
+def shape_variables(buffers: Sequence[Any]) -> list[Any]:
+    """Those in the shapes of a function that comes from Relax."""
+    return list(dict.fromkeys(size for buffer in buffers for size in buffer.shape if isinstance(size, tvm.ir.Var)))
 
 
 def sequence(statements: Sequence[Any]) -> Any:
@@ -130,25 +171,44 @@ def bits_of(floats: Expr) -> Expr:
     return tirx.reinterpret(typed("int32", lanes_of(floats)), floats)
 
 
-def divide(value: Expr, size: int) -> tuple[Expr, Expr]:
+def _are_known(*values: Expr) -> bool:
+    return all(isinstance(value, int | Size) for value in values)
+
+
+def _alike(*values: Expr) -> list[Expr]:
+    """In the type of the one that is TIR already."""
+    dtype = next((str(value.ty.dtype) for value in values if not _are_known(value)), "int64")
+    return [as_integer(value, dtype) for value in values]
+
+
+def divide(value: Expr, size: Expr) -> tuple[Expr, Expr]:
     """`divmod` of what is not negative."""
-    if isinstance(value, int) or size == 1:
-        return (value, 0) if size == 1 else divmod(value, size)
-    if str(value.ty.dtype) == "int32" and size.bit_count() == 1:  # a shader's compiler would allow for a sign
-        return value >> size.bit_length() - 1, value & size - 1
-    return tirx.truncdiv(value, size), tirx.truncmod(value, size)
+    if isinstance(size, int) and size == 1:
+        return value, 0
+    if _are_known(value, size):
+        return (0, 0) if value == 0 else (value // size, value % size)
+    if isinstance(size, int) and str(value.ty.dtype) == "int32" and size.bit_count() == 1:
+        return value >> size.bit_length() - 1, value & size - 1  # a shader's compiler would allow for a sign
+    return tirx.truncdiv(*_alike(value, size)), tirx.truncmod(*_alike(value, size))
 
 
 def least(first: Expr, second: Expr) -> Expr:
-    return min(first, second) if isinstance(first, int) and isinstance(second, int) else tirx.min(first, second)
+    return smaller(first, second) if _are_known(first, second) else tirx.min(*_alike(first, second))
 
 
-def clamp(value: Expr, low: int, high: int) -> Expr:
-    return max(low, min(value, high)) if isinstance(value, int) else tirx.max(tirx.min(value, high), low)
+def most(first: Expr, second: Expr) -> Expr:
+    return larger(first, second) if _are_known(first, second) else tirx.max(*_alike(first, second))
 
 
-def within(index: Expr, size: int) -> Expr:
-    return 0 <= index < size if isinstance(index, int) else tirx.And(index >= 0, index < size)
+def clamp(value: Expr, low: Dim, high: Dim) -> Expr:
+    return most(least(value, high), low)
+
+
+def within(index: Expr, size: Dim) -> Expr:
+    if isinstance(index, int) and isinstance(size, int):
+        return 0 <= index < size
+    index, size = _alike(index, size)
+    return tirx.And(index >= 0, index < size)
 
 
 def all_of(*conditions: Expr) -> Expr:

@@ -34,10 +34,11 @@ def native_path(path: Path) -> str:
     return os.fsencode(path).decode(errors="surrogateescape")
 
 
-def require_fit(name: str, given: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    """For an array on the host or on a device."""
-    if given.shape != shape or given.dtype != dtype:
-        raise InputError(f"Input {name!r} must be {dtype} {list(shape)}, not {given.dtype} {list(given.shape)}.")
+def require_type(name: str, given: Any, dtype: np.dtype[Any]) -> Any:
+    """For an array on the host or on a device, which it gives back."""
+    if given.dtype != dtype:
+        raise InputError(f"Input {name!r} has the wrong type: expected {dtype}, given {given.dtype}.")
+    return given
 
 
 def index_error(operator: str, index: int, size: int) -> InputError:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..devices import Device, allowed_threads, cpu_device, is_confined
-from ..errors import EngineError, UnavailableError, engine_error, engine_errors
+from ..errors import UPGRADE, EngineError, UnavailableError, engine_error, engine_errors
 from ..forks import at_fork
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
@@ -74,7 +74,7 @@ class OpenVinoRunner(Runner):
     @classmethod
     def devices(cls, provider: str) -> list[Device]:
         if provider != "openvino":
-            raise UnavailableError(f"This release of accelc has no provider {provider!r}.", "Upgrade accelc.")
+            raise UnavailableError(f"This release of accelc has no provider {provider!r}.", UPGRADE)
         return [cpu_device("openvino")]
 
     def run(self, feeds: Arrays) -> dict[str, Array]:

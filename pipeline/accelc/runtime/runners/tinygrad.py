@@ -16,7 +16,7 @@ import tinygrad
 from tinygrad import Context, Tensor, TinyJit
 
 from ..devices import Device, package_version
-from ..errors import EngineError, UnavailableError, engine_errors, message_of
+from ..errors import UPGRADE, EngineError, UnavailableError, engine_errors, message_of
 from ..forks import at_fork, require_own_driver, uses_gpu
 from ..launchers import opencl
 from ..launchers.cuda import cuda_devices
@@ -66,7 +66,7 @@ class TinygradRunner(Runner):
     def devices(cls, provider: str) -> list[Device]:
         require_own_driver()
         if provider not in _DEVICE_KINDS:
-            raise UnavailableError(f"This release of accelc has no provider {provider!r}.", "Upgrade accelc.")
+            raise UnavailableError(f"This release of accelc has no provider {provider!r}.", UPGRADE)
         devices = _DEVICE_KINDS[provider][1]({"tinygrad": package_version("tinygrad")})
         _open(provider, devices[0].index)
         return devices

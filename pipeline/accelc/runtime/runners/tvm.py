@@ -1,135 +1,186 @@
-"""Runs what the TVM engine compiled for a CPU. Needs TVM's small FFI packages, not TVM itself."""
+"""Runs what the TVM engine compiled for a CPU. Needs only NumPy."""
 
 import math
 import time
 import weakref
-from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from itertools import islice, pairwise
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ..devices import Device, cpu_device
+from ..devices import Device, cpu_device, usable_cores
+from ..errors import InputError, engine_errors
+from ..kernels import format_1
+from ..kernels.cpu_program import ARENA, CODE, FIRST_PORT, WEIGHTS, Call, CpuProgram
+from ..kernels.files import CONSTANTS, LAYOUT, LIBRARY, read_layout, read_library
+from ..kernels.machine_code import MachineCode, load_code
+from ..kernels.pool import Crew, Phases, Pool, aligned, allocate
+from ..kernels.recipes import write_constants
+from ..records import from_json
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
-from .arguments import index_error, require_fit
-from .tvm_files import LAYOUT, read_layout, read_library, require_size
-from .tvm_native import Library, NativeCall, Pool, Program, aligned, allocate
+from .arguments import index_error, require_type
 
-POOL = "pool.o"
-ARENA, WEIGHTS, FIRST_BOUND = range(3)
-"""The memories that calls refer to. From `FIRST_BOUND` on they are the inputs and then the outputs."""
+_SIZES_REMEMBERED = 512
+_MOST_TASKS = 2**24 - 2**16
+"""What the pool has room to count."""
+
+_Shape = tuple[int, ...]
 
 
 class TvmRunner(Runner):
-    """Kernels read inputs and write outputs in place. Calls from several threads share the arena, and so take turns."""
+    """Kernels read inputs and write outputs in place. Calls that run side by side each have an arena."""
 
     def __init__(self, root: Path, plan: Plan) -> None:
-        objects = read_library(root, plan)
-        layout = read_layout(objects.pop(LAYOUT, None), root / plan.files["library"])
-        self._inputs, self._outputs = ([_Port(**port) for port in layout[side]] for side in ("inputs", "outputs"))
-        arena = allocate(layout["arena"])
-        self._memories = [arena, _read_weights(root / plan.files["weights"], layout["weights"])]
-        self._guards = [(np.ndarray((), np.int64, arena, guard["offset"]), guard) for guard in layout["guards"]]
-        self._pool = Pool(objects.pop(POOL), int(plan.settings["threads"]))
-        self._library = Library(list(objects.values()), layout["functions"])
-        self._workspaces = self._pool.workspaces(layout["workspace"])
-        self._layers = layout["layers"]
-        self._calls = [
-            NativeCall(self._library.addresses[function], tasks, [0] * len(places))
-            for function, tasks, places in layout["calls"]
-        ]
-        self._program = Program(self._calls, self._workspaces)
-        places = [place for *_, places in layout["calls"] for place in places]
-        self._memory_of, self._offset_of = np.array(places, np.int64).T.copy()
-        self._starts = np.zeros(FIRST_BOUND + len(self._inputs) + len(self._outputs), np.int64)
-        self._starts[:FIRST_BOUND] = [memory.ctypes.data for memory in self._memories]
+        self._program, self._code = program, code = _read(root, plan)
+        self._weights = allocate(program.weights)
+        write_constants(self._weights, program.constants, root, plan.files[CONSTANTS])
+        self._memories = np.array(program.memories)
+        self._sized = lru_cache(_SIZES_REMEMBERED)(partial(_Sized.of, program, np.array(program.offsets, np.int64)))
+        self._crew = Crew(code, int(plan.settings.get("threads") or usable_cores()))
+        self._desks: list[_Desk] = []
+        self._spare: dict[int, deque[Array]] = defaultdict(lambda: deque(maxlen=2 * len(program.outputs)))
 
     @classmethod
     def devices(cls, provider: str) -> list[Device]:
-        return [cpu_device("apache-tvm-ffi", "apache-tvm-ffi-orcjit")]
+        return [cpu_device()]
 
     def run(self, feeds: Arrays) -> dict[str, Array]:
-        return self._run(feeds, {port.name: port.new() for port in self._outputs})
+        return self._run(feeds, np.empty)
 
     def profile(self, feeds: Arrays, runs: int) -> list[tuple[list[str], list[float]]]:
         """For each kernel in turn, the results of the nodes that it computes, and its seconds in each run."""
-        tensors = [port.accept(feeds) for port in self._inputs] + [port.new() for port in self._outputs]
-        with self._pool.turn:
-            self._bind(tensors)
-            addresses = iter(self._program.tensors.tolist())
-            calls = [replace(call, tensors=list(islice(addresses, len(call.tensors)))) for call in self._calls]
-            spans = pairwise([0, *(layer["end"] for layer in self._layers)])
-            programs = [Program(calls[start:end], self._workspaces) for start, end in spans]
-            seconds: list[list[float]] = [[] for _ in programs]
+        layers = self._program.layers
+        spans = [slice(*ends) for ends in pairwise([0, *(layer.end for layer in layers)])]
+        parts = [self._phases(self._program.calls[span]) for span in spans]
+        seconds: list[list[float]] = [[] for _ in layers]
+        with self._set_up(feeds, np.empty) as (pool, desk, sized, _):
+            for span, phases in zip(spans, parts, strict=True):
+                phases.table[:], phases.tasks[:] = desk.phases.table, sized.tasks[span]
             for _ in range(runs):
-                for program, times in zip(programs, seconds, strict=True):
+                for phases, times in zip(parts, seconds, strict=True):
                     start = time.perf_counter()
-                    self._pool.run(program)
+                    pool.run(phases, sized.workspace)
                     times.append(time.perf_counter() - start)
-        return [(layer["results"], times) for layer, times in zip(self._layers, seconds, strict=True)]
+        return [(list(layer.results), times) for layer, times in zip(layers, seconds, strict=True)]
 
     def upload(self, array: Array) -> Buffer:
         return aligned(array)
 
     def run_on_device(self, feeds: Mapping[str, Buffer]) -> dict[str, Buffer]:
-        return self._run(feeds, {port.name: port.recycled() for port in self._outputs})
+        return self._run(feeds, self._recycled)
 
     def download(self, buffer: Buffer) -> Array:
         return np.array(buffer)
 
     def close(self) -> None:
-        with self._pool.turn:
-            self._pool.close()
+        self._crew.close()
 
-    def _run(self, feeds: Arrays, outputs: dict[str, Array]) -> dict[str, Array]:
-        tensors = [*(port.accept(feeds) for port in self._inputs), *outputs.values()]
-        with self._pool.turn:
-            self._bind(tensors)
-            self._pool.run(self._program)
-            for stray, guard in self._guards:
-                if stray:
-                    raise index_error(guard["operator"], int(stray), guard["size"])
+    def _run(self, feeds: Arrays, new: Callable[[_Shape, Any], Array]) -> dict[str, Array]:
+        with self._set_up(feeds, new) as (pool, desk, sized, outputs):
+            pool.run(desk.phases, sized.workspace)
+            for offset, operator, size in sized.guards:
+                if stray := np.ndarray((), np.int64, desk.arena, offset).item():
+                    raise index_error(operator, stray, size)
         return outputs
 
-    def _bind(self, tensors: Sequence[Array]) -> None:
-        self._starts[FIRST_BOUND:] = [tensor.ctypes.data for tensor in tensors]
-        np.add(self._starts[self._memory_of], self._offset_of, out=self._program.tensors)
-
-
-class _Port:
-    """An input or an output."""
-
-    def __init__(self, name: str, shape: Sequence[int], dtype: str) -> None:
-        self.name, self._shape, self._dtype = name, tuple(shape), np.dtype(dtype)
-        self._bytes = math.prod(shape) * self._dtype.itemsize
-        self._spare: deque[Array] = deque(maxlen=2)
-
-    def accept(self, feeds: Arrays) -> Array:
-        """Native code would read past the end of an array that is too small."""
-        array = np.asarray(feeds[self.name], order="C")
-        require_fit(self.name, array, self._shape, self._dtype)
-        return array
-
-    def new(self) -> Array:
-        return np.empty(self._shape, self._dtype)
-
-    def recycled(self) -> Array:
-        """The memory of a buffer that has been dropped, if there is one: fresh pages are slow to touch."""
+    @contextmanager
+    def _set_up(
+        self, feeds: Arrays, new: Callable[[_Shape, Any], Array]
+    ) -> Iterator[tuple[Pool, "_Desk", "_Sized", dict[str, Array]]]:
+        program = self._program
+        inputs = [
+            require_type(port.name, np.asarray(feeds[port.name], order="C"), port.dtype) for port in program.inputs
+        ]
+        pool, desk = self._crew.take(), None
         try:
-            memory = self._spare.pop()
+            sized = self._sized(tuple([array.shape for array in inputs]), pool.threads)
+            outputs = {
+                port.name: new(shape, port.dtype) for port, shape in zip(program.outputs, sized.outputs, strict=True)
+            }
+            desk = self._free_desk()
+            desk.lay_out(sized, self._memories, [*inputs, *outputs.values()])
+            yield pool, desk, sized, outputs
+        finally:
+            self._desks += [desk] if desk else []
+            self._crew.give_back(pool)
+
+    def _free_desk(self) -> "_Desk":
+        try:
+            return self._desks.pop()
         except IndexError:
-            memory = allocate(self._bytes)
-        buffer = np.ndarray(self._shape, self._dtype, memory)
-        weakref.finalize(buffer, self._spare.append, memory)
+            ports = len(self._program.inputs) + len(self._program.outputs)
+            return _Desk(self._phases(self._program.calls), self._weights, ports)
+
+    def _phases(self, calls: Sequence[Call]) -> Phases:
+        functions = [self._code.addresses[call.function] for call in calls]
+        return Phases(functions, [call.table for call in calls], len(self._memories))
+
+    def _recycled(self, shape: _Shape, dtype: np.dtype[Any]) -> Array:
+        """The memory of a buffer that has been dropped, if there is one: fresh pages are slow to touch."""
+        spare = self._spare[size := math.prod(shape) * dtype.itemsize]
+        try:
+            memory = spare.pop()
+        except IndexError:
+            memory = allocate(size)
+        buffer = np.ndarray(shape, dtype, memory)
+        weakref.finalize(buffer, spare.append, memory)
         return buffer
 
 
-def _read_weights(path: Path, size: int) -> Array:
-    require_size(path, size)
-    weights = allocate(size)
-    with path.open("rb") as file:
-        file.readinto(weights.data)
-    return weights
+@dataclass(frozen=True, eq=False)
+class _Sized:
+    """A program's numbers, for some sizes of its inputs and some number of threads."""
+
+    outputs: list[_Shape]
+    offsets: Array
+    tasks: Array
+    arena: int
+    workspace: int
+    guards: list[tuple[int, str, int]]
+
+    @classmethod
+    def of(cls, program: CpuProgram, offsets: Array, shapes: tuple[_Shape, ...], threads: int) -> "_Sized":
+        value = program.formulas.for_inputs(program.inputs, shapes, threads)
+        tasks = np.array([value(call.tasks) for call in program.calls])
+        if tasks.max() > _MOST_TASKS:
+            raise InputError(
+                f"Inputs of the shapes {list(shapes)} are too large for one call.", "Give a smaller batch."
+            )
+        guards = [(value(guard.offset), guard.operator, value(guard.size)) for guard in program.guards]
+        outputs = list(map(value.shape, program.outputs))
+        return cls(outputs, value.all(offsets), tasks, value(program.arena), value(program.workspace), guards)
+
+
+class _Desk:
+    """What one call has to itself. Its arena grows to the largest that it has needed."""
+
+    def __init__(self, phases: Phases, weights: Array, ports: int) -> None:
+        self.phases, self.arena = phases, allocate(0)
+        self._starts = np.zeros(FIRST_PORT + ports, np.int64)
+        self._starts[WEIGHTS] = weights.ctypes.data
+
+    def lay_out(self, sized: _Sized, memories: Array, tensors: Sequence[Array]) -> None:
+        if sized.arena > self.arena.size:
+            self.arena = allocate(0)  # so that both are never held
+            self.arena = allocate(sized.arena)
+            self._starts[ARENA] = self.arena.ctypes.data
+        self._starts[FIRST_PORT:] = [tensor.ctypes.data for tensor in tensors]
+        np.add(self._starts[memories], sized.offsets, out=self.phases.table)
+        self.phases.tasks[:] = sized.tasks
+
+
+def _read(root: Path, plan: Plan) -> tuple[CpuProgram, MachineCode]:
+    members = read_library(root, plan)
+    with engine_errors(f"{root / plan.files[LIBRARY]} cannot be read"):
+        layout = read_layout(members.pop(LAYOUT, None), root / plan.files[LIBRARY])
+        if layout["format_version"] == 1:
+            return format_1.program_of(layout), format_1.code_of(members, layout["functions"])
+        program = from_json(CpuProgram, layout)
+        return program, load_code(members[CODE], program.symbols)

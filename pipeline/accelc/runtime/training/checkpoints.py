@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, file_errors, message_of
+from ..errors import UPGRADE, InputError, file_errors, message_of
 from ..files import atomic_write, write_arrays
 from ..records import from_json, to_json
 from ..tensors import Array, Arrays, TensorSpec
@@ -60,7 +60,7 @@ def _opened(path: Path) -> Iterator[tuple[Checkpoint, Arrays]]:
             arrays = np.lib.npyio.NpzFile(stream)
             checkpoint = from_json(Checkpoint, json.loads(str(arrays.get(_HEADER, ""))))
             if checkpoint.format_version > _FORMAT_VERSION:
-                raise InputError(f"{path} is a checkpoint of a newer accelc.", "Upgrade accelc.")
+                raise InputError(f"{path} is a checkpoint of a newer accelc.", UPGRADE)
             yield checkpoint, arrays
         except (ValueError, EOFError, zipfile.BadZipFile) as error:
             raise InputError(f"{path} is damaged, or is no checkpoint of accelc's: {message_of(error)}") from error

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from ..errors import InputError, file_errors
+from ..errors import InputError, advice, file_errors
 from ..functions import Stateful
 from ..loading import Hosts, Opener, in_this_process, matching, open_best
 from ..manifest import read_manifest
@@ -24,7 +24,9 @@ def load_trainer(
     with file_errors():
         manifest = read_manifest(Path(path))
         if not manifest.trains:
-            raise InputError(f"{path} was not compiled for training.", "Compile the model with --train.")
+            raise InputError(
+                f"{path} was not compiled for training.", advice("Compile the model with --train.", "Use load.")
+            )
         opener = Opener(Path(path).absolute(), manifest, hosts, device_index)
         variants = matching(manifest, target, None)
         steps = {item.name: step.training for item in variants if (step := manifest.export_of(item).training)}

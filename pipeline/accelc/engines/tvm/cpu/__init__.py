@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from accelc.runtime.devices import cpu_features
+from accelc.runtime.devices import X86, cpu_features
 
 from ..frontend import DeviceTraits
 
@@ -32,6 +32,13 @@ class InstructionSet:
     dot: Literal["vnni", "pairs"] | None = None
     """How bytes are multiplied and summed in fours: by one instruction, or by three that first add pairs in 16 bits."""
     llvm_extensions: tuple[str, ...] = ()
+    """Only for kernels that multiply bytes."""
+    is_x86: bool = True
+
+    def features(self, multiplies_bytes: bool) -> tuple[str, ...]:
+        """What its code needs."""
+        unused = () if multiplies_bytes else (extension.removeprefix("+") for extension in self.llvm_extensions)
+        return tuple(sorted(self.needs.difference(unused)))
 
 
 AVX512 = InstructionSet(
@@ -40,12 +47,14 @@ AVX512 = InstructionSet(
 VNNI = replace(AVX512, needs=AVX512.needs | {"avx512vnni"}, dot="vnni", llvm_extensions=("+avx512vnni",))
 """It keeps AVX-512's name, since their float kernels are the same, and so are those kernels' logs."""
 AVX2 = InstructionSet("avx2", "x86-64-v3", 8, 16, frozenset({"avx2", "fma3", "f16c"}), "pairs")
-NEON = InstructionSet("neon", "generic", 4, 32, frozenset({"asimd"}))
-BASELINE = InstructionSet("baseline", "generic", 4, 16)
+NEON = InstructionSet("neon", "generic", 4, 32, frozenset({"asimd"}), is_x86=False)
+BASELINE = InstructionSet("baseline", "x86-64", 4, 16, frozenset({X86}))
+NAMED = {family.name: family for family in (VNNI, AVX2, NEON)}
+"""By what `--arch` calls them."""
 
 
 def instruction_set(features: Collection[str]) -> InstructionSet:
-    return next(family for family in (VNNI, AVX512, AVX2, NEON, BASELINE) if family.needs.issubset(features))
+    return next((family for family in (VNNI, AVX512, AVX2, NEON) if family.needs.issubset(features)), BASELINE)
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,10 @@ class Processor:
     def here(cls, threads: int) -> "Processor":
         return cls(instruction_set(cpu_features()), threads, _cache_bytes() // 4)
 
+    @classmethod
+    def typical(cls, instructions: InstructionSet, threads: int) -> "Processor":
+        return cls(instructions, threads, _USUAL_CACHE_BYTES // 4)
+
     @property
     def lanes(self) -> int:
         return self.instructions.lanes
@@ -66,7 +79,9 @@ class Processor:
     @property
     def traits(self) -> DeviceTraits:
         largest_pair = 2**15 // 255 if self.instructions.dot == "pairs" else math.inf
-        return DeviceTraits(self.instructions.dot, largest_pair, _CACHES_IN_A_SLICE * self.cache * self.threads, LINE)
+        return DeviceTraits(
+            self.instructions.dot, largest_pair, _CACHES_IN_A_SLICE * self.cache * self.threads, LINE, attention=True
+        )
 
 
 def _cache_bytes() -> int:

@@ -10,12 +10,11 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import PointerType, PrimType
 
-from accelc.runtime.tensors import Array
-
 from ..ops import Op
 from ..search import Schedule, Template
 from ..shapes import round_up
-from ..tir import Expr, divide, lanes_of, sequence, splat
+from ..sizes import THREADS, Dim, Size, is_open, larger, smaller
+from ..tir import Expr, as_integer, divide, lanes_of, sequence, sizes_in, splat
 from . import LINE, Processor
 from .maths import VectorMaths
 
@@ -29,11 +28,13 @@ class Phase:
     """A TIR function of (addresses, task, workspace), whose tasks may run in any order, on any thread.
 
     The addresses are those of the scratch memory that a kernel's phases share, its packed weights, and its tensors.
+    Before them, counting backwards, lie the values of its `sizes`.
     """
 
     function: Any
-    tasks: int
-    workspace: int
+    tasks: Dim
+    sizes: tuple[Size, ...]
+    workspace: Dim
     """Bytes that the thread has to itself."""
     subroutines: dict[str, Any]
     """The TIR functions that it calls, by symbols that are derived from their content."""
@@ -42,7 +43,7 @@ class Phase:
 @dataclass(frozen=True)
 class Routine:
     phases: list[Phase]
-    scratch: int = 0
+    scratch: Dim = 0
     """Bytes."""
 
 
@@ -54,15 +55,10 @@ class CpuTemplate(Template, Generic[OpType], ABC):
     @abstractmethod
     def routine(self, schedule: Schedule) -> Routine: ...
 
-    def pack(self, weights: Array, schedule: Schedule) -> Array:
-        """Lays constant weights out in the order in which they are read."""
-        return weights
-
-    def tasks_for(self, elements: int, units: int) -> int:
+    def tasks_for(self, elements: Dim, units: Dim) -> Dim:
         """Into how many tasks to split light work that comes in `units`: enough to balance, each worth handing out."""
-        threads = self.cpu.threads
-        wanted = min(elements // 4096, 8 * threads)
-        return max(1, min(units, wanted - wanted % threads if wanted > threads else wanted))
+        wanted = smaller(elements // 4096, 8 * THREADS)
+        return larger(1, smaller(units, larger(smaller(wanted, THREADS), wanted // THREADS * THREADS)))
 
 
 @dataclass(frozen=True)
@@ -73,12 +69,12 @@ class Pointer:
     def __add__(self, elements: Expr) -> "Pointer":
         return replace(self, offset=self.offset + elements)
 
-    def load(self, lanes: int = 1, stride: int = 1) -> Expr:
+    def load(self, lanes: int = 1, stride: Dim = 1) -> Expr:
         if stride == 0:
             return splat(self.load(), lanes)
         return tirx.BufferLoad(self.buffer, self.indices(lanes, stride))
 
-    def indices(self, lanes: int, stride: int) -> list[Expr]:
+    def indices(self, lanes: int, stride: Dim) -> list[Expr]:
         start = integer(self.offset)
         return [tirx.Ramp(start, integer(stride), lanes) if lanes > 1 else start]
 
@@ -96,52 +92,62 @@ class Code(VectorMaths):
         self._declarations: list[Any] = []
         self._table = self._declare("int64", self._addresses)
         self._own = self._declare("float32", self._workspace)
-        self._reserved = 0
+        self._reserved: Dim = 0
         self._subroutines: dict[str, Any] = {}
         self.scratch = self._argument(0, "float32")
         self.weights = self._argument(1, "float32")
 
-    def phase(self, tasks: int) -> Phase:
-        body = sequence([*self._declarations, *self._statements])
+    def phase(self, tasks: Dim) -> Phase:
+        sizes = sizes_in(sequence(self._statements))
+        told = [tirx.Bind(variable, (self._table + ~place).load()) for place, variable in enumerate(sizes)]
+        body = sequence([*self._declarations, *told, *self._statements])
         function = tirx.PrimFunc([self._addresses, self.task, self._workspace], body)
-        return Phase(function, tasks, 4 * self._reserved, self._subroutines)
+        return Phase(function, tasks, tuple(sizes.values()), 4 * self._reserved, self._subroutines)
 
     def tensor(self, position: int, dtype: str = "float32") -> Pointer:
         return self._argument(2 + position, "uint8" if dtype == "bool" else dtype)
 
-    def reserve(self, floats: int) -> Pointer:
+    def reserve(self, floats: Dim) -> Pointer:
         """Memory that the thread has to itself while its task runs."""
         start = self._reserved
         self._reserved += round_up(floats, LINE)
-        return self._own + start
+        return Pointer(self._own.buffer, start)
 
     def at(self, pointer: Pointer) -> Pointer:
         """Computes an address here, once."""
         return replace(pointer, offset=self.let(pointer.offset))
 
-    def store(self, pointer: Pointer, value: Expr, stride: int = 1) -> None:
+    def store(self, pointer: Pointer, value: Expr, stride: Dim = 1) -> None:
         self.emit(tirx.BufferStore(pointer.buffer, value, pointer.indices(lanes_of(value), stride)))
 
     def prefetch(self, pointer: Pointer, level: int) -> None:
         address = tirx.address_of(pointer.load())
         self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 4 - level, 1)))
 
-    def part(self, number: Expr, parts: int, total: int) -> tuple[Expr, Expr]:
+    def part(self, number: Expr, parts: Dim, total: Dim) -> tuple[Expr, Expr]:
         """The length and start of one of `parts` nearly equal parts of `range(total)`."""
         if total % parts == 0:
             return total // parts, self.let(number * (total // parts))
         start = self.let(divide(number * total, parts)[0])
         return self.let(divide((number + 1) * total, parts)[0] - start), start
 
-    def share(self, tasks: int, total: int) -> Iterator[Expr]:
+    def share(self, tasks: Dim, total: Dim) -> Iterator[Expr]:
         """Loops over this task's part of `range(total)`."""
         return self.loop(*self.part(self.task, tasks, total))
 
-    def vectors(self, count: int, lanes: int, together: int = 1) -> Iterator[tuple[Expr, int]]:
+    def vectors(self, count: Dim, lanes: int, together: int = 1) -> Iterator[tuple[Expr, int]]:
         """Loops over `range(count)` in whole vectors, then a shorter one. Gives each one's start and length.
 
         Vectors that are taken `together` count as one long one, and LLVM interleaves their instructions.
         """
+        if is_open(count):
+            done: Dim = 0
+            for size in dict.fromkeys((together * lanes, lanes, min(4, lanes), 1)):
+                for vector in self.loop((count - done) // size):
+                    yield vector * size + done, size
+                if (done := count - count % size) == count:
+                    break
+            return
         for vector in self.loop(count // (together * lanes)):
             yield vector * (together * lanes), together * lanes
         if whole := count // lanes % together * lanes:
@@ -149,15 +155,15 @@ class Code(VectorMaths):
         if rest := count % lanes:
             yield count - rest, rest
 
-    def lengths(self, block: Expr, size: int, total: int) -> Iterator[int]:
-        """Branches on whether a block is the shorter last one of `total`, so that its length is a constant."""
+    def lengths(self, block: Expr, size: int, total: Dim) -> Iterator[Dim]:
+        """Branches on whether a block is the shorter last one of `total`, so that its length is known."""
         whole, rest = divmod(total, size)
         if not (whole and rest):
             yield rest or size
             return
-        for _ in self.when(block < whole):
+        for _ in self.when(self.below(block, whole)):
             yield size
-        for _ in self.when(block >= whole):
+        for _ in self.when(self.below(whole - 1, block)):
             yield rest
 
     @contextmanager
@@ -185,7 +191,7 @@ class Code(VectorMaths):
 
 
 def integer(value: Expr) -> Expr:
-    return tirx.IntImm("int64", value) if isinstance(value, int) else value
+    return as_integer(value, Code.INDEX)
 
 
 def choose(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial, reduce
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -14,23 +15,36 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from accelc.runtime.devices import usable_cores
 from accelc.runtime.errors import EngineError
+from accelc.runtime.kernels.cpu_program import Symbols
 
-from ..ops import Op
-from ..search import Schedule
-from . import Processor
+from ..ops import Op, multiplies_bytes
+from ..search import FOR_THREADS, Schedule
+from ..sizes import Dim, Size, larger
+from . import InstructionSet, Processor
 from .code import Routine
+from .image import join
 from .templates import template_for
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A phase's function."""
+
+    symbol: str
+    tasks: Dim
+    sizes: tuple[Size, ...]
 
 
 @dataclass(frozen=True)
 class ObjectCode:
     objects: dict[str, bytes]
     """Object files by name. Kernels have those of their subroutines in common."""
-    phases: dict[str, int]
-    """The number of tasks for each of its functions, in the order in which to call them."""
-    scratch: int
-    workspace: int
+    entries: tuple[Entry, ...]
+    """In the order in which to call them."""
+    scratch: Dim
+    workspace: Dim
 
 
 _Key = tuple[Op, str, Processor]
@@ -48,13 +62,16 @@ def compile_kernels(kernels: Sequence[tuple[Op, Schedule]], cpu: Processor) -> l
 
     This thread writes the TIR, which needs the interpreter, while the others run LLVM, which does not.
     """
-    with ThreadPoolExecutor(cpu.threads) as executor:
+    with ThreadPoolExecutor(usable_cores()) as executor:
         for op, schedule in kernels:
             if (key := _key(op, schedule, cpu)) in _compiled:
                 continue
             symbol = f"kernel_{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}"
             try:
-                _compiled[key] = executor.submit(_compile, template_for(op, cpu).routine(schedule), symbol, cpu)
+                routine = template_for(op, replace(cpu, threads=schedule.get(FOR_THREADS, cpu.threads))).routine(
+                    schedule
+                )
+                _compiled[key] = executor.submit(_compile, routine, symbol, cpu, multiplies_bytes(op))
             except (EngineError, RuntimeError, TypeError, ValueError) as error:
                 _compiled[key] = Future()
                 _compiled[key].set_exception(error)
@@ -62,62 +79,68 @@ def compile_kernels(kernels: Sequence[tuple[Op, Schedule]], cpu: Processor) -> l
 
 
 @cache
-def pool_code() -> bytes:
+def pool_code(instructions: InstructionSet) -> bytes:
     source = resources.files(__package__).joinpath("pool.ll").read_text(encoding="utf-8")
-    pause = "call void @llvm.x86.sse2.pause()" if _triple().startswith("x86") else "call void @llvm.aarch64.hint(i32 1)"
-    return _assemble(source.replace("PAUSE", pause))
+    if instructions.is_x86:
+        source = source.replace("PAUSE", "call void @llvm.x86.sse2.pause()")
+    else:
+        source = source.replace("PAUSE", "call void @llvm.aarch64.hint(i32 1)").partition("; Only x86")[0]
+    source = re.sub(r"(?m)^(define .*) {$", r"\1 #0 {", source)
+    features = ",".join(_features(instructions, multiplies_bytes=False))
+    attributes = f'attributes #0 = {{ nounwind "target-features"="{features}" }}'
+    return _assemble(f'target triple = "{_triple(instructions)}"\n{source}\n{attributes}')
 
 
-def directory_code(symbols: Sequence[str]) -> bytes:
-    """The function `locate(table)`, which writes the address of each symbol into a table."""
-    declarations = "".join(f"declare void @{symbol}(ptr, i64, ptr)\n" for symbol in symbols)
-    addresses = f"[{len(symbols)} x ptr]"
-    return _assemble(
-        f"""{declarations}
-        define dllexport i32 @__tvm_ffi_locate(ptr %self, ptr %arguments, i32 %count, ptr %result) {{
-          %first = getelementptr i64, ptr %arguments, i64 1
-          %table = load ptr, ptr %first
-          store {addresses} [{", ".join(f"ptr @{symbol}" for symbol in symbols)}], ptr %table
-          ret i32 0
-        }}"""
-    )
+def joined(kernels: Iterable[ObjectCode], cpu: Processor) -> tuple[bytes, Symbols]:
+    """With the thread pool."""
+    objects = {name: code for kernel in kernels for name, code in kernel.objects.items()}
+    code, symbols = join([pool_code(cpu.instructions), *objects.values()], cpu.instructions.is_x86)
+    called = {name: offset for name, offset in symbols.offsets.items() if name not in objects}
+    return code, replace(symbols, offsets=called)
 
 
 def _key(op: Op, schedule: Schedule, cpu: Processor) -> _Key:
     return op, json.dumps(schedule, sort_keys=True), cpu
 
 
-def _compile(routine: Routine, symbol: str, cpu: Processor) -> ObjectCode:
+def _compile(routine: Routine, symbol: str, cpu: Processor, multiplies_bytes: bool) -> ObjectCode:
     phases = {f"{symbol}_{number}": phase for number, phase in enumerate(routine.phases)}
-    objects = {symbol: _generate({name: phase.function for name, phase in phases.items()}, cpu)}
+    generate = partial(_generate, instructions=cpu.instructions, multiplies_bytes=multiplies_bytes)
+    objects = {symbol: generate({name: phase.function for name, phase in phases.items()})}
     for phase in routine.phases:
         for name, function in phase.subroutines.items():
             if (name, cpu) not in _subroutines:
-                _subroutines[name, cpu] = _generate({name: function}, cpu)
+                _subroutines[name, cpu] = generate({name: function})
             objects[name] = _subroutines[name, cpu]
-    workspace = max((phase.workspace for phase in routine.phases), default=0)
-    return ObjectCode(objects, {name: phase.tasks for name, phase in phases.items()}, routine.scratch, workspace)
+    workspace = reduce(larger, (phase.workspace for phase in routine.phases), 0)
+    entries = tuple(Entry(name, phase.tasks, phase.sizes) for name, phase in phases.items())
+    return ObjectCode(objects, entries, routine.scratch, workspace)
 
 
-def _generate(functions: Mapping[str, Any], cpu: Processor) -> bytes:
-    processor = {"mtriple": _triple(), "mcpu": cpu.instructions.llvm_cpu, "mattr": cpu.instructions.llvm_extensions}
+def _generate(functions: Mapping[str, Any], instructions: InstructionSet, multiplies_bytes: bool) -> bytes:
+    features = _features(instructions, multiplies_bytes)
+    processor = {"mtriple": _triple(instructions), "mcpu": instructions.llvm_cpu, "mattr": features}
     target = tvm.target.Target({"kind": "llvm", "opt-level": 2} | processor)
     named = {name: body.with_attr({"global_symbol": name, "target": target}) for name, body in functions.items()}
     module = tirx.transform.LowerIntrin()(tvm.IRModule(named))
-    return _object_code(tvm.get_global_func("target.build.llvm")(module, target))
+    return _assemble(tvm.get_global_func("target.build.llvm")(module, target).inspect_source("ll"))
 
 
-def _triple() -> str:
-    return str(tvm.get_global_func("tvm.codegen.llvm.GetDefaultTargetTriple")())
+def _triple(instructions: InstructionSet) -> str:
+    """Of no system, so that LLVM calls nothing beyond standard C."""
+    return f"{'x86_64' if instructions.is_x86 else 'aarch64'}-unknown-unknown-elf"
+
+
+def _features(instructions: InstructionSet, multiplies_bytes: bool) -> list[str]:
+    """Windows and macOS keep a register of Arm's to themselves."""
+    return [*instructions.llvm_extensions * multiplies_bytes, *["+reserve-x18"] * (not instructions.is_x86)]
 
 
 def _assemble(source: str) -> bytes:
+    """Windows keeps nothing safe below the stack's top, and grows a stack only page by page."""
+    source = re.sub(r"(?m)^(attributes #\d+ = {)", r'\1 noredzone "probe-stack"="inline-asm"', source)
     with tempfile.TemporaryDirectory(prefix="accelc-") as folder:
-        (path := Path(folder, "code.ll")).write_text(f'target triple = "{_triple()}"\n{source}', encoding="utf-8")
-        return _object_code(tvm.get_global_func("ffi.Module.load_from_file.ll")(str(path), "ll"))
-
-
-def _object_code(module: Any) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="accelc-") as folder:
-        module.write_to_file(str(path := Path(folder, "code.o")))
+        (path := Path(folder, "code.ll")).write_text(source, encoding="utf-8")
+        module = tvm.get_global_func("ffi.Module.load_from_file.ll")(str(path), "ll")
+        module.write_to_file(str(path := path.with_suffix(".o")))
         return path.read_bytes()

@@ -23,10 +23,11 @@ class EpilogueRow:
     starts: Sequence[Pointer]
 
     @classmethod
-    def at(cls, code: Code, epilogue: Epilogue, row: Expr) -> "EpilogueRow":
+    def at(cls, code: Code, epilogue: Epilogue, row: Expr, first: int = 0) -> "EpilogueRow":
+        """`first` is where its tensors begin among the kernel's."""
         starts = [
             code.at(code.tensor(position, tensor.dtype) + offset_of(row, epilogue.shape[:-1], tensor.strides[:-1]))
-            for position, tensor in enumerate(epilogue.tensors)
+            for position, tensor in enumerate(epilogue.tensors, first)
         ]
         return cls(epilogue, code, starts)
 
@@ -42,13 +43,17 @@ class EpilogueRow:
 
     def finish(self, result: Expr, column: Expr) -> None:
         """Takes a vector of results, and its first column."""
+        for position, value in self.applied(result, column).items():
+            self._store(position, value, column)
+
+    def applied(self, result: Expr, column: Expr) -> dict[int, Expr]:
+        """What is to be stored, by the position of its tensor."""
 
         def operand(position: int) -> Expr:
             tensor = self.epilogue.tensors[position]
             return load(self.starts[position] + column * tensor.strides[-1], lanes_of(result), tensor)
 
-        for position, value in self.code.apply(self.epilogue, result, operand).items():
-            self._store(position, value, column)
+        return self.code.apply(self.epilogue, result, operand)
 
     def _store(self, position: int, value: Expr, column: Expr) -> None:
         stride = self.epilogue.tensors[position].strides[-1]

@@ -1,24 +1,37 @@
-"""Writes a network as the two files that the runner loads: a library of object code, and packed weights."""
+"""Writes a network as the two files that the runner loads: a library of machine code, and constants."""
 
 import json
 from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import numpy as np
 
 from accelc.runtime.errors import EngineError
-from accelc.runtime.runners.tvm import ARENA, FIRST_BOUND, POOL, WEIGHTS
-from accelc.runtime.runners.tvm_files import FORMAT_VERSION, LAYOUT, write_library
-from accelc.runtime.runners.tvm_native import ALIGNMENT
-from accelc.runtime.tensors import Array
+from accelc.runtime.kernels.cpu_program import (
+    ARENA,
+    CODE,
+    FIRST_PORT,
+    NOWHERE,
+    WEIGHTS,
+    Call,
+    CpuProgram,
+    Layer,
+    StoredGuard,
+    Symbols,
+)
+from accelc.runtime.kernels.files import CONSTANTS, FORMAT_VERSION, LAYOUT, LIBRARY, write_library
+from accelc.runtime.kernels.pool import ALIGNMENT
+from accelc.runtime.kernels.recipes import Recipe
+from accelc.runtime.records import to_json
 
-from ..frontend.network import Launch, LoweredNetwork, plan_arena, refusal
+from ..constants import Constants, WeightMemory, files_in
+from ..frontend.arena import plan_arena
+from ..frontend.network import Launch, LoweredNetwork, ports_of, refusal
 from ..frontend.views import Block, View
 from ..ops import Op
 from ..search import Schedule
+from ..sizes import Dim, FormulaWriter, larger
 from . import Processor
-from .codegen import ObjectCode, compile_kernels, directory_code, pool_code
+from .codegen import ObjectCode, compile_kernels, joined
 from .templates import template_for
 
 _MOST_PHASES = 2**16
@@ -32,83 +45,69 @@ def link(network: LoweredNetwork, schedules: Mapping[Op, Schedule], cpu: Process
         if (error := result.exception()) is not None:
             raise refusal(op_types[op], error) from error
         compiled[op] = result.result()
-    symbols = [symbol for kernel in compiled.values() for symbol in kernel.phases]
-    folder.mkdir(parents=True, exist_ok=True)
-    files = {"library": folder / "kernels.zip", "weights": folder / "packed-weights.bin"}
-    with files["weights"].open("wb") as weights:
-        layout = lay_out(network, schedules, compiled, cpu, weights)
-    members = {
-        LAYOUT: json.dumps(layout).encode(),
-        POOL: pool_code(),
-        "directory.o": directory_code(symbols),
-        **{f"{name}.o": code for kernel in compiled.values() for name, code in kernel.objects.items()},
-    }
-    write_library(files["library"], members)
+    files, (code, symbols) = files_in(folder), joined(compiled.values(), cpu)
+    program = _lay_out(network, schedules, compiled, cpu, symbols, Constants(files[CONSTANTS]))
+    write_library(files[LIBRARY], {LAYOUT: json.dumps(to_json(program)).encode(), CODE: code})
     return files
 
 
-def lay_out(
+def _lay_out(
     network: LoweredNetwork,
     schedules: Mapping[Op, Schedule],
-    compiled: dict[Op, ObjectCode],
+    compiled: Mapping[Op, ObjectCode],
     cpu: Processor,
-    file: BinaryIO,
-) -> dict[str, Any]:
-    """Writes the weights to `file`, and says what to call, on which offsets into which of the runner's memories."""
+    symbols: Symbols,
+    constants: Constants,
+) -> CpuProgram:
     scratch = {launch: Block(compiled[launch.op].scratch) for launch in network.launches}
     ends = [*network.inputs.values(), *network.outputs.values()]
-    bound = {view.block: memory for memory, view in enumerate(ends, FIRST_BOUND)}
+    bound = {view.block: memory for memory, view in enumerate(ends, FIRST_PORT)}
 
     def in_arena(launch: Launch) -> list[Block]:
         return [view.block for view in launch.tensors if not view.is_constant and view.block not in bound]
 
     moments = [[*in_arena(launch), scratch[launch]] for launch in network.launches]
-    offsets = plan_arena([*moments, [check.stray.block for check in network.checks]], ALIGNMENT)
-    stored: dict[Block, int] = {}
-    packed: dict[tuple[Op, View], int] = {}
+    offsets, arena = plan_arena([*moments, [check.stray.block for check in network.checks]], ALIGNMENT)
+    number, weights = FormulaWriter(network.axes), WeightMemory(ALIGNMENT)
 
-    def store(array: Array) -> int:
-        start = file.tell()
-        file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        file.write(bytes(-file.tell() % ALIGNMENT))
-        return start
+    def store(recipe: Recipe) -> int:
+        return weights.offset_of(recipe, recipe.nbytes)
 
     def pack(launch: Launch) -> int:
         if launch.weights is None:
             return 0
-        if (key := (launch.op, launch.weights)) not in packed:
-            packed[key] = store(template_for(launch.op, cpu).pack(launch.weights.array(), schedules[launch.op]))
-        return packed[key]
+        return store(template_for(launch.op, cpu).pack(constants.seen_by(launch.weights), schedules[launch.op]))
 
-    def place(view: View) -> tuple[int, int]:
+    def place(view: View) -> tuple[int, Dim]:
         if view.block in bound:
             return bound[view.block], view.start
         if view.block.content is None:
             return ARENA, offsets[view.block] + view.start
-        if view.block not in stored:
-            stored[view.block] = store(view.block.content)
-        return WEIGHTS, stored[view.block] + view.start
+        return WEIGHTS, store(constants.whole(view.block)) + view.start
 
-    def describe(views: Mapping[str, View]) -> list[dict[str, Any]]:
-        return [{"name": name, "shape": view.shape, "dtype": view.dtype.name} for name, view in views.items()]
-
-    symbols = [symbol for kernel in compiled.values() for symbol in kernel.phases]
-    calls, layers = [], []
+    calls, layers, table = [], [], list[tuple[int, Dim]]()
     for launch in network.launches:
         places = [(ARENA, offsets[scratch[launch]]), (WEIGHTS, pack(launch)), *map(place, launch.tensors)]
-        calls += [(symbols.index(symbol), tasks, places) for symbol, tasks in compiled[launch.op].phases.items()]
-        layers.append({"results": [node.outputs[0].name for node in launch.nodes], "end": len(calls)})
+        for entry in compiled[launch.op].entries:
+            table += [(NOWHERE, size) for size in reversed(entry.sizes)]
+            calls.append(Call(entry.symbol, number(entry.tasks), len(table)))
+            table += places
+        layers.append(Layer(tuple(str(node.outputs[0].name) for node in launch.nodes), len(calls)))
     if len(calls) > _MOST_PHASES:
         raise EngineError(f"The graph needs {len(calls)} kernel calls, and the tvm engine can make {_MOST_PHASES}.")
-    return {
-        "format_version": FORMAT_VERSION,
-        "inputs": describe(network.inputs),
-        "outputs": describe(network.outputs),
-        "guards": [{"offset": place(c.stray)[1], "operator": c.op_type, "size": c.size} for c in network.checks],
-        "calls": calls,
-        "layers": layers,
-        "functions": len(symbols),
-        "arena": max((offset + block.size for block, offset in offsets.items()), default=0),
-        "weights": file.tell(),
-        "workspace": max((kernel.workspace for kernel in compiled.values()), default=0),
-    }
+    return CpuProgram(
+        format_version=FORMAT_VERSION,
+        inputs=ports_of(network.inputs, number),
+        outputs=ports_of(network.outputs, number),
+        symbols=symbols,
+        calls=tuple(calls),
+        memories=tuple(memory for memory, _ in table),
+        offsets=tuple(number(offset) for _, offset in table),
+        arena=number(arena),
+        workspace=number(reduce(larger, dict.fromkeys(kernel.workspace for kernel in compiled.values()))),
+        weights=weights.size,
+        constants=weights.constants,
+        guards=tuple(StoredGuard(number(place(c.stray)[1]), c.op_type, number(c.size)) for c in network.checks),
+        layers=tuple(layers),
+        formulas=number.formulas(network.conditions.items()),  # last, when it has all that are needed
+    )

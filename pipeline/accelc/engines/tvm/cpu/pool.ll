@@ -6,9 +6,11 @@
 %Phase = type { ptr, i64, ptr }                   ; function, tasks, its tensors' addresses
 %Program = type { i64, ptr, i64, [0 x %Phase] }   ; phases, the threads' workspaces, bytes in each
 %Line = type { i64, [7 x i64] }                   ; a word with a cache line to itself
-%Head = type { ptr, ptr, i64, ptr, [4 x i64] }    ; running program, the system's yield, closed or not, its sleep
+%Head = type { ptr, i64, i64, [5 x i64] }         ; running program, a spare word, closed or not
 %Pool = type { %Head, %Line, [0 x %Line] }        ; then unfinished tasks, and each thread's share
-%Any = type { i64, i64 }                          ; an argument from Python: type, value
+
+declare i32 @sched_yield()
+declare i32 @usleep(i32)
 
 ; A share is one word, phase:16 end:24 next:24, so that a single addition claims a task and says what it is.
 define internal i1 @holds_task(i64 %share) {
@@ -76,34 +78,21 @@ rest:
   %due = icmp eq i64 %beat, 0
   br i1 %due, label %offer, label %rested
 offer:
-  %yield_address = getelementptr %Pool, ptr %pool, i64 0, i32 0, i32 1
-  %yield = load ptr, ptr %yield_address
-  %sleep_address = getelementptr %Pool, ptr %pool, i64 0, i32 0, i32 3
-  %sleep = load ptr, ptr %sleep_address
-  %can_sleep = icmp ne ptr %sleep, null
   %long = icmp uge i64 %longer, 8192
-  %sleeps = and i1 %can_sleep, %long
-  %give_way = select i1 %sleeps, ptr %sleep, ptr %yield
-  %ignored = call i32 %give_way(i32 1)
+  br i1 %long, label %sleep, label %yield
+sleep:
+  call i32 @usleep(i32 1)
+  br label %rested
+yield:
+  call i32 @sched_yield()
   br label %rested
 rested:
   ret i64 %longer
 }
 
-define internal i64 @argument(ptr %arguments, i64 %position) {
-  %address = getelementptr %Any, ptr %arguments, i64 %position, i32 1
-  %value = load i64, ptr %address
-  ret i64 %value
-}
-
-; lead(pool, threads, program) runs a program to its end, as thread 0.
-define dllexport i32 @__tvm_ffi_lead(ptr %self, ptr %arguments, i32 %count, ptr %result) {
+; Runs a program to its end, as thread 0.
+define void @lead(ptr %pool, i64 %threads, ptr %program) {
 entry:
-  %pool_address = call i64 @argument(ptr %arguments, i64 0)
-  %threads = call i64 @argument(ptr %arguments, i64 1)
-  %program_address = call i64 @argument(ptr %arguments, i64 2)
-  %pool = inttoptr i64 %pool_address to ptr
-  %program = inttoptr i64 %program_address to ptr
   %unfinished = getelementptr %Pool, ptr %pool, i64 0, i32 1
   %phases = load i64, ptr %program
   store atomic ptr %program, ptr %pool monotonic, align 8
@@ -140,18 +129,12 @@ wait:
   br i1 %finished, label %next_phase, label %wait
 done:
   store atomic ptr null, ptr %pool monotonic, align 8
-  ret i32 0
+  ret void
 }
 
-; assist(pool, threads, me, patience) takes tasks until it has looked `patience` times and found no program running,
-; or the pool is closed.
-define dllexport i32 @__tvm_ffi_assist(ptr %self, ptr %arguments, i32 %count, ptr %result) {
+; Takes tasks until it has looked `patience` times and found no program running, or the pool is closed.
+define void @assist(ptr %pool, i64 %threads, i64 %me, i64 %patience) {
 entry:
-  %pool_address = call i64 @argument(ptr %arguments, i64 0)
-  %threads = call i64 @argument(ptr %arguments, i64 1)
-  %me = call i64 @argument(ptr %arguments, i64 2)
-  %patience = call i64 @argument(ptr %arguments, i64 3)
-  %pool = inttoptr i64 %pool_address to ptr
   br label %spin
 spin:
   %looks = phi i64 [ 0, %entry ], [ %in_vain, %spin ]
@@ -170,5 +153,16 @@ spin:
   %staying = and i1 %patient, %open
   br i1 %staying, label %spin, label %done
 done:
-  ret i32 0
+  ret void
+}
+
+; Only x86 has these.
+define win64cc void @lead_for_windows(ptr %pool, i64 %threads, ptr %program) {
+  call void @lead(ptr %pool, i64 %threads, ptr %program)
+  ret void
+}
+
+define win64cc void @assist_for_windows(ptr %pool, i64 %threads, i64 %me, i64 %patience) {
+  call void @assist(ptr %pool, i64 %threads, i64 %me, i64 %patience)
+  ret void
 }

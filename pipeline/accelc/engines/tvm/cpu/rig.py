@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from accelc.runtime.runners.tvm_native import ALIGNMENT, Library, NativeCall, Pool, Program, aligned, allocate
+from accelc.runtime.kernels.machine_code import load_code
+from accelc.runtime.kernels.pool import ALIGNMENT, Phases, Pool, aligned, allocate
 from accelc.runtime.tensors import Array
 
 from ..frontend.network import Launch
@@ -15,9 +16,10 @@ from ..frontend.views import View
 from ..ops import Op
 from ..search import LoadedKernel, Schedule
 from ..shapes import round_up
+from ..sizes import evaluated, usual
 from . import Processor
 from .code import CpuTemplate
-from .codegen import ObjectCode, compile_kernels, directory_code, is_compiled, pool_code
+from .codegen import ObjectCode, compile_kernels, is_compiled, joined
 from .templates import template_for
 
 _COLD_BYTES = 96 * 2**20
@@ -52,7 +54,7 @@ class CpuRig:
 
     @cached_property
     def pool(self) -> Pool:
-        return Pool(pool_code(), self.cpu.threads)
+        return Pool(load_code(*joined((), self.cpu)), self.cpu.threads)
 
     def cold(self, weights: Array) -> Array:
         """In a network each layer finds its weights in main memory. So no timed call reads those of the one before."""
@@ -72,11 +74,13 @@ class CpuRig:
 
 class _CpuKernel:
     def __init__(self, rig: CpuRig, launch: Launch, memory: list[Array], schedule: Schedule, code: ObjectCode) -> None:
-        self._rig, self._views, self._memory, self._tasks = rig, launch.tensors, memory, code.phases.values()
-        self._library = Library([*code.objects.values(), directory_code(list(code.phases))], len(code.phases))
-        packed = rig.template(launch.op).pack(launch.weights.array(), schedule) if launch.weights else np.empty(0)
-        self._weights = aligned(packed)
-        self._scratch, self._workspaces = allocate(code.scratch), rig.pool.workspaces(code.workspace)
+        self._rig, self._views, self._memory, self._entries = rig, launch.tensors, memory, code.entries
+        self._code = load_code(*joined([code], rig.cpu))
+        weights = launch.weights
+        self._weights = aligned(rig.template(launch.op).packed(weights, schedule) if weights else np.empty(0))
+        scratch, self._workspace = evaluated([code.scratch, code.workspace], rig.cpu.threads)
+        self._scratch = allocate(scratch)
+        self._numbers = [evaluated([entry.tasks, *entry.sizes], rig.cpu.threads) for entry in code.entries]
 
     def result(self) -> Array:
         self._memory[0].fill(255)  # as floats, NaN
@@ -87,15 +91,18 @@ class _CpuKernel:
         return self._run([self._rig.cold(self._weights) for _ in range(calls)]) / calls
 
     def _run(self, weights: Sequence[Array]) -> float:
-        tensors = [memory.ctypes.data + view.start for memory, view in zip(self._memory, self._views, strict=True)]
-        calls = [
-            NativeCall(function, tasks, [self._scratch.ctypes.data, packed.ctypes.data, *tensors])
-            for packed in weights
-            for function, tasks in zip(self._library.addresses, self._tasks, strict=True)
-        ]
-        program = Program(calls, self._workspaces)
+        pairs = zip(self._memory, self._views, strict=True)
+        tensors = [memory.ctypes.data + usual(view.start) for memory, view in pairs]
+        table, starts = list[int](), []
+        for packed in weights:
+            for _, *sizes in self._numbers:
+                starts.append(len(table) + len(sizes))
+                table += [*reversed(sizes), self._scratch.ctypes.data, packed.ctypes.data, *tensors]
+        functions = [self._code.addresses[entry.symbol] for entry in self._entries]
+        phases = Phases(functions * len(weights), starts, len(table))
+        phases.table[:], phases.tasks[:] = table, [tasks for tasks, *_ in self._numbers] * len(weights)
         start = time.perf_counter()
-        self._rig.pool.run(program)
+        self._rig.pool.run(phases, self._workspace)
         return time.perf_counter() - start
 
 
@@ -104,5 +111,5 @@ def _filled(view: View) -> Array:
     if view.block.content is not None:
         return aligned(view.block.content)
     if view.dtype in (np.float32, np.uint8):
-        return aligned(np.resize(_NOISE.view(np.uint8), view.block.size))
-    return aligned(np.zeros(view.block.size, np.uint8))
+        return aligned(np.resize(_NOISE.view(np.uint8), usual(view.block.size)))
+    return aligned(np.zeros(usual(view.block.size), np.uint8))

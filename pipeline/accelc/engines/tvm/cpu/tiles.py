@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from itertools import chain
 from math import prod
 
-import numpy as np
 from tvm import tirx
 
-from accelc.runtime.tensors import Array
+from accelc.runtime.kernels.recipes import Recipe
 
 from ..ops import TERMS, Bytes
 from ..search import Schedule
 from ..shapes import Axes, ceil_div, round_up
+from ..sizes import THREADS, Dim, is_open, larger, smaller, usual
 from ..tir import Expr, Variable, bits_of, lanes_of, offset_of, splat, typed
 from . import LINE, Processor
 from .code import Code, Pointer, choose
@@ -56,21 +56,22 @@ class Tile:
         rows: Sequence[Pointer],
         depth: Axes,
         panel: Pointer,
-        upcoming: "Upcoming",
+        upcoming: "Upcoming | None",
         target: Pointer,
         adds: Expr = False,
     ) -> None:
         """Multiplies rows by a stretch of a panel. The result replaces what is at `target`, unless it `adds` to it."""
         (*taps, run), (*tap_strides, stride) = depth.shape, depth.strides
         panel, target, adds = code.at(panel), code.at(target), code.let(choose(adds, 1, 0))
-        unrolled = 4 if run % 4 == 0 and run >= 32 and self.rows * self.vectors <= 16 else 1
+        unrolled = 4 if run % 4 == 0 and usual(run) >= 32 and self.rows * self.vectors <= 16 else 1
         with code.apart():
             sums = [[code.variable(splat(0.0, self.lanes)) for _ in range(self.vectors)] for _ in rows]
             for tap in code.loop(prod(taps)):
                 skipped = code.let(offset_of(tap, tuple(taps), tuple(tap_strides)))
                 for position, steps in code.vectors(run, unrolled):
                     step, along = code.let(tap * run + position), code.let(skipped + position * stride)
-                    upcoming.fetch(code, step, steps)
+                    if upcoming:
+                        upcoming.fetch(code, step, steps)
                     for later in range(steps):
                         column = [row + (along + later * stride) for row in rows]
                         self._step(code, column, panel + (step + later) * self.width, sums)
@@ -118,9 +119,9 @@ class Upcoming:
     """Floats for each step."""
 
     @classmethod
-    def share(cls, code: Code, start: Pointer, floats: int, number: Expr, sums: int, depth: int) -> "Upcoming":
+    def share(cls, code: Code, start: Pointer, floats: Dim, number: Expr, sums: int, depth: Dim) -> "Upcoming":
         """The part of `floats` that falls to one of `sums` sums, each of `depth` steps."""
-        pace = ceil_div(floats, sums * depth)
+        pace = ceil_div(usual(floats), sums * usual(depth))
         return cls(code.at(start + number * (depth * pace)), pace)
 
     def fetch(self, code: Code, step: Expr, steps: int) -> None:
@@ -143,12 +144,35 @@ def _as_words(sums: Expr) -> Expr:
     return tirx.reinterpret(typed("float32", lanes_of(sums)), sums)
 
 
-def pack_panels(matrices: Array, width: int) -> Array:
-    """From the axes (..., depth, column) to (..., panel, depth, column), filling the last panel with zeros."""
-    *outer, columns = matrices.shape
-    if columns % width:
-        matrices = np.pad(matrices, [(0, 0)] * len(outer) + [(0, round_up(columns, width) - columns)])
-    return matrices.reshape(*outer, -1, width).swapaxes(-2, -3)
+def pack_panels(matrices: Recipe, width: int) -> Recipe:
+    """From the axes (matrix, depth, column) to (matrix, panel, depth, column), filling the last panel with zeros."""
+    count, depth, _ = matrices.shape
+    return matrices.padded(2, width).reshape(count, depth, -1, width).transpose(0, 2, 1, 3)
+
+
+@dataclass(frozen=True)
+class Split:
+    """The tiles and panels of each product of a batch, dealt out into `rows` by `columns` tasks."""
+
+    rows: Dim
+    columns: Dim
+    most_tiles: int
+    most_panels: Dim
+    usual_tiles: int
+
+    @classmethod
+    def of(
+        cls, schedule: Schedule, tiles: Dim, panels: Dim, batch: Dim, threads: int, by_columns: bool = True
+    ) -> "Split":
+        """As scheduled for so many threads. A call with more of them, or with few rows, gets finer parts."""
+        rows, columns = schedule["row_parts"], smaller(schedule["column_parts"], panels)
+        band = schedule.get("band") or ceil_div(usual(tiles), rows)
+        for_each = min(usual(batch * rows * columns), 4 * threads)
+        wanted = ceil_div(ceil_div(THREADS * for_each, threads), batch)
+        usual_tiles, most_panels = max(1, min(band, usual(tiles) // rows)), ceil_div(panels, columns)
+        rows = ceil_div(tiles, band) if is_open(tiles) else rows
+        columns = smaller(panels, larger(columns, ceil_div(wanted, rows))) if by_columns else columns
+        return cls(smaller(tiles, larger(rows, ceil_div(wanted, columns))), columns, band, most_panels, usual_tiles)
 
 
 def best_tiles(rows: int, columns: int, cpu: Processor, tallest: int = 14, spare_registers: int = 0) -> list[Schedule]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ..ops import CONSTANT, Access, Attention, Epilogue, Map, MatrixProduct, Softmax
 from ..shapes import Axes
+from ..sizes import Dim, is_open
 from .network import Launch, LoweredNetwork
 from .views import Block
 
@@ -67,6 +68,7 @@ def _fused(chain: Sequence[Launch]) -> Launch | None:
         and all(op.epilogue.shape[-1] % keys == 0 for op in maps)
         and softmax.epilogue.shape[-1] == last.depth.size == keys
         and first.rows.size == last.rows.size
+        and not is_open(first.depth.size, last.columns)
         and max(first.depth.size, last.columns) <= _LARGEST_HEAD
         and weights in ("softmax", "zero for NaN")
     )
@@ -98,7 +100,7 @@ def _weights(epilogue: Epilogue) -> str:
     return values[-1]
 
 
-def _in_rows_of(length: int, epilogue: Epilogue) -> Epilogue:
+def _in_rows_of(length: Dim, epilogue: Epilogue) -> Epilogue:
     """Splits the last axis."""
     *outer, merged = epilogue.shape
     tensors = (

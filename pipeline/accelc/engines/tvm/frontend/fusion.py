@@ -10,8 +10,9 @@ from accelc.graph.edits import attribute, optional_operand
 
 from ..ops import CONSTANT, FUNCTIONS, LOAD, Access, Epilogue, Operation
 from ..shapes import Dims
-from .planner import Planner, shape_of
+from .planner import Planner
 from .quantised import CONVERSIONS, grid_of, is_optional
+from .values import known_shape, shape_of
 from .views import View
 
 _LONGEST = 24
@@ -122,7 +123,7 @@ class Fusion:
         planner, inputs = self._planner, [value for value in node.inputs if value is not None]
         if node.domain or node.op_type not in ELEMENTWISE or len(node.outputs) != 1:
             return False
-        if node.outputs[0].shape != ir.Shape(self._shape):
+        if known_shape(node.outputs[0]) != self._shape:
             return False
         if node.op_type in CONVERSIONS:
             return grid_of(node) is not None and (planner.is_float(inputs[0]) or planner.is_float(node.outputs[0]))

@@ -1,17 +1,18 @@
-"""A graph after lowering: operators in order, the tensors that they work on, and where in memory those lie."""
+"""A graph after lowering: operators in order, and the tensors that they work on."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from accelc.runtime.errors import AccelcError, EngineError
+from accelc.runtime.kernels.formulas import Port
 
 from ..ops import ACCESS_EFFORT, Op
-from ..shapes import round_up
-from .views import Block, View
+from ..sizes import Dim, FormulaWriter, OpenAxis, OpenSizeError, axes_in, usual
+from .views import View
 
 ORIGIN = "origin"
 """The key in a node's `meta` for the model's own operator, if the node is a step of its spelling."""
@@ -42,7 +43,7 @@ class IndexCheck:
 
     stray: View
     op_type: str
-    size: int
+    size: Dim
 
 
 @dataclass
@@ -53,12 +54,18 @@ class LoweredNetwork:
     checks: list[IndexCheck] = field(default_factory=list)
     fallbacks: dict[ir.Node, str] = field(default_factory=dict)
     """The nodes that were left to Relax, and why."""
+    conditions: dict[Dim, str] = field(default_factory=dict)
+    """Sizes that a call must make zero, each with the operator that needs it."""
+
+    @property
+    def axes(self) -> list[OpenAxis]:
+        return list(axes_in(*(size for view in self.inputs.values() for size in view.shape)))
 
     def notices(self) -> tuple[str, ...]:
         """A sentence for each kind of fallback that costs enough to matter."""
         efforts: dict[tuple[str, str | None], float] = defaultdict(float)
         for launch in self.launches:
-            effort = launch.op.effort or ACCESS_EFFORT * sum(view.size for view in launch.tensors)
+            effort = launch.op.effort or ACCESS_EFFORT * sum(usual(view.size) for view in launch.tensors)
             efforts[launch.op_type, self.fallbacks.get(launch.nodes[0])] += effort
         notable = max(_NOTABLE_EFFORT, _NOTABLE_SHARE * sum(efforts.values()))
         return tuple(
@@ -82,7 +89,7 @@ def origin_of(node: ir.Node) -> str:
 
 def refusal(op_type: str, cause: object = None) -> EngineError:
     """TVM's own errors mean nothing to users, so only a text, or an error of accelc's, is given as the reason."""
-    reason = f": {first_line(cause).rstrip('.')}" if isinstance(cause, str | AccelcError) else ""
+    reason = f": {first_line(cause).rstrip('.')}" if isinstance(cause, str | AccelcError | OpenSizeError) else ""
     if cause and not reason:
         reason = " with the types, shapes and attributes that it has here"
     return EngineError(f"TVM cannot compile the operator {op_type}{reason}.", "Use another engine for this model.")
@@ -103,24 +110,5 @@ def first_line(error: object) -> str:
     return (str(error).strip() or repr(error)).splitlines()[0]
 
 
-def plan_arena(moments: Sequence[Sequence[Block]], alignment: int) -> dict[Block, int]:
-    """Offsets in one arena for the blocks used at each moment, so that those never alive together share memory.
-
-    Each takes the lowest gap, which the cache is likeliest to hold.
-    """
-    last_use = {block: moment for moment, blocks in enumerate(moments) for block in blocks}
-    offsets: dict[Block, int] = {}
-    alive: list[Block] = []
-    for moment, blocks in enumerate(moments):
-        alive = [block for block in alive if last_use[block] >= moment]
-        for block in blocks:
-            if block in offsets:
-                continue
-            start = 0
-            for other in sorted(alive, key=offsets.__getitem__):
-                if start + block.size <= offsets[other]:
-                    break
-                start = max(start, round_up(offsets[other] + other.size, alignment))
-            offsets[block] = start
-            alive.append(block)
-    return offsets
+def ports_of(views: Mapping[str, View], number: FormulaWriter) -> tuple[Port, ...]:
+    return tuple(Port(name, tuple(map(number, view.shape)), view.dtype) for name, view in views.items())

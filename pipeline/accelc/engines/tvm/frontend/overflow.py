@@ -9,7 +9,8 @@ from accelc.runtime.runners.arguments import OVERFLOW
 from ..ops import Guard
 from .fusion import Fusion
 from .network import ORIGIN, IndexCheck, origin_of
-from .planner import Planner, Rule, shape_of
+from .planner import Planner, Rule
+from .values import set_shape, shape_of
 from .views import View
 
 _ARITHMETIC = ("Add", "Mul", "Sub")
@@ -46,7 +47,8 @@ def _in_floats(planner: Planner, node: ir.Node, lower: Rule) -> View:
 
     def twin_of(value: ir.Value, is_term: bool) -> ir.Value:
         kind = ir.TensorType(ir.DataType.FLOAT) if is_term else value.type
-        return ir.Value(name=value.name, type=kind, shape=ir.Shape(shape_of(value)))
+        set_shape(twin := ir.Value(name=value.name, type=kind), shape_of(value))
+        return twin
 
     # The second input of any but a product holds axes or indices.
     inputs = [value and twin_of(value, n != 1 or node.op_type in _PRODUCTS) for n, value in enumerate(node.inputs)]

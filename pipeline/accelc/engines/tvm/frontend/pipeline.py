@@ -1,5 +1,6 @@
 """Lowers an ONNX graph: a few passes over the whole of it, and then a rule for each node."""
 
+from collections.abc import Mapping
 from functools import partial
 from heapq import heappop, heappush
 from math import prod
@@ -10,14 +11,16 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
 from accelc.graph.canonical import OPSET
+from accelc.graph.derived import collapse
 from accelc.graph.opsets import raise_opset
 from accelc.runtime.errors import EngineError
 
+from ..sizes import OpenAxis, usual
 from . import DeviceTraits
 from .attention import fuse_attention
 from .network import LoweredNetwork, origin_of, refusal, refusing
 from .overflow import guard_overflow
-from .planner import NoTemplateError, Planner, known_shape, shape_of
+from .planner import NoTemplateError, Planner
 from .quantised import restore_row_axes, take_integer_products
 from .rules import RULES, sequences
 from .rules.arithmetic import lower_integer_product
@@ -26,6 +29,7 @@ from .rules.relax import import_node
 from .slices import slice_batches
 from .speller import spell
 from .spellings import SPELLINGS
+from .values import known_shape, set_shape, shape_of
 from .views import View
 
 _OLDEST_OPSET = 18
@@ -34,14 +38,17 @@ _TYPES = frozenset({"bool", "float32", "float64", "int8", "int16", "int32", "int
 _WIDE_UNSIGNED = frozenset({"uint16", "uint32", "uint64"})
 
 
-def lower(graph: Path, traits: DeviceTraits) -> LoweredNetwork:
+def lower(graph: Path, traits: DeviceTraits, axes: Mapping[tuple[str, int], OpenAxis] | None = None) -> LoweredNetwork:
+    """`axes` has those that are open, by their input's name and their place in it."""
     model = ir.load(graph)
+    collapse(model)
     if model.opset_imports.setdefault("", OPSET) < _OLDEST_OPSET:
         model = raise_opset(model, OPSET)
     opset = model.opset_imports[""]
     if any(value.shape is None or not value.shape.is_static() for node in model.graph for value in node.outputs):
         ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    spell(model, SPELLINGS)
+    _open_inputs(model.graph, axes or {})
+    conditions = spell(model, SPELLINGS)
     in_integers = take_integer_products(model, traits)
     if in_integers:
         restore_row_axes(model)
@@ -49,6 +56,7 @@ def lower(graph: Path, traits: DeviceTraits) -> LoweredNetwork:
         slice_batches(model.graph, traits.room)
     nodes = _small_first(model.graph)
     planner = Planner(nodes, traits)
+    planner.network.conditions = conditions
     for value in model.graph.inputs:
         if value.const_value is None:
             view = View.new(shape_of(value), _type_of(value, traits))
@@ -70,13 +78,23 @@ def lower(graph: Path, traits: DeviceTraits) -> LoweredNetwork:
     return planner.network
 
 
+def _open_inputs(graph: ir.Graph, axes: Mapping[tuple[str, int], OpenAxis]) -> None:
+    for value in graph.inputs:
+        if value.shape is not None and not value.shape.is_static():
+            places = ((size, axes.get((str(value.name), place))) for place, size in enumerate(value.shape))
+            if None not in (shape := [size if isinstance(size, int) else axis and axis.size for size, axis in places]):
+                set_shape(value, shape)
+
+
 def _small_first(graph: ir.Graph) -> list[ir.Node]:
     """Nodes that cost next to nothing come as soon as they can, so that none of them holds up a fusion."""
     positions = {node: position for position, node in enumerate(graph)}
     awaited = {node: len(node.predecessors()) for node in graph}
 
     def urgency(node: ir.Node) -> tuple[bool, int]:
-        is_small = all((shape := known_shape(value)) is not None and prod(shape) <= _SMALL for value in node.outputs)
+        is_small = all(
+            (shape := known_shape(value)) is not None and usual(prod(shape)) <= _SMALL for value in node.outputs
+        )
         return not is_small and node.op_type not in VIEWS, positions[node]
 
     ready = sorted((urgency(node), node) for node in graph if not awaited[node])

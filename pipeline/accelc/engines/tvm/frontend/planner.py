@@ -8,13 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from accelc.graph.edits import attribute
-from accelc.runtime.errors import EngineError
 from accelc.runtime.tensors import Array
 
-from ..ops import Access, Epilogue, Map, Op
-from ..shapes import Dims, coalesce
+from ..ops import Access, Count, Epilogue, Map, Op
+from ..shapes import coalesce
+from ..sizes import Dim, is_open
 from . import DeviceTraits
-from .network import Launch, LoweredNetwork, origin_of
+from .network import Launch, LoweredNetwork
+from .stored import recipe_of
+from .values import open_content, shape_of
 from .views import View
 
 
@@ -25,23 +27,6 @@ class NoTemplateError(Exception):
 def require(condition: object, what: str) -> None:
     if not condition:
         raise NoTemplateError(f"its templates take only {what}")
-
-
-def shape_of(value: ir.Value) -> Dims:
-    if (shape := known_shape(value)) is not None:
-        return shape
-    producer = value.producer()
-    what = f"the result of {origin_of(producer)}" if producer else f"input {value.name!r}"
-    raise EngineError(
-        f"TVM needs fixed shapes, but {what} has the shape {value.shape}.",
-        "If an input has a dynamic axis, fix it with --shape or --batch.",
-    )
-
-
-def known_shape(value: ir.Value) -> Dims | None:
-    if value.const_value is not None:
-        return tuple(value.const_value.shape.numpy())
-    return value.shape.numpy() if value.shape is not None and value.shape.is_static() else None
 
 
 class Planner:
@@ -64,9 +49,24 @@ class Planner:
     def view(self, value: ir.Value | None) -> View:
         assert value is not None
         if value not in self.views:
-            assert value.const_value is not None
-            self.views[value] = View.of(value.const_value.numpy())
+            if (sizes := open_content(value)) is not None and value.dtype:
+                self.views[value] = self.sizes_as_data(sizes.ravel().tolist(), value.dtype.numpy()).reshaped(
+                    sizes.shape
+                )
+            else:
+                assert value.const_value is not None
+                self.views[value] = View.of(value.const_value.numpy(), recipe_of(value.const_value))
         return self.views[value]
+
+    def sizes_as_data(self, sizes: Sequence[Dim], dtype: Any) -> View:
+        view = View.new((len(sizes),), dtype)
+        for size, part in zip(sizes, view.split(0, [1] * len(sizes)), strict=True):
+            self.add(Count(1, size, 0, view.dtype.name), [part])
+        return view
+
+    def reciprocal(self, count: Dim) -> tuple[str, View | float]:
+        """The step of an epilogue that divides by a size."""
+        return ("Div", self.sizes_as_data([count], np.float32).reshaped(())) if is_open(count) else ("Mul", 1 / count)
 
     def is_float(self, value: ir.Value | None) -> bool:
         dtype = value and value.dtype
@@ -77,7 +77,7 @@ class Planner:
         return self.view(value)
 
     def is_constant(self, value: ir.Value | None) -> bool:
-        return value is not None and self.knows(value) and self.view(value).is_constant
+        return value is not None and self.knows(value) and self.view(value).is_known
 
     def constant(self, value: ir.Value | None) -> Array:
         require(self.is_constant(value), "parameters that are constant")
@@ -113,7 +113,7 @@ class Planner:
         views = [view.permuted(tensors[0].order) for view in (*tensors, source)]
         shape, *strides = coalesce(views[0].shape, *(view.strides for view in views))
         axes = list(range(len(shape)))
-        if turned := [steps.index(1) for steps in strides if abs(steps[-1]) > 1 and 1 in steps]:
+        if turned := [steps.index(1) for steps in strides if steps[-1] not in (-1, 0, 1) and 1 in steps]:
             axes.insert(-1, axes.pop(turned[0]))
         *accesses, own = (
             Access(tuple(steps[axis] for axis in axes), view.dtype.name)
@@ -133,7 +133,9 @@ class Planner:
         """The same values, laid out in the order of their axes, at the start of a block."""
         if view.is_dense and not view.offset:
             return view
-        return View.of(view.array()) if view.is_constant else self.copy(view)
+        if view.is_known and (recipe := view.block.recipe):
+            return View.of(view.array(), recipe.view(view.dtype).strided(view.shape, view.strides, view.offset))
+        return View.of(view.array()) if view.is_known else self.copy(view)
 
 
 Rule = Callable[[Planner, ir.Node], None]

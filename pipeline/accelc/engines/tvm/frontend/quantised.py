@@ -16,14 +16,19 @@ from accelc.graph.edits import (
     nodes_of,
     operand,
     optional_operand,
+    rank,
     remove_if_unused,
     set_constant,
-    sizes_of,
 )
+from accelc.runtime.kernels.recipes import Recipe
 from accelc.runtime.tensors import Array
 
 from ..ops import TERMS, Bytes
+from ..shapes import Dims
 from . import DeviceTraits
+from .stored import RECIPE, recipe_of
+from .values import known_shape, set_shape
+from .views import View
 
 CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 
@@ -33,7 +38,7 @@ class IntegerProduct:
     """A node whose one remaining input holds bytes. Its result is sum · scale + bias, for each filter or column."""
 
     integers: Bytes
-    words: Array
+    words: View
     """The weights, with the axes (depth, column), or a convolution's (group, y, x, channel, filter)."""
     scales: Array
     biases: Array
@@ -76,32 +81,42 @@ def _as_integer_product(node: ir.Node, grid: tuple[float, int] | None, traits: D
         return None
     weights, bias = _weights_of(node), optional_operand(node, 2)
     biases = np.float32(0) if bias is None else _dequantised(bias)
-    if weights is None or biases is None or len(sizes_of(operand(node, 0))) < 2:
+    if weights is None or biases is None or (rank(operand(node, 0)) or 0) < 2:
         return None
     (steps, scales), (input_scale, zero) = weights, grid
     if biases.shape not in ((), scales.shape):
         return None
+    stored = _stored_steps(operand(node, 1))
+    recipe = recipe_of(stored) or Recipe(tuple(stored.shape.numpy()), steps.dtype)
     if node.op_type == "Conv":
         groups = attribute(node, "group", 1)
         if groups > 1 and steps.shape[1] % TERMS:  # a word would span two groups
             return None
-        grouped = steps.reshape(groups, len(steps) // groups, steps.shape[1], -1, steps.shape[-1])
-        words = _in_words(grouped.transpose(0, 3, 4, 2, 1))
+        grouped = recipe.reshape(groups, len(steps) // groups, steps.shape[1], -1, steps.shape[-1])
+        recipe = _in_words(grouped.transpose(0, 3, 4, 2, 1))
     else:
-        words = _in_words(steps.T)
-    if np.abs(words.view(np.int8).reshape(-1, 2).sum(axis=1, dtype=np.int16)).max() > traits.largest_pair:
+        recipe = _in_words(recipe.transpose(1, 0) if attribute(node, "transB") else recipe)
+    words = View.of(recipe.apply(stored.numpy()).reshape(recipe.shape), recipe if recipe.source else None)
+    if np.abs(words.array().view(np.int8).reshape(-1, 2).sum(axis=1, dtype=np.int16)).max() > traits.largest_pair:
         return None
     scales = scales.astype(np.float64) * input_scale
     biases = biases - zero * scales * steps.reshape(len(steps), -1).sum(axis=1)
     return IntegerProduct(Bytes(traits.dot, zero), words, scales.astype(np.float32), biases.astype(np.float32))
 
 
-def _in_words(weights: Array) -> Array:
+def _in_words(weights: Recipe) -> Recipe:
     """From bytes with the axes (..., depth, column) to words. Zeros fill up the last."""
-    *outer, depth, columns = weights.shape
-    filled = np.pad(weights, [(0, 0)] * len(outer) + [(0, -depth % TERMS), (0, 0)])
-    terms = filled.reshape(*outer, -1, TERMS, columns).swapaxes(-1, -2)
-    return np.ascontiguousarray(terms).view(np.int32)[..., 0]
+    *outer, _, columns = weights.shape
+    terms = weights.padded(-2, TERMS).reshape(-1, TERMS, columns).transpose(0, 2, 1)
+    return terms.view(np.int32).reshape(*outer, -1, columns)
+
+
+def _stored_steps(dequantised: ir.Value) -> ir.TensorProtocol:
+    maker = dequantised.producer()
+    assert maker is not None
+    steps = operand(maker, 0).const_value
+    assert steps is not None
+    return steps
 
 
 def _weights_of(node: ir.Node) -> tuple[Array, Array] | None:
@@ -146,7 +161,15 @@ def _read_float_weights(node: ir.Node) -> None:
     """So that they can be packed ahead."""
     for position, value in enumerate(node.inputs):
         if value and made_by(value, "DequantizeLinear") and (floats := _dequantised(value)) is not None:
-            set_constant(node, position, floats)
+            tensor, maker = ir.Tensor(floats), value.producer()
+            assert maker is not None
+            if (
+                (parts := _constant_operands(maker))
+                and not parts[2].any()
+                and (stored := recipe_of(_stored_steps(value)))
+            ):
+                tensor.meta[RECIPE] = stored.astype(np.float32).scaled(parts[1])
+            set_constant(node, position, tensor)
 
 
 def _skip_rounding(dequantiser: ir.Node, products: Collection[ir.Node]) -> None:
@@ -169,24 +192,28 @@ def restore_row_axes(model: ir.Model) -> None:
     A Gemm takes only a matrix, so Reshapes surround it, and nothing fuses across those. Kernels take any rows.
     """
     for flattening in nodes_of(model, "Reshape"):
-        flat = sizes_of(flattening.outputs[0])
+        flat = _sizes_of(flattening.outputs[0])
         if len(flat) != 2 or not (region := _flat_region(flattening.outputs[0])):
             continue
         values, ends = region
-        shapes = map(sizes_of, (*(end.outputs[0] for end in ends), operand(flattening, 0)))
+        shapes = map(_sizes_of, (*(end.outputs[0] for end in ends), operand(flattening, 0)))
         rows = next((shape[:-1] for shape in shapes if len(shape) > 2 and prod(shape[:-1]) == flat[0]), flat[:1])
         for value in values:
-            value.shape = ir.Shape((*rows, sizes_of(value)[-1]))
+            set_shape(value, (*rows, _sizes_of(value)[-1]))
         for reshape in (flattening, *ends):
-            if reshape.outputs[0].shape == operand(reshape, 0).shape:
+            if _sizes_of(reshape.outputs[0]) == _sizes_of(operand(reshape, 0)) != ():
                 bypass(reshape, operand(reshape, 0))
+
+
+def _sizes_of(value: ir.Value) -> Dims:
+    return known_shape(value) or ()
 
 
 def _flat_region(matrix: ir.Value) -> tuple[list[ir.Value], list[ir.Node]] | None:
     """The values that are made from a matrix row by row, and the Reshapes in which all of that ends, if it does."""
     values, ends = [matrix], []
     for value in values:  # which grows as more are found
-        if value.is_graph_output() or sizes_of(value)[:-1] != sizes_of(matrix)[:1]:
+        if value.is_graph_output() or _sizes_of(value)[:-1] != _sizes_of(matrix)[:1]:
             return None
         for user, position in value.uses():
             if user.op_type == "Reshape":

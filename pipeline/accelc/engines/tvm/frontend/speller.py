@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -14,13 +15,15 @@ from accelc.graph.schemas import default_of, definition_of, schema_of
 from accelc.graph.writer import Writer
 from accelc.runtime.tensors import Array
 
+from ..sizes import Dim, is_open
 from .network import ORIGIN, has_graphs, name_of, origin_of, refusing
-from .planner import known_shape
+from .open_shapes import OpenShapes
+from .values import as_value, content_of, known_shape, open_content, set_shape
 
 Spelling = Callable[[Writer, ir.Node], ir.Value | Sequence[ir.Value] | None]
 """Gives a node's results. To leave it as it is, gives None before it has written anything.
 
-Every value that it reads or writes has a fixed shape. The opset may be any from 18 on.
+Every value that it reads or writes has a known shape, in which sizes may be open. The opset may be any from 18 on.
 """
 
 _SMALL = 4096
@@ -28,8 +31,11 @@ _NEVER_COMPUTED = ("Bernoulli", "DequantizeLinear", "Dropout", "Multinomial", "R
 """How their names start. Integer kernels look for the weights behind a DequantizeLinear."""
 
 
-def spell(model: ir.Model, spellings: Mapping[str, Spelling]) -> None:
-    """Also fills in the shapes that this makes known, and computes what is constant or empty."""
+def spell(model: ir.Model, spellings: Mapping[str, Spelling]) -> dict[Dim, str]:
+    """Also fills in the shapes that this makes known, and computes what is constant or empty.
+
+    Gives the sizes that a call must make zero for those shapes to hold.
+    """
     walk = _Walk(model.opset_imports[""], spellings)
     named = {*model.graph.inputs, *(value for node in model.graph for value in node.outputs)}
     for node in list(model.graph):
@@ -43,11 +49,13 @@ def spell(model: ir.Model, spellings: Mapping[str, Spelling]) -> None:
                 named.add(new)
             elif old.is_graph_output():
                 kept = ir.Value(name=old.name, type=new.type, shape=new.shape)
+                kept.meta.update(old.meta)
                 node.prepend(ir.node("Identity", [new], outputs=[kept]))
                 named.add(new := kept)
             old.replace_all_uses_with(new, replace_graph_outputs=True)
     for node in reversed(list(model.graph)):
         remove_if_unused(node)
+    return walk.open_shapes.conditions
 
 
 def by_definition(write: Writer, node: ir.Node) -> Sequence[ir.Value] | None:
@@ -75,6 +83,7 @@ def by_definition(write: Writer, node: ir.Node) -> Sequence[ir.Value] | None:
 class _Walk:
     def __init__(self, opset: int, spellings: Mapping[str, Spelling]) -> None:
         self.opset, self._spellings = opset, spellings
+        self.open_shapes = OpenShapes()
         self._corrected: set[ir.Value] = set()
         """The values whose shapes are not those that the graph came with."""
 
@@ -85,31 +94,57 @@ class _Walk:
                 set_constant(node, position, empty)
         if has_graphs(node) or not all(_is_fixed(value) for value in node.inputs if value):
             return node.outputs
-        self._infer(node)
+        if any(_is_open(value) for value in node.inputs if value):
+            self._infer_open(node)
+        else:
+            self._infer(node)
         if (arrays := self._computed(node)) is not None:
-            return list(map(_as_constant, arrays))
+            return [
+                as_value(array, value.dtype or ir.DataType.INT64)
+                for array, value in zip(arrays, node.outputs, strict=False)
+            ]
         spelling = self._spellings.get(name_of(node))
         results = spelling and spelling(_Steps(node, self), node)
         return node.outputs if results is None else [results] if isinstance(results, ir.Value) else results
 
+    def _infer_open(self, node: ir.Node) -> None:
+        """The shapes that the graph came with name the sizes in their own way, and are of no use."""
+        inputs = (size for value in node.inputs if value for size in known_shape(value) or ())
+        named = {repr(size): size for size in inputs if is_open(size)}
+        for value in node.outputs:
+            value.shape = None
+        self._ask_onnx(node)
+        shapes: Sequence[Any] | None = self.open_shapes.infer(node)
+        if shapes is None:
+            shapes = [
+                None if value.shape is None else [n if isinstance(n, int) else named.get(str(n)) for n in value.shape]
+                for value in node.outputs
+            ]
+        for value, shape in zip(node.outputs, shapes, strict=False):
+            if shape is not None and None not in shape:
+                set_shape(value, shape)
+
+    def _ask_onnx(self, node: ir.Node) -> None:
+        if node.domain or not (schema := schema_of(node.op_type, self.opset)):
+            return
+        inputs = {str(value.name): value for value in node.inputs if value}
+        types = {name: _type_of(value) for name, value in inputs.items()}
+        small = {
+            name: onnx.numpy_helper.from_array(array)
+            for name, value in inputs.items()
+            if (array := constant(value)) is not None and array.size <= _SMALL
+        }
+        with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):  # it is refused later
+            found = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, small)
+            for value in (value for value in node.outputs if value.name in found):
+                kind = found[str(value.name)]
+                value.type = ir.serde.deserialize_type_proto_for_type(kind)
+                value.shape = ir.serde.deserialize_type_proto_for_shape(kind)
+
     def _infer(self, node: ir.Node) -> None:
         before = list(map(known_shape, node.outputs))
-        is_stale = not self._corrected.isdisjoint(node.inputs)
-        schema = None if node.domain else schema_of(node.op_type, self.opset)
-        if schema and (is_stale or not all(map(_is_fixed, node.outputs))):
-            inputs = {str(value.name): value for value in node.inputs if value}
-            types = {name: _type_of(value) for name, value in inputs.items()}
-            small = {
-                name: onnx.numpy_helper.from_array(array)
-                for name, value in inputs.items()
-                if (array := constant(value)) is not None and array.size <= _SMALL
-            }
-            with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):  # it is refused later
-                found = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, small)
-                for value in (value for value in node.outputs if value.name in found):
-                    kind = found[str(value.name)]
-                    value.type = ir.serde.deserialize_type_proto_for_type(kind)
-                    value.shape = ir.serde.deserialize_type_proto_for_shape(kind)
+        if not self._corrected.isdisjoint(node.inputs) or not all(map(_is_fixed, node.outputs)):
+            self._ask_onnx(node)
         if attribute(node, "ceil_mode", 0):
             _drop_windows_in_padding(node)
         self._corrected.update(
@@ -126,9 +161,11 @@ class _Walk:
             return [tensor.numpy()]
         inputs = [value for value in node.inputs if value]
         if node.op_type in ("Shape", "Size"):
-            sizes = np.array(known_shape(inputs[0]), np.int64)
+            sizes = known_shape(inputs[0]) or ()
             part = sizes[attribute(node, "start") : attribute(node, "end")]
-            return [part if node.op_type == "Shape" else np.array(sizes.prod())]
+            return [np.array(part if node.op_type == "Shape" else prod(sizes), object)]
+        if any(open_content(value) is not None for value in inputs):
+            return self.open_shapes.computed(node, partial(self._evaluated, node))
         if not all(value.const_value is not None and not value.is_graph_input() for value in inputs):
             return None
         sizes_read = [prod(known_shape(value) or ()) for value in inputs]
@@ -136,12 +173,17 @@ class _Walk:
         most = np.inf if sizes_read[:1] == [0] else max(_SMALL, is_needed * sum(sizes_read))
         if any(prod(known_shape(value) or ()) > most for value in node.outputs):
             return None
+        return self._evaluated(node, list(map(content_of, inputs)))
+
+    def _evaluated(self, node: ir.Node, arrays: Sequence[Array | None]) -> list[Array] | None:
         from onnx.reference import ReferenceEvaluator  # slow to import, and most graphs need none of it
 
+        proto = ir.serde.serialize_node(node)
+        proto.input[:] = [name and f"input{position}" for position, name in enumerate(proto.input)]
         # It raises every kind of exception for what it lacks. The node is then compiled like any other.
         with suppress(Exception), np.errstate(all="ignore"):
-            evaluator = ReferenceEvaluator(ir.serde.serialize_node(node), opsets={"": self.opset})
-            results = evaluator.run(None, {str(value.name): constant(value) for value in inputs})
+            feeds = dict(zip(filter(None, proto.input), arrays, strict=True))
+            results = ReferenceEvaluator(proto, opsets={"": self.opset}).run(None, feeds)
             return [
                 np.asarray(result, value.dtype.numpy() if value.dtype else None)
                 for value, result in zip(node.outputs, results, strict=False)
@@ -170,7 +212,7 @@ class _Steps(Writer):
         added = ir.node(op_type, [], attributes, num_outputs=count, metadata_props=dict(self.node.metadata_props))
         added.meta[ORIGIN] = origin_of(self.node)
         graph_of(self.node).insert_before(self.node, added)
-        set_inputs(added, inputs)
+        set_inputs(added, [as_value(x) if isinstance(x, np.ndarray) and x.dtype.hasobject else x for x in inputs])
         return self.walk.settle(added)
 
 
@@ -192,15 +234,17 @@ def _is_fixed(value: ir.Value) -> bool:
 
 def _if_empty(value: ir.Value) -> Array | None:
     shape = known_shape(value)
-    return np.empty(shape, value.dtype.numpy()) if shape and 0 in shape and value.dtype and _is_fixed(value) else None
+    return (
+        np.empty(shape, value.dtype.numpy())
+        if shape and 0 in shape and not is_open(*shape) and value.dtype and _is_fixed(value)
+        else None
+    )
 
 
-def _as_constant(array: Array) -> ir.Value:
-    tensor = ir.tensor(np.asarray(array, order="C"))
-    value = ir.Value(type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor)
-    value.name = f"constant.{id(value)}"
-    return value
+def _is_open(value: ir.Value) -> bool:
+    return open_content(value) is not None or is_open(*known_shape(value) or ())
 
 
 def _type_of(value: ir.Value) -> onnx.TypeProto:
-    return onnx.helper.make_tensor_type_proto(int(value.dtype or 0), known_shape(value))
+    shape = [repr(size) if is_open(size) else size for size in known_shape(value) or ()]
+    return onnx.helper.make_tensor_type_proto(int(value.dtype or 0), shape)

@@ -11,17 +11,21 @@ from typing import Any
 
 import numpy as np
 
+from accelc.runtime.kernels.recipes import Recipe
 from accelc.runtime.tensors import Array
 
-from ..shapes import Dims, coalesce, dense_strides
+from ..shapes import Dims, Run, coalesce, dense_strides
+from ..sizes import Dim, OpenSizeError, is_open, usual
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    size: int
+    size: Dim
     """In bytes."""
     content: Array | None = None
     """For a constant."""
+    recipe: Recipe | None = None
+    """How a runner makes the content from the graph's stored weights, if it can."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class View:
     shape: Dims
     strides: Dims
     """In elements, like `offset`."""
-    offset: int = 0
+    offset: Dim = 0
 
     @classmethod
     def new(cls, shape: Dims, dtype: Any = np.float32, order: Sequence[int] | None = None) -> "View":
@@ -42,16 +46,16 @@ class View:
         return cls(block, np.dtype(dtype), shape, tuple(strides[axis] for axis in range(len(shape))))
 
     @classmethod
-    def of(cls, array: Array) -> "View":
+    def of(cls, array: Array, recipe: Recipe | None = None) -> "View":
         array = np.asarray(array, order="C")
-        return cls(Block(array.nbytes, array), array.dtype, array.shape, dense_strides(array.shape))
+        return cls(Block(array.nbytes, array, recipe), array.dtype, array.shape, dense_strides(array.shape))
 
     @property
-    def size(self) -> int:
+    def size(self) -> Dim:
         return prod(self.shape)
 
     @property
-    def start(self) -> int:
+    def start(self) -> Dim:
         """In bytes, within its block."""
         return self.offset * self.dtype.itemsize
 
@@ -60,13 +64,20 @@ class View:
         return self.block.content is not None
 
     @property
+    def is_known(self) -> bool:
+        """Whether it is a constant that does not vary with the sizes, as a slice of one may."""
+        return self.is_constant and not is_open(self.offset, *self.shape, *self.strides)
+
+    @property
     def is_dense(self) -> bool:
         return self.size == 1 or coalesce(self.shape, self.strides)[1] == (1,)
 
     @property
     def order(self) -> Dims:
         """The axes as they lie in memory, the outermost first."""
-        return tuple(sorted(range(len(self.shape)), key=lambda axis: (self.shape[axis] > 1, -self.strides[axis])))
+        walk = zip(self.shape, self.strides, strict=True)
+        ranks = [(size not in (0, 1), -usual(stride), not is_open(stride)) for size, stride in walk]
+        return tuple(sorted(range(len(self.shape)), key=ranks.__getitem__))
 
     def array(self) -> Array:
         """The values of a constant."""
@@ -78,17 +89,22 @@ class View:
         return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
 
     def broadcast(self, shape: Dims) -> "View":
-        own = tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        if any(
+            own != 1 and is_open(own) != is_open(new) for own, new in zip(self.shape[::-1], shape[::-1], strict=False)
+        ):
+            raise OpenSizeError
+        own = tuple(stride if size not in (0, 1) else 0 for size, stride in zip(self.shape, self.strides, strict=True))
         return replace(self, shape=shape, strides=(0,) * (len(shape) - len(own)) + own)
 
-    def sliced(self, axis: int, indices: range) -> "View":
+    def sliced(self, axis: int, indices: range | Run) -> "View":
         shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = len(indices), strides[axis] * indices.step
+        shape[axis] = indices.count if isinstance(indices, Run) else len(indices)
+        strides[axis] = strides[axis] * indices.step
         offset = self.offset + indices.start * self.strides[axis]
         return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
 
-    def split(self, axis: int, sizes: Sequence[int]) -> list["View"]:
-        return [self.sliced(axis, range(end - size, end)) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    def split(self, axis: int, sizes: Sequence[Dim]) -> list["View"]:
+        return [self.sliced(axis, Run(end - size, size)) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
     def can_reshape(self, shape: Dims) -> bool:
         return self._strides_as(shape) is not None
@@ -110,4 +126,4 @@ class View:
                 return None
             strides.append(stride)
             left, stride = left // size, stride * size
-        return tuple(reversed(strides))
+        return tuple(reversed(strides)) if left == 1 and not runs else None

@@ -13,15 +13,16 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from tvm import ir, tirx
 
-from accelc.runtime.tensors import Array
+from accelc.runtime.launchers.base import MOST_GROUPS
 
 from ..functions import Combine, Maths
 from ..ops import ACCESS_EFFORT, Op
 from ..search import Schedule, Template
 from ..shapes import Dims
-from ..tir import Expr, Variable, bits_of, divide, is_mask, lanes_of, like, sequence, splat, typed
+from ..sizes import Dim, Size, is_open
+from ..tir import Expr, Variable, as_integer, bits_of, divide, is_mask, lanes_of, like, sequence, sizes_in, splat, typed
 from . import VECTOR, Gpu
-from .routines import Tensor
+from .routines import TOLD, Tensor
 
 OpType = TypeVar("OpType", bound=Op)
 
@@ -37,12 +38,14 @@ class Phase:
     """One kernel of an operator: a TIR function of some tensors, and of the index of its first group."""
 
     function: Any
-    groups: int
+    groups: Dim
     threads: int
     bindings: tuple[tuple[Tensor, str], ...]
     """Each tensor with the type of its elements. One that is read in two ways comes twice."""
     shared_bytes: int
-    effort: float
+    effort: Dim
+    sizes: tuple[Size, ...]
+    """Those that it reads from the tensor `TOLD`."""
     confined: bool = False
     """To one compute unit, on a GPU that pairs them."""
 
@@ -55,10 +58,6 @@ class GpuTemplate(Template, Generic[OpType], ABC):
     @abstractmethod
     def phases(self, schedule: Schedule, tensors: Sequence[Tensor]) -> list[Phase]:
         """They run one after another. Any schedule must do for any tensors, however they are typed and aligned."""
-
-    def pack(self, weights: Array, schedule: Schedule) -> Array:
-        """Lays constant weights out in the order in which they are read, and keeps their type."""
-        return weights
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ class Code(Maths):
 
     INDEX = "int32"
 
-    def __init__(self, gpu: Gpu, groups: int, threads: int) -> None:
+    def __init__(self, gpu: Gpu, groups: Dim, threads: int) -> None:
         super().__init__()
         self.gpu, self.groups, self.threads = gpu, groups, threads
         self.thread, self._block, self._first = (tirx.Var(name, "int32") for name in ("lane", "block", "first"))
@@ -90,14 +89,24 @@ class Code(Maths):
         self._shared_bytes = 0
         self.group = self.let(self._block + self._first)
 
-    def phase(self, effort: float | None = None) -> Phase:
+    def phase(self, effort: Dim | None = None) -> Phase:
         """Without an effort, each thread is taken to pass a vector or two through memory."""
-        body = sequence([*self._declarations, *self._statements])
-        for tag, index, count in (("threadIdx.x", self.thread, self.threads), ("blockIdx.x", self._block, self.groups)):
+        sizes, groups = sizes_in(sequence(self._statements)), MOST_GROUPS if is_open(self.groups) else self.groups
+        told = [tirx.Bind(variable, self.fetch(TOLD, place, 1)) for place, variable in enumerate(sizes)]
+        body = sequence([*self._declarations, *told, *self._statements])
+        for tag, index, count in (("threadIdx.x", self.thread, self.threads), ("blockIdx.x", self._block, groups)):
             body = tirx.AttrStmt(tirx.IterVar(ir.Range(0, count), index, 1, tag), "thread_extent", count, body)
         function = tirx.PrimFunc([*(address for address, _ in self._bindings.values()), self._first], body)
         effort = effort or 2 * VECTOR * ACCESS_EFFORT * self.groups * self.threads
-        return Phase(function, self.groups, self.threads, tuple(self._bindings), self._shared_bytes, effort)
+        return Phase(
+            function,
+            self.groups,
+            self.threads,
+            tuple(self._bindings),
+            self._shared_bytes,
+            effort,
+            tuple(sizes.values()),
+        )
 
     def let(self, value: Expr) -> Expr:
         """Choices come in long chains here."""
@@ -265,7 +274,7 @@ def in_vectors(at: Expr, lanes: int) -> Expr:
 
 
 def integer(value: Expr) -> Expr:
-    return tirx.IntImm("int32", value) if isinstance(value, int) else value
+    return as_integer(value, Code.INDEX)
 
 
 def choose(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:

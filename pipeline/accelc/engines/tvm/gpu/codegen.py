@@ -79,5 +79,7 @@ def _compile(phases: Sequence[Phase], stem: str, gpu: Gpu, generator: _Generator
             tuple(tensor for tensor, _ in phase.bindings),
         )
         kernel = Kernel(name, binary.code, phase.threads, tuple(not tensor.is_constant for tensor in tensors))
-        compiled.append(CompiledPhase(kernel, binary, phase.groups, tensors, phase.shared_bytes, phase.effort))
+        compiled.append(
+            CompiledPhase(kernel, binary, phase.groups, tensors, phase.shared_bytes, phase.effort, phase.sizes)
+        )
     return compiled

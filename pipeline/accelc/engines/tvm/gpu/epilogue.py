@@ -6,6 +6,7 @@ from functools import cache
 
 from ..ops import Access, Epilogue
 from ..shapes import Dims, dense_strides
+from ..sizes import is_open
 from ..tir import Expr, offset_of
 from .code import Code
 from .routines import Tensor
@@ -41,10 +42,10 @@ class OutputRow:
         """
         columns = self.output.epilogue.shape[-1]
         if columns % len(results):
-            for lane, result in enumerate(results[:columns]):
+            for lane, result in enumerate(results if is_open(columns) else results[:columns]):
                 self.finish([result], column + lane, max(block, len(results)))
             return
-        for _ in self.code.when(columns % block == 0 or column < columns):
+        for _ in self.code.when(columns % block == 0 or self.code.below(column, columns)):
             lanes = self.applied(results, column)
             for position in lanes[0]:
                 tensor, at, strides = self._place(position, column)

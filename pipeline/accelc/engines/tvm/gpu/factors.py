@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..ops import ImageWindow
 from ..shapes import Axes, ceil_div
+from ..sizes import Dim, bounds, usual
 from ..tir import Expr, Variable, all_of, divide, least, offset_of, splat, unravel, within
 from . import VECTOR
 from .code import Code, Shared
@@ -29,7 +30,8 @@ class Matrices:
 
     @property
     def lies_by_depth(self) -> bool:
-        return self.own.size == 1 or (self.depth.size > 1 and abs(self.depth.strides[-1]) <= abs(self.own.strides[-1]))
+        depth, own = usual((self.depth.strides[-1], self.own.strides[-1]))
+        return bool(self.own.size == 1 or (self.depth.size != 1 and abs(depth) <= abs(own)))
 
     def has_runs(self, by_depth: bool, length: int = VECTOR) -> bool:
         """Whether so many neighbours are contiguous, aligned, and all inside the image or all outside."""
@@ -37,7 +39,7 @@ class Matrices:
         if self.padded_axes and not (by_depth and self.channels % length == 0):
             return False
         walks = (self.batch, other, Axes(along.shape[:-1], along.strides[:-1]))
-        apart = [stride for axes in walks for size, stride in zip(axes.shape, axes.strides, strict=True) if size > 1]
+        apart = [stride for axes in walks for size, stride in zip(axes.shape, axes.strides, strict=True) if size != 1]
         counts = (along.shape[-1], self.tensor.offset, self._before, *apart)
         return along.strides[-1] == 1 and all(count % length == 0 for count in counts)
 
@@ -55,14 +57,16 @@ class Matrices:
     @property
     def padded_axes(self) -> list[int]:
         window = self.window
-        return [a for a in (0, 1) if window and (window.before[a] or window.reach(a) > window.image[1 + a])]
+        return [
+            a for a in (0, 1) if window and (window.before[a] or bounds(window.reach(a) - window.image[1 + a])[1] > 0)
+        ]
 
     @property
-    def channels(self) -> int:
+    def channels(self) -> Dim:
         return self.depth.size // (self.window.size[0] * self.window.size[1] if self.window else 1)
 
     @property
-    def _before(self) -> int:
+    def _before(self) -> Dim:
         return sum(self.window.before[a] * self.window.strides[1 + a] for a in (0, 1)) if self.window else 0
 
 
@@ -127,7 +131,7 @@ class Panel:
         for exists, _, held, sources in self._vectors:
             for variable, (line, term) in zip(held, sources, strict=True):
                 at, inside = line.term(first, term, self._depth)
-                inside = all_of(inside, not overhangs or first + term < matrices.depth.size)
+                inside = all_of(inside, not overhangs or code.below(first + term, matrices.depth.size))
                 if inside is not True:
                     code.assign(variable, self._zero)
                 for _ in code.when(all_of(exists, inside)):

@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from accelc.runtime.errors import EngineError
+from accelc.runtime.kernels.gpu_program import stored_type
 from accelc.runtime.launchers.base import Dispatch, Function, Launcher, Recording, Span
 from accelc.runtime.launchers.submissions import in_submissions
-from accelc.runtime.runners.gpu_program import stored_type
 from accelc.runtime.tensors import Array
 
 from ..frontend.views import View
-from .routines import CompiledPhase, as_stored, scratch_bytes, window_of
+from ..sizes import usual
+from .routines import TOLD, CompiledPhase, as_stored, scratch_bytes, window_of
 
 _NOISE = np.random.default_rng(0).standard_normal(100_003, np.float32)
 
@@ -33,12 +34,14 @@ class LoadedRoutine:
         """`spans` are the launch's tensors and its packed weights."""
         self._launcher, self._output = launcher, output
         sizes = scratch_bytes([phase for phase, _ in phases])
-        scratch = {slot: Span(launcher.allocate(size), 0, size) for slot, size in sizes.items()}
+        scratch = {slot: Span(launcher.allocate(usual(size)), 0, usual(size)) for slot, size in sizes.items()}
         self._written, by_slot = [spans[0], *scratch.values()], dict(enumerate(spans)) | scratch
-        self._work = [
-            (Dispatch(function, range(phase.groups), [by_slot[tensor.slot] for tensor in phase.tensors]), phase.effort)
-            for phase, function in phases
-        ]
+        self._work = []
+        for phase, function in phases:
+            if phase.sizes:
+                by_slot[TOLD.slot] = uploaded(launcher, as_stored(np.array(usual(phase.sizes), np.int32)))
+            own = [by_slot[tensor.slot] for tensor in phase.tensors]
+            self._work.append((Dispatch(function, range(usual(phase.groups)), own), usual(phase.effort)))
         self._recordings: dict[int, Recording] = {}
 
     def result(self) -> Array:
@@ -63,11 +66,11 @@ def made_up(launcher: Launcher, views: Sequence[View]) -> list[Span]:
     """Each with its whole block. Integers may be indices, of which only zero is safe."""
     spans = []
     for view in views:
-        content, count, window = view.block.content, view.block.size // view.dtype.itemsize, window_of(view)
+        content, count, window = view.block.content, usual(view.block.size) // view.dtype.itemsize, window_of(view)
         if content is None:
             noise = {"f": _NOISE, "b": _NOISE > 0}.get(view.dtype.kind, np.zeros_like(_NOISE))
             content = np.resize(noise, count).astype(view.dtype)
-        spans.append(replace(uploaded(launcher, as_stored(content)), offset=window.start, size=len(window)))
+        spans.append(replace(uploaded(launcher, as_stored(content)), offset=window.start, size=usual(window.count)))
     return spans
 
 

@@ -60,6 +60,6 @@ class GpuRig:
         except EngineError as error:
             return error
         if launch.weights:
-            packed = self.template(launch.op).pack(launch.weights.array(), schedule)
+            packed = self.template(launch.op).packed(launch.weights, schedule)
             spans = [*spans, uploaded(self.launcher, as_stored(packed))]
         return LoadedRoutine(self.launcher, functions, spans, launch.tensors[0])

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from accelc.runtime.kernels.gpu_program import stored_type
 from accelc.runtime.launchers.base import ALIGNMENT, Kernel
-from accelc.runtime.runners.gpu_program import stored_type
 from accelc.runtime.tensors import Array
 
 from ..frontend.views import View
-from ..shapes import round_up
+from ..shapes import Run, round_up
+from ..sizes import Dim, Size, is_open, larger, smaller
 from . import VECTOR
 
 
@@ -22,10 +24,10 @@ class Tensor:
     """Its position among the launch's tensors, which the packed weights follow. Scratch memories count from -1 down."""
     dtype: str = "float32"
     """On the host."""
-    offset: int = 0
+    offset: Dim = 0
     """In elements, from where it is bound."""
     is_constant: bool = False
-    size: int = 0
+    size: Dim = 0
     """In elements, for a scratch memory."""
 
     @classmethod
@@ -34,12 +36,12 @@ class Tensor:
         return cls(slot, view.dtype.name, view.offset - skipped, view.is_constant)
 
     @classmethod
-    def scratch(cls, number: int, size: int, dtype: str = "float32") -> "Tensor":
+    def scratch(cls, number: int, size: Dim, dtype: str = "float32") -> "Tensor":
         """Memory that an operator's kernels share with each other."""
         return cls(-1 - number, dtype, size=size)
 
     @classmethod
-    def unrounded(cls, number: int, size: int, dtype: str) -> "Tensor":
+    def unrounded(cls, number: int, size: Dim, dtype: str) -> "Tensor":
         """Scratch memory for what is computed in a type, such as partial totals. For fp16 that is fp32."""
         return cls.scratch(number, size, dtype.replace("float16", "float32"))
 
@@ -47,8 +49,12 @@ class Tensor:
     def stored(self) -> str:
         return stored_type(self.dtype).name
 
-    def is_aligned(self, *strides: int) -> bool:
+    def is_aligned(self, *strides: Dim) -> bool:
         return all(count % VECTOR == 0 for count in (self.offset, *strides))
+
+
+TOLD = Tensor(1 << 16, "int32", is_constant=True)
+"""The values of a kernel's open sizes."""
 
 
 def tensors_of(views: Sequence[View], weights: View | None) -> tuple[Tensor, ...]:
@@ -63,17 +69,21 @@ def as_stored(array: Array) -> Array:
     return np.pad(content, (0, -content.size % ALIGNMENT if content.size else ALIGNMENT))
 
 
-def stored_bytes(view: View) -> int:
-    """Of its whole block."""
-    return round_up(max(1, view.block.size // view.dtype.itemsize) * stored_type(view.dtype).itemsize, ALIGNMENT)
+def whole_bytes(elements: Dim, dtype: Any) -> Dim:
+    """On the device, up to the next place where a tensor may start."""
+    return round_up(larger(1, elements) * stored_type(dtype).itemsize, ALIGNMENT)
 
 
-def window_of(view: View) -> range:
+def block_bytes(view: View) -> Dim:
+    return whole_bytes(view.block.size // view.dtype.itemsize, view.dtype)
+
+
+def window_of(view: View) -> Run:
     """The bytes of its block that are bound for it: from as near to its lowest element as drivers allow."""
-    lowest = view.offset + sum(
-        min(0, (size - 1) * stride) for size, stride in zip(view.shape, view.strides, strict=True)
-    )
-    return range(lowest * stored_type(view.dtype).itemsize // ALIGNMENT * ALIGNMENT, stored_bytes(view))
+    steps = ((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
+    lowest = view.offset + sum(smaller(0, step) for step in steps)
+    start = 0 if is_open(lowest) else lowest * stored_type(view.dtype).itemsize // ALIGNMENT * ALIGNMENT
+    return Run(start, block_bytes(view) - start)
 
 
 @dataclass(frozen=True)
@@ -91,14 +101,15 @@ class Binary:
 class CompiledPhase:
     kernel: Kernel
     binary: Binary
-    groups: int
+    groups: Dim
     tensors: tuple[Tensor, ...]
     """In the order of the kernel's arguments."""
     shared_bytes: int
-    effort: float
+    effort: Dim
+    sizes: tuple[Size, ...] = ()
 
 
-def scratch_bytes(phases: Sequence[CompiledPhase]) -> dict[int, int]:
+def scratch_bytes(phases: Sequence[CompiledPhase]) -> dict[int, Dim]:
     """By slot."""
     scratch = (tensor for phase in phases for tensor in phase.tensors if tensor.slot < 0)
-    return {tensor.slot: round_up(tensor.size * stored_type(tensor.dtype).itemsize, ALIGNMENT) for tensor in scratch}
+    return {tensor.slot: whole_bytes(tensor.size, tensor.dtype) for tensor in scratch}

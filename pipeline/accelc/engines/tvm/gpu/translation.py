@@ -10,6 +10,7 @@ from tvm import ir, sym, tirx
 from accelc.runtime.errors import EngineError
 
 from ..shapes import dense_strides
+from ..sizes import Dim, size_of
 from ..tir import Expr, bits_of, divide, is_mask, splat
 from .code import Code, as_number, choose, integer
 from .intrinsics import INTRINSICS, fmod
@@ -26,9 +27,9 @@ _BITWISE = {
 
 
 class Translation:
-    def __init__(self, code: Code, tensors: Mapping[Any, Tensor]) -> None:
+    def __init__(self, code: Code, tensors: Mapping[Any, Tensor], sizes: Mapping[str, Dim]) -> None:
         """`tensors` has one for each buffer."""
-        self._code, self._tensors = code, tensors
+        self._code, self._tensors, self._sizes = code, tensors, sizes
         self._ranges = sym.Analyzer()
         self.known: dict[Expr, Expr] = {}
         """The values of variables, and of any other nodes that are not to be translated."""
@@ -39,7 +40,7 @@ class Translation:
             self._ranges.bind(axis.var, axis.dom)
 
     def offset(self, buffer: Any, indices: Sequence[Expr]) -> Expr:
-        strides = dense_strides(tuple(map(int, buffer.shape)))
+        strides = dense_strides([size_of(extent, self._sizes) for extent in buffer.shape])
         return sum(self.value(index) * stride for index, stride in zip(indices, strides, strict=True))
 
     def initial(self, node: Expr) -> Expr:

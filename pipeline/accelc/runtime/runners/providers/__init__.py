@@ -2,7 +2,7 @@
 
 import onnxruntime as ort
 
-from ...errors import UnavailableError
+from ...errors import UPGRADE, UnavailableError
 from .base import CpuProvider, Provider
 from .cuda import Cuda, TensorRt
 from .dml import DirectMl
@@ -24,5 +24,5 @@ PROVIDERS: dict[str, type[Provider]] = {
 
 def provider_class(name: str) -> type[Provider]:
     if name not in PROVIDERS:
-        raise UnavailableError(f"This release of accelc has no provider {name!r}.", "Upgrade accelc.")
+        raise UnavailableError(f"This release of accelc has no provider {name!r}.", UPGRADE)
     return PROVIDERS[name]

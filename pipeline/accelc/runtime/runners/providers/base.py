@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 import onnxruntime as ort
 
 from ...devices import Device, allowed_threads, cpu_device
-from ...errors import AccelcError, EngineError, UnavailableError
+from ...errors import AccelcError, EngineError, UnavailableError, advice
 from ...forks import TemporaryFolder
 from ...runner import Settings
 from ...tensors import Array, Arrays
@@ -79,6 +79,10 @@ class Provider(ABC):
         self.index = index
         self.settings = checked_settings(self.title, _COMMON_CHOICES | self.choices, settings)
         self._folder: TemporaryFolder | None = None
+
+    @classmethod
+    def how_to_set_up(cls) -> str | None:
+        return cls.setup_hint and advice(cls.setup_hint, "Install what the model's README.md names for this device.")
 
     @classmethod
     @abstractmethod
@@ -152,7 +156,7 @@ class Provider(ABC):
     def require_built_in(cls) -> None:
         if not cls.is_installed():
             build = " ".join(*build_versions().items())
-            raise UnavailableError(f"The installed {build} has no {cls.title} provider.", cls.setup_hint)
+            raise UnavailableError(f"The installed {build} has no {cls.title} provider.", cls.how_to_set_up())
 
     def _create(self, model: str | bytes, verbose: bool = False) -> Any:
         options = ort.SessionOptions()
@@ -186,6 +190,13 @@ class CpuProvider(Provider):
     name = "CPUExecutionProvider"
     title = "ONNX Runtime"
     is_gpu = False
+
+    @classmethod
+    def how_to_set_up(cls) -> str | None:
+        return (
+            advice(cls.setup_hint or "", "Install the packages that the model's README.md names for this device.")
+            or None
+        )
 
     @classmethod
     def devices(cls) -> list[Device]:

@@ -10,11 +10,14 @@ from typing import Any, ClassVar
 import onnxruntime as ort
 
 from ...devices import Device
+from ...errors import advice
 from ...launchers.cuda import cuda_devices
 from ..ort_builds import build_versions
 from .base import OUT_OF_MEMORY, Attachment, Memory, Provider, digit
 
-_LIBRARIES = "It needs CUDA's and cuDNN's libraries, which `accelc setup cuda` installs, and a driver to match."
+_LIBRARIES = (
+    f"It needs CUDA's and cuDNN's libraries{advice(', which `accelc setup cuda` installs', '')}, and a driver to match."
+)
 
 
 class _Nvidia(Provider):
@@ -67,7 +70,7 @@ class TensorRt(_Nvidia):
     name = "TensorrtExecutionProvider"
     title = "TensorRT"
     choices: ClassVar[dict[str, Any]] = {"build_effort": (3, 0, 1, 2, 4, 5), "graph_capture": (False, True)}
-    start_hint = "It needs TensorRT 10. Run: accelc setup cuda --tensorrt"
+    start_hint = advice("It needs TensorRT 10. Run: accelc setup cuda --tensorrt", "It needs TensorRT 10.")
 
     def attach(self, options: Any) -> Attachment:
         leftovers = (Cuda.name, self._cuda_options())

@@ -46,7 +46,7 @@ class DirectMl(Provider):
     def devices(cls) -> list[Device]:
         cls.require_built_in()
         if not hasattr(ort, "get_ep_devices"):
-            raise UnavailableError(f"ONNX Runtime {ort.__version__} is too old to list adapters.", cls.setup_hint)
+            raise UnavailableError(f"ONNX Runtime {ort.__version__} is too old to list adapters.", cls.how_to_set_up())
         ep_devices = adapters.by_performance([item for item in ort.get_ep_devices() if item.ep_name == cls.name])
         if not ep_devices:
             raise UnavailableError("DirectML finds no GPU.", cls.start_hint)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import onnxruntime as ort
 
 from ...devices import Device, package_version
-from ...errors import AccelcWarning, EngineError, UnavailableError
+from ...errors import AccelcWarning, EngineError, UnavailableError, advice
 from ...launchers.hip import hip_devices
 from ..ort_builds import build_versions
 from .base import OUT_OF_MEMORY, Attachment, Memory, Provider, digit, plugin_devices
@@ -20,7 +20,7 @@ from .messages import plain
 
 _AMD = 0x1002
 _PLUGIN = "onnxruntime_ep_migraphx"
-_NO_KERNELS = "This build holds no kernels for the card. `accelc doctor` may know a way round."
+_NO_KERNELS = f"This build holds no kernels for the card.{advice(' `accelc doctor` may know a way round.', '')}"
 # Each overrides the options: with lower precision, another search, or a cache that ignores the weights.
 _OVERRIDES = [
     f"ORT_MIGRAPHX_{name}"
@@ -33,7 +33,10 @@ _OVERRIDES = [
 
 class _Amd(Provider):
     setup_hint = "With an AMD GPU, run: accelc setup rocm"
-    start_hint = "Install ROCm with MIOpen and MIGraphX, then run `accelc setup rocm` for the builds that match it."
+    start_hint = advice(
+        "Install ROCm with MIOpen and MIGraphX, then run `accelc setup rocm` for the builds that match it.",
+        "Install ROCm with MIOpen and MIGraphX.",
+    )
     error_hints: ClassVar[dict[str, str]] = {
         "hipErrorNoBinaryForGpu": _NO_KERNELS,
         "invalid device function": _NO_KERNELS,

@@ -5,7 +5,8 @@ from typing import Any
 from ... import ops
 from .. import Processor
 from ..code import CpuTemplate
-from .elementwise import GuardTemplate, MapTemplate, TakeTemplate
+from .attention import AttentionTemplate
+from .elementwise import CountTemplate, GuardTemplate, MapTemplate, TakeTemplate
 from .imported import ImportedTemplate
 from .product import ProductTemplate
 from .reductions import ReduceTemplate, RowTemplate
@@ -13,8 +14,10 @@ from .sort import SortTemplate
 from .windows import ChannelwiseTemplate, ConvolutionTemplate
 
 TEMPLATES: dict[type[ops.Op], type[CpuTemplate[Any]]] = {
+    ops.Attention: AttentionTemplate,
     ops.Channelwise: ChannelwiseTemplate,
     ops.Convolution: ConvolutionTemplate,
+    ops.Count: CountTemplate,
     ops.Guard: GuardTemplate,
     ops.Imported: ImportedTemplate,
     ops.Map: MapTemplate,

@@ -6,7 +6,7 @@ from math import prod
 
 from tvm import tirx
 
-from ...ops import Guard, Map, Take
+from ...ops import Count, Guard, Map, Take
 from ...search import Schedule
 from ...shapes import ceil_div
 from ...tir import Expr, least, offset_of, unravel, within
@@ -24,7 +24,7 @@ class MapTemplate(CpuTemplate[Map]):
         """A tensor that is contiguous down the rows is read in bands, so that each line of it is fetched only once."""
         *outer, height, width = (1, *self.op.epilogue.shape)
         walks = (tensor.strides for tensor in (self.op.source, *self.op.epilogue.tensors))
-        is_turned = any(walk[-2:-1] == (1,) and abs(walk[-1]) > 1 for walk in walks)
+        is_turned = any(walk[-2:-1] == (1,) and walk[-1] not in (-1, 0, 1) for walk in walks)
         band, block = (LINE, _TURNED_BLOCK) if is_turned else (1, _BLOCK)
         grid = (prod(outer), ceil_div(height, band), ceil_div(width, block))
         tasks = self.tasks_for(prod(self.op.epilogue.shape), prod(grid))
@@ -71,6 +71,15 @@ class TakeTemplate(CpuTemplate[Take]):
                     terms.append(value if weight is None else value * weight)
                 row.finish(reduce(operator.add, terms), column)
         return Routine([code.phase(tasks)])
+
+
+class CountTemplate(CpuTemplate[Count]):
+    def routine(self, schedule: Schedule) -> Routine:
+        code = Code()
+        for position in code.loop(self.op.count):
+            value = integer(position * self.op.step + self.op.start).astype(self.op.dtype.replace("bool", "uint8"))
+            code.store(code.tensor(0, self.op.dtype) + position, value)
+        return Routine([code.phase(1)])
 
 
 class GuardTemplate(CpuTemplate[Guard]):

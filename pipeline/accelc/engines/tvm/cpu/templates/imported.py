@@ -3,7 +3,7 @@
 import json
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from math import prod
@@ -20,8 +20,10 @@ from accelc.runtime.errors import EngineError
 from ...ops import Imported
 from ...search import Schedule
 from ...shapes import round_up
+from ...sizes import THREADS, Dim, size_of, smaller, usual
+from ...tir import shape_variables
 from .. import LINE
-from ..code import Code, CpuTemplate, Phase, Pointer, Routine
+from ..code import Code, CpuTemplate, Phase, Pointer, Routine, integer
 
 _SAMPLES = 48
 """How many of MetaSchedule's schedules are worth trying."""
@@ -47,16 +49,16 @@ class ImportedTemplate(CpuTemplate[Imported]):
         if "trace" in schedule:
             s_tir.schedule.Trace.apply_json_to_schedule(schedule["trace"], scheduled)
         elif schedule["parallel"]:
-            _parallelize(scheduled, self.cpu.threads)
+            _parallelize(scheduled, self.cpu.threads, dict(self.op.sizes))
         return self._split(_flattened(scheduled.mod))
 
     def _split(self, function: Any) -> Routine:
         """Each outermost statement becomes a phase, and the buffers between them become scratch memory."""
-        parameters = list(function.params)
+        parameters, sizes = list(function.params), dict(self.op.sizes)
         parameters = parameters[-self.op.outputs :] + parameters[: -self.op.outputs]
         statements = list(function.body.seq) if isinstance(function.body, tirx.SeqStmt) else [function.body]
         allocations = [statement.buffer for statement in statements if isinstance(statement, tirx.AllocBuffer)]
-        floats = [round_up(_elements(buffer) * buffer.dtype.itemsize, 4 * LINE) // 4 for buffer in allocations]
+        floats = [round_up(_elements(buffer, sizes) * buffer.dtype.itemsize, 4 * LINE) // 4 for buffer in allocations]
         phases: list[Phase] = []
         definitions: list[Any] = []
         for statement in statements:
@@ -64,18 +66,20 @@ class ImportedTemplate(CpuTemplate[Imported]):
                 definitions.append(statement)
             elif not isinstance(statement, tirx.AllocBuffer):
                 code = Code()
+                for variable in shape_variables(parameters):
+                    code.emit(tirx.Bind(variable, integer(sizes[variable.name])))
                 for position, buffer in enumerate(parameters):
                     _place(code, buffer, code.tensor(position))
                 for position, buffer in enumerate(allocations):
                     _place(code, buffer, code.scratch + sum(floats[:position]))
                 for definition in definitions:
                     code.emit(definition)
-                phases.append(_as_tasks(code, statement, self.cpu.threads))
+                phases.append(_as_tasks(code, statement, sizes))
         return Routine(phases, 4 * sum(floats))
 
 
-def _elements(buffer: Any) -> int:
-    return prod(map(int, buffer.shape))
+def _elements(buffer: Any, sizes: Mapping[str, Dim]) -> Dim:
+    return prod(size_of(extent, sizes) for extent in buffer.shape)
 
 
 def _place(code: Code, buffer: Any, pointer: Pointer) -> None:
@@ -85,13 +89,13 @@ def _place(code: Code, buffer: Any, pointer: Pointer) -> None:
     code.emit(tirx.DeclBuffer(buffer, data=address))
 
 
-def _as_tasks(code: Code, statement: Any, threads: int) -> Phase:
+def _as_tasks(code: Code, statement: Any, sizes: Mapping[str, Dim]) -> Phase:
     if not isinstance(statement, tirx.For) or statement.kind != tirx.ForKind.PARALLEL:
         code.emit(_serial(statement))
         return code.phase(1)
-    tasks = min(int(statement.extent), _TASKS_PER_THREAD * threads)
-    for index in code.share(tasks, int(statement.extent)):
-        code.emit(tirx.Bind(statement.loop_var, (statement.min + index).astype(statement.loop_var.ty)))
+    tasks = smaller(count := size_of(statement.extent, sizes), _TASKS_PER_THREAD * THREADS)
+    for index in code.share(tasks, count):
+        code.emit(tirx.Bind(statement.loop_var, (statement.min + integer(index)).astype(statement.loop_var.ty)))
         code.emit(_serial(statement.body))
     return code.phase(tasks)
 
@@ -104,7 +108,7 @@ def _serial(statement: Any) -> Any:
         return tirx.For(old.loop_var, old.min, old.extent, tirx.ForKind.SERIAL, old.body) if is_parallel else old
 
     def allocation(old: Any) -> Any:
-        if _elements(old.buffer) > _LARGEST_ON_STACK:
+        if _elements(old.buffer, {}) > _LARGEST_ON_STACK:
             raise EngineError("a buffer inside a loop is too large for the stack")
         return old
 
@@ -120,12 +124,12 @@ def _keeping_nan(extreme: Any) -> Any:
     return tirx.Let(first, extreme.a, tirx.Select(tirx.isnan(first), first, type(extreme)(first, extreme.b)))
 
 
-def _parallelize(schedule: Any, threads: int) -> None:
+def _parallelize(schedule: Any, threads: int, sizes: Mapping[str, Dim]) -> None:
     """Shares out each block's outer loops. LLVM vectorises the inner ones where it can."""
     root = schedule.get_sblock(schedule.mod["main"].body.block.name_hint)
     for block in schedule.get_child_blocks(root):
         loops, axes = schedule.get_loops(block), schedule.get(block).iter_vars
-        extents = [int(schedule.get(loop).extent) for loop in loops]
+        extents = [usual(size_of(schedule.get(loop).extent, sizes)) for loop in loops]
         if len(loops) != len(axes) or prod(extents) < 4096:
             continue
         outer = 0

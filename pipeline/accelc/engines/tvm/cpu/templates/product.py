@@ -1,38 +1,51 @@
 """Matrix products: dense layers, attention, and the core of direct convolution."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 from math import prod
 
-from accelc.runtime.tensors import Array
+from accelc.runtime.kernels.recipes import Recipe
 
 from ...ops import Factor, MatrixProduct
 from ...search import Schedule
 from ...shapes import Axes, ceil_div, dense_strides
+from ...sizes import Dim, is_open, usual
 from ...tir import Expr, divide, least, offset_of, splat, unravel
 from .. import LINE
-from ..code import Code, CpuTemplate, Phase, Pointer, Routine, choose
+from ..code import Code, CpuTemplate, Phase, Pointer, Routine, choose, integer
 from ..epilogue import EpilogueRow
-from ..tiles import Tile, Upcoming, best_tiles, even_parts, nearby_parts, pack_panels
+from ..tiles import Split, Tile, Upcoming, best_tiles, even_parts, nearby_parts, pack_panels
+
+_ANY_ROWS = 5040
+"""Ranks tiles for rows that are open: every likely height divides it."""
+_LONGEST_BAND = 384
 
 
 class ProductTemplate(CpuTemplate[MatrixProduct]):
     """A schedule has a `Tile`'s fields; the `depth` summed at a time; and `row_parts` by `column_parts` tasks,
-    ordered so that each thread takes its own rows if `by_rows`, and otherwise its own columns.
+    ordered so that each thread takes its own rows if `by_rows`, and otherwise its own columns. Where the number of
+    rows is open, a task has at most a `band` of tiles.
     """
 
     @property
     def _is_interleaved(self) -> bool:
         """Whether the batch's left factors share lines of the cache, as a convolution's groups do."""
-        return not self.op.right and self.op.batch.size > 1 and self.op.batch.strides[-1] < self.op.rows.strides[-1]
+        op = self._usual
+        return not op.right and op.batch.size > 1 and op.batch.strides[-1] < op.rows.strides[-1]
+
+    @cached_property
+    def _usual(self) -> MatrixProduct:
+        return usual(self.op)
 
     def default(self) -> Schedule:
         return self._around(self._tiles()[0])
 
     def plain(self) -> Schedule:
-        return self._around({"rows": 1, "vectors": min(4, ceil_div(self.op.columns, self.cpu.lanes))})
+        return self._around({"rows": 1, "vectors": min(4, ceil_div(self._usual.columns, self.cpu.lanes))})
 
     def alternatives(self, best: Schedule) -> Iterator[Schedule]:
-        tiles, panels = self._counts(Tile.of(best, self.cpu))
+        tiles, panels = usual(self._counts(Tile.of(best, self.cpu)))
         tile = {"rows": best["rows"], "vectors": best["vectors"]}
         others = [self._around(other, best["by_rows"]) for other in self._tiles()[:6] if other != tile]
         depths = self._depths()
@@ -42,11 +55,13 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
         yield from others[1:2]
         yield from (best | {"depth": depth} for depth in depths[::-1] if depth <= best["depth"] // 2 <= 2 * depth - 1)
         yield from (best | {"depth": depth} for depth in [more for more in depths if more >= 2 * best["depth"]][:1])
-        yield from (best | {"row_parts": parts} for parts in nearby_parts(best["row_parts"], tiles))
+        yield from (
+            best | {"row_parts": parts} for parts in nearby_parts(best["row_parts"], tiles) if "band" not in best
+        )
         yield from (best | {"column_parts": parts} for parts in nearby_parts(best["column_parts"], panels))
         yield from others[2:]
 
-    def pack(self, weights: Array, schedule: Schedule) -> Array:
+    def pack(self, weights: Recipe, schedule: Schedule) -> Recipe:
         matrices = weights.reshape(self.op.batch.size, self.op.depth.size, self.op.columns)
         return pack_panels(matrices, Tile.of(schedule, self.cpu).width)
 
@@ -64,47 +79,59 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
         return Routine(phases, 4 * (free.offset + packed))
 
     def _multiplying(self, code: Code, left: Pointer, right: Pointer, schedule: Schedule) -> Phase:
-        op, depth = self.op, schedule["depth"]
-        tile = Tile.of(schedule, self.cpu, op.integers)
+        op, tile = self.op, Tile.of(schedule, self.cpu, self.op.integers)
+        depth = op.depth.size if is_open(op.depth.size) else schedule["depth"]
         tiles, panels = self._counts(tile)
-        row_parts, column_parts = schedule["row_parts"], schedule["column_parts"]
+        split = Split.of(schedule, tiles, panels, op.batch.size, self.cpu.threads)
         blocks, block_size, tile_size = op.depth.size // depth, depth * tile.width, tile.rows * tile.width
         walk = op.depth.blocks()[depth]
-        most_tiles = ceil_div(tiles, row_parts)
-        sums = code.reserve(tile_size * (most_tiles * ceil_div(panels, column_parts) if blocks > 1 else 1))
+        sums = code.reserve(tile_size * (split.most_tiles * split.most_panels if blocks > 1 else 1))
 
-        parts = row_parts * column_parts
+        parts = split.rows * split.columns
         batch, part = divide(code.task, op.batch.size)[::-1] if self._is_interleaved else divide(code.task, parts)
-        row_part, column_part = divide(part, column_parts) if schedule["by_rows"] else divide(part, row_parts)[::-1]
-        own_tiles, first_tile = code.part(row_part, row_parts, tiles)
-        own_panels, first_panel = code.part(column_part, column_parts, panels)
+        row_part, column_part = divide(part, split.columns) if schedule["by_rows"] else divide(part, split.rows)[::-1]
+        batch, row_part, column_part = map(code.let, (batch, row_part, column_part))
+        own_tiles, first_tile = code.part(row_part, split.rows, tiles)
+        own_panels, first_panel = code.part(column_part, split.columns, panels)
         right = code.at(right + (batch * panels + first_panel) * (blocks * block_size))
         for block in code.loop(blocks):
             start = code.at(left + (_offset(op.batch, batch) + _offset(op.depth, block * depth)))
             for panel in code.loop(own_panels):
                 this = code.let(panel * blocks + block)
                 wrapped = choose(block + 1 < blocks, block + 1, own_panels * blocks)
-                following = right + code.let(choose(panel + 1 < own_panels, this + blocks, wrapped)) * block_size
+                following = (
+                    right + code.let(choose(code.below(panel + 1, own_panels), this + blocks, wrapped)) * block_size
+                )
                 for number in code.loop(own_tiles):
-                    # The last tile overlaps the one before it, to be whole.
-                    row = code.let(least((first_tile + number) * tile.rows, op.rows.size - tile.rows))
-                    upcoming = Upcoming.share(code, following, block_size, number, tiles // row_parts, depth)
-                    rows = self._starts(code, start, row, tile)
-                    kept = code.at(sums + ((panel * most_tiles + number) * tile_size if blocks > 1 else 0))
-                    tile.multiply(code, rows, walk, right + this * block_size, upcoming, kept, adds=block > 0)
+                    row, height = self._rows_of(code, first_tile + number, tile)
+                    upcoming = Upcoming.share(code, following, block_size, number, split.usual_tiles, depth)
+                    kept = code.at(sums + ((panel * split.most_tiles + number) * tile_size if blocks > 1 else 0))
+                    for skipped, piece in _pieces(code, height, tile):
+                        rows, target = (
+                            self._starts(code, start, row + skipped, piece, tile),
+                            kept + skipped * tile.width,
+                        )
+                        piece.multiply(code, rows, walk, right + this * block_size, upcoming, target, adds=block > 0)
                     for _ in code.when(block + 1 >= blocks):
-                        self._finish(code, kept, batch * op.rows.size + row, first_panel + panel, tile)
+                        self._finish(code, kept, batch * op.rows.size + row, height, first_panel + panel, tile)
         return code.phase(op.batch.size * parts)
 
-    def _starts(self, code: Code, start: Pointer, row: Expr, tile: Tile) -> list[Pointer]:
+    def _rows_of(self, code: Code, number: Expr, tile: Tile) -> tuple[Expr, Expr]:
+        """A tile's first row and its height. If there are surely enough rows, the last overlaps, to be whole."""
+        rows = self.op.rows.size
+        if not is_open(rows) or rows % tile.rows == 0:
+            return code.let(least(number * tile.rows, rows - tile.rows)), tile.rows
+        return code.let(number * tile.rows), code.let(least(rows - number * tile.rows, tile.rows))
+
+    def _starts(self, code: Code, start: Pointer, row: Expr, piece: Tile, tile: Tile) -> list[Pointer]:
         if len(self.op.rows.shape) == 1 or self.op.rows.shape[-1] % tile.rows == 0:  # one register addresses them all
             first = code.at(start + _offset(self.op.rows, row))
-            return [first + below * self.op.rows.strides[-1] for below in range(tile.rows)]
-        return [code.at(start + _offset(self.op.rows, row + below)) for below in range(tile.rows)]
+            return [first + below * self.op.rows.strides[-1] for below in range(piece.rows)]
+        return [code.at(start + _offset(self.op.rows, row + below)) for below in range(piece.rows)]
 
-    def _finish(self, code: Code, sums: Pointer, row: Expr, panel: Expr, tile: Tile) -> None:
+    def _finish(self, code: Code, sums: Pointer, row: Expr, height: Expr, panel: Expr, tile: Tile) -> None:
         for width in code.lengths(panel, tile.width, self.op.columns):
-            for below in code.loop(tile.rows):
+            for below in code.loop(height):
                 output = EpilogueRow.at(code, self.op.epilogue, row + below)
                 for column, lanes in code.vectors(width, tile.lanes, output.together):
                     total = (sums + (below * tile.width + column)).load(lanes)
@@ -114,10 +141,12 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
         """Walks the depth in the order of the factor's memory, a few lines of the cache at a time."""
         panels, depth = self._counts(tile)[1], self.op.depth.size
         axes = zip(right.depth.shape, right.depth.strides, dense_strides(right.depth.shape), strict=True)
-        (outer, *inner), (stride, *strides), (step, *steps) = zip(*sorted(axes, key=lambda a: -abs(a[1])), strict=True)
-        band = ceil_div(2 * LINE, prod(inner))
+        (outer, *inner), (stride, *strides), (step, *steps) = zip(
+            *sorted(axes, key=lambda a: -abs(usual(a[1]))), strict=True
+        )
+        band = ceil_div(2 * LINE, usual(prod(inner)))
         bands = ceil_div(outer, band)
-        by_rows = abs(right.across) < abs(stride)
+        by_rows = abs(usual(right.across)) < abs(usual(stride))
         grid = (self.op.batch.size, bands, panels) if by_rows else (self.op.batch.size, panels, bands)
         tasks = self.tasks_for(self.op.batch.size * panels * depth * tile.width, prod(grid))
         code = Code()
@@ -128,37 +157,43 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
             source = code.at(source + panel * tile.width * right.across)
             target = code.at(code.scratch + (start + (batch * panels + panel) * (depth * tile.width)))
             for width in code.lengths(panel, tile.width, self.op.columns):
-                for column in range(0, tile.width, tile.lanes):
-                    lanes = min(tile.lanes, width - column)
+                for column, lanes, clears in _packed_columns(code, width, tile):
                     for k in code.loop(code.let(least(outer - part * band, band)), part * band):
                         for offset, line in code.walk(tuple(inner), tuple(strides), tuple(steps)):
                             place = code.at(target + ((k * step + line) * tile.width + column))
-                            if lanes < tile.lanes:
+                            if clears:
                                 code.store(place, splat(0.0, tile.lanes))
                             if lanes > 0:
                                 first = source + (k * stride + offset + column * right.across)
                                 code.store(place, first.load(lanes, right.across))
         return code.phase(tasks)
 
-    def _counts(self, tile: Tile) -> tuple[int, int]:
+    def _counts(self, tile: Tile) -> tuple[Dim, Dim]:
         return ceil_div(self.op.rows.size, tile.rows), ceil_div(self.op.columns, tile.width)
 
     def _tiles(self) -> list[Schedule]:
         # Rows that are unevenly spaced need an address register each, and those 4 KB apart share one set of the cache.
-        tall = len(self.op.rows.shape) == 1 and self.op.rows.strides[0] % 512 != 0
+        tall = len(self.op.rows.shape) == 1 and self._usual.rows.strides[0] % 512 != 0
         spare = 2 if self.op.integers and self.op.integers.dot == "pairs" else 0
-        return best_tiles(self.op.rows.size, self.op.columns, self.cpu, 14 if tall else 8, spare)
+        rows = _ANY_ROWS if is_open(self.op.rows.size) else self.op.rows.size
+        return best_tiles(rows, self._usual.columns, self.cpu, 14 if tall else 8, spare)
 
     def _depths(self) -> list[int]:
         """In rising order."""
+        if is_open(self.op.depth.size):  # it is summed all at once
+            return [usual(self.op.depth.size)]
         return sorted(depth for depth in self.op.depth.blocks() if depth >= min(32, self.op.depth.size))
 
     def _around(self, shape: Schedule, by_rows: bool | None = None) -> Schedule:
         """Completes a schedule so that what a task reads more than once stays in its core's cache."""
-        op, cpu = self.op, self.cpu
-        tile = Tile.of(shape, cpu)
-        tiles, panels = self._counts(tile)
-        fitting = [depth for depth in self._depths() if depth * tile.width <= cpu.cache // (6 if tiles > 1 else 64)]
+        op, cpu = self._usual, self.cpu
+        tile, has_open_rows = Tile.of(shape, cpu), is_open(self.op.rows.size)
+        tiles, panels = usual(self._counts(tile))
+        fitting = [
+            depth
+            for depth in self._depths()
+            if depth * tile.width <= cpu.cache // (6 if tiles > 1 or has_open_rows else 64)
+        ]
         depth = fitting[-1] if fitting else self._depths()[0]
         if by_rows is None:
             by_rows = op.rows.size >= op.columns or op.depth.size * op.columns <= cpu.cache // 4
@@ -175,7 +210,36 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
             column_parts = panels if depth == op.depth.size else even_parts(wanted, panels, cpu)
             row_parts = min(tiles, max(row_parts, ceil_div(wanted, column_parts)))
         parts = {"row_parts": row_parts, "column_parts": column_parts, "by_rows": by_rows}
+        if has_open_rows:
+            in_cache = op.depth.size * op.columns <= cpu.cache // 4
+            band = min(_LONGEST_BAND, cpu.cache // (8 if in_cache else 2) // depth) // tile.rows
+            column_parts = 1 if in_cache else panels if depth == op.depth.size else even_parts(wanted, panels, cpu)
+            parts = {
+                "row_parts": ceil_div(wanted, column_parts),
+                "column_parts": column_parts,
+                "by_rows": True,
+                "band": max(1, band),
+            }
         return shape | {"prefetch": tile.gains_by_prefetching(depth), "depth": depth} | parts
+
+
+def _pieces(code: Code, height: Expr, tile: Tile) -> Iterator[tuple[Expr, Tile]]:
+    """A tile of `height` rows: whole, or as one of each power of two that its height has. Each with its first row."""
+    for _ in code.when(code.below(tile.rows - 1, height)):
+        yield 0, tile
+    for _ in code.when(code.below(height, tile.rows)):
+        for rows in (1 << power for power in reversed(range((tile.rows - 1).bit_length()))):
+            for _ in code.when(integer(height) & rows > 0):
+                yield code.let(integer(height) & -2 * rows), replace(tile, rows=rows)
+
+
+def _packed_columns(code: Code, width: Dim, tile: Tile) -> Iterator[tuple[Expr, int, bool]]:
+    """Each vector's start, how many of its lanes to copy, and whether to fill it with zeros first."""
+    for column in range(0, tile.width, tile.lanes):
+        lanes = 0 if is_open(width) else min(tile.lanes, width - column)
+        yield column, lanes, lanes < tile.lanes
+    if is_open(width):
+        yield from ((column, lanes, False) for column, lanes in code.vectors(width, tile.lanes))
 
 
 def _offset(axes: Axes, index: Expr) -> Expr:

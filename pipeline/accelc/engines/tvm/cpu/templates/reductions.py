@@ -12,6 +12,7 @@ from ...functions import Combine
 from ...ops import Normalize, Reduce, Softmax
 from ...search import Schedule
 from ...shapes import ceil_div, round_up
+from ...sizes import Dim, is_open, usual
 from ...tir import Expr, divide, lanes_of, offset_of, splat
 from ..code import Code, CpuTemplate, Pointer, Routine
 from ..epilogue import TOGETHER, EpilogueRow
@@ -26,13 +27,15 @@ class RowTemplate(CpuTemplate[Softmax | Normalize]):
         tasks = self.tasks_for(math.prod(shape), rows)
         code = Code()
         source = code.tensor(self.op.epilogue.arity)
-        row = _RowCopy(code, code.reserve(round_up(shape[-1], self.cpu.lanes)), shape[-1], self.cpu.lanes)
+        row = RowCopy(code, code.reserve(shape[-1] + self.cpu.lanes), shape[-1], self.cpu.lanes)
         for number in code.share(tasks, rows):
             start = code.at(source + offset_of(number, shape[:-1], self.op.strides[:-1]))
             if isinstance(self.op, Softmax):
-                scale = row.exponentiate(start, self.op.strides[-1])
+                row.fill(start, self.op.strides[-1], -math.inf)
+                scale = row.exponentiate()
             else:
-                scale = row.centre(start, self.op.strides[-1], self.op.epsilon)
+                row.fill(start, self.op.strides[-1], 0.0)
+                scale = row.centre(self.op.epsilon)
             output = EpilogueRow.at(code, self.op.epilogue, number)
             for column, lanes in code.vectors(row.length, self.cpu.lanes):
                 output.finish((row.memory + column).load(lanes) * scale, column)
@@ -40,41 +43,43 @@ class RowTemplate(CpuTemplate[Softmax | Normalize]):
 
 
 @dataclass(frozen=True)
-class _RowCopy:
+class RowCopy:
     code: Code
     memory: Pointer
-    length: int
+    length: Dim
     lanes: int
 
-    def exponentiate(self, source: Pointer, stride: int) -> Expr:
-        """Fills the row for a softmax, and gives the number by which to multiply it."""
-        self._fill(source, stride, -math.inf)
+    def exponentiate(self) -> Expr:
+        """Turns it into a softmax, but for a factor, which it gives."""
         largest = self._reduce(tirx.max, -math.inf)
         self._update(round_up(self.length, self.lanes), lambda x: self.code.exp(x - largest), TOGETHER)
         return self.code.let(1.0 / self._reduce(operator.add, 0.0))
 
-    def centre(self, source: Pointer, stride: int, epsilon: float) -> Expr:
+    def centre(self, epsilon: float) -> Expr:
         """The same, for a normalisation."""
-        self._fill(source, stride, 0.0)
-        mean = self.code.let(self._reduce(operator.add, 0.0) / float(self.length))
+        mean = self.code.let(self._reduce(operator.add, 0.0) / self.code.floating(self.length))
         self._update(self.length, lambda x: x - mean)
-        variance = self._reduce(operator.add, 0.0, lambda x: x * x) / float(self.length)
+        variance = self._reduce(operator.add, 0.0, lambda x: x * x) / self.code.floating(self.length)
         return self.code.let(1.0 / tirx.sqrt(variance + epsilon))
 
-    def _fill(self, source: Pointer, stride: int, filler: float) -> None:
+    def pad(self, filler: float) -> None:
+        """Before it is filled."""
         if rest := self.length % self.lanes:
             self.code.store(self.memory + (self.length - rest), splat(filler, self.lanes))
+
+    def fill(self, source: Pointer, stride: Dim, filler: float) -> None:
+        self.pad(filler)
         for column, lanes in self.code.vectors(self.length, self.lanes):
             self.code.store(self.memory + column, (source + column * stride).load(lanes, stride))
 
-    def _update(self, count: int, function: Callable[[Expr], Expr], together: int = 1) -> None:
+    def _update(self, count: Dim, function: Callable[[Expr], Expr], together: int = 1) -> None:
         for column, lanes in self.code.vectors(count, self.lanes, together):
             self.code.store(self.memory + column, function((self.memory + column).load(lanes)))
 
     def _reduce(self, combine: Combine, neutral: float, term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
         """With several running totals, so that each step need not wait for the one before."""
         code, lanes, count = self.code, self.lanes, ceil_div(self.length, self.lanes)
-        totals = [code.variable(splat(neutral, lanes)) for _ in range(min(count, TOGETHER))]
+        totals = [code.variable(splat(neutral, lanes)) for _ in range(min(usual(count), TOGETHER))]
         for first, vectors in code.vectors(count, len(totals)):
             for later, total in enumerate(totals[:vectors]):
                 value = code.let((self.memory + (first + later) * lanes).load(lanes))
@@ -105,9 +110,11 @@ class ReduceTemplate(CpuTemplate[Reduce]):
             start = code.at(
                 source + offset_of(row, shape[:-1], self.op.strides[:-1]) + block * width * self.op.strides[-1]
             )
-            for lanes in code.lengths(block, width, shape[-1]):
-                total = self._columns(code, start, lanes) if shape[-1] > 1 else self._single(code, start, width)
-                EpilogueRow.at(code, self.op.epilogue, row).finish(total, block * width)
+            for length in code.lengths(block, width, shape[-1]):
+                for column, lanes in code.vectors(length, self.cpu.lanes if is_open(length) else length):
+                    first = start + column * self.op.strides[-1]
+                    total = self._columns(code, first, lanes) if shape[-1] != 1 else self._single(code, start, width)
+                    EpilogueRow.at(code, self.op.epilogue, row).finish(total, block * width + column)
         return Routine([code.phase(tasks)])
 
     def _columns(self, code: Code, start: Pointer, lanes: int) -> Expr:
@@ -120,7 +127,7 @@ class ReduceTemplate(CpuTemplate[Reduce]):
     def _single(self, code: Code, start: Pointer, lanes: int) -> Expr:
         combine, neutral = code.reduction(self.op.kind)
         (*outer, run), (*apart, stride) = self.op.reduced.shape, self.op.reduced.strides
-        lanes = min(lanes, 1 << run.bit_length() - 1)
+        lanes = min(lanes, 1 << usual(run).bit_length() - 1)
         whole, rest = code.variable(splat(neutral, lanes)), code.variable(splat(neutral, 1))
         for (offset,) in code.walk(tuple(outer), tuple(apart)):
             for total, first, count, step in (

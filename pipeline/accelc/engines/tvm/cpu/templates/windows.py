@@ -8,16 +8,17 @@ from collections.abc import Iterator
 from functools import partial
 from math import inf, prod
 
-from accelc.runtime.tensors import Array
+from accelc.runtime.kernels.recipes import Recipe
 
 from ...functions import counted
 from ...ops import Channelwise, Convolution
 from ...search import Schedule
 from ...shapes import Dims, ceil_div, coalesce, dense_strides, round_up
-from ...tir import Expr, divide, least, splat, within
+from ...sizes import is_open, usual
+from ...tir import Expr, all_of, divide, least, splat, within
 from ...winograd import suits_winograd
 from .. import LINE
-from ..code import Code, CpuTemplate, Phase, Pointer, Routine, integer
+from ..code import Code, CpuTemplate, Phase, Pointer, Routine, choose, integer
 from ..epilogue import EpilogueRow
 from ..tiles import padding
 from .product import ProductTemplate
@@ -43,7 +44,7 @@ class ConvolutionTemplate(CpuTemplate[Convolution]):
         yield from self._method(best).alternatives(best)
         yield from (method.default() for method in methods[3:])
 
-    def pack(self, weights: Array, schedule: Schedule) -> Array:
+    def pack(self, weights: Recipe, schedule: Schedule) -> Recipe:
         return self._method(schedule).pack(weights, schedule)
 
     def routine(self, schedule: Schedule) -> Routine:
@@ -62,7 +63,7 @@ class ConvolutionTemplate(CpuTemplate[Convolution]):
         """Those that apply, the likeliest to be fastest first."""
         if not suits_winograd(self.op) or self.op.window.image[3] < self.cpu.lanes:
             return [self._direct()]
-        cycles = partial(estimated_cycles, self.op, self.cpu.lanes)
+        cycles = partial(estimated_cycles, usual(self.op), self.cpu.lanes)
         sides = sorted(range(1, 1 + (_LARGEST_SIDE if self.op.weights is None else _LARGEST_IN_TRAINING)), key=cycles)
         return [WinogradTemplate(self.op, self.cpu, side) if side > 1 else self._direct() for side in sides]
 
@@ -93,7 +94,7 @@ class ConvolutionTemplate(CpuTemplate[Convolution]):
             for start, count in ((0, left), (length - right, right)):
                 for column, lanes in code.vectors(count, self.cpu.lanes):
                     code.store(target + (start + column), padding(self.op.integers, lanes))
-            for outside in (y < 0, y >= window.image[1]):
+            for outside in (code.below(y, 0), code.below(window.image[1] - 1, y)):
                 for _ in code.when(outside):
                     for column, lanes in code.vectors(length, self.cpu.lanes):
                         code.store(target + column, padding(self.op.integers, lanes))
@@ -110,15 +111,15 @@ class ChannelwiseTemplate(CpuTemplate[Channelwise]):
     """The schedule's `pixels` is how many neighbours along a row are computed together, sharing their loads."""
 
     def default(self) -> Schedule:
-        width = self.op.window.places[1]
-        return {"pixels": ceil_div(width, ceil_div(width, 8 if self.op.kind == "convolve" else 4))}
+        width, widest = self.op.window.places[1], 8 if self.op.kind == "convolve" else 4
+        return {"pixels": 4 if is_open(width) else ceil_div(width, ceil_div(width, widest))}
 
     def plain(self) -> Schedule:
         return {"pixels": 1}
 
     def alternatives(self, best: Schedule) -> Iterator[Schedule]:
         for pixels in (4, 7, 14, 2):
-            if pixels <= min(self.op.window.places[1], self.cpu.instructions.registers // 2):
+            if pixels <= min(usual(self.op.window.places[1]), self.cpu.instructions.registers // 2):
                 yield {"pixels": pixels}
 
     def routine(self, schedule: Schedule) -> Routine:
@@ -134,11 +135,11 @@ class ChannelwiseTemplate(CpuTemplate[Channelwise]):
         for row in code.share(tasks, rows):
             image, y = divide(row, height)
             top = code.let(y * window.step[0] - window.before[0])
-            for x, pixels in self._blocks(code, schedule["pixels"]):
+            for x, pixels, is_inner in self._blocks(code, schedule["pixels"]):
                 for vector in code.loop(ceil_div(channels, lanes)):
                     channel = code.let(least(vector * lanes, channels - lanes))  # the last overlaps, to be whole
                     start = code.at(source + (image * window.strides[0] + channel))
-                    totals = self._slide(code, start, weights + channel, top, x, pixels, lanes)
+                    totals = self._slide(code, start, weights + channel, top, x, pixels, lanes, is_inner)
                     for pixel, total in enumerate(totals):
                         code.store(results + (pixel * channels + channel), total)
                 for pixel in code.loop(pixels):
@@ -147,10 +148,25 @@ class ChannelwiseTemplate(CpuTemplate[Channelwise]):
                         output.finish((results + (pixel * channels + column)).load(length), column)
         return Routine([code.phase(tasks)])
 
-    def _blocks(self, code: Code, pixels: int) -> Iterator[tuple[Expr, int]]:
-        """Blocks of a row, by first pixel and length: a loop over those that meet no border, and the others singly."""
+    def _blocks(self, code: Code, pixels: int) -> Iterator[tuple[Expr, int, bool]]:
+        """Blocks of a row, by first pixel, length, and whether they keep clear of the borders. Those share a loop."""
         window, width = self.op.window, self.op.window.places[1]
         span = (pixels - 1) * window.step[1] + (window.size[1] - 1) * window.dilation[1] + 1
+        if is_open(width, window.image[2], window.before[1]):
+            for block in code.loop(ceil_div(width, pixels)):
+                x, left = code.let(block * pixels), code.let(block * (pixels * window.step[1]) - window.before[1])
+                is_inner = code.let(
+                    choose(
+                        all_of(code.below(x + (pixels - 1), width), within(integer(left), window.image[2] - span + 1)),
+                        1,
+                        0,
+                    )
+                )
+                for _ in code.when(is_inner > 0):
+                    yield x, pixels, True
+                for _ in code.when(is_inner < 1):
+                    yield from ((pixel, 1, False) for pixel in code.loop(code.let(least(width - x, pixels)), x))
+            return
         starts = range(0, width, pixels)
         inner = [
             x for x in starts
@@ -158,13 +174,13 @@ class ChannelwiseTemplate(CpuTemplate[Channelwise]):
         ]  # fmt: skip
         for x in starts:
             if not inner or not inner[0] <= x <= inner[-1]:
-                yield x, min(pixels, width - x)
+                yield x, min(pixels, width - x), False
             elif x == inner[0]:
                 for block in code.loop(len(inner)):
-                    yield block * pixels + x, pixels
+                    yield block * pixels + x, pixels, True
 
     def _slide(
-        self, code: Code, image: Pointer, weights: Pointer, top: Expr, x: Expr, pixels: int, lanes: int
+        self, code: Code, image: Pointer, weights: Pointer, top: Expr, x: Expr, pixels: int, lanes: int, is_inner: bool
     ) -> list[Expr]:
         window = self.op.window
         _, height, width, channels = window.image
@@ -180,11 +196,10 @@ class ChannelwiseTemplate(CpuTemplate[Channelwise]):
                     factor = code.let(weight.load(lanes)) if self.op.kind == "convolve" else None
                     for pixel, total in enumerate(totals):
                         place = pixel * window.step[1] + across * window.dilation[1]
-                        if isinstance(left, int) and not 0 <= left + place < width:
-                            continue
-                        if place not in loaded:
-                            loaded[place] = code.let((line + place * window.strides[2]).load(lanes))
-                        code.assign(total, self._combine(code, total.load(), loaded[place], factor))
+                        for _ in code.when(is_inner or within(left + place, width)):  # at run time, only for one pixel
+                            if place not in loaded:
+                                loaded[place] = code.let((line + place * window.strides[2]).load(lanes))
+                            code.assign(total, self._combine(code, total.load(), loaded[place], factor))
         if self.op.kind in ("convolve", "max"):
             return [total.load() for total in totals]
         counts = (

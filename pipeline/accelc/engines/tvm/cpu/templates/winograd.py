@@ -6,17 +6,18 @@ from math import prod
 
 import numpy as np
 
-from accelc.runtime.tensors import Array
+from accelc.runtime.kernels.recipes import Recipe
 
 from ...ops import Convolution
 from ...search import Schedule
 from ...shapes import Axes, Dims, ceil_div, round_up
-from ...tir import Expr, clamp, divide, least, splat, unravel, within
+from ...sizes import Dim, is_open, usual
+from ...tir import Expr, clamp, divide, least, most, splat, unravel, within
 from ...winograd import dot, patch_grid, transform_inputs, transform_results, transforms
 from .. import LINE
 from ..code import Code, CpuTemplate, Phase, Pointer, Routine, choose
 from ..epilogue import EpilogueRow
-from ..tiles import Tile, Upcoming, best_tiles, even_parts, nearby_parts, pack_panels
+from ..tiles import Split, Tile, Upcoming, best_tiles, even_parts, nearby_parts, pack_panels
 
 
 def estimated_cycles(op: Convolution, lanes: int, side: int) -> float:
@@ -47,7 +48,7 @@ class WinogradTemplate(CpuTemplate[Convolution]):
         return patch_grid(self.op, self.side)
 
     @property
-    def _patches(self) -> int:
+    def _patches(self) -> Dim:
         return prod(self._grid)
 
     @property
@@ -55,12 +56,12 @@ class WinogradTemplate(CpuTemplate[Convolution]):
         return self.op.window.image[3]
 
     def default(self) -> Schedule:
-        return self._around(best_tiles(self._patches, self.op.filters, self.cpu)[0])
+        return self._around(best_tiles(usual(self._patches), self.op.filters, self.cpu)[0])
 
     def alternatives(self, best: Schedule) -> Iterator[Schedule]:
-        tiles, panels = self._counts(Tile.of(best, self.cpu))
+        tiles, panels = usual(self._counts(Tile.of(best, self.cpu)))
         tile, alone = {"rows": best["rows"], "vectors": best["vectors"]}, best["column_parts"] == 1
-        shapes = best_tiles(self._patches, self.op.filters, self.cpu)[:6]
+        shapes = best_tiles(usual(self._patches), self.op.filters, self.cpu)[:6]
         others = [self._around(other, alone) for other in shapes if other != tile]
         yield self._around(tile, not alone)
         yield from others[:2]
@@ -69,22 +70,22 @@ class WinogradTemplate(CpuTemplate[Convolution]):
         yield best | {"prefetch": not best["prefetch"]}
         yield from others[2:]
 
-    def pack(self, weights: Array, schedule: Schedule) -> Array:
+    def pack(self, weights: Recipe, schedule: Schedule) -> Recipe:
         """To the axes (panel, point, channel, filter)."""
         matrix = transforms(self.side).filters
-        panels = pack_panels(weights.reshape(9 * self._channels, self.op.filters), Tile.of(schedule, self.cpu).width)
-        packed: Array = np.kron(matrix, matrix).astype(np.float32) @ panels.reshape(len(panels), 9, -1)
-        return packed
+        panels = pack_panels(weights.reshape(1, 9 * self._channels, self.op.filters), Tile.of(schedule, self.cpu).width)
+        return panels.reshape(panels.shape[1], 9, -1).mixed(np.kron(matrix, matrix))
 
     def routine(self, schedule: Schedule) -> Routine:
         tile, points, channels = Tile.of(schedule, self.cpu), (self.side + 2) ** 2, self._channels
         tiles, panels = self._counts(tile)
-        row_parts, column_parts = schedule["row_parts"], schedule["column_parts"]
-        most = ceil_div(tiles, row_parts) * tile.rows
-        alone = column_parts == 1
+        alone = schedule["column_parts"] == 1
+        split = Split.of(schedule, tiles, panels, 1, self.cpu.threads, by_columns=not alone)
+        row_parts, column_parts, tallest = split.rows, split.columns, split.most_tiles * tile.rows
         # Inputs and sums have the axes (point, patch, channel).
         patch_row = round_up(channels, LINE) + LINE * (channels % 256 == 0)
-        input_plane, sum_plane = _plane((most if alone else self._patches) * patch_row), _plane(most * tile.width)
+        input_plane = _plane((tallest if alone else most(self._patches, tile.rows)) * patch_row)
+        sum_plane = _plane(tallest * tile.width)
         block = channels * tile.width
         shared = 0 if alone else points * input_plane
         before = [] if self.op.weights is None else [self._packing(self.op.weights, shared, tile)]
@@ -92,12 +93,12 @@ class WinogradTemplate(CpuTemplate[Convolution]):
 
         code = Code()
         packed = code.scratch + shared if before else code.weights
-        by_rows = row_parts >= self.cpu.threads
+        by_rows = schedule["row_parts"] >= self.cpu.threads or is_open(tiles)
         row_part, column_part = divide(code.task, column_parts) if by_rows else divide(code.task, row_parts)[::-1]
         own_tiles, first_tile = code.part(row_part, row_parts, tiles)
         own_panels, first_panel = code.part(column_part, column_parts, panels)
-        # The last tile overlaps the one before it, to be whole.
-        first = code.let(least(first_tile * tile.rows, self._patches - tile.rows))
+        # The last tile overlaps the one before it, to be whole. If there is none, its last rows are multiplied in vain.
+        first = code.let(least(first_tile * tile.rows, most(self._patches - tile.rows, 0)))
         count = code.let(least((first_tile + own_tiles) * tile.rows, self._patches) - first)
         if alone:
             transformed = code.reserve(points * input_plane)
@@ -110,10 +111,10 @@ class WinogradTemplate(CpuTemplate[Convolution]):
             for point in code.loop(points):
                 weights = code.at(packed + (panel * points + point) * block)
                 for number in code.loop(own_tiles):
-                    row = code.let(least(number * tile.rows, count - tile.rows))
+                    row = code.let(least(number * tile.rows, most(count - tile.rows, 0)))
                     start = code.at(transformed + (point * input_plane + row * patch_row))
                     rows = [start + below * patch_row for below in range(tile.rows)]
-                    upcoming = Upcoming.share(code, weights + block, block, number, tiles // row_parts, channels)
+                    upcoming = Upcoming.share(code, weights + block, block, number, split.usual_tiles, channels)
                     target = products + (point * sum_plane + row * tile.width)
                     tile.multiply(code, rows, Axes((channels,), (1,)), weights, upcoming, target)
             for width in code.lengths(panel, tile.width, self.op.filters):
@@ -130,7 +131,7 @@ class WinogradTemplate(CpuTemplate[Convolution]):
             self._transform(code, patch, code.scratch + patch * patch_row, input_plane)
         return Routine([*before, code.phase(tasks), multiplying], scratch)
 
-    def _packing(self, strides: Dims, start: int, tile: Tile) -> Phase:
+    def _packing(self, strides: Dims, start: Dim, tile: Tile) -> Phase:
         """Does what `pack` does, into the scratch memory from `start` on."""
         _, down, across, channel_stride, filter_stride = strides
         span, panels, block = self.side + 2, self._counts(tile)[1], self._channels * tile.width
@@ -163,7 +164,7 @@ class WinogradTemplate(CpuTemplate[Convolution]):
                     code.store(target + (x * block + point), value)
         return code.phase(tasks)
 
-    def _transform(self, code: Code, patch: Expr, target: Pointer, plane: int) -> None:
+    def _transform(self, code: Code, patch: Expr, target: Pointer, plane: Dim) -> None:
         window, span, lanes = self.op.window, self.side + 2, self.cpu.lanes
         _, height, width, channels = window.image
         image, down, across = unravel(patch, self._grid)
@@ -210,29 +211,29 @@ class WinogradTemplate(CpuTemplate[Convolution]):
                 for place, length in code.vectors(filters, lanes, output.together):
                     output.finish((done + (x * pixel + place)).load(length), first + place)
 
-    def _counts(self, tile: Tile) -> tuple[int, int]:
+    def _counts(self, tile: Tile) -> tuple[Dim, int]:
         return ceil_div(self._patches, tile.rows), ceil_div(self.op.filters, tile.width)
 
     def _around(self, shape: Schedule, alone: bool | None = None) -> Schedule:
         """Completes a schedule so that a task's patches stay in the cache, but are enough to repay reading weights."""
         tile = Tile.of(shape, self.cpu)
-        tiles, panels = self._counts(tile)
+        tiles, panels = usual(self._counts(tile))
         points = (self.side + 2) ** 2
         weights = points * self._channels * self.op.filters
         fitting = self.cpu.cache // 4 // (points * (self._channels + tile.width))
         patches = max(fitting, tile.rows) if weights <= 0.6 * self.cpu.cache else max(2 * fitting, 32)
-        row_parts = min(tiles, max(1, self._patches // patches))
+        row_parts = min(tiles, max(1, usual(self._patches) // patches))
         if alone is None:
-            alone = self._patches >= self.cpu.threads * (20 if weights <= 4 * self.cpu.cache else 32)
+            alone = usual(self._patches) >= self.cpu.threads * (20 if weights <= 4 * self.cpu.cache else 32)
         if alone or panels == 1:
             row_parts, panels = even_parts(row_parts, tiles, self.cpu), 1
         parts = {"row_parts": row_parts, "column_parts": panels}
         return {"winograd": self.side} | shape | {"prefetch": tile.gains_by_prefetching(self._channels)} | parts
 
 
-def _plane(floats: int) -> int:
+def _plane(floats: Dim) -> Dim:
     """An odd number of cache lines, so that a patch's points fall into different sets of the cache."""
-    return (ceil_div(floats, LINE) | 1) * LINE
+    return (ceil_div(floats, LINE) // 2 * 2 + 1) * LINE
 
 
 def _loaded(code: Code, start: Pointer, offsets: Sequence[Expr], lanes: int) -> list[Expr]:

@@ -9,10 +9,12 @@ import onnx_ir as ir
 from accelc.graph.edits import attribute, optional_operand
 
 from ...ops import TERMS, Bytes, Factor, MatrixProduct
-from ...shapes import Axes, Dims, round_up
+from ...shapes import Axes, Dims, Run, round_up
+from ...sizes import is_open, usual
 from ..fusion import ELEMENTWISE, Fusion
-from ..planner import Planner, Rule, require, shape_of
+from ..planner import Planner, Rule, require
 from ..quantised import IntegerProduct
+from ..values import shape_of
 from ..views import View
 from .windows import as_images, convolve
 
@@ -22,13 +24,19 @@ _FEW = 64
 def _elementwise(planner: Planner, node: ir.Node) -> None:
     """The result keeps the layout of the largest operand, unless it leaves the graph."""
     start = max(
-        filter(None, node.inputs), key=lambda v: (planner.view(v).size, planner.is_float(v), not planner.is_constant(v))
+        filter(None, node.inputs),
+        key=lambda v: (_spread(planner.view(v)), planner.is_float(v), not planner.is_constant(v)),
     )
     shape = shape_of(node.outputs[0])
     fusion, source = Fusion(planner, start, shape), planner.view(start).broadcast(shape)
     require(fusion.fuse(first=node), "float32, with constant bounds and exponents of 1 to 4")
     keeps_layout = planner.view(start).size == source.size and not fusion.gives_output
     fusion.map(source, fusion.tensors(source.order if keeps_layout else None))
+
+
+def _spread(view: View) -> tuple[int, int]:
+    """An open axis is likely to be 1 only now and then."""
+    return sum(map(is_open, view.shape)), usual(view.size)
 
 
 def _multiply(planner: Planner, node: ir.Node) -> None:
@@ -75,7 +83,7 @@ def _gemm(planner: Planner, node: ir.Node) -> None:
 def lower_integer_product(planner: Planner, node: ir.Node, product: IntegerProduct) -> None:
     is_convolution = node.op_type == "Conv"
     each = (-1,) + (1,) * (len(shape_of(node.outputs[0])) - 2 if is_convolution else 0)
-    source, words, fusion = planner.view(node.inputs[0]), View.of(product.words), Fusion(planner, node.outputs[0])
+    source, words, fusion = planner.view(node.inputs[0]), product.words, Fusion(planner, node.outputs[0])
     fusion.then("Mul", View.of(product.scales.reshape(each))).then("Add", View.of(product.biases.reshape(each)))
     if is_convolution:
         convolve(planner, node, _as_words(planner, as_images(source)), words, fusion, product.integers)
@@ -89,7 +97,7 @@ def _as_words(planner: Planner, view: View) -> View:
     *apart, step = view.broadcast(view.shape).strides
     if step != 1 or any(count % TERMS for count in (terms, view.offset, *apart)):
         filled = View.new((*rows, round_up(terms, TERMS)), np.uint8)
-        planner.map(view, [filled.sliced(len(rows), range(terms))])
+        planner.map(view, [filled.sliced(len(rows), Run(0, terms))])
         return _as_words(planner, filled)
     shape, strides = (*rows, terms // TERMS), (*(stride // TERMS for stride in apart), 1)
     return replace(view, dtype=np.dtype(np.float32), shape=shape, strides=strides, offset=view.offset // TERMS)
@@ -100,14 +108,14 @@ def _product(
 ) -> None:
     epilogue, tensors = fusion.finish(order)
     batch = epilogue.shape[:-2] if len(right.shape) > 2 else ()  # with one right factor, all of the left is rows
-    if abs(left.strides[-1]) > planner.traits.line and left.shape[-1] > _FEW and right.shape[-1] > _FEW:
+    if abs(usual(left.strides[-1])) > planner.traits.line and min(usual((left.shape[-1], right.shape[-1]))) > _FEW:
         left = planner.copy(left)  # or each step of a sum would need another line of the cache
     if batch:
         left, right = left.broadcast(batch + left.shape[-2:]), right.broadcast(batch + right.shape[-2:])
     parts = (slice(len(batch)), slice(len(batch), -1), slice(-1, None))
     batches, rows, depth = (Axes.of(left.shape[part], left.strides[part]) for part in parts)
     product = MatrixProduct(batches, rows, depth, right.shape[-1], epilogue, integers=integers)
-    if right.is_constant and not batch:
+    if right.is_known and not batch:
         planner.add(product, [*tensors, left], right)
     else:
         factor = Factor(Axes.of(batch, right.strides[:-2]), Axes(depth.shape, right.strides[-2:-1]), right.strides[-1])

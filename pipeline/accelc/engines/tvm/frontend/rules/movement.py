@@ -12,17 +12,23 @@ import onnx_ir as ir
 from accelc.graph.edits import attribute, optional_operand
 from accelc.runtime.errors import EngineError
 
-from ...ops import Access, Epilogue, Guard, Take
+from ...ops import Access, Count, Epilogue, Guard, Take
+from ...shapes import Run, dense_strides
+from ...sizes import Dim, bounds, is_open, larger, smaller, usual
 from ..fusion import Fusion
 from ..network import IndexCheck, origin_of, refusal
-from ..planner import Planner, Rule, require, shape_of
+from ..open_shapes import run_of, slices_of
+from ..planner import Planner, Rule, require
+from ..values import content_of, listed, open_content, shape_of
 from ..views import View
 from .resizing import Table, scales_of, table_of
 
 
 def _reshape(planner: Planner, node: ir.Node) -> None:
+    """Open sizes may multiply to the same number only in the calls that are let through."""
     view, shape = planner.view(node.inputs[0]), shape_of(node.outputs[0])
-    planner.views[node.outputs[0]] = (view if view.can_reshape(shape) else planner.dense(view)).reshaped(shape)
+    dense = None if view.can_reshape(shape) else replace(planner.dense(view), shape=shape, strides=dense_strides(shape))
+    planner.views[node.outputs[0]] = dense or view.reshaped(shape)
 
 
 def _transpose(planner: Planner, node: ir.Node) -> None:
@@ -36,13 +42,18 @@ def _expand(planner: Planner, node: ir.Node) -> None:
 
 def _slice(planner: Planner, node: ir.Node) -> None:
     view = planner.view(node.inputs[0])
-    starts, ends = (planner.constant(value).tolist() for value in node.inputs[1:3])
-    axes = planner.constant(node.inputs[3]).tolist() if optional_operand(node, 3) else range(len(starts))
-    steps = planner.constant(node.inputs[4]).tolist() if optional_operand(node, 4) else [1] * len(starts)
-    require(min(steps) > 0, "steps that are positive")
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        view = view.sliced(axis, range(view.shape[axis])[start:end:step])
+    require(all(content_of(value) is not None for value in node.inputs[1:] if value), "parameters that are constant")
+    for axis, run in slices_of(node).items():
+        require(run.step > 0, "steps that are positive")
+        view = view.sliced(axis, run)
     planner.views[node.outputs[0]] = view.reshaped(shape_of(node.outputs[0]))
+
+
+def _range(planner: Planner, node: ir.Node) -> None:
+    require(any(open_content(value) is not None for value in node.inputs), "bounds that are the sizes of axes")
+    (start,), _, (step,) = map(listed, node.inputs)
+    planner.views[node.outputs[0]] = view = View.new(shape_of(node.outputs[0]), planner.view(node.inputs[2]).dtype)
+    planner.add(Count(view.size, start, step, view.dtype.name), [view])
 
 
 def _split(planner: Planner, node: ir.Node) -> None:
@@ -53,9 +64,11 @@ def _split(planner: Planner, node: ir.Node) -> None:
 
 def _concat(planner: Planner, node: ir.Node) -> None:
     sources = [planner.view(value) for value in node.inputs]
-    largest = max(sources, key=lambda source: source.size)
+    largest = max(sources, key=lambda source: usual(source.size))
     axis = attribute(node, "axis")
-    order = largest.order if largest.shape[axis] > 1 or axis == 0 else None  # an axis of size 1 counts as outermost
+    order = (
+        largest.order if largest.shape[axis] not in (0, 1) or axis == 0 else None
+    )  # an axis of size 1 counts as outermost
     planner.views[node.outputs[0]], parts = planner.concatenation(node, largest.dtype, order)
     for source, part in zip(sources, parts, strict=True):
         if source.size and source != part:
@@ -63,11 +76,12 @@ def _concat(planner: Planner, node: ir.Node) -> None:
 
 
 def _tile(planner: Planner, node: ir.Node) -> None:
-    repeats = planner.constant(node.inputs[1]).tolist()
+    require(content_of(node.inputs[1]) is not None, "parameters that are constant")
+    repeats = listed(node.inputs[1])
     _repeat(planner, node, repeats, [1] * len(repeats))
 
 
-def _repeat(planner: Planner, node: ir.Node, wholes: Sequence[int], elements: Sequence[int]) -> None:
+def _repeat(planner: Planner, node: ir.Node, wholes: Sequence[Dim], elements: Sequence[int]) -> None:
     """Repeats each axis as a whole, and each element along it, by copying a view that has them several times."""
     view = planner.view(node.inputs[0])
     split = tuple(size for sizes in zip(wholes, view.shape, elements, strict=True) for size in sizes)
@@ -86,12 +100,12 @@ def _depth_to_space(planner: Planner, node: ir.Node) -> None:
     planner.map(spread, [planner.place(node.outputs[0], view.order).reshaped(spread.shape)])
 
 
-def safe_indices(planner: Planner, node: ir.Node, sizes: Sequence[int]) -> View:
+def safe_indices(planner: Planner, node: ir.Node, sizes: Sequence[Dim]) -> View:
     """TVM's kernels trust their indices, and would crash on one that is out of range."""
     given = planner.dense(planner.view(node.inputs[1]))
     if node.op_type.endswith("Elements"):
         _require_lines(planner, node)
-    if given.is_constant:
+    if given.is_known and not is_open(*sizes):
         indices, limits = given.array(), np.array(sizes, given.dtype).squeeze()
         if np.any((indices < -limits) | (indices >= limits)):
             raise EngineError(f"A {origin_of(node)} in the graph has a constant index that is out of range.")
@@ -99,7 +113,7 @@ def safe_indices(planner: Planner, node: ir.Node, sizes: Sequence[int]) -> View:
     safe, parts = View.new(given.shape, given.dtype), len(sizes)
     for part, size in enumerate(sizes):
         stray = View.new((), np.int64)
-        target, source = (view.reshaped((view.size,)).sliced(0, range(part, view.size)) for view in (safe, given))
+        target, source = (view.reshaped((view.size,)).sliced(0, Run(part, view.size - part)) for view in (safe, given))
         planner.add(Guard(given.size // parts, parts, size, given.dtype.name), [target, stray, source])
         planner.network.checks.append(IndexCheck(stray, origin_of(node), size))
     return safe
@@ -119,12 +133,21 @@ def _require_lines(planner: Planner, node: ir.Node) -> None:
 def _gather(planner: Planner, node: ir.Node) -> None:
     source = planner.view(node.inputs[0])
     axis = attribute(node, "axis", 0) % len(source.shape)
-    indices = safe_indices(planner, node, [source.shape[axis]])
-    if indices.is_constant and indices.size == 1:
-        index, shape = indices.array().item(), shape_of(node.outputs[0])
-        planner.views[node.outputs[0]] = source.sliced(axis, range(index, index + 1)).reshaped(shape)
+    if (index := _only_index(planner, node, source.shape[axis])) is not None:
+        planner.views[node.outputs[0]] = source.sliced(axis, Run(index, 1)).reshaped(shape_of(node.outputs[0]))
     else:
+        indices = safe_indices(planner, node, [source.shape[axis]])
         _take(planner, source, axis, indices.reshaped((*indices.shape, 1)), None, node.outputs[0])
+
+
+def _only_index(planner: Planner, node: ir.Node, size: Dim) -> Dim | None:
+    """If there is just one, and it is in range whatever the sizes."""
+    given = planner.view(node.inputs[1]) if open_content(node.inputs[1]) is None else None
+    content = given.array() if given and given.is_known else open_content(node.inputs[1])
+    if content is None or content.size != 1:
+        return None
+    index = content.item() + (size if bounds(content.item())[1] < 0 else 0)
+    return index if bounds(index)[0] >= 0 and bounds(size - index)[0] > 0 else None
 
 
 def _take(
@@ -168,14 +191,15 @@ def _resample(planner: Planner, node: ir.Node, view: View, tables: dict[int, Tab
 
 def _pad(planner: Planner, node: ir.Node) -> None:
     source, mode = planner.view(node.inputs[0]), attribute(node, "mode", "constant")
-    rank, pads, axes = len(source.shape), planner.constant(node.inputs[1]), optional_operand(node, 3)
-    listed = range(rank) if axes is None else (planner.constant(axes) % rank).tolist()
-    sides = {axis: side for axis, side in zip(listed, pads.reshape(2, -1).T.tolist(), strict=True) if any(side)}
+    rank, pads, axes = len(source.shape), content_of(node.inputs[1]), optional_operand(node, 3)
+    pads = planner.constant(node.inputs[1]) if pads is None else pads
+    padded = range(rank) if axes is None else (planner.constant(axes) % rank).tolist()
+    sides = {axis: side for axis, side in zip(padded, pads.reshape(2, -1).T.tolist(), strict=True) if any(side)}
     for axis, (before, after) in sides.items():  # a negative pad cuts off, before anything is added
         size = source.shape[axis]
-        source = source.sliced(axis, range(size)[max(-before, 0) : max(size + min(after, 0), 0)])
+        source = source.sliced(axis, run_of(size, larger(-before, 0), larger(size + smaller(after, 0), 0), 1))
         added = shape_of(node.outputs[0])[axis] - source.shape[axis]
-        sides[axis] = [(first := min(max(before, 0), added)), added - first]
+        sides[axis] = [(first := smaller(larger(before, 0), added)), added - first]
     if mode != "constant":
         indices = {axis: np.pad(np.arange(source.shape[axis]), side, mode) for axis, side in sides.items()}
         _resample(planner, node, source, {axis: (table[:, None], None) for axis, table in indices.items()})
@@ -212,4 +236,4 @@ VIEWS: dict[str, Rule] = {
     "Transpose": _transpose,
 }
 RULES = VIEWS | {"Concat": _concat, "DepthToSpace": _depth_to_space, "Tile": _tile}
-RULES |= {"Gather": _gather, "Pad": _pad, "Resize": _resize}
+RULES |= {"Gather": _gather, "Pad": _pad, "Range": _range, "Resize": _resize}

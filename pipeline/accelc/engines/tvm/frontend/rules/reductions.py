@@ -10,6 +10,7 @@ from accelc.graph.edits import attribute, optional_operand
 
 from ...ops import Access, Epilogue, Normalize, Reduce, ReduceKind, Softmax
 from ...shapes import Axes
+from ...sizes import bounds, is_open
 from ..fusion import Fusion
 from ..planner import Planner, Rule, require
 from ..views import View
@@ -51,11 +52,11 @@ def _instance_norm(planner: Planner, node: ir.Node) -> None:
     squares = View.new(source.shape, order=source.order)
     gain, shift = (planner.view(value).reshaped(mean.shape[1:]) for value in node.inputs[1:])
 
-    averaging = Fusion(planner, node.outputs[0], mean.shape).then("Mul", 1 / count)
+    averaging = Fusion(planner, node.outputs[0], mean.shape).then(*planner.reciprocal(count))
     _reduction(planner, "sum", source, axes, averaging, averaging.tensors_into(mean))
     squaring = Fusion(planner, node.outputs[0]).then("Sub", mean).then("Pow", attributes=(2,))
     squaring.map(source, squaring.tensors_into(squares))
-    scaling = Fusion(planner, node.outputs[0], mean.shape).then("Mul", 1 / count)
+    scaling = Fusion(planner, node.outputs[0], mean.shape).then(*planner.reciprocal(count))
     scaling.then("Add", attribute(node, "epsilon", 1e-5)).then("Sqrt").then("Reciprocal").then("Mul", gain)
     _reduction(planner, "sum", squares, axes, scaling, scaling.tensors_into(factor))
     fusion = Fusion(planner, node.outputs[0]).then("Sub", mean).then("Mul", factor).then("Add", shift)
@@ -69,7 +70,7 @@ def _reduce(planner: Planner, node: ir.Node) -> None:
     require(axes, "one axis or more")
     fusion = Fusion(planner, node.outputs[0])
     if node.op_type in ("GlobalAveragePool", "ReduceMean"):
-        fusion.then("Mul", 1 / source.permuted(axes).size)
+        fusion.then(*planner.reciprocal(source.permuted(axes).size))
     fusion.fuse()
     kept = source.permuted([axis for axis in range(len(source.shape)) if axis not in axes])
     tensors = fusion.tensors(source.order if attribute(node, "keepdims", 1) else kept.order)
@@ -84,7 +85,7 @@ def _reduction(
     # Where the reduced axes are the contiguous ones, each result is a row of one column.
     walk = kept.permuted(kept.order).shape + (1,) * (source.order[-1] in axes)
     source, *tensors = (view.reshaped(kept.shape).permuted(kept.order).reshaped(walk) for view in (kept, *tensors))
-    source, reduced = _shortened(planner, kind, source, Axes.of(terms.shape, terms.strides))
+    source, reduced = _shortened(planner, kind, source, terms)
     planner.add(Reduce(kind, source.strides, reduced, fusion.epilogue(tensors)), [*tensors, source])
 
 
@@ -96,13 +97,17 @@ def _axes(planner: Planner, node: ir.Node, rank: int) -> Sequence[int]:
     return axes or (() if attribute(node, "noop_with_empty_axes", 0) else range(rank))
 
 
-def _shortened(planner: Planner, kind: ReduceKind, source: View, reduced: Axes) -> tuple[View, Axes]:
+def _shortened(planner: Planner, kind: ReduceKind, source: View, terms: View) -> tuple[View, Axes]:
     """Reduces the blocks of a long walk. `source` has the axes that stay, like the view that this gives."""
-    if reduced.size <= _LONGEST_RUN:
+    reduced = Axes.of(terms.shape, terms.strides)
+    if bounds(reduced.size)[1] <= _LONGEST_RUN:
         return source, reduced
-    blocks = reduced.blocks()
-    block = blocks[min(size for size in blocks if size >= max(isqrt(reduced.size), _LONGEST_RUN // 4))]
-    parts = reduced.between(block.size)
+    if is_open(reduced.size):
+        block, parts = Axes(terms.shape[-1:], terms.strides[-1:]), Axes.of(terms.shape[:-1], terms.strides[:-1])
+    else:
+        blocks = reduced.blocks()
+        block = blocks[min(size for size in blocks if size >= max(isqrt(reduced.size), _LONGEST_RUN // 4))]
+        parts = reduced.between(block.size)
     if parts.size == 1:
         return source, reduced
     partial = View.new(parts.shape + source.shape)

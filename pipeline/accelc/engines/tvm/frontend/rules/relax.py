@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import lru_cache
 from io import StringIO
@@ -21,8 +21,11 @@ from tvm.relax.frontend.onnx.onnx_frontend import _get_convert_map
 from accelc.graph.edits import attribute
 
 from ...ops import Imported
+from ...sizes import Dim, OpenSizeError, is_open, size_of
 from ..network import has_graphs, origin_of, refusal
-from ..planner import Planner, shape_of
+from ..open_shapes import BROADCASTING
+from ..planner import Planner
+from ..values import shape_of
 from ..views import View
 from .movement import safe_indices
 
@@ -57,7 +60,8 @@ def import_node(planner: Planner, node: ir.Node, opset: int) -> None:
         inputs[1] = safe_indices(planner, node, sizes)
     inputs = [view and _narrowed(node, position, view, planner.traits.integers) for position, view in enumerate(inputs)]
     variables = [view for view in inputs if view and not _is_parameter(node, view)]
-    results = _add_calls(planner, _legalized(_alone(node, inputs, opset)), variables)
+    sizes_named = _named_sizes(node, variables)
+    results = _add_calls(planner, _legalized(_alone(node, inputs, opset, sizes_named)), variables, sizes_named)
     for value, view in zip((value for value in node.outputs if value.name), results, strict=True):
         if value in shapes:
             if view.shape != shapes[value] or (value.dtype and view.dtype != value.dtype.numpy()):
@@ -65,16 +69,25 @@ def import_node(planner: Planner, node: ir.Node, opset: int) -> None:
             planner.views[value] = view
 
 
+def _named_sizes(node: ir.Node, variables: Sequence[View]) -> dict[str, Dim]:
+    """Relax takes it on trust that two sizes agree, so only operators whose sizes have been compared may have two."""
+    varying = [view for view in variables if is_open(*view.shape)]
+    if len(varying) > 1 and node.op_type not in (*BROADCASTING, "Clip", "GatherElements", "GatherND", "MatMul"):
+        raise OpenSizeError
+    sizes = dict.fromkeys(size for view in varying for size in view.shape if is_open(size))
+    return {f"size{number}": size for number, size in enumerate(sizes)}
+
+
 def _is_parameter(node: ir.Node, view: View) -> bool:
     """If TVM sees a factor of zero, it drops the other one, which may be NaN."""
-    if not view.is_constant or view.size > _LARGEST_PARAMETER:
+    if not view.is_known or view.size > _LARGEST_PARAMETER:
         return False
     return node.op_type not in ("Div", "Mul") or view.dtype.kind != "f" or bool(view.array().all())
 
 
 def _narrowed(node: ir.Node, position: int, view: View, integers: str) -> View:
     """A constant bound beyond a device's integers bounds nothing, and neither does the end of their range."""
-    if not view.is_constant or view.dtype != np.int64:
+    if not view.is_known or view.dtype != np.int64:
         return view
     limits = np.iinfo(integers)
     if node.op_type == "Max" or (node.op_type, position) == ("Clip", 1):
@@ -88,10 +101,10 @@ def _may_trap(divisor: View | None) -> bool:
     """The lowest integer over -1 traps too."""
     if divisor is None or divisor.dtype.kind == "f":
         return False
-    return not divisor.is_constant or bool(np.isin(divisor.array(), (0, -1)).any())
+    return not divisor.is_known or bool(np.isin(divisor.array(), (0, -1)).any())
 
 
-def _indexed_sizes(node: ir.Node, inputs: Sequence[View | None]) -> Sequence[int]:
+def _indexed_sizes(node: ir.Node, inputs: Sequence[View | None]) -> Sequence[Dim]:
     """For an operator that takes indices, the size of the axis that each part of an index selects from."""
     data, indices, *_ = *inputs, None, None
     if data and node.op_type in ("Gather", "GatherElements", "ScatterElements"):
@@ -101,7 +114,7 @@ def _indexed_sizes(node: ir.Node, inputs: Sequence[View | None]) -> Sequence[int
     return ()
 
 
-def _alone(node: ir.Node, inputs: Sequence[View | None], opset: int) -> bytes:
+def _alone(node: ir.Node, inputs: Sequence[View | None], opset: int, sizes: Mapping[str, Dim]) -> bytes:
     """A model of just this node, without its names, so that equal nodes give equal bytes."""
     names = [f"input{position}" if view else "" for position, view in enumerate(inputs)]
     results = [f"output{position}" if value.name else "" for position, value in enumerate(node.outputs)]
@@ -113,7 +126,8 @@ def _alone(node: ir.Node, inputs: Sequence[View | None], opset: int) -> bytes:
             graph.initializer.append(onnx.numpy_helper.from_array(view.array(), name))
         elif view:
             kind = onnx.helper.np_dtype_to_tensor_dtype(view.dtype)
-            graph.input.append(onnx.helper.make_tensor_value_info(name, kind, view.shape))
+            shape = [{size: name for name, size in sizes.items()}.get(size, size) for size in view.shape]
+            graph.input.append(onnx.helper.make_tensor_value_info(name, kind, shape))
     return bytes(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)]).SerializeToString())
 
 
@@ -136,7 +150,7 @@ def _legalized(model: bytes) -> Any:
         return tvm.transform.Sequential(pipeline)(module)
 
 
-def _add_calls(planner: Planner, module: Any, variables: Sequence[View]) -> list[View]:
+def _add_calls(planner: Planner, module: Any, variables: Sequence[View], sizes: Mapping[str, Dim]) -> list[View]:
     """Follows a Relax function that does nothing but call TIR functions. Every value is a list of tensors."""
     main = module["main"]
     values = {parameter: [view] for parameter, view in zip(main.params, variables, strict=True)}
@@ -153,9 +167,12 @@ def _add_calls(planner: Planner, module: Any, variables: Sequence[View]) -> list
         if not isinstance(expression, relax.Call) or expression.op.name != "relax.call_tir":
             raise refusal(origin_of(planner.nodes[0]), "it needs TVM's virtual machine")
         types = expression.ty.fields if isinstance(expression.ty, relax.TupleType) else [expression.ty]
-        results = [View.new(tuple(map(int, kind.shape.values)), str(kind.dtype)) for kind in types]
-        op = _imported(planner.nodes[0].op_type, module[expression.args[0]], len(results))
-        planner.add(op, [*results, *evaluate(expression.args[1])])
+        results = [
+            View.new(tuple(size_of(each, sizes) for each in kind.shape.values), str(kind.dtype)) for kind in types
+        ]
+        function, inputs = module[expression.args[0]], evaluate(expression.args[1])
+        own = _sizes_of_variables(function, [*inputs, *results])
+        planner.add(_imported(planner.nodes[0].op_type, function, len(results), own), [*results, *inputs])
         return results
 
     for block in main.body.blocks:
@@ -164,16 +181,28 @@ def _add_calls(planner: Planner, module: Any, variables: Sequence[View]) -> list
     return evaluate(main.body.body)
 
 
-def _imported(op_type: str, function: Any, outputs: int) -> Imported:
+def _sizes_of_variables(function: Any, views: Sequence[View]) -> dict[str, Dim]:
+    if len(function.params) != len(views):
+        raise OpenSizeError
+    pairs = (
+        pair
+        for buffer, view in zip(function.params, views, strict=True)
+        for pair in zip(buffer.shape, view.shape, strict=True)
+    )
+    return {str(extent.name): size for extent, size in pairs if isinstance(extent, tirx.Var)}
+
+
+def _imported(op_type: str, function: Any, outputs: int, sizes: Mapping[str, Dim]) -> Imported:
     function = function.with_attr("global_symbol", "main")
     effort = 0.0
-    if all(buffer.dtype == "float32" for buffer in function.params):  # made-up integers could be indices or divisors
-        sizes = sum(prod(map(int, buffer.shape)) for buffer in function.params)
-        effort = _SLOWER * (sizes + float(s_tir.analysis.estimate_tir_flops(tvm.IRModule({"main": function}))))
+    # Made-up integers could be indices or divisors, and MetaSchedule takes only fixed shapes.
+    if not sizes and all(buffer.dtype == "float32" for buffer in function.params):
+        elements = sum(prod(map(int, buffer.shape)) for buffer in function.params)
+        effort = _SLOWER * (elements + float(s_tir.analysis.estimate_tir_flops(tvm.IRModule({"main": function}))))
     digest = hashlib.sha256(function.script().encode()).hexdigest()[:24]
     if op_type in _TAKE_EXTREMES:
         function = function.with_body(tvm_ffi.structural_map(function.body, [(tirx.FloatImm, _unbounded)]))
-    return Imported(op_type, digest, outputs, function, effort)
+    return Imported(op_type, digest, outputs, function, effort, tuple(sizes.items()))
 
 
 def _unbounded(number: Any) -> Any:

@@ -6,7 +6,8 @@ import onnx_ir as ir
 from accelc.graph.edits import attribute, optional_operand
 from accelc.runtime.tensors import Array
 
-from ..planner import Planner, require, shape_of
+from ..planner import Planner, require
+from ..values import shape_of
 
 Table = tuple[Array, Array | None]
 """For each place along an axis, the indices of its taps, and their weights if there are several."""

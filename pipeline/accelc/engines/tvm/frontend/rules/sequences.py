@@ -11,7 +11,9 @@ from accelc.graph.edits import attribute
 
 from ...ops import Scan, Scatter, Sort
 from ...shapes import Dims
-from ..planner import Planner, Rule, require, shape_of
+from ...sizes import OpenSizeError, is_open
+from ..planner import Planner, Rule, require
+from ..values import shape_of
 from ..views import View
 from .movement import safe_indices
 
@@ -65,6 +67,8 @@ def _scatter_elements(planner: Planner, node: ir.Node) -> None:
 
 
 def _reduction(node: ir.Node) -> str:
+    if any(is_open(*shape_of(value)) for value in node.inputs if value):
+        raise OpenSizeError
     reduction: str = attribute(node, "reduction", "none")
     require(reduction in ("none", "add", "mul", "max", "min"), "the reductions add, mul, max and min")
     return reduction

@@ -11,9 +11,11 @@ import onnx_ir as ir
 from accelc.graph.edits import attribute, optional_operand
 
 from ...ops import Bytes, Channelwise, ChannelwiseKind, Convolution, ImageWindow, Pair
-from ...shapes import Dims
+from ...shapes import Dims, Run, ceil_div
+from ...sizes import Dim, is_open, larger, smaller
 from ..fusion import Fusion
-from ..planner import Planner, Rule, require, shape_of
+from ..planner import Planner, Rule, require
+from ..values import shape_of
 from ..views import View
 
 _FEW_CHANNELS = 16
@@ -46,7 +48,7 @@ def _add(planner: Planner, window: ImageWindow, views: list[View], fusion: Fusio
         return
     tensors = [view.reshaped((*view.shape[:3], groups, filters)).permuted((3, 0, 1, 2, 4)) for view in images]
     epilogue = fusion.epilogue(tensors)
-    if weights.is_constant:
+    if weights.is_known:
         planner.add(Convolution(window, groups, filters, epilogue, integers=integers), [*tensors, source], weights)
     else:
         planner.add(Convolution(window, groups, filters, epilogue, weights.strides), [*tensors, source, weights])
@@ -70,7 +72,7 @@ def _transposed_convolution(planner: Planner, node: ir.Node) -> None:
         taps = weights.sliced(1, down.taps).sliced(2, across.taps)
         window = ImageWindow(
             part.shape, whole.strides, (len(down.taps), len(across.taps)), (1, 1), (down.dilation, across.dilation),
-            (down.before, across.before), (down.after, across.after), (len(down.results), len(across.results)),
+            (down.before, across.before), (down.after, across.after), (down.results.count, across.results.count),
         )  # fmt: skip
         _add(planner, window, [*parts, part, taps], fusion, None)
 
@@ -79,7 +81,7 @@ def _implied_pads(node: ir.Node, window: ImageWindow) -> Pair:
     """What a transposed convolution cuts off the start of its results, when it is told only their size."""
     spread = replace(window, places=_pair(window.image[1:3], 1))
     extra, is_upper = _pair(attribute(node, "output_padding", ()), 0), attribute(node, "auto_pad") == "SAME_UPPER"
-    totals = (max(0, spread.reach(axis) + extra[axis] - window.places[axis]) for axis in (0, 1))
+    totals = (larger(0, spread.reach(axis) + extra[axis] - window.places[axis]) for axis in (0, 1))
     return _pair([(total + (not is_upper)) // 2 for total in totals], 0)
 
 
@@ -87,26 +89,26 @@ def _implied_pads(node: ir.Node, window: ImageWindow) -> Pair:
 class _Comb:
     """Along one axis of a transposed convolution, the results that the same taps give, and the window that does so."""
 
-    results: range
+    results: Run
     taps: range
-    sources: range
+    sources: Run
     dilation: int
     before: int
-    after: int
+    after: Dim
 
 
 def _combs(window: ImageWindow, axis: int) -> Iterator[_Comb]:
     """Tap k takes source i to the result i · step + k · dilation - before."""
     step, dilation, size = window.step[axis], window.dilation[axis], window.image[1 + axis]
     common = gcd(step, dilation)
-    for first in range(min(step, window.places[axis])):
-        results, shifted = range(first, window.places[axis], step), first + window.before[axis]
+    for first in range(step if is_open(window.places[axis]) else min(step, window.places[axis])):
+        results, shifted = Run(first, ceil_div(window.places[axis] - first, step), step), first + window.before[axis]
         last_tap = max((k for k in range(window.size[axis]) if (shifted - k * dilation) % step == 0), default=-1)
         taps = range(last_tap, -1, -step // common)
         start = (shifted - last_tap * dilation) // step
-        end = start + len(results) + (len(taps) - 1) * dilation // common
-        sources = range(max(start, 0), min(end, size))
-        yield _Comb(results, taps, sources, dilation // common, max(-start, 0), max(end - size, 0))
+        end = start + results.count + (len(taps) - 1) * dilation // common
+        sources = Run(max(start, 0), smaller(end, size) - max(start, 0))
+        yield _Comb(results, taps, sources, dilation // common, max(-start, 0), larger(end - size, 0))
 
 
 def _pool(planner: Planner, node: ir.Node) -> None:
@@ -143,7 +145,7 @@ def _biased(planner: Planner, node: ir.Node) -> Fusion:
     return fusion
 
 
-def _pair(values: Sequence[int], missing: int) -> Pair:
+def _pair(values: Sequence[Dim], missing: int) -> Pair:
     *_, down, across = missing, missing, *values
     return down, across
 
@@ -157,7 +159,7 @@ def _window_of(node: ir.Node, images: View, sides: Sequence[int]) -> ImageWindow
     window = ImageWindow(images.shape, strides, size, step, dilation, before, after, places)
     if not mode.startswith("SAME"):
         return window
-    down, across = (max(0, window.reach(axis) - images.shape[1 + axis]) for axis in (0, 1))
+    down, across = (larger(0, window.reach(axis) - images.shape[1 + axis]) for axis in (0, 1))
     less, more = (down // 2, across // 2), (down - down // 2, across - across // 2)
     before, after = (less, more) if mode == "SAME_UPPER" else (more, less)
     return replace(window, before=before, after=after)

@@ -11,9 +11,9 @@ from accelc.graph.spellings import RULES
 from accelc.graph.writer import Writer
 
 from ..network import ORIGIN, origin_of, refusal
-from ..planner import shape_of
 from ..speller import Spelling
-from .values import dtype_of, is_float, needs_further_results
+from ..values import shape_of
+from .common import dtype_of, is_float, needs_further_results
 
 _EXPONENT_BITS = 6
 """Of an integer's power. With more, it overflows unless its base is -1, 0 or 1."""

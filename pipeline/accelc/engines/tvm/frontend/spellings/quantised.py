@@ -9,9 +9,9 @@ import onnx_ir as ir
 from accelc.graph.edits import attribute, operand, optional_operand
 from accelc.graph.writer import Writer
 
-from ..planner import shape_of
 from ..speller import Spelling
-from .values import along, reshaped
+from ..values import shape_of
+from .common import along, reshaped
 
 _MICROSOFT = "com.microsoft."
 _OWN_ATTRIBUTES = ("channels_last", "opset")

@@ -9,9 +9,11 @@ import onnx_ir as ir
 from accelc.graph.edits import attribute, constant, operand, optional_operand
 from accelc.graph.writer import Writer
 
-from ..planner import shape_of
+from ...sizes import bounds, is_open
 from ..speller import Spelling
-from .values import along, dtype_of, ints, is_float, needs_further_results, reshaped, sliced
+from ..values import shape_of
+from .common import along, dtype_of, ints, is_float, needs_further_results, reshaped, sliced
+from .open_axes import counting
 
 _EXACT_IN_FLOATS = 2**24
 _LARGEST_DETERMINANT = 32
@@ -47,8 +49,13 @@ def _position_of_extreme(write: Writer, node: ir.Node) -> ir.Value:
     is_it = write("Equal", x, extreme)
     if is_float(x):
         is_it = write("Or", is_it, write("IsNaN", x))
-    places = np.arange(size, dtype=np.float32 if size <= _EXACT_IN_FLOATS else np.int64)
-    candidates = write("Where", is_it, places.reshape(along(axis, len(shape_of(x)))), places[takes_last - 1, ...])
+    kind = ir.DataType.FLOAT if bounds(size)[1] <= _EXACT_IN_FLOATS else ir.DataType.INT64
+    if is_open(size):
+        places = write.cast(reshaped(write, counting(write, size), *along(axis, len(shape_of(x)))), kind)
+        candidates = write("Where", is_it, places, write("Cast", ints(0 if takes_last else size - 1), to=kind))
+    else:
+        listing = np.arange(size, dtype=kind.numpy())
+        candidates = write("Where", is_it, listing.reshape(along(axis, len(shape_of(x)))), listing[takes_last - 1, ...])
     keeps = attribute(node, "keepdims", 1)
     chosen = write("ReduceMax" if takes_last else "ReduceMin", candidates, ints(axis), keepdims=keeps)
     return write.cast(chosen, ir.DataType.INT64)

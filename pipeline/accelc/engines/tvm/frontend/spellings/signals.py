@@ -7,9 +7,9 @@ from accelc.graph.edits import attribute, constant, graph_of, operand, optional_
 from accelc.graph.writer import Writer
 
 from ..network import origin_of, refusal
-from ..planner import shape_of
 from ..speller import Spelling
-from .values import dtype_of, reshaped, sliced
+from ..values import shape_of
+from .common import dtype_of, reshaped, sliced
 
 _LONGEST = 4096
 _AXIS_AS_INPUT = 20

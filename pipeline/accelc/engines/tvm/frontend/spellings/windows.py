@@ -13,9 +13,9 @@ from accelc.runtime.tensors import Array
 
 from ...shapes import Dims
 from ..network import origin_of, refusal
-from ..planner import shape_of
 from ..speller import Spelling
-from .values import dtype_of, ints, is_float, needs_further_results, reshaped, sliced
+from ..values import shape_of
+from .common import dtype_of, ints, is_float, needs_further_results, reshaped, sliced
 
 
 @dataclass(frozen=True)

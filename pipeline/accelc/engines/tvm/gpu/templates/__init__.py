@@ -7,7 +7,7 @@ from .. import Gpu
 from ..code import GpuTemplate
 from .attention import AttentionTemplate
 from .channelwise import ChannelwiseTemplate
-from .elementwise import GuardTemplate, MapTemplate, TakeTemplate
+from .elementwise import CountTemplate, GuardTemplate, MapTemplate, TakeTemplate
 from .imported import ImportedTemplate
 from .product import ProductTemplate
 from .reductions import ReduceTemplate, RowTemplate
@@ -19,6 +19,7 @@ TEMPLATES: dict[type[ops.Op], type[GpuTemplate[Any]]] = {
     ops.Attention: AttentionTemplate,
     ops.Channelwise: ChannelwiseTemplate,
     ops.Convolution: ConvolutionTemplate,
+    ops.Count: CountTemplate,
     ops.Guard: GuardTemplate,
     ops.Imported: ImportedTemplate,
     ops.Map: MapTemplate,

@@ -6,6 +6,7 @@ into registers.
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import chain
 from math import inf, prod
@@ -17,6 +18,7 @@ from ...functions import Combine
 from ...ops import ACCESS_EFFORT, Attention, Factor
 from ...search import Schedule
 from ...shapes import Axes, ceil_div, divisors, round_up
+from ...sizes import is_open, usual
 from ...tir import Expr, Variable, divide, least, splat, unravel
 from .. import VECTOR, Gpu
 from ..blocking import Blocking, Heads, best_blockings, plain_blocking
@@ -40,6 +42,11 @@ class AttentionTemplate(GpuTemplate[Attention]):
 
     @property
     def heads(self) -> Heads:
+        """For the cost model."""
+        return usual(self._open_heads)
+
+    @property
+    def _open_heads(self) -> Heads:
         op = self.op
         are_turned = _matrices(Tensor(0), op.values, op.columns).lies_by_depth
         return Heads(op.batch.size, op.rows.size, op.length, op.depth.size, op.columns, are_turned)
@@ -57,8 +64,10 @@ class AttentionTemplate(GpuTemplate[Attention]):
 
     def phases(self, schedule: Schedule, tensors: Sequence[Tensor]) -> list[Phase]:
         op, blocking, output = self.op, Blocking(**schedule), Output(self.op.epilogue, tensors)
-        group, rows = _Group(op, self.gpu, self.heads, blocking, tensors), op.batch.size * op.rows.size
-        code, effort = group.code, op.effort * round_up(op.rows.size, blocking.scoring.height) / op.rows.size
+        blocking = replace(blocking, splits=1) if is_open(op.length) else blocking  # a split might get no keys
+        group, rows = _Group(op, self.gpu, self._open_heads, blocking, tensors), op.batch.size * op.rows.size
+        code, tall = group.code, round_up(op.rows.size, blocking.scoring.height) + ACCESS_EFFORT
+        effort = op.batch.size * tall * op.length * (op.depth.size + op.columns)
         if blocking.splits == 1:
             for row, _, total, sums in group.results():
                 group.finish(output.row(code, row), self._normalised(code, sums, total))
@@ -139,10 +148,10 @@ class _Group:
             scores, values = self._scores(edge)
             self._soften(scores, maxima, totals, sums)
             values.put(self._stage, 0)
-            self._weigh(edge, values, sums, code.let(least(block + 1, blocks - 1) * width) if share > 1 else None)
+            self._weigh(edge, values, sums, code.let(least(block + 1, blocks - 1) * width) if share != 1 else None)
         all_totals = self._along_rows([total.load() for total in totals], operator.add)
         for row, maximum, total, line in zip(self._rows, maxima, all_totals, sums, strict=True):
-            for _ in code.when(heads.queries % self._scoring.height == 0 or row < heads.queries):
+            for _ in code.when(heads.queries % self._scoring.height == 0 or code.below(row, heads.queries)):
                 number = code.let((self._split * heads.count + self._head) * heads.queries + row)
                 yield number, maximum.load(), total, [each.load() for each in line]
 
@@ -183,7 +192,9 @@ class _Group:
             for each in rows:
                 applied = each.applied(scores, key if is_whole else code.let(least(key, heads.keys - lanes)))
                 scores = [_as_stored(code, stored[0], each.output) for stored in applied]
-            results += [code.let(choose(is_whole or key < heads.keys, score, splat(-inf))) for score in scores]
+            results += [
+                code.let(choose(is_whole or code.below(key, heads.keys), score, splat(-inf))) for score in scores
+            ]
         return results
 
     def _soften(
@@ -257,7 +268,7 @@ class _Group:
 
     def _fetch_values(self, first: Expr) -> Panel:
         panel = Panel(self.code, self._values, self._head, 0, self._weighing.width, self._blocking.span, in_fours=True)
-        panel.fetch(self.code.let(first), overhangs=self._heads.keys % self._scoring.width > 0)
+        panel.fetch(self.code.let(first), overhangs=self._heads.keys % self._scoring.width != 0)
         return panel
 
     def _weights_at(self, row: int, quad: Expr) -> Expr:

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from math import prod
 
 from ...functions import counted
-from ...ops import Channelwise
+from ...ops import ACCESS_EFFORT, Channelwise
 from ...search import Schedule
 from ...shapes import ceil_div
+from ...sizes import is_open, usual
 from ...tir import Expr, Variable, splat, within
 from ..code import Code, GpuTemplate, Phase, integer
 from ..epilogue import Output
@@ -21,7 +22,7 @@ class ChannelwiseTemplate(GpuTemplate[Channelwise]):
     """The schedule's `pixels` is how many neighbours along a row a thread computes, sharing their loads."""
 
     def default(self) -> Schedule:
-        spare = prod(self.op.epilogue.shape) // self._lanes // (self.gpu.units * _THREADS_FOR_A_UNIT)
+        spare = usual(prod(self.op.epilogue.shape)) // self._lanes // (self.gpu.units * _THREADS_FOR_A_UNIT)
         return {"pixels": max((pixels for pixels in self._pixels() if pixels <= min(4, spare)), default=1)}
 
     def plain(self) -> Schedule:
@@ -46,10 +47,12 @@ class ChannelwiseTemplate(GpuTemplate[Channelwise]):
                     start = code.let(image * window.strides[0] + row * window.strides[1] + channel)
                     self._slide(code, tensors, totals, start, left, down * (window.size[1] * channels) + channel)
             for pixel, sums in enumerate(totals):
-                for _ in code.when(pixel < (width % pixels or pixels) or x + pixel < width):
+                for _ in code.when(
+                    pixel < (1 if is_open(width % pixels) else width % pixels or pixels) or code.below(x + pixel, width)
+                ):
                     results = self._results(code, sums, top, left + pixel * window.step[1])
                     output.row(code, (image * height + y) * width + x + pixel).finish(results, channel)
-        return [code.phase(self.op.effort)]
+        return [code.phase(prod(self.op.epilogue.shape) * (prod(window.size) + 2 * ACCESS_EFFORT))]
 
     @property
     def _lanes(self) -> int:
@@ -58,7 +61,7 @@ class ChannelwiseTemplate(GpuTemplate[Channelwise]):
     def _pixels(self) -> list[int]:
         window = self.op.window
         overlaps = window.step[1] < window.size[1] <= _WIDEST_UNROLLED
-        return [pixels for pixels in (1, 2, 4, 7) if pixels <= (window.places[1] if overlaps else 1)]
+        return [pixels for pixels in (1, 2, 4, 7) if pixels <= (usual(window.places[1]) if overlaps else 1)]
 
     def _slide(
         self, code: Code, tensors: Sequence[Tensor], totals: list[list[Variable]], start: Expr, left: Expr, taps: Expr

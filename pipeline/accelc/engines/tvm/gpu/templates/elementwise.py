@@ -7,9 +7,10 @@ from math import prod
 
 from tvm import tirx
 
-from ...ops import ACCESS_EFFORT, Guard, Map, Take
+from ...ops import ACCESS_EFFORT, Count, Guard, Map, Take
 from ...search import Schedule
 from ...shapes import Dims, ceil_div
+from ...sizes import Dim, bounds
 from ...tir import Expr, offset_of, unravel, within
 from .. import VECTOR, Gpu
 from ..code import Code, GpuTemplate, Phase, choose, integer, power_of_two
@@ -22,19 +23,19 @@ _BAND = 8
 _GUARDED_BY_A_GROUP = 8192
 
 
-def lanes_for(columns: int) -> int:
+def lanes_for(columns: Dim) -> int:
     return 1 if columns % VECTOR else VECTOR
 
 
 def kernel_over(gpu: Gpu, grid: Dims) -> Code:
     """With a thread for each point of a grid, which `points` then gives."""
-    threads = min(_THREADS, gpu.threads, max(gpu.wave, power_of_two(prod(grid))))
+    threads = min(_THREADS, gpu.threads, max(gpu.wave, power_of_two(min(_THREADS, bounds(prod(grid))[1]))))
     return Code(gpu, ceil_div(prod(grid), threads), threads)
 
 
 def points(code: Code, grid: Dims) -> Iterator[list[Expr]]:
     index = code.let(code.group * code.threads + code.thread)
-    for _ in code.when(prod(grid) % code.threads == 0 or index < prod(grid)):
+    for _ in code.when(prod(grid) % code.threads == 0 or code.below(index, prod(grid))):
         yield list(map(code.let, unravel(index, grid)))
 
 
@@ -44,12 +45,12 @@ class MapTemplate(GpuTemplate[Map]):
         epilogue, strides = self.op.epilogue, self.op.source.strides
         *outer, height, width = (1, *epilogue.shape)
         walks = (tensor.strides for tensor in (self.op.source, *epilogue.tensors))
-        band = _BAND if any(walk[-2:-1] == (1,) and abs(walk[-1]) > 1 for walk in walks) else 1
+        band = _BAND if any(walk[-2:-1] == (1,) and walk[-1] not in (-1, 0, 1) for walk in walks) else 1
         lanes = lanes_for(width)
         grid = (prod(outer), ceil_div(height, band), width // lanes, band)
         code = kernel_over(self.gpu, grid)
         for matrix, down, across, below in points(code, grid):
-            for _ in code.when(height % band == 0 or down * band + below < height):
+            for _ in code.when(height % band == 0 or code.below(down * band + below, height)):
                 row, column = code.let(matrix * height + down * band + below), code.let(across * lanes)
                 at = offset_of(row, epilogue.shape[:-1], strides[:-1]) + column * strides[-1]
                 values = code.load(tensors[epilogue.arity], code.let(at), lanes, strides)
@@ -81,12 +82,20 @@ class TakeTemplate(GpuTemplate[Take]):
         return [code.phase()]
 
 
+class CountTemplate(GpuTemplate[Count]):
+    def phases(self, schedule: Schedule, tensors: Sequence[Tensor]) -> list[Phase]:
+        code = kernel_over(self.gpu, (self.op.count,))
+        for (position,) in points(code, (self.op.count,)):
+            code.store(tensors[0], position, [position * self.op.step + self.op.start])
+        return [code.phase()]
+
+
 class GuardTemplate(GpuTemplate[Guard]):
     def phases(self, schedule: Schedule, tensors: Sequence[Tensor]) -> list[Phase]:
         """Each group reports for its own indices. If there are several, one more reports for them all."""
         op, (safe, stray, given) = self.op, tensors
         groups = ceil_div(op.count, _GUARDED_BY_A_GROUP)
-        strays = Tensor.scratch(0, groups, "int32") if groups > 1 else stray
+        strays = Tensor.scratch(0, groups, "int32") if groups != 1 else stray
 
         def check(code: Code, position: Expr) -> Expr:
             (index,) = code.load(given, position * op.stride)
@@ -95,16 +104,16 @@ class GuardTemplate(GpuTemplate[Guard]):
             return choose(within(wrapped, op.size), 0, index)
 
         phases = [self._report(check, op.count, groups, strays)]
-        if groups > 1:
+        if groups != 1:
             phases.append(self._report(lambda code, group: code.load(strays, group)[0], groups, 1, stray))
         return phases
 
-    def _report(self, stray_at: Callable[[Code, Expr], Expr], count: int, groups: int, strays: Tensor) -> Phase:
-        code = Code(self.gpu, groups, min(self.gpu.threads, 256, power_of_two(count)))
+    def _report(self, stray_at: Callable[[Code, Expr], Expr], count: Dim, groups: Dim, strays: Tensor) -> Phase:
+        code = Code(self.gpu, groups, min(self.gpu.threads, 256, power_of_two(min(256, bounds(count)[1]))))
         found = code.variable(integer(0))
         for step in code.loop(ceil_div(count, groups * code.threads)):
             position = code.let((step * groups + code.group) * code.threads + code.thread)
-            for _ in code.when(position < count):
+            for _ in code.when(code.below(position, count)):
                 code.assign(found, _either(found.load(), stray_at(code, position)))
         any_found = code.across([found.load()], _either, code.threads)
         for _ in code.when(code.thread < 1):

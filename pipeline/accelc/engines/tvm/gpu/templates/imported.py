@@ -15,9 +15,10 @@ from accelc.runtime.errors import EngineError
 from ...ops import ACCESS_EFFORT, Imported
 from ...search import Schedule
 from ...shapes import Dims, ceil_div
-from ...tir import Expr, is_mask, unravel
+from ...sizes import Dim, is_open, size_of, usual
+from ...tir import Expr, is_mask, shape_variables, unravel
 from .. import Gpu
-from ..code import Code, GpuTemplate, Phase, as_number
+from ..code import Code, GpuTemplate, Phase, as_number, integer
 from ..routines import Tensor
 from ..translation import Translation, type_of
 from .elementwise import kernel_over, points
@@ -32,9 +33,9 @@ class ImportedTemplate(GpuTemplate[Imported]):
         root, outputs = _inlined(self.op.function), self.op.outputs
         parameters = list(self.op.function.params)
         homes = dict(zip(parameters[-outputs:] + parameters[:-outputs], tensors, strict=True))
-        kernels = _Kernels(self.gpu, homes)
+        kernels = _Kernels(self.gpu, homes, sizes := dict(self.op.sizes), shape_variables(parameters))
         for buffer in root.alloc_buffers:
-            homes[buffer] = kernels.scratch(prod(map(int, buffer.shape)), buffer)
+            homes[buffer] = kernels.scratch(prod(size_of(extent, sizes) for extent in buffer.shape), buffer)
         return [phase for statement in _statements(root.body) for phase in kernels.of(_Block.of(statement))]
 
 
@@ -55,10 +56,6 @@ def _nodes(tree: Any, kind: Any) -> list[Any]:
     found: list[Any] = []
     tvm_ffi.structural_walk(tree, (kind, found.append))
     return found
-
-
-def _shape(axes: Sequence[Any]) -> Dims:
-    return tuple(int(axis.dom.extent) for axis in axes)
 
 
 @dataclass(frozen=True)
@@ -118,19 +115,24 @@ class _Block:
 
 
 class _Kernels:
-    def __init__(self, gpu: Gpu, homes: Mapping[Any, Tensor]) -> None:
-        self._gpu, self._homes, self._scratches = gpu, homes, 0
+    def __init__(
+        self, gpu: Gpu, homes: Mapping[Any, Tensor], sizes: Mapping[str, Dim], variables: Sequence[Any]
+    ) -> None:
+        self._gpu, self._homes, self._sizes, self._variables, self._scratches = gpu, homes, sizes, variables, 0
 
-    def scratch(self, size: int, buffer: Any) -> Tensor:
+    def _shape(self, axes: Sequence[Any]) -> Dims:
+        return tuple(size_of(axis.dom.extent, self._sizes) for axis in axes)
+
+    def scratch(self, size: Dim, buffer: Any) -> Tensor:
         self._scratches += 1
         return Tensor.unrounded(self._scratches - 1, size, str(buffer.dtype))
 
     def of(self, block: _Block) -> Iterator[Phase]:
         """A long reduction takes several kernels, each of which leaves partial totals as the terms of the next."""
-        results, terms = prod(_shape(block.kept)), prod(_shape(block.reduced))
-        longest = _SHORT_RUN if results < _THREADS_FOR_A_UNIT * self._gpu.units else _LONG_RUN
+        results, terms = prod(self._shape(block.kept)), prod(self._shape(block.reduced))
+        longest = _SHORT_RUN if usual(results) < _THREADS_FOR_A_UNIT * self._gpu.units else _LONG_RUN
         sources: list[Tensor] = []
-        for left in range(ceil(log(terms, longest)), 1, -1):
+        for left in range(0 if is_open(terms) else ceil(log(terms, longest)), 1, -1):
             parts = ceil_div(terms, ceil(terms ** (1 / left)))
             targets = [self.scratch(results * parts, store.buffer) for store in block.stores]
             yield self._kernel(block, terms, parts, sources, targets)
@@ -138,25 +140,26 @@ class _Kernels:
         yield self._kernel(block, terms, 1, sources, [])
 
     def _kernel(
-        self, block: _Block, terms: int, parts: int, sources: Sequence[Tensor], targets: Sequence[Tensor]
+        self, block: _Block, terms: Dim, parts: int, sources: Sequence[Tensor], targets: Sequence[Tensor]
     ) -> Phase:
         """Without `sources` it starts from the block's own terms, and without `targets` it stores the results."""
-        results, by_rows = prod(_shape(block.kept)), not sources and block.reduces_rows()
+        results, by_rows = prod(self._shape(block.kept)), not sources and block.reduces_rows()
         grid = (results, parts) if by_rows else (parts, results)
         code = kernel_over(self._gpu, grid)
-        translation = Translation(code, self._homes)
+        translation = Translation(code, self._homes, self._sizes)
+        translation.known |= {variable: integer(self._sizes[variable.name]) for variable in self._variables}
         for point in points(code, grid):
             result, part = point if by_rows else point[::-1]
-            translation.place(block.kept, unravel(result, _shape(block.kept)))
+            translation.place(block.kept, unravel(result, self._shape(block.kept)))
             totals = [code.variable(translation.initial(value)) for value in block.initial]
             for step in code.loop(ceil_div(terms, parts)):
                 term = code.let(step * parts + part)
-                for _ in code.when(terms % parts == 0 or term < terms):
+                for _ in code.when(terms % parts == 0 or code.below(term, terms)):
                     if sources:
                         partial = [code.load(source, term * results + result)[0] for source in sources]
                         translation.known |= {node: partial[n] for node, n in block.terms_by_total().items()}
                     else:
-                        translation.place(block.reduced, unravel(term, _shape(block.reduced)))
+                        translation.place(block.reduced, unravel(term, self._shape(block.reduced)))
                     _combine(code, translation, block, totals)
             values = [total.load() for total in totals] or list(map(translation.value, block.formulas))
             for number, (store, value) in enumerate(zip(block.stores, values, strict=True)):

@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-import numpy as np
-
-from accelc.runtime.tensors import Array
+from accelc.runtime.kernels.recipes import Recipe
 
 from ...ops import ACCESS_EFFORT, MatrixProduct, Reduce
 from ...search import Schedule
 from ...shapes import Axes, ceil_div, dense_strides, round_up
+from ...sizes import bounds, is_open, usual
 from ...tir import Expr, divide, splat, unravel
 from .. import VECTOR, Gpu
 from ..code import Code, GpuTemplate, Phase, Shared
@@ -24,6 +23,7 @@ from .reductions import ReduceTemplate
 
 _WAVE_DOWN, _WAVE_ACROSS = 4, 8
 """A wave that covers a squarer part of the tile reads less of shared memory."""
+_FEWEST_OPEN_ROWS = 32
 PARTIAL_SUMS = 0
 """The number of the scratch memory that a product takes for itself."""
 
@@ -33,6 +33,12 @@ class ProductTemplate(GpuTemplate[MatrixProduct]):
 
     @property
     def extent(self) -> Extent:
+        """For the cost model. Open rows are taken to be enough for a group, whatever the example had."""
+        extent = usual(self._open_extent)
+        return replace(extent, rows=max(extent.rows, _FEWEST_OPEN_ROWS)) if is_open(self.op.rows.size) else extent
+
+    @property
+    def _open_extent(self) -> Extent:
         return Extent(self.op.batch.size, self.op.rows.size, self.op.columns, self.op.depth.size)
 
     def cycles(self, left_floats: int) -> float:
@@ -62,10 +68,10 @@ class ProductTemplate(GpuTemplate[MatrixProduct]):
         near_ones = sorted(near, key=lambda tiling: tiling.cycles(extent, gpu))
         return (tiling.schedule for tiling in (*others[:4], *near_ones, *others[4:12]))
 
-    def pack(self, weights: Array, schedule: Schedule) -> Array:
-        """Rows of whole vectors, the same for every schedule, so that all architectures share them."""
+    def pack(self, weights: Recipe, schedule: Schedule) -> Recipe:
+        """Rows of whole vectors, the same for every schedule."""
         matrices = weights.reshape(self.op.batch.size, self.op.depth.size, self.op.columns)
-        return np.pad(matrices, ((0, 0), (0, 0), (0, -self.op.columns % VECTOR)))
+        return matrices.padded(2, VECTOR)
 
     def phases(self, schedule: Schedule, tensors: Sequence[Tensor]) -> list[Phase]:
         op = self.op
@@ -73,9 +79,9 @@ class ProductTemplate(GpuTemplate[MatrixProduct]):
 
     def reading(self, left: Matrices, schedule: Schedule, tensors: Sequence[Tensor]) -> list[Phase]:
         """With this left factor. The last of `tensors` is the right one."""
-        op, tiling, extent, right = self.op, _tiling_of(schedule), self.extent, self._right(tensors[-1])
+        op, tiling, extent, right = self.op, _tiling_of(schedule), self._open_extent, self._right(tensors[-1])
         if isinstance(tiling, UnitTiling) and not left.tensor.dtype == right.tensor.dtype == "float16":
-            tiling = best_tilings(extent, self.gpu)[0]
+            tiling = best_tilings(self.extent, self.gpu)[0]
         if tiling.splits == 1:
             return [_Multiplier(self.gpu, tiling, extent, left, right).phase(Output(op.epilogue, tensors))]
         shape = (tiling.splits, *op.epilogue.shape)
@@ -120,18 +126,18 @@ class _Multiplier:
         self._multiply(code, sums, shared, split)
         results = sums.results()
         for row, vectors in results if tiling.slices == 1 else self._added_up(code, shared, sums.part, results):
-            for _ in code.when(extent.rows % tiling.height == 0 or top + row < extent.rows):
+            for _ in code.when(extent.rows % tiling.height == 0 or code.below(top + row, extent.rows)):
                 target = output.row(code, (split * extent.batch + batch) * extent.rows + top + row)
                 for column, values in vectors:
                     target.finish(values, code.let(edge + column), tiling.width)
-        work = tiling.height * tiling.width + ACCESS_EFFORT / VECTOR * (tiling.height + tiling.width)
+        work = tiling.height * tiling.width + ACCESS_EFFORT // VECTOR * (tiling.height + tiling.width)
         effort = prod(grid) * work * (tiling.steps(extent) * tiling.depth + ACCESS_EFFORT)
         return replace(code.phase(effort), confined=tiling.confined)
 
     def _multiply(self, code: Code, sums: "_ThreadSums | WaveSums", shared: Shared, split: Expr) -> None:
         """While one step is multiplied, the next is on its way into registers."""
         tiling, steps, left, right = self.tiling, self.tiling.steps(self.extent), sums.left, sums.right
-        overhangs = tiling.splits * steps * tiling.depth > self.extent.depth
+        overhangs = bounds(tiling.splits * steps * tiling.depth - self.extent.depth)[1] > 0
 
         def fetch(step: Expr) -> None:
             first = code.let((split * steps + step) * tiling.depth)
@@ -145,10 +151,10 @@ class _Multiplier:
             left.put(shared, left_start)
             right.put(shared, right_start)
             code.barrier()
-            for _ in code.when(step + 1 < steps):
+            for _ in code.when(code.below(step + 1, steps)):
                 fetch(step + 1)
             sums.add(shared, left_start, right_start)
-            if tiling.buffers == 1 and steps > 1:
+            if tiling.buffers == 1 and steps != 1:
                 code.barrier()
 
     def _added_up(self, code: Code, shared: Shared, part: Expr, results: Sequence[ResultRow]) -> Iterator[ResultRow]:

@@ -7,6 +7,7 @@ from math import prod
 from ...ops import ACCESS_EFFORT, Scan
 from ...search import Schedule
 from ...shapes import ceil_div
+from ...sizes import is_open
 from ...tir import Expr, least
 from ..code import Code, GpuTemplate, Phase, integer
 from ..routines import Tensor
@@ -23,13 +24,14 @@ class ScanTemplate(GpuTemplate[Scan]):
 
     def _scan(self, op: Scan, target: Tensor, source: Tensor, level: int = 0) -> Iterator[Phase]:
         outer, length, inner = op.shape
-        grid = (outer, ceil_div(length, _RUN), inner)
+        each = length if is_open(length) else _RUN  # an open length would need an open number of kernels
+        grid = (outer, 1 if is_open(length) else ceil_div(length, each), inner)
         sums, starts = (Tensor.unrounded(2 * level + number, prod(grid), source.dtype) for number in range(2))
         effort, zero = 2 * ACCESS_EFFORT * prod(op.shape), cast(integer(0), source.dtype)
 
         def walk(code: Code, line: Expr, run: Expr, column: Expr) -> Iterator[Expr]:
-            for step in code.loop(code.let(least(length - run * _RUN, _RUN))):
-                place = run * _RUN + step
+            for step in code.loop(code.let(least(length - run * each, each))):
+                place = run * each + step
                 yield code.let((line * length + (length - 1 - place if op.reverse else place)) * inner + column)
 
         if grid[1] > 1:

@@ -6,10 +6,11 @@ It takes Winograd's method instead where that is faster.
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from accelc.runtime.tensors import Array
+from accelc.runtime.kernels.recipes import Recipe
 
 from ...ops import Convolution
 from ...search import Schedule
+from ...sizes import usual
 from ..code import GpuTemplate, Phase
 from ..factors import Matrices
 from ..routines import Tensor
@@ -30,7 +31,7 @@ class ConvolutionTemplate(GpuTemplate[Convolution]):
         yield from (method.default() for method in self._methods())
         yield from self._method(best).alternatives(best)
 
-    def pack(self, weights: Array, schedule: Schedule) -> Array:
+    def pack(self, weights: Recipe, schedule: Schedule) -> Recipe:
         return self._method(schedule).pack(weights, schedule)
 
     def phases(self, schedule: Schedule, tensors: Sequence[Tensor]) -> list[Phase]:
@@ -47,7 +48,9 @@ class ConvolutionTemplate(GpuTemplate[Convolution]):
     def _methods(self) -> list[ProductTemplate | WinogradTemplate]:
         """Those that apply, the likeliest to be fastest first."""
         direct = self._direct()
-        cycles: dict[ProductTemplate | WinogradTemplate, float] = {direct: direct.cycles(prod(self.op.window.image))}
+        cycles: dict[ProductTemplate | WinogradTemplate, float] = {
+            direct: direct.cycles(usual(prod(self.op.window.image)))
+        }
         cycles |= {method: method.cycles() for method in WinogradTemplate.all_for(self.op, self.gpu)}
         return sorted(cycles, key=cycles.__getitem__)
 

@@ -10,11 +10,12 @@ from math import prod
 
 import numpy as np
 
-from accelc.runtime.tensors import Array
+from accelc.runtime.kernels.recipes import Recipe
 
 from ...ops import ACCESS_EFFORT, Convolution, Factor, MatrixProduct
 from ...search import Schedule
 from ...shapes import Axes, Dims, ceil_div, dense_strides
+from ...sizes import is_open
 from ...tir import Expr, all_of, clamp, splat, unravel, within
 from ...winograd import dot, patch_grid, suits_winograd, transform_inputs, transform_results, transforms
 from .. import Gpu
@@ -43,7 +44,7 @@ class WinogradTemplate(GpuTemplate[Convolution]):
 
     @classmethod
     def all_for(cls, op: Convolution, gpu: Gpu) -> list["WinogradTemplate"]:
-        if not suits_winograd(op) or op.window.image[3] < _FEWEST_CHANNELS:
+        if not suits_winograd(op) or op.window.image[3] < _FEWEST_CHANNELS or is_open(*op.window.image):
             return []
         methods = (cls(op, gpu, side) for side in (_SIDES_IN_HALF if op.half else _SIDES))
         return [each for each in methods if each._rounds <= _MOST_ROUNDS and prod(each._weights) <= _MOST_FLOATS]
@@ -62,9 +63,9 @@ class WinogradTemplate(GpuTemplate[Convolution]):
     def alternatives(self, best: Schedule) -> Iterator[Schedule]:
         return ({"winograd": self.side} | schedule for schedule in self._product.alternatives(best))
 
-    def pack(self, weights: Array, schedule: Schedule) -> Array:
+    def pack(self, weights: Recipe, schedule: Schedule) -> Recipe:
         matrix = transforms(self.side).filters
-        transformed = np.kron(matrix, matrix) @ weights.reshape(9, -1).astype(np.float64)
+        transformed = weights.reshape(1, 9, -1).astype(np.float32).mixed(np.kron(matrix, matrix))
         return self._product.pack(transformed.astype(weights.dtype), schedule)
 
     def phases(self, schedule: Schedule, tensors: Sequence[Tensor]) -> list[Phase]:

@@ -1,12 +1,18 @@
 """A network as it is stored for one GPU architecture: a list of launches, and where each finds its tensors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import numpy as np
 
-ARENA, STRAYS, FIRST_PORT = range(3)
+from ..launchers.base import ALIGNMENT
+from .cpu_program import StoredGuard
+from .formulas import Formulas, Number, Port
+from .recipes import Recipe
+
+ARENA, STRAYS, SIZES, FIRST_PORT = range(4)
 """The memories that launches refer to. From `FIRST_PORT` on they are the inputs, the outputs, and the constants."""
 
 
@@ -16,18 +22,10 @@ def stored_type(dtype: Any) -> np.dtype[Any]:
     return given if given == np.float16 else np.dtype(np.float32 if given.kind == "f" else np.int32)
 
 
-@dataclass(frozen=True)
-class Port:
-    """An input or an output."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    """On the host."""
-
-    @property
-    def stored_bytes(self) -> int:
-        return prod(self.shape) * stored_type(self.dtype).itemsize
+def stored_bytes(shape: Sequence[int], dtype: Any) -> int:
+    """Up to the next place where a tensor may start."""
+    size = prod(shape) * stored_type(dtype).itemsize
+    return max(ALIGNMENT, size + -size % ALIGNMENT)
 
 
 @dataclass(frozen=True)
@@ -35,16 +33,8 @@ class Place:
     """Bytes in one of the memories."""
 
     memory: int
-    offset: int
-    size: int
-
-
-@dataclass(frozen=True)
-class Constant:
-    """Bytes in the file of weights."""
-
-    offset: int
-    size: int
+    offset: Number
+    size: Number
 
 
 @dataclass(frozen=True)
@@ -58,20 +48,11 @@ class StoredKernel:
 @dataclass(frozen=True)
 class StoredLaunch:
     kernel: str
-    groups: int
-    effort: float
+    groups: Number
+    effort: Number
     """Roughly how many multiply-adds could be done in its time."""
     tensors: tuple[Place, ...]
     layer: int
-
-
-@dataclass(frozen=True)
-class StoredGuard:
-    """After a run, a 32-bit integer in `STRAYS` holds an index that was out of range, or else zero."""
-
-    offset: int
-    operator: str
-    size: int
 
 
 @dataclass(frozen=True)
@@ -79,12 +60,13 @@ class GpuProgram:
     format_version: int
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    constants: tuple[Constant, ...]
-    """In the order of the file, which all architectures share."""
-    weights: int
-    """The bytes in that file."""
-    arena: int
+    constants: tuple[Recipe, ...]
+    formulas: Formulas
+    sizes: tuple[Number, ...]
+    """What the memory `SIZES` holds, for kernels that depend on open axes."""
+    arena: Number
     guards: tuple[StoredGuard, ...]
+    """Their integers have 32 bits, and lie in `STRAYS`."""
     kernels: dict[str, StoredKernel]
     launches: tuple[StoredLaunch, ...]
     layers: tuple[tuple[str, ...], ...]

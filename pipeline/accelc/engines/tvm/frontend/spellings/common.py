@@ -8,9 +8,11 @@ import onnx_ir as ir
 from accelc.graph.writer import Writer
 from accelc.runtime.tensors import Array
 
+from ...sizes import Dim, is_open
 
-def ints(*values: int) -> Array:
-    return np.array(values, np.int64)
+
+def ints(*values: Dim) -> Array:
+    return np.array(values, object if is_open(*values) else np.int64)
 
 
 def dtype_of(value: ir.Value) -> np.dtype[Any]:
@@ -26,11 +28,11 @@ def needs_further_results(node: ir.Node) -> bool:
     return any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
 
 
-def reshaped(write: Writer, value: ir.Value, *shape: int) -> ir.Value:
+def reshaped(write: Writer, value: ir.Value, *shape: Dim) -> ir.Value:
     return write("Reshape", value, ints(*shape))
 
 
-def sliced(write: Writer, value: ir.Value, axis: int, start: int, end: int) -> ir.Value:
+def sliced(write: Writer, value: ir.Value, axis: int, start: Dim, end: Dim) -> ir.Value:
     return write("Slice", value, ints(start), ints(end), ints(axis))
 
 

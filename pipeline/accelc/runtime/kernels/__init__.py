@@ -1,0 +1,1 @@
+"""What accelc's own kernels are stored as, and what loads them on a processor."""
