@@ -29,16 +29,21 @@ def photographs(count: int, for_calibration: bool) -> dict[str, np.ndarray]:
     return {"x": np.ascontiguousarray(np.stack(crops).transpose(0, 3, 1, 2))}
 
 
+def texts(count: int, for_calibration: bool) -> list[str]:
+    """Sentences of the Python language reference. Few have a clear sentiment."""
+    text = " ".join(" ".join(topics.values()).split())
+    found = sorted(set(re.findall(r"(?<=\. )[A-Z][A-Za-z ,;-]{40,300}\.", text)))
+    np.random.default_rng(0).shuffle(found)
+    return found[int(for_calibration) :: 2][:count]
+
+
 def sentences(count: int, for_calibration: bool) -> dict[str, np.ndarray]:
-    """Sentences of the Python language reference, as DistilBERT's tokens. Few have a clear sentiment."""
+    """`texts`, as DistilBERT's tokens."""
     from transformers import AutoTokenizer
 
     from accelc_models.distilbert import NAME, TOKENS
 
-    text = " ".join(" ".join(topics.values()).split())
-    found = sorted(set(re.findall(r"(?<=\. )[A-Z][A-Za-z ,;-]{40,300}\.", text)))
-    np.random.default_rng(0).shuffle(found)
-    chosen = found[int(for_calibration) :: 2][:count]
+    chosen = texts(count, for_calibration)
     tokenizer = AutoTokenizer.from_pretrained(NAME)
     tokens = tokenizer(chosen, padding="max_length", truncation=True, max_length=TOKENS, return_tensors="np")
     return {name: tokens[name] for name in ("input_ids", "attention_mask")}

@@ -49,6 +49,11 @@ def installed(name):
     return path
 
 
+def program(name):
+    """One that `.ci/devices` installs."""
+    return shutil.which(name) or missing(f"There is no {name}.")
+
+
 @pytest.fixture
 def own_home(tmp_path, monkeypatch):
     """A data folder without environments, which the test may fill."""

@@ -3,14 +3,17 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import accelc
 from accelc.cli import app
+from shipped_models import images, save_convolutions, save_text
 
 
 @pytest.fixture
@@ -50,3 +53,28 @@ def bare_python(tmp_path):
         return python
 
     return make
+
+
+@dataclass
+class Compiled:
+    model: Path
+    artifact: Path
+
+
+@pytest.fixture(scope="session")
+def convolutions(tmp_path_factory, _own_home):
+    """accelc's own kernels in fp32 and int8, for three kinds of processor. Tests only read it."""
+    folder = tmp_path_factory.mktemp("convolutions")
+    np.savez(data := folder / "data.npz", x=images(100))
+    model = save_convolutions(folder / "net.onnx")
+    options = {"precision": "int8", "calibration": data, "inputs": data, "logs": folder / "logs", "budget": 0}
+    accelc.compile(model, target="cpu", engine="tvm", arch=["avx2", "neon"], out=folder / "artifact", **options)
+    return Compiled(model, folder / "artifact")
+
+
+@pytest.fixture(scope="session")
+def text_model(tmp_path_factory, _own_home):
+    folder = tmp_path_factory.mktemp("text")
+    model, options = save_text(folder / "net.onnx"), {"out": folder / "artifact", "logs": folder / "logs", "budget": 0}
+    accelc.compile(model, target="cpu", engine="tvm", arch="neon", dynamic="input_ids:1=1..40", **options)
+    return Compiled(model, folder / "artifact")

@@ -105,7 +105,7 @@ def test_the_unpacked_zip_runs_with_only_numpy_and_its_engine(invoke, dense_arti
 
 @pytest.mark.parametrize(
     ("engine", "packages"),
-    [("ort", ["onnxruntime"]), ("tvm", ["apache-tvm-ffi", "apache-tvm-ffi-orcjit", "typing-extensions"])],
+    [("ort", ["onnxruntime"]), ("tvm", [])],
 )
 def test_eight_threads_share_a_wheel_s_model_and_memory_stays_flat(
     invoke, dense_artifact, bare_python, engine, packages
@@ -130,7 +130,7 @@ def test_our_gpu_kernels_run_with_only_numpy_and_their_launcher(invoke, bare_pyt
     invoke("pack", artifact.path, "-o", "net.zip")
     python = bare_python("numpy", *launcher, *its_needs, wheel=wheel)
     shutil.rmtree(artifact)
-    wanted = ["numpy>=2", *(f"{name}=={metadata.version(name)}" for name in launcher)]
+    wanted = ["numpy>=2", *(f"{name}=={metadata.version(name)}" for name in launcher), "onnxruntime"]
     assert next(unpack("net.zip").glob("variants/*/requirements.txt")).read_text().split() == wanted
     assert metadata.PathDistribution(next(python.parents[1].rglob("dense-*.dist-info"))).requires == wanted
 

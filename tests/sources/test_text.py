@@ -11,8 +11,8 @@ import torch
 import accelc
 from accelc import AccelcWarning, InputError
 from accelc.data.samples import Reader
-from accelc.data.text import load_tokenizer
 from accelc.precision.calibration import read_calibration
+from accelc.runtime.inputs.text import load_tokenizer
 from accelc.sources.pytorch.descriptions import preprocessing
 from accelc.support.cache import cache_folder
 from conformance.models import Case

@@ -18,9 +18,9 @@ import accelc
 from accelc.cli import app
 from accelc.data.datasets import open_data
 from accelc.runtime.manifest import read_manifest
+from accelc.runtime.memory import memory_bytes
 from accelc.runtime.tensors import TensorSpec
 from accelc.runtime.training.checkpoints import read_notes
-from accelc.support.memory import memory_bytes
 
 pytestmark = [pytest.mark.xdist_group("training"), pytest.mark.usefixtures("digits_artifact")]
 

@@ -2,7 +2,7 @@
 
 import codecs
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,15 @@ from accelc.artifact.exports import merged_signature, most_general
 from accelc.artifact.write import PORTABLE_GRAPH
 from accelc.graph.store import open_graph
 from accelc.runtime.errors import InputError
-from accelc.runtime.manifest import Manifest, Variant
+from accelc.runtime.functions import MAIN
+from accelc.runtime.manifest import Checksum, Manifest, Variant
 from accelc.runtime.records import to_json
 from accelc.support.files import File
 from accelc.tuning.variants import VARIANTS
 
 Content = Path | bytes
 
-_TEXT = (".json", ".py", ".txt")
+_TEXT = (".json", ".md", ".py", ".txt")
 _MOST_NAMED = 3
 
 
@@ -43,20 +44,39 @@ def checked_contents(folder: Path, manifest: Manifest) -> dict[str, Content]:
     return contents
 
 
-def keeping_only(folder: Path, manifest: Manifest, variants: Sequence[Variant]) -> tuple[Manifest, dict[str, Content]]:
-    """The artifact without its other variants, and without the files that only they use."""
-    contents = checked_contents(folder, manifest)
-    exports = tuple(item for item in manifest.exports if any(manifest.export_of(kept) is item for kept in variants))
+def keeping_only(manifest: Manifest, variants: Sequence[Variant]) -> Manifest:
+    """Without its other variants. Where none is left in fp32, an export keeps only its graph in reduced precision."""
+    exports = []
+    for export in manifest.exports:
+        own = [variant for variant in variants if manifest.export_of(variant) is export]
+        if own and (kept := own[0].reduction) and all(variant.precision == own[0].precision for variant in own):
+            main = replace(export.functions[MAIN], graph=kept.graph, samples=kept.samples, forms={})
+            export = replace(
+                export, graph=kept.graph, samples=kept.samples, functions={MAIN: main}, precision=own[0].precision
+            )
+        exports += [export] if own else []
     signature = merged_signature(exports)
-    smaller = replace(
+    return replace(
         manifest, inputs=signature.inputs, outputs=signature.outputs, ranges=signature.ranges,
-        exports=exports, variants=tuple(variants),
+        exports=tuple(exports), variants=tuple(variants), on_cpu=(),
     )  # fmt: skip
-    dropped = _used_by(folder, manifest) - _used_by(folder, smaller)
-    sources = {name: name for name in manifest.files if name not in dropped}
-    sources[PORTABLE_GRAPH] = most_general(exports).graph
-    files = {name: manifest.files[source] for name, source in sources.items()}
-    return replace(smaller, files=files), {name: contents[source] for name, source in sources.items()}
+
+
+def contents_of(folder: Path, part: Manifest, whole: Manifest, contents: Mapping[str, Content]) -> dict[str, Content]:
+    """Without the files that only the rest of `whole` uses."""
+    dropped = _used_by(folder, whole) - _used_by(folder, part)
+    kept = {name: content for name, content in contents.items() if name not in dropped}
+    return kept | {PORTABLE_GRAPH: contents[most_general(part.exports).graph]}
+
+
+def checksum_of(content: Content) -> Checksum:
+    if isinstance(content, Path):
+        return Checksum(File.at(content).sha256, content.stat().st_size)
+    return Checksum(hashlib.sha256(content).hexdigest(), len(content))
+
+
+def read(content: Content) -> bytes:
+    return content.read_bytes() if isinstance(content, Path) else content
 
 
 def _as_written(path: Path, sha256: str) -> Content | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from accelc.graph.store import Graph, open_graph
+from accelc.runtime.errors import InputError
 from accelc.runtime.files import read_samples
 from accelc.runtime.functions import MAIN
 from accelc.runtime.manifest import Manifest, StoredExport, StoredFunction, verify_files
@@ -42,6 +43,11 @@ def read_export(folder: Path, manifest: Manifest, stored: StoredExport) -> Expor
         return found
 
     verify_files(folder, manifest, stored.files)
+    if stored.precision != "fp32" or not read_samples(folder / stored.samples):
+        lack = "samples" if stored.precision == "fp32" else "the fp32 model"
+        raise InputError(
+            f"{folder} was packed without {lack}, which this needs.", "Use the artifact that it came from."
+        )
     functions, reduced = {}, {}
     for name, item in stored.functions.items():
         forms = {form: graph(path) for form, path in item.forms.items()}

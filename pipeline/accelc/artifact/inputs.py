@@ -7,23 +7,20 @@ from pathlib import Path
 import numpy as np
 
 from accelc.data.cutting import are_rows, whole_samples
-from accelc.data.samples import Reader, Samples
+from accelc.data.samples import Reader
 from accelc.data.scaling import Scaling
-from accelc.data.text import TOKENIZER
 from accelc.runtime.errors import InputError
-from accelc.runtime.manifest import Manifest, verify_files
+from accelc.runtime.inputs.samples import Samples, longest, tokenizer_of
+from accelc.runtime.manifest import Manifest
+from accelc.runtime.memory import require_memory
 from accelc.runtime.tensors import Signature
-from accelc.support.memory import require_memory
 
 
 def read_for_run(path: Path, folder: Path, manifest: Manifest, scaling: Scaling) -> Samples:
     """Its arrays are fit for `run_all`."""
     inputs, preprocessing = manifest.inputs, scaling.applied_to(manifest.model.preprocessing, manifest.inputs)
-    if name := preprocessing.get(TOKENIZER):
-        if name not in manifest.files:
-            raise InputError(f"The tokenizer {name!r} is no file of {folder}.")
-        verify_files(folder, manifest, [name])
-    reader = Reader(Signature(inputs, manifest.outputs, manifest.ranges), preprocessing, folder, _longest(manifest))
+    tokenizer_of(folder, manifest)
+    reader = Reader(Signature(inputs, manifest.outputs, manifest.ranges), preprocessing, folder, longest(manifest))
     samples = reader.read(path)
     if are_rows(samples.arrays, inputs) and all(spec.shape for spec in inputs):
         row = sum(math.prod(size for size in spec.shape[1:] if isinstance(size, int)) for spec in manifest.outputs)
@@ -36,9 +33,3 @@ def read_for_run(path: Path, folder: Path, manifest: Manifest, scaling: Scaling)
     return replace(
         samples, arrays={name: np.stack([each[name] for each in whole]) for name in first} if others else first
     )
-
-
-def _longest(manifest: Manifest) -> Signature:
-    """Where it was compiled for several lengths, the one that cuts the least text."""
-    signatures = [export.signature for export in manifest.exports]
-    return max(signatures, key=lambda each: [math.inf if isinstance(n, str) else n for n in each.inputs[0].shape[1:]])

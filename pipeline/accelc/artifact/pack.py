@@ -1,51 +1,104 @@
-"""Packs an artifact as a zip or a wheel, whose bytes depend on the artifact alone."""
+"""Packs an artifact for someone else. The bytes depend on nothing but the artifact and this release."""
 
 import os
 import shutil
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from accelc.artifact.archives import artifact_folder, other_files
+from accelc.artifact.c_library import c_library
 from accelc.artifact.commit import manifest_bytes
-from accelc.artifact.contents import Content, keeping_only
-from accelc.artifact.wheels import Wheel, wheel_of
+from accelc.artifact.contents import Content, checked_contents, checksum_of, contents_of, keeping_only
+from accelc.artifact.customers import README, readme, requirements, ways_to_the_cpu
+from accelc.artifact.onnx_file import onnx_file
+from accelc.artifact.samples import with_made_up_samples
+from accelc.artifact.wheels import Wheel, package_name, wheel_of
+from accelc.artifact.write import RUNTIME, runtime_files
 from accelc.runtime.errors import InputError, did_you_mean
 from accelc.runtime.files import atomic_write
-from accelc.runtime.manifest import MANIFEST, Manifest, Variant, read_manifest
+from accelc.runtime.manifest import FORMAT_VERSION, MANIFEST, Checksum, Manifest, Variant, read_manifest
 from accelc.support import progress
 from accelc.targets.registry import parse_target
 
-FORMATS = ("zip", "wheel")
+FORMATS = ("zip", "wheel", "onnx", "c")
+
+
+@dataclass(frozen=True)
+class PackOptions:
+    kind: str = "zip"
+    targets: Sequence[str] = ()
+    precision: str | None = None
+    name: str | None = None
+    version: str | None = None
+    samples: bool = True
+    include: Sequence[Path] = ()
+
+    def __post_init__(self) -> None:
+        if self.kind not in FORMATS:
+            raise InputError(f"There is no format {self.kind!r}.", did_you_mean(self.kind, FORMATS))
+        if (self.name and self.kind not in ("wheel", "c")) or (self.version and self.kind != "wheel"):
+            problem = "--name and --version are a wheel's, and --name a C library's too."
+            raise InputError(problem, "Add --format wheel, or name the file with -o.")
+        if self.include and self.kind == "onnx":
+            raise InputError("--format onnx is one file, and cannot take --include.")
+        for path in self.include:
+            if not path.is_file():
+                raise InputError(
+                    f"--include takes files, and {path} {'is a folder' if path.exists() else 'does not exist'}."
+                )
 
 
 @dataclass(frozen=True)
 class Pack:
+    options: PackOptions
     path: Path
     manifest: Manifest
+    """With the variants that it holds."""
     wheel: Wheel | None = None
+    files: tuple[Path, ...] = ()
+    """For other languages, all that was written."""
 
 
-def pack(artifact: Path, out: Path, kind: str, targets: Sequence[str], name: str | None, version: str | None) -> Pack:
-    """`out` is a zip's file, or a folder for either kind."""
-    if kind not in FORMATS:
-        raise InputError(f"There is no format {kind!r}.", did_you_mean(kind, FORMATS))
-    if kind == "zip" and (name or version):
-        raise InputError("--name and --version are a wheel's.", "Add --format wheel, or name the zip with -o.")
-    with artifact_folder(artifact) as folder:
+def pack(artifact: Path, out: Path | None, options: PackOptions) -> Pack:
+    """`out` is a zip's or an ONNX file's name, or a folder. A C library is that folder itself."""
+    with artifact_folder(artifact) as folder, TemporaryDirectory(prefix="accelc-") as workspace:
         whole = read_manifest(folder)
         progress.step("Checking the files")
-        manifest, members = _members(folder, whole, _chosen(whole, targets))
-        wheel = wheel_of(manifest, members, name, version) if kind == "wheel" else None
-        path = _destination(out, wheel.file_name if wheel else f"{_stem(manifest)}.zip")
-        if path.resolve() in {artifact.resolve(), *(artifact.resolve() / file for file in whole.files)}:
-            raise InputError(f"{path} would overwrite the artifact that is packed.", "Choose another with -o.")
+        manifest, contents = _selected(folder, whole, options, Path(workspace))
+        name, own = package_name(options.name, whole.model.name), {artifact, *(artifact / file for file in whole.files)}
+        out = out or Path("dist", name * (options.kind == "c"))
+        if options.kind == "c":
+            variant, files = c_library(manifest, contents, name, Path(workspace))
+            return _write_files(
+                out,
+                {out / file: each for file, each in _with_included(files, options.include).items()},
+                own,
+                manifest,
+                variant,
+                options,
+            )
+        if options.kind == "onnx":
+            variant, files = onnx_file(folder, manifest, contents, name, Path(workspace))
+            path = _destination(out, f"{name}.onnx")
+            return _write_files(
+                path,
+                {path.with_suffix(suffix): each for suffix, each in files.items()},
+                own,
+                manifest,
+                variant,
+                options,
+            )
+        package = name if options.kind == "wheel" else ""
+        manifest, members = _for_python(folder, manifest, contents, Path(workspace), options.include, package)
+        wheel = wheel_of(manifest, members, name, options.version) if package else None
+        _refuse_overwriting([path := _destination(out, wheel.file_name if wheel else f"{_stem(manifest)}.zip")], own)
         progress.step(f"Writing {path}")
         _write_zip(path, wheel.members if wheel else members)
-    return Pack(path, manifest, wheel)
+    return Pack(options, path, manifest, wheel)
 
 
 @contextmanager
@@ -67,23 +120,109 @@ def editing(artifact: str | os.PathLike[str]) -> Iterator[Path]:
             yield folder
         finally:
             if (after := read_manifest(folder)) != before:
-                _write_zip(path, _members(folder, after, after.variants)[1])
+                with TemporaryDirectory(prefix="accelc-") as workspace:
+                    part = _selected(folder, after, PackOptions(), Path(workspace))
+                    _write_zip(path, _for_python(folder, *part, Path(workspace))[1])
 
 
-def _chosen(manifest: Manifest, targets: Sequence[str]) -> list[Variant]:
-    held = dict.fromkeys(variant.target for variant in manifest.variants)
-    wanted = [parse_target(text)[0].name for text in targets]
+def _selected(
+    folder: Path, whole: Manifest, options: PackOptions, workspace: Path
+) -> tuple[Manifest, dict[str, Content]]:
+    held = dict.fromkeys(variant.target for variant in whole.variants)
+    wanted = [parse_target(text)[0].name for text in options.targets]
     if absent := [target for target in wanted if target not in held]:
         raise InputError(
             f"This artifact has no {absent[0]} variant; it has {', '.join(held)}.",
             f"`accelc tune ARTIFACT --target {absent[0]}` adds one.",
         )
-    return [variant for variant in manifest.variants if variant.target in (wanted or held)]
+    variants = [variant for variant in whole.variants if variant.target in (wanted or held)]
+    precisions = dict.fromkeys(variant.precision for variant in variants)
+    if options.precision not in (None, *precisions):
+        problem = f"This artifact has no {options.precision} variant; it has {', '.join(precisions)}."
+        raise InputError(problem, f"Compile it with --precision {options.precision}.")
+    contents = checked_contents(folder, whole)
+    manifest = keeping_only(whole, [variant for variant in variants if options.precision in (None, variant.precision)])
+    if not options.samples:
+        progress.step("Making up samples")
+        manifest, made_up = with_made_up_samples(folder, manifest, workspace)
+        contents |= made_up
+    return manifest, contents_of(folder, manifest, whole, contents)
 
 
-def _members(folder: Path, whole: Manifest, variants: Sequence[Variant]) -> tuple[Manifest, dict[str, Content]]:
-    manifest, contents = keeping_only(folder, whole, variants)
-    return manifest, {MANIFEST: manifest_bytes(manifest), **dict(sorted(contents.items()))}
+def _for_python(
+    folder: Path,
+    manifest: Manifest,
+    contents: Mapping[str, Content],
+    workspace: Path,
+    include: Sequence[Path] = (),
+    package: str = "",
+) -> tuple[Manifest, dict[str, Content]]:
+    """A zip's members. The runtime is this release's, whichever wrote the artifact."""
+    on_cpu, needs = ways_to_the_cpu(folder, manifest, workspace)
+    earlier, included = manifest.included, tuple(dict.fromkeys([*manifest.included, *(path.name for path in include)]))
+    manifest = replace(manifest, format_version=FORMAT_VERSION, on_cpu=on_cpu, included=included)
+    members = needs | {name: content for name, content in contents.items() if not name.startswith(f"{RUNTIME}/")}
+    members |= {name: file.path for name, file in runtime_files().items()} | requirements(manifest, contents)
+    members.setdefault(MANIFEST, b"")
+    if README not in included:
+        members[README] = readme(manifest, contents, package)
+    members = _with_included(members, include, replaceable=(README, *earlier))
+    del members[MANIFEST]
+    known: dict[Content, Checksum] = {
+        content: manifest.files[name]
+        for name, content in contents.items()
+        if name in manifest.files and content == folder / name
+    }
+    members = dict(sorted(members.items()))
+    manifest = replace(manifest, files={name: known.get(each) or checksum_of(each) for name, each in members.items()})
+    return manifest, {MANIFEST: manifest_bytes(manifest), **members}
+
+
+def _with_included(
+    files: Mapping[str, Content], paths: Sequence[Path], replaceable: Collection[str] = (README,)
+) -> dict[str, Content]:
+    """Windows and macOS take names that differ in case for one."""
+    taken = {name.partition("/")[0].lower() for name in files if name not in replaceable} | {
+        "__init__.py",
+        "__main__.py",
+    }
+    for path in paths:
+        if path.name.lower() in taken or {"\\", ":"} & set(path.name):
+            raise InputError(f"--include cannot add a file named {path.name!r} to this pack.", "Rename it.")
+        taken.add(path.name.lower())
+    return {**files, **{path.name: path for path in paths}}
+
+
+def _refuse_overwriting(paths: Collection[Path], artifact: Collection[Path]) -> None:
+    own = {path.resolve() for path in artifact}
+    for path in paths:
+        if path.resolve() in own:
+            raise InputError(f"{path} would overwrite the artifact that is packed.", "Choose another with -o.")
+
+
+def _write_files(
+    path: Path,
+    files: Mapping[Path, Content],
+    artifact: Collection[Path],
+    manifest: Manifest,
+    variant: Variant,
+    options: PackOptions,
+) -> Pack:
+    """Someone's own README or CMakeLists.txt is never replaced."""
+    _refuse_overwriting([path, *files], artifact)
+    if options.kind == "c" and path.is_file():
+        raise InputError(f"{path} is a file, and a C library is a folder.", "Choose another with -o.")
+    is_earlier_pack = (path / "kernels.inc" if options.kind == "c" else path).is_file()
+    if not is_earlier_pack and (taken := next((file for file in files if file.exists()), None)):
+        raise InputError(f"{taken} exists, and is no part of an earlier pack.", "Choose another place with -o.")
+    progress.step(f"Writing {path}")
+    with ExitStack() as renames:
+        for file, content in files.items():
+            partial = renames.enter_context(atomic_write(file))
+            shutil.copyfile(content, partial) if isinstance(content, Path) else partial.write_bytes(content)
+    if options.kind == "c" and path / "sample.bin" not in files:
+        (path / "sample.bin").unlink(missing_ok=True)  # an earlier pack's, which may be the user's data
+    return Pack(options, path, replace(manifest, variants=(variant,)), files=tuple(files))
 
 
 def _stem(manifest: Manifest) -> str:
@@ -91,11 +230,11 @@ def _stem(manifest: Manifest) -> str:
 
 
 def _destination(out: Path, file_name: str) -> Path:
-    is_file = out.suffix.lower() in (".zip", ".whl") and not out.is_dir()
-    if is_file and out.suffix.lower() == ".zip" and file_name.endswith(".zip"):
+    is_file = out.suffix.lower() in (".zip", ".whl", ".onnx") and not out.is_dir()
+    if is_file and out.suffix.lower() == Path(file_name).suffix != ".whl":
         return out
     if is_file or out.is_file():
-        hint = "Give -o a folder, or for a zip, a name that ends in .zip. A wheel's name is fixed by its content."
+        hint = "Give -o a folder, or a name that ends as its format's does. A wheel's name is fixed by its content."
         raise InputError(f"{out} cannot be the folder for {file_name}.", hint)
     return out / file_name
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
 
-from accelc.artifact.contents import Content
+from accelc.artifact.contents import Content, read
 from accelc.artifact.write import TEMPLATES
 from accelc.runtime.errors import InputError
 from accelc.runtime.manifest import MANIFEST, Manifest
@@ -22,7 +22,19 @@ from accelc.targets.registry import parse_target
 from accelc.tuning.variants import requirements_of
 
 _TAG = "py3-none-any"  # native code is checked when it is loaded, and has a graph to fall back on
-_TAKEN = {*sys.stdlib_module_names, "accelc", "numpy", "onnx", "onnxruntime", "pip", "tinygrad", "tvm_ffi", "wgpu"}
+_TAKEN = {
+    *sys.stdlib_module_names,
+    "accelc",
+    "example",
+    "system",
+    "numpy",
+    "onnx",
+    "onnxruntime",
+    "pip",
+    "tinygrad",
+    "tvm_ffi",
+    "wgpu",
+}
 _DIRECTML = "onnxruntime-directml"
 
 
@@ -39,10 +51,13 @@ class Wheel:
         return f"{self.name}-{self.version}-{_TAG}.whl"
 
 
-def wheel_of(manifest: Manifest, artifact: Mapping[str, Content], name: str | None, version: str | None) -> Wheel:
-    name = _package_name(name) if name else _default_name(manifest.model.name)
+def package_name(given: str | None, model: str) -> str:
+    return _package_name(given) if given else _default_name(model)
+
+
+def wheel_of(manifest: Manifest, artifact: Mapping[str, Content], name: str, version: str | None) -> Wheel:
     # pip installs a version only once, so each artifact gets its own.
-    version = _version(version or f"1.0+m{hashlib.sha256(_read(artifact[MANIFEST])).hexdigest()[:8]}")
+    version = _version(version or f"1.0+m{hashlib.sha256(read(artifact[MANIFEST])).hexdigest()[:8]}")
     requirements, extras = _dependencies(_packages_by_target(manifest, artifact))
     metadata = [
         "Metadata-Version: 2.1",
@@ -56,6 +71,7 @@ def wheel_of(manifest: Manifest, artifact: Mapping[str, Content], name: str | No
     info = f"{name}-{version}.dist-info"
     members: dict[str, Content] = {
         f"{name}/__init__.py": (TEMPLATES / "package.py.txt").read_text(encoding="utf-8").encode(),
+        f"{name}/__main__.py": (TEMPLATES / "main.py.txt").read_text(encoding="utf-8").encode(),
         **{f"{name}/{path}": content for path, content in artifact.items()},
         f"{info}/METADATA": _lines(*metadata),
         f"{info}/WHEEL": _lines("Wheel-Version: 1.0", "Generator: accelc", "Root-Is-Purelib: true", f"Tag: {_TAG}"),
@@ -72,7 +88,7 @@ def _default_name(model: str) -> str:
 def _package_name(text: str) -> str:
     if not _is_free(name := re.sub(r"[-_.]+", "_", text.lower())):
         hint = "Start with a letter, use letters, digits and underscores, and avoid the names of other modules."
-        raise InputError(f"A wheel cannot be named {text!r}.", hint)
+        raise InputError(f"A wheel or a library cannot be named {text!r}.", hint)
     return name
 
 
@@ -102,7 +118,7 @@ def _packages_by_target(manifest: Manifest, artifact: Mapping[str, Content]) -> 
 
 
 def _requirements(content: Content, name: str) -> Iterator[Requirement]:
-    for line in _read(content).decode("utf-8-sig").splitlines():
+    for line in read(content).decode("utf-8-sig").splitlines():
         try:
             yield Requirement(line)
         except InvalidRequirement as error:
@@ -142,10 +158,6 @@ def _record(members: Mapping[str, Content], own_name: str) -> bytes:
             table.writerow([name, f"sha256={digest}", stream.seek(0, io.SEEK_END)])
     table.writerow([own_name, "", ""])
     return text.getvalue().encode()
-
-
-def _read(content: Content) -> bytes:
-    return content.read_bytes() if isinstance(content, Path) else content
 
 
 def _lines(*lines: str) -> bytes:

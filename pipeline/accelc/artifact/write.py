@@ -9,9 +9,9 @@ from pathlib import Path
 from accelc import __version__, runtime
 from accelc.artifact.commit import commit, earlier_manifest, sole_writer
 from accelc.artifact.exports import merged_signature, most_general, store_export
-from accelc.data.text import TOKENIZER
 from accelc.graph.store import open_graph
 from accelc.runtime.errors import AccelcWarning, InputError
+from accelc.runtime.inputs.text import TOKENIZER
 from accelc.runtime.manifest import FORMAT_VERSION, Checksum, Manifest, ModelInfo, StoredExport, Variant, verify_files
 from accelc.sources.export import Export
 from accelc.support.cache import cache_folder
@@ -28,14 +28,15 @@ def write_artifact(
 ) -> Manifest:
     with sole_writer(folder), tempfile.TemporaryDirectory(prefix="accelc-") as temporary:
         earlier = earlier_manifest(folder, logs)
-        files = _runtime_files() | _tokenizer_files(folder, earlier, model)
+        files = runtime_files() | _tokenizer_files(folder, earlier, model)
         stored = []
         for export in exports:
             entry, export_files = store_export(export, Path(temporary))
             stored.append(entry)
             files |= export_files
-        variants = []
+        variants, included = [], earlier.included if earlier else ()
         if earlier is not None:
+            files |= files_in(folder, earlier, included)
             for variant in _survivors(earlier, model, stored, [item.variant for item in new]):
                 own = earlier.export_of(variant)
                 exported_again = any(entry.signature.shapes == variant.shapes for entry in stored)
@@ -52,7 +53,7 @@ def write_artifact(
         checksums = {name: Checksum(file.sha256, file.path.stat().st_size) for name, file in sorted(files.items())}
         manifest = Manifest(
             FORMAT_VERSION, __version__, model, signature.inputs, signature.outputs, signature.ranges,
-            tuple(stored), tuple(variants), checksums,
+            tuple(stored), tuple(variants), checksums, included=included,
         )  # fmt: skip
         commit(folder, manifest, files, earlier)
     return manifest
@@ -123,7 +124,7 @@ def _tokenizer_files(folder: Path, earlier: Manifest | None, model: ModelInfo) -
     return files_in(folder, earlier, [name])
 
 
-def _runtime_files() -> dict[str, File]:
+def runtime_files() -> dict[str, File]:
     folder = Path(runtime.__file__).parent
     files = {f"{RUNTIME}/{path.relative_to(folder).as_posix()}": File.at(path) for path in folder.rglob("*.py")}
     return files | {"run.py": File.at(TEMPLATES / "run.py.txt")}

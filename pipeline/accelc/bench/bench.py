@@ -20,9 +20,9 @@ from accelc.bench.subjects import Subject, open_subject
 from accelc.bench.suites import Room
 from accelc.measure.trials import Trials, failure
 from accelc.runtime.errors import AccelcError, InputError, UnavailableError
+from accelc.runtime.memory import memory_bytes
 from accelc.support.files import short_hash
 from accelc.support.machine import Machine, this_machine
-from accelc.support.memory import memory_bytes
 from accelc.targets.survey import Survey
 from accelc.tuning.builds import Builder
 from accelc.tuning.logs import Logs

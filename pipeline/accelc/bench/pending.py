@@ -15,8 +15,8 @@ from accelc.measure.trials import Trial, Trials
 from accelc.runtime.devices import Device, cpu_device
 from accelc.runtime.errors import AccelcError, UnavailableError
 from accelc.runtime.manifest import Variant, verify_files
+from accelc.runtime.memory import forget_peak_memory, peak_memory
 from accelc.support.files import files_in
-from accelc.support.memory import forget_peak_memory, peak_memory
 from accelc.support.timing import Timer
 from accelc.targets.survey import Survey
 from accelc.tuning.builds import Builder

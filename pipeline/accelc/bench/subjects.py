@@ -12,11 +12,11 @@ from accelc.bench.cases import Case, Stored, batch_size
 from accelc.measure.flops import Work, graph_work
 from accelc.runtime.errors import AccelcError, AccelcWarning, EngineError, UnavailableError, engine_errors
 from accelc.runtime.manifest import ModelInfo
+from accelc.runtime.memory import require_room_for_inputs
 from accelc.runtime.tensors import Array, Arrays, Sample, Shape
 from accelc.sources.export import Export
 from accelc.sources.options import SourceOptions
 from accelc.sources.source import Source
-from accelc.support.memory import require_room_for_inputs
 from accelc.targets.survey import Survey
 from accelc.training.options import TrainingOptions
 from accelc.tuning.spaces import PrecisionRequest

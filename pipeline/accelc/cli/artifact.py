@@ -36,8 +36,8 @@ def run(
     from accelc.artifact.archives import artifact_folder, manifest_of
     from accelc.artifact.inputs import read_for_run
     from accelc.data.scaling import Scaling
-    from accelc.reports.predictions import describe_outputs, outputs_report
     from accelc.runtime.files import atomic_write, write_arrays
+    from accelc.runtime.inputs.predictions import describe_outputs, outputs_report
     from accelc.runtime.session import run_all
 
     with output.working():
@@ -114,27 +114,41 @@ def verify(
 def pack(
     folder: ArtifactPath,
     *,
-    out: Annotated[Path, Option("--out", "-o", metavar="PATH", help="A .zip file, or a folder.")] = Path("dist"),
-    kind: Annotated[str, Option("--format", metavar="zip|wheel", help="A wheel is for pip to install.")] = "zip",
+    out: Annotated[
+        Path | None,
+        Option("--out", "-o", metavar="PATH", help="A .zip or .onnx file, or a folder.", show_default="dist"),
+    ] = None,
+    kind: Annotated[
+        str, Option("--format", metavar="zip|wheel|onnx|c", help="A wheel is for pip; onnx and c need no Python.")
+    ] = "zip",
     targets: Annotated[
         list[str] | None, Option("--target", "-t", metavar="NAME", help=f"Keep only this: {TARGET_NAMES}. Repeatable.")
     ] = None,
-    name: Annotated[str | None, Option(metavar="TEXT", help="The wheel's package.", show_default="the model")] = None,
+    precision: Annotated[str | None, Option(metavar="NAME", help=f"Keep only this: {PRECISION_NAMES}.")] = None,
+    no_samples: Annotated[bool, Option("--no-samples", help="Put made-up samples in the place of yours.")] = False,
+    include: Annotated[list[Path] | None, Option(metavar="FILE", help="Add a file of your own. Repeatable.")] = None,
+    name: Annotated[
+        str | None, Option(metavar="TEXT", help="Of a wheel or a C library.", show_default="the model")
+    ] = None,
     version: Annotated[
         str | None, Option(metavar="TEXT", help="The wheel's version.", show_default="1.0, with a hash")
     ] = None,
     output: OutputFlags,
 ) -> None:
-    """Make a zip or a wheel that runs without accelc.
+    """Make a zip, a wheel, an ONNX file or a C library that runs without accelc.
 
     Examples:
         accelc pack artifacts/resnet
         accelc pack artifacts/resnet --format wheel --name classifier -t cpu
+        accelc pack artifacts/resnet --format c --precision int8 --no-samples -o resnet-c
     """
-    from accelc.artifact.pack import pack
+    from accelc.artifact.pack import PackOptions, pack
     from accelc.reports.packs import describe_pack, pack_report
 
     with output.working():
-        packed = pack(folder, out, kind.lower(), targets or (), name, version)
+        options = PackOptions(
+            kind.lower(), targets or (), precision and precision.lower(), name, version, not no_samples, include or ()
+        )
+        packed = pack(folder, out, options)
     document = describe_pack(packed) if output.as_json else None  # it hashes the whole file
     output.result(document, pack_report(packed))

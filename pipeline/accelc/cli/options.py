@@ -63,7 +63,8 @@ class SearchFlags(TrialFlags):
     arch: Annotated[
         list[str] | None,
         Option(
-            metavar="NAME", help="Carry accelc's own kernels for this GPU too, such as gfx1100 or sm_89. Repeatable."
+            metavar="NAME",
+            help="Carry accelc's own kernels for this too: neon, gfx1100, sm_89 or the like. Repeatable.",
         ),
     ] = None
     threads: Annotated[

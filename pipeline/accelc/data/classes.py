@@ -4,9 +4,9 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from accelc.data.folders import count_skipped, files_under, is_hidden, some_of
-from accelc.data.images import images_among
 from accelc.runtime.errors import InputError
+from accelc.runtime.inputs.folders import count_skipped, files_under, is_hidden, some_of
+from accelc.runtime.inputs.images import images_among
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 

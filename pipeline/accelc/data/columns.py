@@ -8,10 +8,10 @@ import re
 import warnings
 from collections.abc import Collection, Sequence
 
-from accelc.data.folders import some_of
 from accelc.data.tables import LABEL_NAMES, Table, key_of
-from accelc.data.text import Text, has_token_input
 from accelc.runtime.errors import AccelcWarning, InputError
+from accelc.runtime.inputs.folders import some_of
+from accelc.runtime.inputs.text import Text, has_token_input
 from accelc.runtime.tensors import Array, TensorSpec
 
 COLUMNS = "columns"

@@ -15,13 +15,13 @@ import numpy as np
 
 from accelc.data.classes import class_numbers, classes_among, images_by_class
 from accelc.data.columns import COLUMNS, label_columns
-from accelc.data.files import vet_arrays
-from accelc.data.folders import count_skipped, files_under
-from accelc.data.images import read_images, vet_image
 from accelc.data.samples import Reader
 from accelc.data.tables import TABLE_SUFFIXES, read_table
 from accelc.runtime.arrays import map_array, read_named, wrong_shape, wrong_type
 from accelc.runtime.errors import InputError
+from accelc.runtime.inputs.files import vet_arrays
+from accelc.runtime.inputs.folders import count_skipped, files_under
+from accelc.runtime.inputs.images import read_images, vet_image
 from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.tensors import Array, Signature, TensorSpec
 from accelc.runtime.training.recipe import LABELS, Training

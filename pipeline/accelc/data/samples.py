@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from accelc.data import columns
-from accelc.data.files import vet_arrays
-from accelc.data.folders import count_skipped, files_under, is_hidden
-from accelc.data.images import images_among, read_images
 from accelc.data.tables import TABLE_SUFFIXES, Table, read_table
-from accelc.data.text import (
+from accelc.runtime.arrays import as_inputs, read_errors, read_named
+from accelc.runtime.errors import InputError
+from accelc.runtime.inputs.files import vet_arrays
+from accelc.runtime.inputs.folders import count_skipped, files_under, is_hidden
+from accelc.runtime.inputs.images import images_among, read_images
+from accelc.runtime.inputs.samples import Samples
+from accelc.runtime.inputs.text import (
     TOKENIZER,
     TOKENIZER_FILE,
     Text,
@@ -23,8 +25,6 @@ from accelc.data.text import (
     role_of,
     tokenize,
 )
-from accelc.runtime.arrays import as_inputs, read_errors, read_named
-from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import Array, Signature, TensorSpec
 from accelc.support.cache import cache_folder
 
@@ -33,20 +33,6 @@ _FORMATS = (
 )
 _TEXT_SUFFIX = ".txt"
 _USUAL_TOKENS = 128
-
-
-@dataclass(frozen=True)
-class Samples:
-    arrays: dict[str, Array]
-    """In the inputs' types. Samples run along the first axis, which an input without axes gains."""
-    images: Sequence[Path] = ()
-    texts: Sequence[Text] = ()
-    tokenizer: Tokenizer | None = None
-    truncated: int = 0
-    """How many of the texts were cut short."""
-    columns: tuple[str, ...] | None = None
-    """For a table, the names of its columns in the order of the inputs' values, if it has any."""
-    skipped_files: int = 0
 
 
 @dataclass(frozen=True)

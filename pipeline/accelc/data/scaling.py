@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from accelc.data.images import USUAL_SCALE, image_form
 from accelc.runtime.errors import InputError
+from accelc.runtime.inputs.images import USUAL_SCALE, image_form
 from accelc.runtime.tensors import TensorSpec
 
 Numbers = str | float | Sequence[float]

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from accelc.data.files import open_text
 from accelc.runtime.errors import AccelcWarning, InputError
+from accelc.runtime.inputs.files import open_text
+from accelc.runtime.memory import require_memory
 from accelc.runtime.tensors import Array
-from accelc.support.memory import require_memory
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 LABEL_NAMES = ("labels", "label", "target", "class")

@@ -8,12 +8,12 @@ from accelc.engines.base import Candidate, Route
 from accelc.measure.rounds import Key, Rounds, percentile_ms, warm_up
 from accelc.runtime.errors import AccelcError, CheckError, EngineError, InputError, reason_of
 from accelc.runtime.manifest import Difference, Outcome, status_of
+from accelc.runtime.memory import physical_memory
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Arrays, Sample
 from accelc.sources.export import Export
 from accelc.sources.stress import Stress
 from accelc.support.files import Files
-from accelc.support.memory import physical_memory
 from accelc.support.timing import Timer
 from accelc.workers.runner import START, RemoteRunner
 

@@ -16,9 +16,10 @@ from accelc.tuning.variants import requirements_of
 def describe_pack(pack: Pack) -> dict[str, Any]:
     described = {
         "path": str(pack.path),
-        "format": "wheel" if pack.wheel else "zip",
-        "size": pack.path.stat().st_size,
-        "sha256": File.at(pack.path).sha256,
+        "format": pack.options.kind,
+        "size": _size(pack),
+        "sha256": File.at(pack.path).sha256 if pack.path.is_file() else None,
+        "files": list(map(str, pack.files or [pack.path])),
         "variants": [variant.name for variant in pack.manifest.variants],
     }
     return described | ({"name": pack.wheel.name, "version": pack.wheel.version} if pack.wheel else {})
@@ -27,20 +28,34 @@ def describe_pack(pack: Pack) -> dict[str, Any]:
 def pack_report(pack: Pack) -> RenderableType:
     manifest, wheel = pack.manifest, pack.wheel
     held = ", ".join(variant.name + " (prepared)" * (variant.status == "prepared") for variant in manifest.variants)
-    parts: list[RenderableType] = [lines(f"Wrote {pack.path}, {pack.path.stat().st_size / 1e6:.1f} MB, with {held}.")]
+    parts: list[RenderableType] = [lines(f"Wrote {pack.path}, {_size(pack) / 1e6:.1f} MB, with {held}.")]
     if wheel:
         if wheel.extras:
             parts.append(lines("Its targets' engines cannot share an environment, so install one of them:"))
         extras = [f"[{extra}]" for extra in wheel.extras] or [""]
         parts += [command("pip", "install", f"{pack.path}{extra}") for extra in extras]
         parts.append(Text(f"  import {wheel.name}; {wheel.name}.{'load_trainer' if manifest.trains else 'load'}()"))
+    elif pack.options.kind == "c":
+        build = str(pack.path / "build")
+        parts += [command("cmake", "-S", str(pack.path), "-B", build), command("cmake", "--build", build)]
+        parts.append(command(str(pack.path / "build" / "example"), "--check"))
+    elif pack.options.kind == "onnx":
+        parts.append(lines(f"{' and '.join(file.name for file in pack.files[1:])}, beside it, open and check it."))
     elif not manifest.trains:
         parts.append(lines("Once it is unpacked:"))
         parts.append(command("pip", "install", "-r", one_line(requirements_of(manifest.variants[-1]))))
         parts.append(command("python", "run.py", "--inputs", "IN.npz", "-o", "OUT.npz"))
-    if not manifest.model.generated_inputs:
-        parts.append(lines("It holds the samples that were given with --inputs."))
+    if pack.options.samples and (
+        not manifest.model.generated_inputs or any(each.reduction for each in manifest.variants)
+    ):
+        parts.append(
+            lines("It holds samples from --inputs or --calibration, if you gave any. --no-samples keeps them out.")
+        )
     return Group(*parts)
+
+
+def _size(pack: Pack) -> int:
+    return sum(file.stat().st_size for file in (pack.files if pack.path.is_dir() else [pack.path]))
 
 
 def verification_report(verification: Verification) -> RenderableType:

@@ -94,6 +94,8 @@ class StoredExport:
     state: str | None = None
     """The arrays that the functions' state starts from."""
     working_bytes: int = 0
+    precision: str = "fp32"
+    """Of its graphs. It is another only in a pack that was made without fp32."""
 
     def __post_init__(self) -> None:
         """The first release wrote no `functions`, `state` or `working_bytes`."""
@@ -273,6 +275,8 @@ class Manifest:
     files: dict[str, Checksum]
     on_cpu: tuple[Variant, ...] = ()
     """In a pack whose variants are all for GPUs, what runs where none of those can."""
+    included: tuple[str, ...] = ()
+    """Files of the user's own, which a pack was given."""
 
     @property
     def trains(self) -> bool:

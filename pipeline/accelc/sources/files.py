@@ -8,8 +8,8 @@ from enum import Enum, auto
 from itertools import zip_longest
 from pathlib import Path
 
-from accelc.data.files import FETCH_AGAIN, refuse_placeholder
 from accelc.runtime.errors import InputError
+from accelc.runtime.inputs.files import FETCH_AGAIN, refuse_placeholder
 from accelc.runtime.tensors import format_shape
 
 

@@ -20,6 +20,7 @@ from accelc.graph.store import Graph, open_graph, save_graph
 from accelc.runtime.errors import AccelcWarning, InputError, engine_errors
 from accelc.runtime.functions import MAIN, Driver
 from accelc.runtime.manifest import ModelInfo
+from accelc.runtime.memory import require_memory, require_room_for_inputs
 from accelc.runtime.noise import NOISE, new_pool
 from accelc.runtime.tensors import Array, Arrays, Sample, Signature, TensorSpec
 from accelc.sources.export import Export, Function
@@ -41,7 +42,6 @@ from accelc.sources.samples import (
 from accelc.sources.stateless import require_no_state
 from accelc.support.cache import Cache
 from accelc.support.files import short_hash
-from accelc.support.memory import require_memory, require_room_for_inputs
 from accelc.support.timing import time_calls
 from accelc.workers.connection import Remote
 

@@ -14,12 +14,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from accelc.runtime.errors import AccelcWarning, InputError, UnavailableError, did_you_mean
+from accelc.runtime.memory import require_room_for_file
 from accelc.sources.builtins import BUILTINS, Builtin, find_builtin
 from accelc.sources.files import FileKind, sniff, weights_only
 from accelc.sources.framework import FrameworkModel, is_pytorch, is_tensorflow
 from accelc.sources.options import SourceOptions
 from accelc.sources.scripts import build_from_script, split_example
-from accelc.support.memory import require_room_for_file
 
 _HUBS = ("hf", "sentence-transformers", "timm", "torchvision")
 _MODULES_OF_EXTRAS = {"transformers": ("transformers",), "tensorflow": ("tensorflow", "keras", "tf2onnx")}

@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from accelc.data.images import scale_before
 from accelc.graph.edits import constant
+from accelc.runtime.inputs.images import scale_before
 from accelc.runtime.tensors import Array
 
 _KEEP_THE_RANGE = {

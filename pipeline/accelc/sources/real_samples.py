@@ -9,10 +9,11 @@ import onnx_ir as ir
 
 from accelc.data.columns import COLUMNS
 from accelc.data.cutting import are_rows, whole_samples
-from accelc.data.images import USUAL_SCALE, image_form
 from accelc.data.samples import Reader
-from accelc.data.text import TOKENIZER, has_token_input, keep_tokenizer_file
+from accelc.data.tokenizers import keep_tokenizer_file
 from accelc.runtime.errors import AccelcWarning, InputError
+from accelc.runtime.inputs.images import USUAL_SCALE, image_form
+from accelc.runtime.inputs.text import TOKENIZER, has_token_input
 from accelc.runtime.tensors import Array, Signature, TensorSpec
 from accelc.sources.framework import FrameworkModel
 from accelc.sources.layouts import BATCH, Layout, ModelInput

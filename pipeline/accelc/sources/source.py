@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from accelc.data.text import tokenizer_near
+from accelc.data.tokenizers import tokenizer_near
 from accelc.runtime.errors import AccelcWarning
 from accelc.runtime.manifest import Findings, ModelInfo
+from accelc.runtime.memory import require_room_for_inputs
 from accelc.runtime.tensors import Arrays
 from accelc.sources.check import check_once, explain_failure
 from accelc.sources.examples import portable
@@ -18,7 +19,6 @@ from accelc.sources.export import Export
 from accelc.sources.host import Hosted, HostHandle, InProcess, ModelHost
 from accelc.sources.options import SourceOptions, parse_dynamic, parse_shape
 from accelc.sources.origins import Origin, live_origin, locate
-from accelc.support.memory import require_room_for_inputs
 from accelc.support.progress import step
 from accelc.support.timing import Timer
 from accelc.workers.worker import Worker

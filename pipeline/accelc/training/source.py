@@ -20,6 +20,7 @@ from accelc.runtime.errors import AccelcWarning, CheckError, EngineError, InputE
 from accelc.runtime.files import atomic_write, write_arrays
 from accelc.runtime.functions import MAIN, only
 from accelc.runtime.manifest import Difference, Findings, ModelInfo
+from accelc.runtime.memory import require_memory
 from accelc.runtime.tensors import Arrays, Sample, Signature
 from accelc.runtime.training.check import batch_of, drivers_of
 from accelc.runtime.training.recipe import EVALUATION, SEED, Training
@@ -36,7 +37,6 @@ from accelc.sources.stress import Stress
 from accelc.sources.unusual import unusual_inputs
 from accelc.support import progress
 from accelc.support.files import File
-from accelc.support.memory import require_memory
 from accelc.training.criteria import own_labels
 from accelc.training.frameworks.onnx_file import OnnxTraining
 from accelc.training.network import Network

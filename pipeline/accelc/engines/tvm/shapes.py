@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 from .sizes import Dim, is_open
 
 Dims = tuple[Dim, ...]
-Whole = TypeVar("Whole", int, Dim)
+Whole = TypeVar("Whole", bound=Dim)
 
 
 def ceil_div(count: Whole, size: Dim) -> Whole:
@@ -17,7 +17,7 @@ def ceil_div(count: Whole, size: Dim) -> Whole:
 
 
 def round_up(count: Whole, size: int) -> Whole:
-    return ceil_div(count, size) * size
+    return cast(Whole, ceil_div(count, size) * size)
 
 
 def divisors(count: int) -> list[int]:

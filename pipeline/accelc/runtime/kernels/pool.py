@@ -16,6 +16,8 @@ from .machine_code import MachineCode
 ALIGNMENT = 64
 PATIENCE = 50_000
 """How often a helper looks for the next call before it sleeps: for a few milliseconds."""
+MOST_TASKS = 2**24 - 2**16
+"""What a pool has room to count, in one call of a function."""
 _CLOSED = 2
 """A word of a pool's state."""
 _crews: "weakref.WeakSet[Crew]" = weakref.WeakSet()

@@ -20,7 +20,7 @@ from ..kernels import format_1
 from ..kernels.cpu_program import ARENA, CODE, FIRST_PORT, WEIGHTS, Call, CpuProgram
 from ..kernels.files import CONSTANTS, LAYOUT, LIBRARY, read_layout, read_library
 from ..kernels.machine_code import MachineCode, load_code
-from ..kernels.pool import Crew, Phases, Pool, aligned, allocate
+from ..kernels.pool import MOST_TASKS, Crew, Phases, Pool, aligned, allocate
 from ..kernels.recipes import write_constants
 from ..records import from_json
 from ..runner import Buffer, Plan, Runner
@@ -28,8 +28,6 @@ from ..tensors import Array, Arrays
 from .arguments import index_error, require_type
 
 _SIZES_REMEMBERED = 512
-_MOST_TASKS = 2**24 - 2**16
-"""What the pool has room to count."""
 
 _Shape = tuple[int, ...]
 
@@ -149,7 +147,7 @@ class _Sized:
     def of(cls, program: CpuProgram, offsets: Array, shapes: tuple[_Shape, ...], threads: int) -> "_Sized":
         value = program.formulas.for_inputs(program.inputs, shapes, threads)
         tasks = np.array([value(call.tasks) for call in program.calls])
-        if tasks.max() > _MOST_TASKS:
+        if tasks.max() > MOST_TASKS:
             raise InputError(
                 f"Inputs of the shapes {list(shapes)} are too large for one call.", "Give a smaller batch."
             )

@@ -8,12 +8,12 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
-from accelc.data.files import FETCH_AGAIN, refuse_placeholder
 from accelc.graph.canonical import IR_VERSION
 from accelc.graph.edits import MODULE
 from accelc.runtime.errors import InputError
+from accelc.runtime.inputs.files import FETCH_AGAIN, refuse_placeholder
+from accelc.runtime.memory import require_memory
 from accelc.sources.framework import model_errors
-from accelc.support.memory import require_memory
 
 _NUMPY_KINDS = "biuf"
 

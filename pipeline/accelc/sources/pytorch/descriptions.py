@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from tokenizers import normalizers
 
-from accelc.data.text import TOKENIZER, TOKENIZER_FILE, keep_tokenizer
+from accelc.data.tokenizers import keep_tokenizer
 from accelc.runtime.errors import AccelcWarning, message_of
+from accelc.runtime.inputs.text import TOKENIZER, TOKENIZER_FILE
 
 PROCESSOR_FILE = "preprocessor_config.json"
 
@@ -49,7 +50,7 @@ def classes(module: torch.nn.Module) -> tuple[str, ...]:
 
 
 def preprocessing(module: torch.nn.Module) -> dict[str, Any]:
-    """In the terms of `accelc.data.images` and `accelc.data.text`."""
+    """In the terms of `accelc.runtime.inputs.images` and `accelc.data.text`."""
     return _for_images(module) | _for_text(module)
 
 

@@ -16,11 +16,11 @@ import safetensors.torch
 import torch
 from torch.nn.parameter import is_lazy
 
-from accelc.data.files import refuse_placeholder
 from accelc.runtime.errors import AccelcWarning, InputError
+from accelc.runtime.inputs.files import refuse_placeholder
+from accelc.runtime.memory import require_room_for_file
 from accelc.sources.files import FileKind, is_safetensors, mismatches, needs_trust, refuse_mismatches, weights_only
 from accelc.sources.framework import model_errors
-from accelc.support.memory import require_room_for_file
 
 State = Mapping[str, torch.Tensor]
 

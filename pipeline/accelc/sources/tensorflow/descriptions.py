@@ -6,11 +6,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from accelc.data.images import scale_before
+from accelc.runtime.inputs.images import scale_before
 
 
 def preprocessing(model: Any) -> dict[str, Any]:
-    """In the terms of `accelc.data.images`. Empty unless the model scales its input before any trained layer."""
+    """In the terms of `runtime.inputs.images`. Empty unless the model scales its input before any trained layer."""
     for layer in _innermost(model):
         if isinstance(layer, keras.layers.Rescaling):
             return {"scale": scale_before(np.asarray(layer.scale))}

@@ -12,8 +12,8 @@ import keras
 import safetensors.numpy
 import tensorflow as tf
 
-from accelc.data.files import FETCH_AGAIN, refuse_placeholder
 from accelc.runtime.errors import InputError, did_you_mean
+from accelc.runtime.inputs.files import FETCH_AGAIN, refuse_placeholder
 from accelc.sources.files import FileKind, is_safetensors, mismatches, needs_trust, refuse_mismatches, weights_only
 from accelc.sources.framework import model_errors
 from accelc.sources.tensorflow.keras2 import UntrustedCodeError, is_from_keras2, load_keras2

@@ -8,8 +8,8 @@ import tensorflow as tf
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
-from accelc.data.files import FETCH_AGAIN
 from accelc.runtime.errors import InputError, did_you_mean
+from accelc.runtime.inputs.files import FETCH_AGAIN
 from accelc.runtime.tensors import Arrays
 from accelc.sources.examples import named_outputs
 from accelc.sources.framework import Conversion, model_errors

@@ -14,9 +14,9 @@ import tensorflow as tf
 from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.tools import flatbuffer_utils
 
-from accelc.data.files import FETCH_AGAIN
 from accelc.runtime.devices import usable_cores
 from accelc.runtime.errors import InputError
+from accelc.runtime.inputs.files import FETCH_AGAIN
 from accelc.runtime.tensors import Array, Arrays
 from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run, model_errors
 from accelc.sources.layouts import Layout

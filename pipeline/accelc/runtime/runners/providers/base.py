@@ -91,7 +91,21 @@ class Provider(ABC):
 
     @abstractmethod
     def attach(self, options: Any) -> Attachment:
-        """Spells the settings as this provider wants them, in `options` or in the result."""
+        """Adds the provider and its device, to `options` or by the result."""
+
+    def spelled(self) -> dict[str, str]:
+        """The settings that are the provider's own options, as it wants them."""
+        return {}
+
+    def configuration(self) -> dict[str, str]:
+        """Those that are entries in a session's configuration."""
+        # A Slice in the place of a Gather would cut a range short where it should refuse it.
+        entries = {"optimization.disable_specified_optimizers": "GatherToSliceFusion"}
+        return entries | ({} if self.settings["spinning"] else {"session.intra_op.allow_spinning": "0"})
+
+    @property
+    def plans_memory(self) -> bool:
+        return True
 
     @cached_property
     def memory(self) -> Memory:
@@ -163,10 +177,9 @@ class Provider(ABC):
         options.log_severity_level = 0 if verbose else 3
         options.intra_op_num_threads = allowed_threads(int(self.settings["threads"]))
         options.graph_optimization_level = _OPTIMISATION_LEVELS[str(self.settings["optimisation"])]
-        if not self.settings["spinning"]:
-            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        # A Slice in the place of a Gather would cut a range short where it should refuse it.
-        options.add_session_config_entry("optimization.disable_specified_optimizers", "GatherToSliceFusion")
+        options.enable_mem_pattern = self.plans_memory
+        for key, text in self.configuration().items():
+            options.add_session_config_entry(key, text)
         if self.is_gpu:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         return ort.InferenceSession(model, options, self.attach(options), enable_fallback=0)
@@ -190,13 +203,6 @@ class CpuProvider(Provider):
     name = "CPUExecutionProvider"
     title = "ONNX Runtime"
     is_gpu = False
-
-    @classmethod
-    def how_to_set_up(cls) -> str | None:
-        return (
-            advice(cls.setup_hint or "", "Install the packages that the model's README.md names for this device.")
-            or None
-        )
 
     @classmethod
     def devices(cls) -> list[Device]:

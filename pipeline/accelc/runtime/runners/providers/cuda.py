@@ -18,6 +18,8 @@ from .base import OUT_OF_MEMORY, Attachment, Memory, Provider, digit
 _LIBRARIES = (
     f"It needs CUDA's and cuDNN's libraries{advice(', which `accelc setup cuda` installs', '')}, and a driver to match."
 )
+_WITHOUT_TF32 = {"use_tf32": "0"}
+"""It keeps only 10 bits of each factor."""
 
 
 class _Nvidia(Provider):
@@ -42,7 +44,7 @@ class _Nvidia(Provider):
     def _cuda_options(self) -> dict[str, str]:
         self.require_built_in()
         _preload_cuda()
-        return {"device_id": str(self.index), "use_tf32": "0"}  # TF32 keeps only 10 bits of each factor
+        return {"device_id": str(self.index)} | _WITHOUT_TF32
 
 
 class Cuda(_Nvidia):
@@ -57,13 +59,15 @@ class Cuda(_Nvidia):
     start_hint = _LIBRARIES
 
     def attach(self, options: Any) -> Attachment:
-        spelled = {
+        return [(self.name, self._cuda_options() | self.spelled())]
+
+    def spelled(self) -> dict[str, str]:
+        return _WITHOUT_TF32 | {
             "cudnn_conv_algo_search": str(self.settings["conv_search"]).upper(),
             "prefer_nhwc": digit(self.settings["layout"] == "nhwc"),
             "fuse_conv_bias": digit(self.settings["fuse_conv_bias"]),
             "enable_cuda_graph": digit(self.settings["graph_capture"]),
         }
-        return [(self.name, self._cuda_options() | spelled)]
 
 
 class TensorRt(_Nvidia):
@@ -77,17 +81,20 @@ class TensorRt(_Nvidia):
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # the provider has no option for it
         with suppress(ImportError):
             import_module("tensorrt_libs")  # loads pip's copy of the libraries; the system may have its own
-        spelled = {
-            "device_id": str(self.index),
-            "trt_fp16_enable": "False",  # it takes no digits
-            "trt_builder_optimization_level": str(self.settings["build_effort"]),
-            "trt_cuda_graph_enable": str(self.settings["graph_capture"]),
+        caches = {
             "trt_engine_cache_enable": "True",
             "trt_engine_cache_path": str(self.cache),
             "trt_timing_cache_enable": "True",
             "trt_timing_cache_path": str(self.cache),
         }
-        return [(self.name, spelled), leftovers]
+        return [(self.name, {"device_id": str(self.index)} | self.spelled() | caches), leftovers]
+
+    def spelled(self) -> dict[str, str]:
+        return {
+            "trt_fp16_enable": "False",  # it takes no digits
+            "trt_builder_optimization_level": str(self.settings["build_effort"]),
+            "trt_cuda_graph_enable": str(self.settings["graph_capture"]),
+        }
 
 
 @cache

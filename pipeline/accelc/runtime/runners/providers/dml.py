@@ -54,13 +54,21 @@ class DirectMl(Provider):
 
     def attach(self, options: Any) -> Attachment:
         self.require_built_in()
-        options.enable_mem_pattern = False
-        options.add_session_config_entry("ep.dml.disable_graph_fusion", digit(not self.settings["graph_fusion"]))
-        options.add_session_config_entry("ep.dml.enable_graph_capture", digit(self.settings["graph_capture"]))
-        options.add_session_config_entry("ep.dml.enable_cpu_sync_spinning", digit(self.settings["sync_spinning"]))
-        # As a provider option, "1" is an error.
-        spelled = {"device_id": str(self.index), "disable_metacommands": str(not self.settings["metacommands"])}
-        return [(self.name, spelled)]
+        return [(self.name, {"device_id": str(self.index)} | self.spelled())]
+
+    def spelled(self) -> dict[str, str]:
+        return {"disable_metacommands": str(not self.settings["metacommands"])}  # "1" is an error
+
+    def configuration(self) -> dict[str, str]:
+        return super().configuration() | {
+            "ep.dml.disable_graph_fusion": digit(not self.settings["graph_fusion"]),
+            "ep.dml.enable_graph_capture": digit(self.settings["graph_capture"]),
+            "ep.dml.enable_cpu_sync_spinning": digit(self.settings["sync_spinning"]),
+        }
+
+    @property
+    def plans_memory(self) -> bool:
+        return False
 
     @cached_property
     def memory(self) -> Memory:

@@ -60,15 +60,16 @@ class Rocm(_Amd):
 
     def attach(self, options: Any) -> Attachment:
         self.require_built_in()
-        tunes = self.settings["tunable_ops"]
-        spelled = {
-            "device_id": str(self.index),
-            "tunable_op_enable": digit(tunes),
-            "tunable_op_tuning_enable": digit(tunes and not (self.cache / "tunable-ops.json").exists()),
+        is_tuned = {"tunable_op_tuning_enable": "0"} if (self.cache / "tunable-ops.json").exists() else {}
+        return [(self.name, {"device_id": str(self.index)} | self.spelled() | is_tuned)]
+
+    def spelled(self) -> dict[str, str]:
+        return {
+            "tunable_op_enable": digit(self.settings["tunable_ops"]),
+            "tunable_op_tuning_enable": digit(self.settings["tunable_ops"]),
             "miopen_conv_exhaustive_search": digit(self.settings["exhaustive_search"]),
             "enable_hip_graph": digit(self.settings["graph_capture"]),
         }
-        return [(self.name, spelled)]
 
     @cached_property
     def memory(self) -> Memory:
@@ -113,14 +114,13 @@ class MiGraphX(_Amd):
         self.require_built_in()
         if self.settings["hip_graph"]:
             raise EngineError("Only MIGraphX's plugin has the setting 'hip_graph'.")
-        spelled = {
-            "device_id": str(self.index),
-            "migraphx_fp16_enable": "False",
-            "migraphx_exhaustive_tune": str(self.settings["exhaustive_search"]),
-        }
+        spelled = {"device_id": str(self.index)} | self.spelled()
         if not _is_old():  # the old cache is one file for all of a graph's parts and shapes, which is not safe
             spelled["migraphx_model_cache_dir"] = str(self.cache)
         return [(self.name, spelled)]
+
+    def spelled(self) -> dict[str, str]:
+        return {"migraphx_fp16_enable": "False", "migraphx_exhaustive_tune": str(self.settings["exhaustive_search"])}
 
     @cached_property
     def memory(self) -> Memory:

@@ -42,7 +42,10 @@ class WebGpu(Provider):
     def attach(self, options: Any) -> Attachment:
         if self.index:
             raise UnavailableError(f"WebGPU cannot be given device {self.index}; it picks the most capable itself.")
-        options.enable_mem_pattern = not self.settings["graph_capture"]
+        options.add_provider_for_devices([self._ep_device()], self.spelled())
+        return None
+
+    def spelled(self) -> dict[str, str]:
         spelled = {
             "powerPreference": "high-performance",
             "preferredLayout": str(self.settings["layout"]).upper(),
@@ -52,8 +55,11 @@ class WebGpu(Provider):
         }
         if not self.settings["validation"]:
             spelled["validationMode"] = "disabled"
-        options.add_provider_for_devices([self._ep_device()], spelled)
-        return None
+        return spelled
+
+    @property
+    def plans_memory(self) -> bool:
+        return not self.settings["graph_capture"]
 
     @cached_property
     def memory(self) -> Memory:

@@ -29,7 +29,7 @@ def estimated_cycles(op: Convolution, lanes: int, side: int) -> float:
     fetching = points * channels * filters * 0.8
     transforming = patches * points * (channels + filters) * (7 + side) / lanes if side > 1 else 0
     packing = 0 if op.weights is None else fetching
-    return max(arithmetic, fetching) + 0.3 * min(arithmetic, fetching) + transforming + packing
+    return float(max(arithmetic, fetching) + 0.3 * min(arithmetic, fetching) + transforming + packing)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class WinogradTemplate(CpuTemplate[Convolution]):
 
     @property
     def _channels(self) -> int:
-        return self.op.window.image[3]
+        return int(self.op.window.image[3])
 
     def default(self) -> Schedule:
         return self._around(best_tiles(usual(self._patches), self.op.filters, self.cpu)[0])

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from accelc.data.files import refuse_placeholder
-from accelc.data.folders import is_hidden
-from accelc.runtime.errors import AccelcWarning, InputError, message_of
-from accelc.runtime.tensors import Array, TensorSpec
-from accelc.support.memory import require_memory
+from ..errors import AccelcWarning, InputError, advice, message_of
+from ..memory import require_memory
+from ..tensors import Array, TensorSpec
+from .files import refuse_placeholder
+from .folders import is_hidden
 
 USUAL_SCALE = 1 / 255
 
@@ -65,8 +65,8 @@ def read_images(files: Sequence[Path], spec: TensorSpec, preprocessing: Mapping[
     if spec.dtype.kind == "f":
         if "scale" not in preprocessing:
             warnings.warn(
-                "The model does not say how it wants images, so they are only resized and scaled to 0..1. If it needs "
-                "otherwise, give --scale, --mean and --std.", AccelcWarning, 2,
+                "The model does not say how it wants images, so they are only resized and scaled to 0..1."
+                f"{advice(' If it needs otherwise, give --scale, --mean and --std.', '')}", AccelcWarning, 2,
             )  # fmt: skip
         mean, std = (np.array(preprocessing.get(key, plain), np.float32) for key, plain in (("mean", 0), ("std", 1)))
         pixels = (pixels * np.float32(preprocessing.get("scale", USUAL_SCALE)) - mean) / std

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from accelc.runtime.arrays import array_sizes, read_errors
-from accelc.runtime.errors import AccelcWarning, InputError
-from accelc.support.memory import require_memory
+from ..arrays import array_sizes, read_errors
+from ..errors import AccelcWarning, InputError
+from ..memory import require_memory
 
 FETCH_AGAIN = "Download or copy it again."
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from accelc.runtime.errors import InputError
+from .errors import InputError
 
 # Samples are held by the framework, by accelc and by each trial at once.
 _COPIES_OF_AN_INPUT = 16

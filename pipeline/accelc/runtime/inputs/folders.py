@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from accelc.runtime.errors import AccelcWarning
+from ..errors import AccelcWarning
 
 _MOST_NAMED = 3
 

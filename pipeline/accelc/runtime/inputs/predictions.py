@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
-from accelc.data.samples import Samples
-from accelc.data.text import role_of
-from accelc.runtime.boxes import detection_outputs, detections_in
-from accelc.runtime.manifest import ModelInfo
-from accelc.runtime.session import Session
-from accelc.runtime.tensors import Array, Arrays, format_shape
+from ..boxes import detection_outputs, detections_in
+from ..manifest import ModelInfo
+from ..session import Session
+from ..tensors import Array, Arrays, format_shape
+from .samples import Samples
+from .text import role_of
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 _TOP = 5
 _SAMPLES_SHOWN = 20
@@ -45,7 +47,7 @@ def describe_outputs(
     }
 
 
-def outputs_report(description: dict[str, Any], outputs: Arrays, samples: Samples) -> str:
+def outputs_report(description: dict[str, Any], outputs: Arrays, samples: Samples, has_json: bool = True) -> str:
     lines = ["Ran with {engine} on {target} ({device}).".format_map(description), *_shapes(description["outputs"])]
     results = (
         [[f"{item['probability']:6.1%}  {item['class']}" for item in top] for top in description["top_classes"]]
@@ -61,7 +63,7 @@ def outputs_report(description: dict[str, Any], outputs: Arrays, samples: Sample
         lines += [f"{title}:", *(f"  {line}" for line in result)]
     if len(results) > _SAMPLES_SHOWN:
         is_listed = any(description[key] for key in ("top_classes", "detections", "top_tokens", "token_classes"))
-        lines.append(f"And {len(results) - _SAMPLES_SHOWN} more{', which --json lists' * is_listed}.")
+        lines.append(f"And {len(results) - _SAMPLES_SHOWN} more{', which --json lists' * (is_listed and has_json)}.")
     lines.append(f"Saved to {description['file']}." if description["file"] else "Save the outputs with -o FILE.npz.")
     return "\n".join(lines)
 
@@ -151,12 +153,12 @@ def _by_token(outputs: Arrays, samples: Samples, classes: Sequence[str]) -> dict
     return found
 
 
-def _token_classes(tokenizer: Tokenizer, ids: list[int], scores: Array, classes: Sequence[str]) -> list[list[str]]:
+def _token_classes(tokenizer: "Tokenizer", ids: list[int], scores: Array, classes: Sequence[str]) -> list[list[str]]:
     words = [(token, row) for token, row in zip(ids, scores, strict=True) if tokenizer.decode([token])]
     return [[str(tokenizer.id_to_token(token)), classes[row.argmax()]] for token, row in words]
 
 
-def _top_tokens(tokenizer: Tokenizer, ids: list[int], scores: Array) -> list[dict[str, Any]]:
+def _top_tokens(tokenizer: "Tokenizer", ids: list[int], scores: Array) -> list[dict[str, Any]]:
     """For the first mask token, or else for what follows a text that the tokenizer has not closed."""
     special = {token: added.content for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
     masks = [place for place, token in enumerate(ids) if "mask" in special.get(token, "").lower()]

@@ -1,0 +1,84 @@
+"""What a zip or a wheel gets beyond its artifact, for someone who has neither accelc nor the model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import mkdtemp
+
+from accelc.artifact.contents import Content, read
+from accelc.artifact.documents import rendered, signature_of, takes_images
+from accelc.engines.base import engine_name
+from accelc.engines.guarding import guard
+from accelc.graph.store import open_graph
+from accelc.runtime.files import read_samples
+from accelc.runtime.functions import MAIN
+from accelc.runtime.inputs.text import TOKENIZER
+from accelc.runtime.manifest import Manifest, Variant
+from accelc.runtime.runner import Plan
+from accelc.targets.registry import CPU
+from accelc.tuning.variants import requirements_of
+
+README = "README.md"
+
+
+def ways_to_the_cpu(
+    folder: Path, manifest: Manifest, workspace: Path
+) -> tuple[tuple[Variant, ...], dict[str, Content]]:
+    """For a pack without a variant for the CPU: one for each export, with the files that it adds."""
+    if any(variant.target == CPU.name for variant in manifest.variants):
+        return (), {}
+    route, files = CPU.routes[0], dict[str, Content]()
+
+    def plan_of(name: str) -> Plan:
+        graph = open_graph(folder.absolute() / name)
+        needs = graph.files | guard(graph, route.default, Path(mkdtemp(dir=workspace)))
+        files.update({name: file.path for name, file in needs.items()})
+        return Plan(*route.key, graph.name, needs=tuple(needs))
+
+    variants = []
+    for number, export in enumerate(manifest.exports):
+        own = (variant for variant in manifest.variants if manifest.export_of(variant) is export)
+        model = min(own, key=lambda variant: variant.precision != export.precision)
+        kept = model.reduction if model.precision == export.precision else None
+        plans: dict[str, tuple[Plan, ...]] = {
+            name: (plan_of(function.graph),) for name, function in export.functions.items()
+        }
+        main = plans.pop(MAIN)
+        variants.append(
+            Variant(
+                f"cpu-{export.precision}-{number}", CPU.name, None, *route.key, export.precision, model.shapes,
+                "prepared", main[0].graph, main, model.tolerance, 0.0, reduction=kept, functions=plans,
+            )
+        )  # fmt: skip
+    return tuple(variants), files
+
+
+def requirements(manifest: Manifest, contents: Mapping[str, Content]) -> dict[str, Content]:
+    """Each variant's, with what reads the model's kind of input, and what runs it on the CPU."""
+    readers = ["pillow"] * takes_images(manifest.model, signature_of(manifest))
+    readers += ["tokenizers", "chardet"] * (TOKENIZER in manifest.model.preprocessing)
+    changed: dict[str, Content] = {}
+    for name in map(requirements_of, manifest.variants):
+        lines = read(contents.get(name, b"numpy>=2")).decode("utf-8-sig").splitlines()
+        has_cpu = not manifest.on_cpu or any(line.startswith("onnxruntime") for line in lines)
+        lines += [package for package in (*readers, *["onnxruntime"] * (not has_cpu)) if package not in lines]
+        changed[name] = "".join(f"{line}\n" for line in lines).encode()
+    return changed
+
+
+def readme(manifest: Manifest, contents: Mapping[str, Content], package: str = "") -> bytes:
+    stored = contents[manifest.exports[0].samples]
+    return rendered(
+        README, manifest.model, signature_of(manifest),
+        package=package, command=f"python -m {package}" if package else "python run.py",
+        requirements=requirements_of(manifest.variants[-1]), trains=manifest.trains, falls_back=bool(manifest.on_cpu),
+        targets=list(dict.fromkeys(variant.target for variant in manifest.variants)),
+        variants=[described(variant) for variant in manifest.variants],
+        has_samples=isinstance(stored, Path) and bool(read_samples(stored)),
+    )  # fmt: skip
+
+
+def described(variant: Variant) -> str:
+    code = f", with code for {', '.join(variant.architectures)}" * bool(variant.architectures)
+    timed = variant.measurements and variant.measurements.winner.median_ms
+    history = f"{timed:.3g} ms a call on {variant.device}" if timed else "not yet run on its device"
+    return f"{variant.name}: {engine_name(variant.engine, variant.provider)}{code}; {history}"
