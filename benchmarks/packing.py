@@ -1,6 +1,6 @@
-"""Packs ResNet-50 both ways, installs each in a fresh environment, and compares it with PyTorch and `accelc.load`.
+"""Packs ResNet-50 as a wheel, a zip and a C library, and compares each with PyTorch and `accelc.load`.
 
-accelc compile resnet --target cpu
+accelc compile resnet --target cpu --engine tvm
 python benchmarks/packing.py artifacts/resnet
 """
 
@@ -22,10 +22,10 @@ import torch
 
 from accelc.measure.rounds import Rounds, percentile_ms, speedup
 from accelc.runtime.compare import DEFAULT_TOLERANCE, compare
-from accelc.support.timing import Timer
+from accelc.support.timing import Timer, time_calls
 from accelc_models.resnet import resnet50
 
-LONGEST_LOAD_SECONDS = 2.0
+LONGEST_LOAD_SECONDS = 1.0
 MOST_SLOWDOWN = 1.05
 
 # Loads the model, says so, and then times as many calls as each line of its input asks for.
@@ -49,6 +49,7 @@ for line in sys.stdin:
 
 def pack(artifact: Path, kind: str, folder: Path) -> dict:
     command = [sys.executable, "-m", "accelc", "pack", artifact, "--format", kind, "-t", "cpu", "-o", folder, "--json"]
+    command += ["--precision", "fp32"]
     return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
 
 
@@ -79,6 +80,22 @@ def serve(name: str, python: Path | str, load: str, folder: Path, stack: ExitSta
     return timer, loaded
 
 
+def in_c(artifact: Path, image: np.ndarray, folder: Path) -> tuple[Timer, float]:
+    """Each turn starts the example anew, and skips its first calls. Also gives the seconds for a start and one call."""
+    pack(artifact, "c", folder / "c")
+    for arguments in (["-S", "c", "-B", "build"], ["--build", "build"]):
+        subprocess.run(["cmake", *arguments], cwd=folder, check=True, stdout=subprocess.DEVNULL)
+    image.tofile(folder / "in.bin")
+
+    def timer(calls: int) -> list[float]:
+        printed = subprocess.check_output([folder / "build/example", "in.bin", "out.bin", "--time", str(calls + 2)], cwd=folder)
+        return [float(ms) / 1000 for ms in printed.split()[4::2]]
+
+    seconds = time_calls(lambda: subprocess.run([folder / "build/example", "in.bin", "out.bin"], cwd=folder, check=True), 3)
+    np.savez(folder / "c.npz", np.fromfile(folder / "out.bin", np.float32)[None])
+    return timer, statistics.median(seconds)
+
+
 def error_of(path: Path, expected: np.ndarray) -> float:
     (actual,) = np.load(path).values()
     return compare([{"logits": actual}], [{"logits": expected[: len(actual)]}], DEFAULT_TOLERANCE).error
@@ -103,7 +120,7 @@ def main() -> None:
         subprocess.run([for_zip, "unpacked/run.py", "--inputs", "in.npz", "-o", "run.npz"], cwd=folder, check=True)
         from_zip = "sys.path.insert(0, 'unpacked'); from accelc_runtime.loading import load; session = load('unpacked')"
         ways = {
-            "accelc": (sys.executable, f"import accelc; session = accelc.load({str(artifact)!r}, 'cpu')"),
+            "accelc": (sys.executable, f"import accelc; session = accelc.load({str(artifact)!r}, 'cpu', 'fp32')"),
             "wheel": (fresh_python(folder / "for-wheel", wheel["path"]), "import resnet; session = resnet.load()"),
             "zip": (for_zip, from_zip),
         }
@@ -114,6 +131,7 @@ def main() -> None:
                 with ExitStack() as brief:
                     starts.append(serve(name, *way, folder, brief)[1])
             timers[name], loads[name] = serve(name, *way, folder, stack)[0], statistics.median(starts)
+        timers["c"], loads["c"] = in_c(artifact, images[0], folder)
         timing = Rounds(timers)
         timing.run(asked.rounds)
         missed = error_of(folder / "run.npz", expected) > DEFAULT_TOLERANCE

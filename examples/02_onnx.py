@@ -27,7 +27,7 @@ Path("artifacts").mkdir(exist_ok=True)
 onnx.save(onnx.parser.parse_model(MODEL), "artifacts/regression.onnx")
 np.savez("artifacts/rows.npz", x=np.random.default_rng(0).standard_normal((5, 4), np.float32))
 
-# accelc's own kernels need fixed shapes, so --batch fixes the file's dynamic axis. A budget of 0 skips their search.
+# --batch fixes the file's dynamic axis. A budget of 0 skips the search for the fastest kernels.
 accelc("compile artifacts/regression.onnx --target cpu --batch 2 --engine tvm --budget 0")
 
 # `run` cuts the five rows into the batches of two that the artifact takes.

@@ -45,8 +45,7 @@ def test_weights_are_stored_once_for_all_architectures_and_engines(convolutions,
 
 def test_an_int8_pack_has_no_fp32_weights_and_says_why_it_cannot_be_tuned(convolutions, unpacked, invoke):
     folder = unpacked(convolutions.artifact, "--precision", "INT8")
-    in_int8, in_floats = 512 * 128 * 9, 600 * 512  # the dense layer is too small a share of the work to be narrowed
-    assert bytes_of_weights(folder) < 1.05 * (in_int8 + 4 * in_floats)
+    assert bytes_of_weights(folder) < 0.28 * convolutions.model.stat().st_size  # though its dense layer runs in floats
     assert accelc.load("net.zip", strict=True).precision == "int8"
     assert invoke("verify", "net.zip").exit_code == 0
     assert "packed without the fp32 model" in invoke("tune", "net.zip").stderr

@@ -148,7 +148,19 @@ def test_the_cpp_finds_the_adapter_and_runs_on_directml(two_targets, invoke, win
     invoke("pack", two_targets, "--format", "onnx", "-t", "dml", "-o", ".")
     for library in windows_python.parent.glob("py/**/onnxruntime/capi/*.dll"):
         shutil.copy(library, os.curdir)
-    for library in windows_python.parent.glob("py/[mv][sc][vr][cu]*140*.dll"):  # Visual C++'s own
-        shutil.copy(library, os.curdir)
-    succeeds(program("x86_64-w64-mingw32-g++"), "-std=c++17", headers(), "dense.cpp", "onnxruntime.dll", "-static")
-    assert "gives the stored results" in succeeds(windows_python.with_name("wine"), "a.exe")
+    succeeds(
+        program("x86_64-w64-mingw32-g++"),
+        "-std=c++17",
+        headers(),
+        "dense.cpp",
+        "onnxruntime.dll",
+        "-static",
+        "-shared",
+        "-Dmain=start",
+        "-o",
+        "check.dll",
+    )
+    # Only in that Python does Wine have what DirectML asks of the driver first.
+    assert "gives the stored results" in succeeds(
+        windows_python, "-c", "import ctypes; ctypes.CDLL('./check.dll')._Z5startiPPc(0, None)"
+    )

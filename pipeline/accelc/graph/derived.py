@@ -1,4 +1,4 @@
-"""Weights that a rewrite makes from stored ones, by moving or scaling them.
+"""Weights that a rewrite makes from stored ones, by moving, widening or scaling them.
 
 Passes see constants. A stored graph has the nodes that make them instead, which engines work out as they load it. So
 every form of a model shares one copy of its weights.
@@ -6,6 +6,7 @@ every form of a model shares one copy of its weights.
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ WEIGHTS = "weights"
 _MARK = "derived"
 _OLDEST_OPSET = 7
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "Cast": lambda array, to: array.astype(np.float32),
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Mul": np.multiply,
     "Reshape": np.reshape,
@@ -46,6 +48,12 @@ def is_stored(tensor: ir.TensorProtocol | None) -> bool:
 def scaled(tensor: ir.TensorProtocol, factors: Array) -> ir.TensorProtocol:
     product = Derived("Mul", [tensor, ir.Tensor(factors)], tensor.shape.numpy())
     return product if _is_shared(tensor) else ir.Tensor(tensor.numpy() * factors)
+
+
+def from_steps(steps: Array, *scales: Array) -> ir.TensorProtocol:
+    """Floats that are stored as bytes. Engines would redo a DequantizeLinear in every call."""
+    floats: ir.TensorProtocol = Derived("Cast", [ir.Tensor(steps)], steps.shape, to=int(ir.DataType.FLOAT))
+    return reduce(scaled, scales, floats)
 
 
 def derive_moves(model: ir.Model, kept: Collection[ir.Value] = ()) -> None:
@@ -100,7 +108,8 @@ def _make_constant(node: ir.Node) -> None:
     shape, operands = result.shape.numpy(), [value.const_value for value in sources if value.const_value is not None]
     if node.op_type == "Reshape":
         operands[1] = ir.Tensor(np.array(shape, np.int64))
-    attributes = {
+    attributes: dict[str, dict[str, Any]] = {
+        "Cast": {"to": int(ir.DataType.FLOAT)},
         "Concat": {"axis": attribute(node, "axis")},
         "Transpose": {"perm": list(attribute(node, "perm", range(len(shape))[::-1]))},
     }

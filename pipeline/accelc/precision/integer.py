@@ -11,13 +11,22 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.edits import OPTIONAL_ROUNDING, constant, is_used_once, made_by, operand, optional_operand
+from accelc.graph.derived import from_steps
+from accelc.graph.edits import (
+    OPTIONAL_ROUNDING,
+    constant,
+    is_used_once,
+    made_by,
+    operand,
+    optional_operand,
+    set_constant,
+)
 from accelc.graph.store import Graph, save_graph
 from accelc.graph.tidy import sweep
 from accelc.graph.writer import Writer
 from accelc.precision.equalisation import equalise
 from accelc.precision.probe import Probe
-from accelc.precision.products import WeightProduct, join_biases, products_of
+from accelc.precision.products import WeightProduct, as_product, join_biases, products_of
 from accelc.runtime.tensors import Array, Arrays
 
 _LEVELS = 255
@@ -26,6 +35,7 @@ _CLIPS = np.geomspace(1, 0.1, 16)
 _POWER = 3  # above two, since the largest values matter more than their share of the squared error
 _HEADROOM = 1.5
 """New data exceeds the ranges of any calibration set, and being cut off costs it more than a coarser step does."""
+_FEWEST_TO_COMPACT = 1 << 17
 _MOVERS = {"MaxPool"}
 _JOINERS = {"Add"}
 
@@ -58,6 +68,8 @@ class Integer:
         self.unfit = [str(item.node.name) for item in products if not self._can_narrow(item)]
         self.layers = [str(item.node.name) for item in products if item.node.name not in self.unfit]
         self.largest_weight = 127
+        self.compact = False
+        """Whether the layers that stay in float keep their weights in 8 bits too."""
 
     def narrowed(self, layers: Collection[str]) -> ir.Model:
         model = self._graph.load()
@@ -71,6 +83,9 @@ class Integer:
         narrow = {product.node for product in products}
         for value, grid in grids.items():
             _snap(value, grid, narrow)
+        for product in filter(None, map(as_product, model.graph if self.compact else ())):
+            if product.weights.size >= _FEWEST_TO_COMPACT:
+                _compact_weights(product, self._means.get(str(product.node.name)))
         sweep(model)
         return model
 
@@ -184,6 +199,24 @@ def _quantise_weights(product: WeightProduct, input_scale: float, means: Array, 
         shift = np.einsum("goi,gi->go", (view - exact).sum(axis=3), means.reshape(len(view), -1)).ravel() * scales
         scales = scales * np.float32(input_scale)
         _dequantise_into(node, 2, np.rint((bias - shift) / scales).astype(np.int32), scales, 0)
+
+
+def _compact_weights(product: WeightProduct, means: Array | None) -> None:
+    """Kernels see floats, so each input channel can have a scale too, beside each output's."""
+    view = product.grouped(weights := product.weights.copy())
+    inputs = np.maximum(product.gain_of_each_input(), 1e-6) if len(view) == 1 else np.ones(view.shape[2], np.float32)
+    outputs = np.maximum(np.abs(view / inputs[:, None]).max(axis=(2, 3), keepdims=True) / 127, np.float32(1e-20))
+    exact = view.copy()
+    view[...] = _rounded_by_window(view / (scales := outputs * inputs[:, None])).clip(-127, 127)
+    bias = constant(optional_operand(product.node, 2))
+    if means is not None and bias is not None and bias.shape == (outputs.size,):
+        shift = np.einsum("goi,gi->go", (view * scales - exact).sum(axis=3), means.reshape(len(view), -1))
+        set_constant(product.node, 2, bias - shift.ravel().astype(bias.dtype))
+    factors = (
+        each.reshape([-1 if other == axis else 1 for other in range(weights.ndim)])
+        for each, axis in ((outputs, product.output_axis), (inputs, 1 - product.output_axis))
+    )
+    set_constant(product.node, 1, from_steps(weights.astype(np.int8), *factors))
 
 
 def _rounded_by_window(exact: Array) -> Array:

@@ -66,6 +66,12 @@ def reduce(
             if not (narrow := _less_harmful(narrow, harms)):
                 raise CheckError(f"Even with only its least harmful layers in {precision}, {problem}.")
             progress.step(f"{precision}: judging it with {len(harms) - len(narrow)} of {len(harms)} layers in float")
+        if bench.call(_Workbench.set_compact, True):
+            progress.step("int8: judging it with the other layers' weights in 8 bits")
+            if bound.with_margin().judge(compact := bench.call(_Workbench.run, narrow), held_out).problem:
+                bench.call(_Workbench.set_compact, False)
+            else:
+                results = compact
         graph, narrowing = bench.call(_Workbench.finish, narrow)
     bound = bound.settled_on(results, held_out)
     narrowing = bound.recorded_in(narrowing, results, held_out)
@@ -137,6 +143,12 @@ class _Workbench:
 
     def run(self, layers: Collection[str]) -> list[dict[str, Array]]:
         return self._scheme.run(layers, (sample.inputs for sample in self._held_out))
+
+    def set_compact(self, compact: bool) -> bool:
+        """False if the scheme has no such choice."""
+        if isinstance(self._scheme, Integer):
+            self._scheme.compact = compact
+        return isinstance(self._scheme, Integer)
 
     def harm(self, layer: str) -> float:
         return self._noise([layer])

@@ -15,6 +15,8 @@ def recipe_of(tensor: ir.TensorProtocol) -> Recipe | None:
         return Recipe(shape, dtype, Source(str(tensor.location), dtype, tensor.size))
     if isinstance(tensor, Derived) and (source := recipe_of(tensor.operands[0])):
         match tensor.op_type:
+            case "Cast":
+                return source.astype(dtype)
             case "Mul":
                 return source.scaled(tensor.operands[1].numpy())
             case "Reshape":
