@@ -88,10 +88,14 @@ def in_c(artifact: Path, image: np.ndarray, folder: Path) -> tuple[Timer, float]
     image.tofile(folder / "in.bin")
 
     def timer(calls: int) -> list[float]:
-        printed = subprocess.check_output([folder / "build/example", "in.bin", "out.bin", "--time", str(calls + 2)], cwd=folder)
+        printed = subprocess.check_output(
+            [folder / "build/example", "in.bin", "out.bin", "--time", str(calls + 2)], cwd=folder
+        )
         return [float(ms) / 1000 for ms in printed.split()[4::2]]
 
-    seconds = time_calls(lambda: subprocess.run([folder / "build/example", "in.bin", "out.bin"], cwd=folder, check=True), 3)
+    seconds = time_calls(
+        lambda: subprocess.run([folder / "build/example", "in.bin", "out.bin"], cwd=folder, check=True), 3
+    )
     np.savez(folder / "c.npz", np.fromfile(folder / "out.bin", np.float32)[None])
     return timer, statistics.median(seconds)
 

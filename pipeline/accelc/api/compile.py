@@ -273,12 +273,8 @@ def _further_architectures(manifest: Manifest) -> dict[str, tuple[str, ...]]:
     for variant in manifest.variants:
         device = variant.tuned_on
         own = {device.gpu.architecture} if device and device.gpu else set()
-        if variant.features:  # those come with the winner, and were not asked for
-            own = (
-                {variant.architectures[0], "avx2"}
-                if variant.architectures[:1] == ("avx512",)
-                else {*variant.architectures[:1]}
-            )
+        if variant.features:  # a CPU's own code and AVX2's come with the winner, and were not asked for
+            own = {*variant.architectures[:1]} | ({"avx2"} if variant.architectures[:1] == ("avx512",) else set())
         names += [name for name in variant.architectures if name not in own and target_of(name)]
     return by_target(names)
 

@@ -1,18 +1,22 @@
 """What a zip or a wheel gets beyond its artifact, for someone who has neither accelc nor the model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
 
-from accelc.artifact.contents import Content, read
+from accelc.artifact.commit import manifest_bytes
+from accelc.artifact.contents import Content, checksum_of, read
 from accelc.artifact.documents import rendered, signature_of, takes_images
+from accelc.artifact.write import RUNTIME, runtime_files
 from accelc.engines.base import engine_name
 from accelc.engines.guarding import guard
 from accelc.graph.store import open_graph
+from accelc.runtime.errors import InputError
 from accelc.runtime.files import read_samples
 from accelc.runtime.functions import MAIN
 from accelc.runtime.inputs.text import TOKENIZER
-from accelc.runtime.manifest import Manifest, Variant
+from accelc.runtime.manifest import FORMAT_VERSION, MANIFEST, Checksum, Manifest, Variant
 from accelc.runtime.runner import Plan
 from accelc.targets.registry import CPU
 from accelc.tuning.variants import requirements_of
@@ -20,7 +24,47 @@ from accelc.tuning.variants import requirements_of
 README = "README.md"
 
 
-def ways_to_the_cpu(
+def for_python(
+    folder: Path,
+    manifest: Manifest,
+    contents: Mapping[str, Content],
+    workspace: Path,
+    include: Sequence[Path] = (),
+    package: str = "",
+) -> tuple[Manifest, dict[str, Content]]:
+    """A zip's members. The runtime is this release's, whichever wrote the artifact."""
+    on_cpu, needs = _ways_to_the_cpu(folder, manifest, workspace)
+    earlier, included = manifest.included, tuple(dict.fromkeys([*manifest.included, *(path.name for path in include)]))
+    manifest = replace(manifest, format_version=FORMAT_VERSION, on_cpu=on_cpu, included=included)
+    members = needs | {name: content for name, content in contents.items() if not name.startswith(f"{RUNTIME}/")}
+    members |= {name: file.path for name, file in runtime_files().items()} | _requirements(manifest, contents)
+    if README not in included:
+        members[README] = _readme(manifest, contents, package)
+    members = with_included(members, include, replaceable=(README, *earlier))
+    known: dict[Content, Checksum] = {
+        content: manifest.files[name]
+        for name, content in contents.items()
+        if name in manifest.files and content == folder / name
+    }
+    members = dict(sorted(members.items()))
+    manifest = replace(manifest, files={name: known.get(each) or checksum_of(each) for name, each in members.items()})
+    return manifest, {MANIFEST: manifest_bytes(manifest), **members}
+
+
+def with_included(
+    files: Mapping[str, Content], paths: Sequence[Path], replaceable: Collection[str] = (README,)
+) -> dict[str, Content]:
+    """Windows and macOS take names that differ in case for one."""
+    taken = {MANIFEST, "__init__.py", "__main__.py"}  # which are added last
+    taken |= {name.partition("/")[0].lower() for name in files if name not in replaceable}
+    for path in paths:
+        if path.name.lower() in taken or {"\\", ":"} & set(path.name):
+            raise InputError(f"--include cannot add a file named {path.name!r} to this pack.", "Rename it.")
+        taken.add(path.name.lower())
+    return {**files, **{path.name: path for path in paths}}
+
+
+def _ways_to_the_cpu(
     folder: Path, manifest: Manifest, workspace: Path
 ) -> tuple[tuple[Variant, ...], dict[str, Content]]:
     """For a pack without a variant for the CPU: one for each export, with the files that it adds."""
@@ -52,7 +96,7 @@ def ways_to_the_cpu(
     return tuple(variants), files
 
 
-def requirements(manifest: Manifest, contents: Mapping[str, Content]) -> dict[str, Content]:
+def _requirements(manifest: Manifest, contents: Mapping[str, Content]) -> dict[str, Content]:
     """Each variant's, with what reads the model's kind of input, and what runs it on the CPU."""
     readers = ["pillow"] * takes_images(manifest.model, signature_of(manifest))
     readers += ["tokenizers", "chardet"] * (TOKENIZER in manifest.model.preprocessing)
@@ -65,7 +109,7 @@ def requirements(manifest: Manifest, contents: Mapping[str, Content]) -> dict[st
     return changed
 
 
-def readme(manifest: Manifest, contents: Mapping[str, Content], package: str = "") -> bytes:
+def _readme(manifest: Manifest, contents: Mapping[str, Content], package: str = "") -> bytes:
     stored = contents[manifest.exports[0].samples]
     return rendered(
         README, manifest.model, signature_of(manifest),

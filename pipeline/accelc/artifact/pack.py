@@ -11,20 +11,19 @@ from tempfile import TemporaryDirectory
 
 from accelc.artifact.archives import artifact_folder, other_files
 from accelc.artifact.c_library import c_library
-from accelc.artifact.commit import manifest_bytes
-from accelc.artifact.contents import Content, checked_contents, checksum_of, contents_of, keeping_only
-from accelc.artifact.customers import README, readme, requirements, ways_to_the_cpu
+from accelc.artifact.contents import Content, checked_contents, contents_of, keeping_only
+from accelc.artifact.customers import for_python, with_included
 from accelc.artifact.onnx_file import onnx_file
 from accelc.artifact.samples import with_made_up_samples
 from accelc.artifact.wheels import Wheel, package_name, wheel_of
-from accelc.artifact.write import RUNTIME, runtime_files
 from accelc.runtime.errors import InputError, did_you_mean
 from accelc.runtime.files import atomic_write
-from accelc.runtime.manifest import FORMAT_VERSION, MANIFEST, Checksum, Manifest, Variant, read_manifest
+from accelc.runtime.manifest import Manifest, read_manifest
 from accelc.support import progress
 from accelc.targets.registry import parse_target
 
 FORMATS = ("zip", "wheel", "onnx", "c")
+_DIST = Path("dist")
 
 
 @dataclass(frozen=True)
@@ -65,40 +64,31 @@ class Pack:
 
 def pack(artifact: Path, out: Path | None, options: PackOptions) -> Pack:
     """`out` is a zip's or an ONNX file's name, or a folder. A C library is that folder itself."""
-    with artifact_folder(artifact) as folder, TemporaryDirectory(prefix="accelc-") as workspace:
-        whole = read_manifest(folder)
+    with artifact_folder(artifact) as folder, TemporaryDirectory(prefix="accelc-") as temporary:
+        whole, workspace = read_manifest(folder), Path(temporary)
         progress.step("Checking the files")
-        manifest, contents = _selected(folder, whole, options, Path(workspace))
+        manifest, contents = _selected(folder, whole, options, workspace)
         name, own = package_name(options.name, whole.model.name), {artifact, *(artifact / file for file in whole.files)}
-        out = out or Path("dist", name * (options.kind == "c"))
+        if options.kind in ("zip", "wheel"):
+            package = name if options.kind == "wheel" else ""
+            manifest, members = for_python(folder, manifest, contents, workspace, options.include, package)
+            wheel = wheel_of(manifest, members, name, options.version) if package else None
+            path = _destination(out or _DIST, wheel.file_name if wheel else f"{_stem(manifest)}.zip")
+            _refuse_overwriting([path], own)
+            progress.step(f"Writing {path}")
+            _write_zip(path, wheel.members if wheel else members)
+            return Pack(options, path, manifest, wheel)
         if options.kind == "c":
-            variant, files = c_library(manifest, contents, name, Path(workspace))
-            return _write_files(
-                out,
-                {out / file: each for file, each in _with_included(files, options.include).items()},
-                own,
-                manifest,
-                variant,
-                options,
-            )
-        if options.kind == "onnx":
-            variant, files = onnx_file(folder, manifest, contents, name, Path(workspace))
-            path = _destination(out, f"{name}.onnx")
-            return _write_files(
-                path,
-                {path.with_suffix(suffix): each for suffix, each in files.items()},
-                own,
-                manifest,
-                variant,
-                options,
-            )
-        package = name if options.kind == "wheel" else ""
-        manifest, members = _for_python(folder, manifest, contents, Path(workspace), options.include, package)
-        wheel = wheel_of(manifest, members, name, options.version) if package else None
-        _refuse_overwriting([path := _destination(out, wheel.file_name if wheel else f"{_stem(manifest)}.zip")], own)
-        progress.step(f"Writing {path}")
-        _write_zip(path, wheel.members if wheel else members)
-    return Pack(options, path, manifest, wheel)
+            variant, members = c_library(manifest, contents, name, workspace)
+            path = out or _DIST / name
+            files = {path / file: each for file, each in with_included(members, options.include).items()}
+        else:
+            variant, members = onnx_file(folder, manifest, contents, name, workspace)
+            path = _destination(out or _DIST, f"{name}.onnx")
+            files = {path.with_suffix(suffix): each for suffix, each in members.items()}
+        _refuse_overwriting([path, *files], own)
+        _write_files(path, files, is_folder=options.kind == "c")
+    return Pack(options, path, replace(manifest, variants=(variant,)), files=tuple(files))
 
 
 @contextmanager
@@ -122,7 +112,7 @@ def editing(artifact: str | os.PathLike[str]) -> Iterator[Path]:
             if (after := read_manifest(folder)) != before:
                 with TemporaryDirectory(prefix="accelc-") as workspace:
                     part = _selected(folder, after, PackOptions(), Path(workspace))
-                    _write_zip(path, _for_python(folder, *part, Path(workspace))[1])
+                    _write_zip(path, for_python(folder, *part, Path(workspace))[1])
 
 
 def _selected(
@@ -149,50 +139,6 @@ def _selected(
     return manifest, contents_of(folder, manifest, whole, contents)
 
 
-def _for_python(
-    folder: Path,
-    manifest: Manifest,
-    contents: Mapping[str, Content],
-    workspace: Path,
-    include: Sequence[Path] = (),
-    package: str = "",
-) -> tuple[Manifest, dict[str, Content]]:
-    """A zip's members. The runtime is this release's, whichever wrote the artifact."""
-    on_cpu, needs = ways_to_the_cpu(folder, manifest, workspace)
-    earlier, included = manifest.included, tuple(dict.fromkeys([*manifest.included, *(path.name for path in include)]))
-    manifest = replace(manifest, format_version=FORMAT_VERSION, on_cpu=on_cpu, included=included)
-    members = needs | {name: content for name, content in contents.items() if not name.startswith(f"{RUNTIME}/")}
-    members |= {name: file.path for name, file in runtime_files().items()} | requirements(manifest, contents)
-    members.setdefault(MANIFEST, b"")
-    if README not in included:
-        members[README] = readme(manifest, contents, package)
-    members = _with_included(members, include, replaceable=(README, *earlier))
-    del members[MANIFEST]
-    known: dict[Content, Checksum] = {
-        content: manifest.files[name]
-        for name, content in contents.items()
-        if name in manifest.files and content == folder / name
-    }
-    members = dict(sorted(members.items()))
-    manifest = replace(manifest, files={name: known.get(each) or checksum_of(each) for name, each in members.items()})
-    return manifest, {MANIFEST: manifest_bytes(manifest), **members}
-
-
-def _with_included(
-    files: Mapping[str, Content], paths: Sequence[Path], replaceable: Collection[str] = (README,)
-) -> dict[str, Content]:
-    """Windows and macOS take names that differ in case for one."""
-    taken = {name.partition("/")[0].lower() for name in files if name not in replaceable} | {
-        "__init__.py",
-        "__main__.py",
-    }
-    for path in paths:
-        if path.name.lower() in taken or {"\\", ":"} & set(path.name):
-            raise InputError(f"--include cannot add a file named {path.name!r} to this pack.", "Rename it.")
-        taken.add(path.name.lower())
-    return {**files, **{path.name: path for path in paths}}
-
-
 def _refuse_overwriting(paths: Collection[Path], artifact: Collection[Path]) -> None:
     own = {path.resolve() for path in artifact}
     for path in paths:
@@ -200,19 +146,11 @@ def _refuse_overwriting(paths: Collection[Path], artifact: Collection[Path]) -> 
             raise InputError(f"{path} would overwrite the artifact that is packed.", "Choose another with -o.")
 
 
-def _write_files(
-    path: Path,
-    files: Mapping[Path, Content],
-    artifact: Collection[Path],
-    manifest: Manifest,
-    variant: Variant,
-    options: PackOptions,
-) -> Pack:
+def _write_files(path: Path, files: Mapping[Path, Content], is_folder: bool) -> None:
     """Someone's own README or CMakeLists.txt is never replaced."""
-    _refuse_overwriting([path, *files], artifact)
-    if options.kind == "c" and path.is_file():
+    if is_folder and path.is_file():
         raise InputError(f"{path} is a file, and a C library is a folder.", "Choose another with -o.")
-    is_earlier_pack = (path / "kernels.inc" if options.kind == "c" else path).is_file()
+    is_earlier_pack = (path / "kernels.inc" if is_folder else path).is_file()
     if not is_earlier_pack and (taken := next((file for file in files if file.exists()), None)):
         raise InputError(f"{taken} exists, and is no part of an earlier pack.", "Choose another place with -o.")
     progress.step(f"Writing {path}")
@@ -220,9 +158,8 @@ def _write_files(
         for file, content in files.items():
             partial = renames.enter_context(atomic_write(file))
             shutil.copyfile(content, partial) if isinstance(content, Path) else partial.write_bytes(content)
-    if options.kind == "c" and path / "sample.bin" not in files:
+    if is_folder and path / "sample.bin" not in files:
         (path / "sample.bin").unlink(missing_ok=True)  # an earlier pack's, which may be the user's data
-    return Pack(options, path, replace(manifest, variants=(variant,)), files=tuple(files))
 
 
 def _stem(manifest: Manifest) -> str:

@@ -69,10 +69,10 @@ def open_best(opener: "Opener", variants: Sequence[Variant], any_target: bool) -
     """The best group of variants that works here, with a warning if it is not the best of all, or is untuned."""
     choices = ranked(variants, last=opener.manifest.on_cpu)
     passed_over: list[str] = []
-    for group in choices[:1] if opener.strict else choices:
-        is_last = group is [each for each in choices if each[0] not in opener.manifest.on_cpu or each is group][-1]
-        try:
-            opened = opener.open_all(group, real_only=any_target and not is_last)
+    own = sum(group[0] not in opener.manifest.on_cpu for group in choices)
+    for place, group in enumerate(choices[:1] if opener.strict else choices, 1):
+        try:  # a software adapter serves only where no other variant of the artifact's own is left
+            opened = opener.open_all(group, real_only=any_target and place < own)
         except InputError:
             raise
         except AccelcError as error:

@@ -16,13 +16,14 @@ from ..ops import TERMS, Bytes
 from ..search import Schedule
 from ..shapes import Axes, ceil_div, round_up
 from ..sizes import THREADS, Dim, is_open, larger, smaller, usual
-from ..tir import Expr, Variable, bits_of, lanes_of, offset_of, splat, typed
+from ..tir import Expr, Variable, bits_of, divide, lanes_of, least, offset_of, splat, typed
 from . import LINE, Processor
 from .code import Code, Pointer, choose
 
 _FIRST_CACHE = 8192
 """Floats in the first-level cache of the processors that have least."""
 _STEPS_AHEAD = 8
+_FEW_TILES = 8
 _PAIRWISE = {8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"), 16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")}
 """By the lanes of a vector."""
 
@@ -115,18 +116,24 @@ class Upcoming:
     """Weights come from main memory. Fetching the next block bit by bit, while this one is used, hides the wait."""
 
     start: Pointer
-    pace: int
+    pace: Expr
     """Floats for each step."""
+    fastest: int
+    """The most that the pace can be."""
 
     @classmethod
-    def share(cls, code: Code, start: Pointer, floats: Dim, number: Expr, sums: int, depth: Dim) -> "Upcoming":
+    def share(cls, code: Code, start: Pointer, floats: Dim, number: Expr, sums: Expr, depth: Dim) -> "Upcoming":
         """The part of `floats` that falls to one of `sums` sums, each of `depth` steps."""
-        pace = ceil_div(usual(floats), sums * usual(depth))
-        return cls(code.at(start + number * (depth * pace)), pace)
+        alone = ceil_div(usual(floats), usual(depth))
+        pace = code.let(divide(sums + (alone - 1), sums)[0])
+        return cls(code.at(start + number * (depth * pace)), pace, pace if isinstance(pace, int) else alone)
 
     def fetch(self, code: Code, step: Expr, steps: int) -> None:
-        for line in range(0, self.pace * steps, LINE):
-            code.prefetch(self.start + (step * self.pace + line), level=2)
+        first, lines = code.at(self.start + step * self.pace), ceil_div(self.fastest * steps, LINE)
+        code.prefetch(first, level=2)
+        for _ in code.when(lines > 1 and self.pace * steps > LINE):
+            for line in range(1, lines):
+                code.prefetch(first + least(line * LINE, self.pace * steps - 1), level=2)
 
 
 def padding(integers: Bytes | None, lanes: int) -> Expr:
@@ -172,7 +179,10 @@ class Split:
         usual_tiles, most_panels = max(1, min(band, usual(tiles) // rows)), ceil_div(panels, columns)
         rows = ceil_div(tiles, band) if is_open(tiles) else rows
         columns = smaller(panels, larger(columns, ceil_div(wanted, rows))) if by_columns else columns
-        return cls(smaller(tiles, larger(rows, ceil_div(wanted, columns))), columns, band, most_panels, usual_tiles)
+        finer = ceil_div(wanted, columns)
+        if is_open(tiles):  # each part reads its panels again, which a few tiles do not repay unless a thread is idle
+            finer = smaller(finer, larger(ceil_div(THREADS, batch * columns), tiles // _FEW_TILES))
+        return cls(smaller(tiles, larger(rows, finer)), columns, band, most_panels, usual_tiles)
 
 
 def best_tiles(rows: int, columns: int, cpu: Processor, tallest: int = 14, spare_registers: int = 0) -> list[Schedule]:

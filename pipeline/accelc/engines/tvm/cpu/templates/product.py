@@ -5,12 +5,14 @@ from dataclasses import replace
 from functools import cached_property
 from math import prod
 
+from tvm import tirx
+
 from accelc.runtime.kernels.recipes import Recipe
 
 from ...ops import Factor, MatrixProduct
 from ...search import Schedule
 from ...shapes import Axes, ceil_div, dense_strides
-from ...sizes import Dim, is_open, usual
+from ...sizes import Dim, is_open, larger, smaller, usual
 from ...tir import Expr, divide, least, offset_of, splat, unravel
 from .. import LINE
 from ..code import Code, CpuTemplate, Phase, Pointer, Routine, choose, integer
@@ -20,6 +22,9 @@ from ..tiles import Split, Tile, Upcoming, best_tiles, even_parts, nearby_parts,
 _ANY_ROWS = 5040
 """Ranks tiles for rows that are open: every likely height divides it."""
 _LONGEST_BAND = 384
+_FEW_ROWS = 64
+_SHORT_BLOCK = 6144
+"""Floats of the right factor that stay in the first-level cache."""
 
 
 class ProductTemplate(CpuTemplate[MatrixProduct]):
@@ -80,12 +85,12 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
 
     def _multiplying(self, code: Code, left: Pointer, right: Pointer, schedule: Schedule) -> Phase:
         op, tile = self.op, Tile.of(schedule, self.cpu, self.op.integers)
-        depth = op.depth.size if is_open(op.depth.size) else schedule["depth"]
+        walk, blocks = self._blocks(schedule, tile)
         tiles, panels = self._counts(tile)
         split = Split.of(schedule, tiles, panels, op.batch.size, self.cpu.threads)
-        blocks, block_size, tile_size = op.depth.size // depth, depth * tile.width, tile.rows * tile.width
-        walk = op.depth.blocks()[depth]
-        sums = code.reserve(tile_size * (split.most_tiles * split.most_panels if blocks > 1 else 1))
+        block_size, tile_size = walk.size * tile.width, tile.rows * tile.width
+        spacing = tile_size * smaller(1, blocks - 1)  # sums that are finished at once all have the same place
+        sums = code.reserve(larger(tile_size, spacing * split.most_tiles * split.most_panels))
 
         parts = split.rows * split.columns
         batch, part = divide(code.task, op.batch.size)[::-1] if self._is_interleaved else divide(code.task, parts)
@@ -94,40 +99,54 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
         own_tiles, first_tile = code.part(row_part, split.rows, tiles)
         own_panels, first_panel = code.part(column_part, split.columns, panels)
         right = code.at(right + (batch * panels + first_panel) * (blocks * block_size))
+        fetching = own_tiles if is_open(tiles) else split.usual_tiles
         for block in code.loop(blocks):
-            start = code.at(left + (_offset(op.batch, batch) + _offset(op.depth, block * depth)))
+            start = code.at(left + (_offset(op.batch, batch) + _offset(op.depth, block * walk.size)))
             for panel in code.loop(own_panels):
                 this = code.let(panel * blocks + block)
-                wrapped = choose(block + 1 < blocks, block + 1, own_panels * blocks)
+                wrapped = choose(code.below(block + 1, blocks), block + 1, own_panels * blocks)
                 following = (
                     right + code.let(choose(code.below(panel + 1, own_panels), this + blocks, wrapped)) * block_size
                 )
                 for number in code.loop(own_tiles):
                     row, height = self._rows_of(code, first_tile + number, tile)
-                    upcoming = Upcoming.share(code, following, block_size, number, split.usual_tiles, depth)
-                    kept = code.at(sums + ((panel * split.most_tiles + number) * tile_size if blocks > 1 else 0))
-                    for skipped, piece in _pieces(code, height, tile):
-                        rows, target = (
-                            self._starts(code, start, row + skipped, piece, tile),
-                            kept + skipped * tile.width,
-                        )
-                        piece.multiply(code, rows, walk, right + this * block_size, upcoming, target, adds=block > 0)
-                    for _ in code.when(block + 1 >= blocks):
+                    upcoming = Upcoming.share(code, following, block_size, number, fetching, walk.size)
+                    kept = code.at(sums + (panel * split.most_tiles + number) * spacing)
+                    for fitted in _fitted(code, height, tile):
+                        rows = self._starts(code, start, row, fitted, tile)
+                        fitted.multiply(code, rows, walk, right + this * block_size, upcoming, kept, adds=block > 0)
+                    for _ in code.when(code.below(blocks - 2, block)):
                         self._finish(code, kept, batch * op.rows.size + row, height, first_panel + panel, tile)
         return code.phase(op.batch.size * parts)
 
+    def _blocks(self, schedule: Schedule, tile: Tile) -> tuple[Axes, Dim]:
+        """What is summed at a time, and how often. Few rows wait for the weights, and short blocks hide that better."""
+        whole, rows = self.op.depth, self.op.rows.size
+        if is_open(whole.size):
+            return whole, 1
+        long, walk = schedule["depth"], whole.blocks()[schedule["depth"]]
+        shorter = [depth for depth in self._depths() if long % depth == 0 and depth * tile.width <= _SHORT_BLOCK]
+        if not (is_open(rows) and shorter and len(whole.shape) == 1):
+            return walk, whole.size // long
+        short, are_many = shorter[-1], smaller(1, rows // _FEW_ROWS)
+        blocks = whole.size // long * are_many + whole.size // short * (1 - are_many)
+        return Axes((long * are_many + short * (1 - are_many),), walk.strides), blocks
+
     def _rows_of(self, code: Code, number: Expr, tile: Tile) -> tuple[Expr, Expr]:
-        """A tile's first row and its height. If there are surely enough rows, the last overlaps, to be whole."""
+        """A tile's first row and its height. The last overlaps, to be whole. Open rows are dealt out evenly."""
         rows = self.op.rows.size
         if not is_open(rows) or rows % tile.rows == 0:
             return code.let(least(number * tile.rows, rows - tile.rows)), tile.rows
-        return code.let(number * tile.rows), code.let(least(rows - number * tile.rows, tile.rows))
+        lowest, taller = divmod(rows, ceil_div(rows, tile.rows))
+        return code.let(number * lowest + least(number, taller)), code.let(
+            choose(code.below(number, taller), 1, 0) + lowest
+        )
 
-    def _starts(self, code: Code, start: Pointer, row: Expr, piece: Tile, tile: Tile) -> list[Pointer]:
+    def _starts(self, code: Code, start: Pointer, row: Expr, fitted: Tile, tile: Tile) -> list[Pointer]:
         if len(self.op.rows.shape) == 1 or self.op.rows.shape[-1] % tile.rows == 0:  # one register addresses them all
             first = code.at(start + _offset(self.op.rows, row))
-            return [first + below * self.op.rows.strides[-1] for below in range(piece.rows)]
-        return [code.at(start + _offset(self.op.rows, row + below)) for below in range(piece.rows)]
+            return [first + below * self.op.rows.strides[-1] for below in range(fitted.rows)]
+        return [code.at(start + _offset(self.op.rows, row + below)) for below in range(fitted.rows)]
 
     def _finish(self, code: Code, sums: Pointer, row: Expr, height: Expr, panel: Expr, tile: Tile) -> None:
         for width in code.lengths(panel, tile.width, self.op.columns):
@@ -223,14 +242,11 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
         return shape | {"prefetch": tile.gains_by_prefetching(depth), "depth": depth} | parts
 
 
-def _pieces(code: Code, height: Expr, tile: Tile) -> Iterator[tuple[Expr, Tile]]:
-    """A tile of `height` rows: whole, or as one of each power of two that its height has. Each with its first row."""
-    for _ in code.when(code.below(tile.rows - 1, height)):
-        yield 0, tile
-    for _ in code.when(code.below(height, tile.rows)):
-        for rows in (1 << power for power in reversed(range((tile.rows - 1).bit_length()))):
-            for _ in code.when(integer(height) & rows > 0):
-                yield code.let(integer(height) & -2 * rows), replace(tile, rows=rows)
+def _fitted(code: Code, height: Expr, tile: Tile) -> Iterator[Tile]:
+    """Branches on a tile's height, which must be known to keep its sums in registers."""
+    for rows in [height] if isinstance(height, int) else range(tile.rows, 0, -1):
+        for _ in code.when(isinstance(height, int) or tirx.EQ(height, integer(rows))):
+            yield replace(tile, rows=rows)
 
 
 def _packed_columns(code: Code, width: Dim, tile: Tile) -> Iterator[tuple[Expr, int, bool]]:

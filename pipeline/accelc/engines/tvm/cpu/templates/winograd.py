@@ -107,6 +107,7 @@ class WinogradTemplate(CpuTemplate[Convolution]):
         else:
             transformed = code.at(code.scratch + first * patch_row)
         products = code.reserve(points * sum_plane)
+        fetching = own_tiles if is_open(tiles) else split.usual_tiles
         for panel in code.loop(own_panels, first_panel):
             for point in code.loop(points):
                 weights = code.at(packed + (panel * points + point) * block)
@@ -114,7 +115,7 @@ class WinogradTemplate(CpuTemplate[Convolution]):
                     row = code.let(least(number * tile.rows, most(count - tile.rows, 0)))
                     start = code.at(transformed + (point * input_plane + row * patch_row))
                     rows = [start + below * patch_row for below in range(tile.rows)]
-                    upcoming = Upcoming.share(code, weights + block, block, number, split.usual_tiles, channels)
+                    upcoming = Upcoming.share(code, weights + block, block, number, fetching, channels)
                     target = products + (point * sum_plane + row * tile.width)
                     tile.multiply(code, rows, Axes((channels,), (1,)), weights, upcoming, target)
             for width in code.lengths(panel, tile.width, self.op.filters):
