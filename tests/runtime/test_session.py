@@ -85,11 +85,11 @@ def test_each_call_gets_the_variant_for_its_shape(tmp_path):
         ({"versions": {"onnxruntime": "0.1"}}, "onnxruntime was 0.1"),
     ],
 )
-def test_a_variant_tuned_for_something_else_runs_untuned(dense_artifact, change, words):
+def test_a_variant_keeps_its_settings_on_another_device_driver_or_release(dense_artifact, change):
     edit_manifest(dense_artifact, lambda manifest: manifest["variants"][0]["tuned_on"].update(change))
-    with pytest.warns(accelc.AccelcWarning, match=f"untuned.*{words}"):
-        session = accelc.load(dense_artifact, target="CPU")
-    assert not session.tuned
+    with warnings.catch_warnings(action="error"):
+        session = accelc.load(dense_artifact, target="CPU", strict=True)
+    assert session.tuned
     assert_dense(session.run({"x": rows(2)}), rows(2))
 
 

@@ -8,11 +8,11 @@ import pytest
 import safetensors.numpy
 
 from accelc import AccelcWarning, InputError, UnavailableError
+from accelc.runtime import memory
 from accelc.runtime.errors import EngineError, engine_errors
 from accelc.sources import origins
 from accelc.sources.options import SourceOptions
 from accelc.sources.source import open_source
-from accelc.support import memory
 from toolkit import save_dense
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from accelc.engines.tvm.frontend.network import plan_arena
+from accelc.engines.tvm.frontend.arena import plan_arena
 from accelc.engines.tvm.frontend.views import Block, View
 from accelc.runtime.errors import EngineError
 
@@ -196,9 +196,9 @@ def test_blocks_share_memory_only_when_they_are_never_alive_together():
     random = np.random.default_rng(0)
     blocks = [Block(int(size)) for size in random.integers(1, 5000, 80)]
     moments = [[block, blocks[max(0, now - random.integers(1, 6))]] for now, block in enumerate(blocks)]
-    offsets = plan_arena(moments, 64)
+    offsets, size = plan_arena(moments, 64)
     for now in range(len(moments)):
         alive = {b for past in moments[: now + 1] for b in past} & {b for later in moments[now:] for b in later}
         ordered = sorted(alive, key=offsets.get)
         assert all(offsets[low] + low.size <= offsets[high] for low, high in pairwise(ordered))
-    assert max(offsets.values()) < sum(block.size for block in blocks) / 4
+    assert max(offsets.values()) < size < sum(block.size for block in blocks) / 4

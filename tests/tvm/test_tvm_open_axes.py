@@ -20,6 +20,11 @@ def ints(*numbers):
     return np.array(numbers, np.int64)
 
 
+def test_few_and_many_rows_sum_a_long_depth_in_different_blocks(workshop):
+    sizes = [{"t": rows} for rows in (100, 1, 19, 63, 64, 500)]
+    workshop.check_open("y = MatMul(x, w)", {"x": ("t", 768)}, sizes, {"w": workshop.floats(768, 200)})
+
+
 def test_dense_layers_take_any_number_of_rows(workshop):
     weights = {"w": workshop.floats(32, 150), "bias": workshop.floats(150), "g": workshop.floats(150)}
     sizes = [{"b": 4, "t": 9}, *({"b": 1, "t": rows} for rows in range(1, 16)), {"b": 7, "t": 133}]

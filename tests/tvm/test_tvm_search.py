@@ -20,6 +20,7 @@ from accelc.engines.tvm.frontend import DeviceTraits
 from accelc.engines.tvm.frontend.pipeline import lower
 from accelc.engines.tvm.search import best_schedules
 from accelc.runtime.devices import Device
+from accelc.tuning.logs import Logs
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +53,17 @@ def chosen(workshop, graph, records):
     schedules = best_schedules(lower(graph, DeviceTraits()), rig, records)
     (schedule,) = (schedule for op, schedule in schedules.items() if op.effort)
     return schedule
+
+
+def test_a_log_for_other_cores_lends_its_best_schedule_and_not_its_times(workshop, dense, tmp_path):
+    graph, feeds = dense
+    *_, record = search(workshop, graph, most=3)
+    logs, device = Logs(tmp_path / "logs"), workshop.space.route.device
+    logs.add_kernel(workshop.space.compiler.kind_of(replace(device, threads=61)), record)
+    known = [each for each in Logs(tmp_path / "logs").known_to(workshop.space) if each.kernel == record.kernel]
+    assert [each.seconds for each in known] == [None]
+    assert chosen(workshop, graph, known) == record.schedule | {"threads": 61}
+    workshop.compare(graph, workshop.build(graph, known), feeds)
 
 
 def test_a_search_goes_on_from_its_records_until_nothing_is_left(workshop, dense):
