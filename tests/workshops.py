@@ -95,7 +95,7 @@ class Workshop:
         self.compare(graph, self.build(graph), feeds)
         return [type(launch.op).__name__ for launch in self.lower(graph).launches]
 
-    def check_open(self, body, shapes, sizes, constants=None, outputs="y", made=None):
+    def check_open(self, body, shapes, sizes, constants=None, outputs="y", made=None, largest=600):
         """Compiles once, for the first of `sizes`, and compares at each. `made` makes the inputs that are no floats."""
 
         def feeds_of(each):
@@ -106,7 +106,7 @@ class Workshop:
         graph = self.graph(body, example, constants, outputs, shapes)
         inputs = tuple(TensorSpec(name, shape, example[name].dtype) for name, shape in shapes.items())
         compiler = self.compiler.for_inputs(
-            Signature(inputs, (), {axis: AxisRange(1, 600) for axis in sizes[0]}), example
+            Signature(inputs, (), {axis: AxisRange(1, largest) for axis in sizes[0]}), example
         )
         runner = self.load(compiler.build(graph, self.candidate, (), self.folder).files)
         for each in sizes:

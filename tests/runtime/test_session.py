@@ -2,6 +2,7 @@ import codecs
 import shutil
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -78,12 +79,7 @@ def test_each_call_gets_the_variant_for_its_shape(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        ({"name": "Another CPU"}, "Another CPU"),
-        ({"features": ["sve9"]}, "lacks sve9"),
-        ({"versions": {"onnxruntime": "0.1"}}, "onnxruntime was 0.1"),
-    ],
+    "change", [{"name": "Another CPU"}, {"features": ["sve9"]}, {"driver": "1"}, {"versions": {"onnxruntime": "0.1"}}]
 )
 def test_a_variant_keeps_its_settings_on_another_device_driver_or_release(dense_artifact, change):
     edit_manifest(dense_artifact, lambda manifest: manifest["variants"][0]["tuned_on"].update(change))

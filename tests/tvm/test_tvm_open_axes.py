@@ -20,9 +20,21 @@ def ints(*numbers):
     return np.array(numbers, np.int64)
 
 
+def test_rows_that_never_fill_a_tile(workshop):
+    weights = {"w": workshop.floats(32, 2)}
+    workshop.check_open("y = MatMul(x, w)", {"x": ("b", 32)}, [{"b": 1}, {"b": 3}], weights, largest=3)
+
+
 def test_few_and_many_rows_sum_a_long_depth_in_different_blocks(workshop):
     sizes = [{"t": rows} for rows in (100, 1, 19, 63, 64, 500)]
     workshop.check_open("y = MatMul(x, w)", {"x": ("t", 768)}, sizes, {"w": workshop.floats(768, 200)})
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_elements_are_gathered_along_an_axis(workshop, axis):
+    made = {"places": lambda *shape: np.random.default_rng(0).integers(-shape[axis], shape[axis], shape)}
+    body = f"picked = GatherElements<axis={axis}>(x, places) y = Relu(picked)"
+    workshop.check_open(body, ROWS | {"places": ROWS["x"]}, TEXTS, made=made)
 
 
 def test_dense_layers_take_any_number_of_rows(workshop):

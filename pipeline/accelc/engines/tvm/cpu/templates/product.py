@@ -245,7 +245,7 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
 def _fitted(code: Code, height: Expr, tile: Tile) -> Iterator[Tile]:
     """Branches on a tile's height, which must be known to keep its sums in registers."""
     for rows in [height] if isinstance(height, int) else range(tile.rows, 0, -1):
-        for _ in code.when(isinstance(height, int) or tirx.EQ(height, integer(rows))):
+        for _ in code.when(isinstance(height, int) or tirx.EQ(integer(height), integer(rows))):
             yield replace(tile, rows=rows)
 
 

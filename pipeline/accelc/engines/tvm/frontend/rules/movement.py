@@ -140,6 +140,16 @@ def _gather(planner: Planner, node: ir.Node) -> None:
         _take(planner, source, axis, indices.reshaped((*indices.shape, 1)), None, node.outputs[0])
 
 
+def _gather_elements(planner: Planner, node: ir.Node) -> None:
+    source = planner.view(node.inputs[0])
+    axis = attribute(node, "axis", 0) % len(source.shape)
+    indices = safe_indices(planner, node, [source.shape[axis]])
+    epilogue, tensors = Fusion(planner, node.outputs[0]).finish(list(range(len(source.shape))), lambda view: view)
+    lines = Access((*source.strides[:axis], 0, *source.strides[axis + 1 :]), source.dtype.name)
+    op = Take(lines, source.strides[axis], Access(indices.strides, indices.dtype.name), 1, epilogue)
+    planner.add(op, [*tensors, source, indices])
+
+
 def _only_index(planner: Planner, node: ir.Node, size: Dim) -> Dim | None:
     """If there is just one, and it is in range whatever the sizes."""
     given = planner.view(node.inputs[1]) if open_content(node.inputs[1]) is None else None
@@ -236,4 +246,4 @@ VIEWS: dict[str, Rule] = {
     "Transpose": _transpose,
 }
 RULES = VIEWS | {"Concat": _concat, "DepthToSpace": _depth_to_space, "Tile": _tile}
-RULES |= {"Gather": _gather, "Pad": _pad, "Range": _range, "Resize": _resize}
+RULES |= {"Gather": _gather, "GatherElements": _gather_elements, "Pad": _pad, "Range": _range, "Resize": _resize}

@@ -72,7 +72,7 @@ def import_node(planner: Planner, node: ir.Node, opset: int) -> None:
 def _named_sizes(node: ir.Node, variables: Sequence[View]) -> dict[str, Dim]:
     """Relax takes it on trust that two sizes agree, so only operators whose sizes have been compared may have two."""
     varying = [view for view in variables if is_open(*view.shape)]
-    if len(varying) > 1 and node.op_type not in (*BROADCASTING, "Clip", "GatherElements", "GatherND", "MatMul"):
+    if len(varying) > 1 and node.op_type not in (*BROADCASTING, "Clip", "GatherND", "MatMul"):
         raise OpenSizeError
     sizes = dict.fromkeys(size for view in varying for size in view.shape if is_open(size))
     return {f"size{number}": size for number, size in enumerate(sizes)}
@@ -107,7 +107,7 @@ def _may_trap(divisor: View | None) -> bool:
 def _indexed_sizes(node: ir.Node, inputs: Sequence[View | None]) -> Sequence[Dim]:
     """For an operator that takes indices, the size of the axis that each part of an index selects from."""
     data, indices, *_ = *inputs, None, None
-    if data and node.op_type in ("Gather", "GatherElements", "ScatterElements"):
+    if data and node.op_type in ("Gather", "ScatterElements"):
         return [data.shape[attribute(node, "axis", 0)]]
     if data and indices and node.op_type in ("GatherND", "ScatterND"):
         return data.shape[attribute(node, "batch_dims", 0) :][: indices.shape[-1]]
