@@ -63,6 +63,9 @@ class Compiler:
     def kind_of(self, device):
         return "kind"
 
+    def borrowed(self, device, logs):
+        return []
+
     def search(self, *_):
         yield from ()
 

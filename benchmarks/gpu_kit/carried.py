@@ -16,7 +16,7 @@ from . import seeds, without_tvm
 from .kit import code_key, processor_part
 
 with without_tvm.importing():
-    from accelc.engines.tvm.cpu.linker import lay_out
+    from accelc.engines.tvm.cpu.linker import write_files
     from accelc.engines.tvm.gpu.codegen import adopt
     from accelc.engines.tvm.gpu.dialects import cuda_binary
     from accelc.engines.tvm.gpu.linker import link
@@ -76,11 +76,8 @@ def on_gpu(kit, case, provider, device, records):
 
 
 def on_cpu(kit, case, processor):
-    library, network, schedules, compiled = kit.load(case.file(processor_part(processor)))
-    (scratch_folder() / "library").write_bytes(library)
-    with (scratch_folder() / "weights").open("wb") as weights:
-        lay_out(network, schedules, compiled, processor, weights)
-    files = {role: role for role in ("library", "weights")}
+    written = write_files(*kit.load(case.file(processor_part(processor))), scratch_folder())
+    files = {role: path.name for role, path in written.items()}
     return Ours(case, Plan("tvm", "llvm", "", settings={"threads": processor.threads}, files=files))
 
 

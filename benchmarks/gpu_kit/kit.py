@@ -14,6 +14,7 @@ import onnx_ir as ir
 from accelc.engines.tvm.gpu import Gpu
 from accelc.engines.tvm.gpu.routines import tensors_of
 from accelc.engines.tvm.search import Schedule, Template
+from accelc.runtime.kernels.recipes import Recipe
 
 from . import seeds
 
@@ -104,7 +105,7 @@ def processor_part(processor):
 
 
 class _Pickler(pickle.Pickler):
-    """Stores a weight as its seed, and of nodes only what linkers ask for. TVM's objects stay behind."""
+    """Stores a weight as its seed, and of nodes only what linkers ask for. TVM's objects and files stay behind."""
 
     def __init__(self, file, weights):
         super().__init__(file)
@@ -118,7 +119,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, thing):
         if isinstance(thing, ir.Node):
             return _Node, (thing.op_type, thing.outputs[0].name)
-        if type(thing).__module__.partition(".")[0] in ("tvm", "tvm_ffi"):
+        if isinstance(thing, Recipe) or type(thing).__module__.partition(".")[0] in ("tvm", "tvm_ffi"):
             return type(None), ()
         if isinstance(thing, np.ndarray) and (recipe := self._recipes.get(thing.flat[:_MARK].tobytes())):
             drawn = seeds.constant(*recipe, thing.size)

@@ -4,11 +4,8 @@ from collections import defaultdict, deque
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from math import sqrt
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from accelc.engines.tvm.cpu import codegen as cpu_codegen
-from accelc.engines.tvm.cpu.linker import link
 from accelc.engines.tvm.cpu.rig import CpuRig
 from accelc.engines.tvm.frontend.pipeline import lower
 from accelc.engines.tvm.gpu import TRAITS
@@ -79,11 +76,10 @@ def _source(phase, name, gpu):
 
 
 def write_build(kit, case, graph, processor):
-    """With default schedules. Its library travels, and what is needed to pack its weights again."""
+    """With default schedules. Its machine code travels, and what is needed to lay its memory out."""
     network = lower(graph, processor.traits)
     schedules = best_schedules(network, CpuRig(processor), [])
-    with TemporaryDirectory() as folder:
-        library = link(network, schedules, processor, Path(folder))["library"].read_bytes()
-    results = cpu_codegen.compile_kernels(list(schedules.items()), processor)
-    compiled = {op: replace(result.result(), objects={}) for op, result in zip(schedules, results, strict=True)}
-    kit.save(case.file(processor_part(processor)), (library, network, schedules, compiled), case.weights)
+    results = [result.result() for result in cpu_codegen.compile_kernels(list(schedules.items()), processor)]
+    compiled = {op: replace(result, objects={}) for op, result in zip(schedules, results, strict=True)}
+    build = network, schedules, compiled, processor, cpu_codegen.joined(results, processor)
+    kit.save(case.file(processor_part(processor)), build, case.weights)

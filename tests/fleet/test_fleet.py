@@ -152,8 +152,7 @@ def test_trials_spread_and_the_final_comparison_runs_on_one_machine(cluster):
         if trial["candidate"]["settings"] and trial["speedup"] and not trial["final"]
     ]
     assert len(challengers) == len(set(challengers)) > 0
-    with pytest.warns(accelc.AccelcWarning, match="cores was 1"):
-        assert_dense(artifact.load().run({"x": rows(2)}), rows(2))
+    assert_dense(accelc.load(artifact.path, strict=True).run({"x": rows(2)}), rows(2))
 
 
 @two_cores

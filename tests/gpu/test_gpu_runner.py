@@ -98,9 +98,9 @@ def test_training_records_only_at_first_and_a_step_that_is_not_finite_leaves_the
 
 def test_old_recordings_are_dropped(workshop, affine):
     runner = workshop.load(affine)
-    outputs = [runner.run_on_device({"x": runner.upload(X * scale)})["y"] for scale in range(20)]
+    outputs = [runner.run_on_device({"x": runner.upload(X * scale)})["y"] for scale in range(40)]
     assert len(runner._recordings) == tvm_gpu._RECORDINGS
-    assert [runner.download(output)[1] for output in outputs] == list(range(1, 41, 2))
+    assert [runner.download(output)[1] for output in outputs] == list(range(1, 81, 2))
 
 
 @on_both
@@ -149,7 +149,7 @@ def test_buffers_are_copies_even_of_strided_and_empty_arrays(workshop, affine):
 
 @pytest.mark.parametrize("x", [X[:8], X.reshape(3, 3), X.astype(np.int32), X.astype(np.float64)])
 def test_an_input_of_another_shape_or_type_never_reaches_a_kernel(workshop, affine, x):
-    with pytest.raises(InputError, match=r"'x' must be float32 \[9\]"):
+    with pytest.raises(InputError, match=r"'x' has the wrong (shape: expected \[9\]|type: expected float32)"):
         workshop.load(affine).run({"x": x})
 
 

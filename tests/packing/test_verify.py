@@ -61,7 +61,7 @@ DAMAGE = {
     "has changed": lambda folder: flip_a_bit(weights(folder)),
     "is missing": lambda folder: weights(folder).unlink(),
     "run.py has changed": lambda folder: (folder / "run.py").write_text("print('hello')"),
-    "format version 2": lambda folder: edit_manifest(folder, lambda manifest: manifest.update(format_version=2)),
+    "format version 99": lambda folder: edit_manifest(folder, lambda manifest: manifest.update(format_version=99)),
     "leaves the artifact": lambda folder: edit_manifest(
         folder, lambda manifest: manifest["files"].update({"../x": {"sha256": "", "size": 0}})
     ),

@@ -136,9 +136,11 @@ def test_alone_it_gets_its_kernel_search_once_and_is_charged_for_it(alone, tuned
     assert variant.measurements.finalists == ()
 
 
-def test_with_another_driver_its_own_kernels_run_untuned(tuned):
+def test_with_another_driver_its_own_kernels_stay_tuned(tuned):
     edit_manifest(tuned, lambda manifest: manifest["variants"][0]["tuned_on"].update(driver="1.0"))
-    assert_runs_our_kernels_untuned(tuned, "driver was 1.0")
+    with accelc.load(tuned, strict=True) as session:
+        assert (session.engine, session.tuned) == ("tvm", True)
+        assert_dense(session.run({"x": rows(2)}), rows(2))
 
 
 def test_a_profile_has_each_kernel_and_a_peak_unless_the_adapter_is_software(tuned, monkeypatch):
@@ -274,7 +276,7 @@ def test_an_architecture_brings_its_target_along(dense_artifact):
     ("options", "problem"),
     [
         ({"arch": "radeon"}, "no architecture 'radeon'"),
-        ({"arch": "avx2"}, "only GPU architectures so far"),
+        ({"arch": "avx2", "target": "dml"}, "is for the target cpu, and not for dml"),
         ({"arch": "gfx1199"}, "LLVM cannot compile .* gfx1199"),
         ({"arch": "sm_99"}, "NVRTC cannot compile .* sm_99"),
         ({"arch": "sm_89", "target": "dml"}, "is for the target cuda, and not for dml"),

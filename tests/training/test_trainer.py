@@ -116,9 +116,9 @@ def test_a_bad_recipe_is_refused(options, message):
 def test_on_another_device_the_step_is_checked_before_it_is_used(digits_artifact, batches, monkeypatch):
     tuned = accelc.load_trainer(digits_artifact)
     edit_manifest(digits_artifact, lambda manifest: manifest["variants"][0]["tuned_on"].update(name="another"))
-    with pytest.warns(accelc.AccelcWarning, match="untuned"):
-        untuned = accelc.load_trainer(digits_artifact)
-    assert untuned.step(batches(0)) == tuned.step(batches(0))
+    moved = accelc.load_trainer(digits_artifact)
+    assert moved.tuned
+    assert moved.step(batches(0)) == tuned.step(batches(0))
     right = runner_class("ort", "cpu").run_on_device
 
     def forgetful(self, feeds):

@@ -60,11 +60,11 @@ def test_the_command_adds_profiles_to_the_manifest(dense_artifact):
     assert [layer["flops"] for layer in profile["layers"] if "Gemm" in layer["operators"]] == [2 * 2 * 64 * 96]
 
 
-def test_a_variant_from_another_device_is_not_profiled(dense_artifact):
-    edit_manifest(dense_artifact, lambda manifest: manifest["variants"][0]["tuned_on"].update(name="Another CPU"))
+def test_a_variant_whose_code_cannot_run_here_is_not_profiled(dense_artifact):
+    edit_manifest(dense_artifact, lambda manifest: manifest["variants"][0].update(features=["sve9"]))
     done = cli("inspect", dense_artifact, "--profile")
     assert (done.returncode, done.stdout) == (3, "")
-    assert "device was Another CPU" in done.stderr
+    assert "lacks sve9" in done.stderr
 
 
 def shown(layers, peak=Peak(100.0, 20.0), launches_only=False):  # noqa: B008

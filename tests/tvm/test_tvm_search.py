@@ -107,7 +107,7 @@ def test_a_schedule_with_wrong_results_gets_no_time_and_is_not_built(workshop, d
 
     def faulty(template, weights, schedule):
         is_plain = schedule == template.plain()
-        return pack(template, weights if is_plain else weights * np.float32(1.001), schedule)
+        return pack(template, weights if is_plain else weights.scaled(np.full(1, 1.001, np.float32)), schedule)
 
     monkeypatch.setattr(ProductTemplate, "pack", faulty)
     records = search(workshop, graph, most=3)

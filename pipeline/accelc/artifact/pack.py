@@ -23,7 +23,6 @@ from accelc.support import progress
 from accelc.targets.registry import parse_target
 
 FORMATS = ("zip", "wheel", "onnx", "c")
-_DIST = Path("dist")
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Pack:
     """For other languages, all that was written."""
 
 
-def pack(artifact: Path, out: Path | None, options: PackOptions) -> Pack:
+def pack(artifact: Path, out: Path, options: PackOptions) -> Pack:
     """`out` is a zip's or an ONNX file's name, or a folder. A C library is that folder itself."""
     with artifact_folder(artifact) as folder, TemporaryDirectory(prefix="accelc-") as temporary:
         whole, workspace = read_manifest(folder), Path(temporary)
@@ -73,21 +72,23 @@ def pack(artifact: Path, out: Path | None, options: PackOptions) -> Pack:
             package = name if options.kind == "wheel" else ""
             manifest, members = for_python(folder, manifest, contents, workspace, options.include, package)
             wheel = wheel_of(manifest, members, name, options.version) if package else None
-            path = _destination(out or _DIST, wheel.file_name if wheel else f"{_stem(manifest)}.zip")
+            path = _destination(out, wheel.file_name if wheel else f"{_stem(manifest)}.zip")
             _refuse_overwriting([path], own)
             progress.step(f"Writing {path}")
             _write_zip(path, wheel.members if wheel else members)
             return Pack(options, path, manifest, wheel)
         if options.kind == "c":
             variant, members = c_library(manifest, contents, name, workspace)
-            path = out or _DIST / name
+            path = out
             files = {path / file: each for file, each in with_included(members, options.include).items()}
+            marks = [path / f"{name}.h", path / "kernels.inc"]
         else:
             variant, members = onnx_file(folder, manifest, contents, name, workspace)
-            path = _destination(out or _DIST, f"{name}.onnx")
+            path = _destination(out, f"{name}.onnx")
             files = {path.with_suffix(suffix): each for suffix, each in members.items()}
+            marks = [path]
         _refuse_overwriting([path, *files], own)
-        _write_files(path, files, is_folder=options.kind == "c")
+        _write_files(path, files, is_folder=options.kind == "c", is_earlier_pack=all(map(Path.is_file, marks)))
     return Pack(options, path, replace(manifest, variants=(variant,)), files=tuple(files))
 
 
@@ -146,13 +147,14 @@ def _refuse_overwriting(paths: Collection[Path], artifact: Collection[Path]) -> 
             raise InputError(f"{path} would overwrite the artifact that is packed.", "Choose another with -o.")
 
 
-def _write_files(path: Path, files: Mapping[Path, Content], is_folder: bool) -> None:
+def _write_files(path: Path, files: Mapping[Path, Content], is_folder: bool, is_earlier_pack: bool) -> None:
     """Someone's own README or CMakeLists.txt is never replaced."""
     if is_folder and path.is_file():
         raise InputError(f"{path} is a file, and a C library is a folder.", "Choose another with -o.")
-    is_earlier_pack = (path / "kernels.inc" if is_folder else path).is_file()
     if not is_earlier_pack and (taken := next((file for file in files if file.exists()), None)):
-        raise InputError(f"{taken} exists, and is no part of an earlier pack.", "Choose another place with -o.")
+        raise InputError(
+            f"{taken} exists, and is no part of an earlier pack of this model.", "Choose another place with -o."
+        )
     progress.step(f"Writing {path}")
     with ExitStack() as renames:
         for file, content in files.items():

@@ -114,10 +114,9 @@ def verify(
 def pack(
     folder: ArtifactPath,
     *,
-    out: Annotated[
-        Path | None,
-        Option("--out", "-o", metavar="PATH", help="A .zip or .onnx file, or a folder.", show_default="dist"),
-    ] = None,
+    out: Annotated[Path, Option("--out", "-o", metavar="PATH", help="A .zip or .onnx file, or a folder.")] = Path(
+        "dist"
+    ),
     kind: Annotated[
         str, Option("--format", metavar="zip|wheel|onnx|c", help="A wheel is for pip; onnx and c need no Python.")
     ] = "zip",

@@ -249,11 +249,10 @@ class Variant:
                 f"Its code is for {held}, and this one lacks {device.lacks(self.features)}.", TUNE_HERE
             )
         plan = max(fitting, key=lambda plan: len(plan.features))
-        if threads := int(plan.settings.get("threads", 0)):
+        if isinstance(threads := plan.settings.get("threads"), int) and threads:
             threads = device.threads if threads >= self.tuned_on.threads else min(threads, device.threads)
-        return replace(
-            plan, device_index=device.index, settings=plan.settings | ({"threads": threads} if threads else {})
-        )
+            plan = replace(plan, settings=plan.settings | {"threads": threads})
+        return replace(plan, device_index=device.index)
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,19 @@ def link(network: LoweredNetwork, schedules: Mapping[Op, Schedule], cpu: Process
         if (error := result.exception()) is not None:
             raise refusal(op_types[op], error) from error
         compiled[op] = result.result()
-    files, (code, symbols) = files_in(folder), joined(compiled.values(), cpu)
+    return write_files(network, schedules, compiled, cpu, joined(compiled.values(), cpu), folder)
+
+
+def write_files(
+    network: LoweredNetwork,
+    schedules: Mapping[Op, Schedule],
+    compiled: Mapping[Op, ObjectCode],
+    cpu: Processor,
+    image: tuple[bytes, Symbols],
+    folder: Path,
+) -> dict[str, Path]:
+    """Needs nothing of TVM."""
+    files, (code, symbols) = files_in(folder), image
     program = _lay_out(network, schedules, compiled, cpu, symbols, Constants(files[CONSTANTS]))
     write_library(files[LIBRARY], {LAYOUT: json.dumps(to_json(program)).encode(), CODE: code})
     return files
