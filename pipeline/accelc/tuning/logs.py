@@ -142,8 +142,9 @@ class Logs:
 
 
 def _same(logged: TrialKey, key: TrialKey) -> bool:
-    """Two cards of one kind are the same device."""
-    return replace(logged, device=replace(logged.device, index=key.device.index)) == key
+    """Two cards of one kind are the same device. A package that the engine no longer uses makes no difference."""
+    versions = {name: version for name, version in logged.device.versions.items() if name in key.device.versions}
+    return replace(logged, device=replace(logged.device, index=key.device.index, versions=versions)) == key
 
 
 def _trials_file(key: TrialKey) -> str:
