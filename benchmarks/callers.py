@@ -16,19 +16,21 @@ from accelc.measure.rounds import Rounds, percentile_ms, speedup
 from accelc.runtime.files import read_samples
 from accelc.runtime.manifest import read_manifest
 
-CALLS_FOR_EACH = 6
+FEWEST_CALLS = 6
 
 
 def seconds_a_call(call, turn, callers: int, count: int) -> list[float]:
+    each = max(FEWEST_CALLS, count // callers)
+
     def serve(_: int) -> None:
-        for _ in range(CALLS_FOR_EACH * count):
+        for _ in range(each):
             with turn:
                 call()
 
     with ThreadPoolExecutor(callers) as threads:
         started = perf_counter()
         list(threads.map(serve, range(callers)))
-    return [(perf_counter() - started) / (callers * CALLS_FOR_EACH * count)] * count
+    return [(perf_counter() - started) / (callers * each)] * count
 
 
 def main() -> None:
