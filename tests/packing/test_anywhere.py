@@ -13,6 +13,8 @@ import pytest
 import accelc
 from accelc.runtime import devices
 from accelc.runtime.kernels import pool
+from accelc.runtime.loading import load
+from accelc.runtime.runner import RUNNERS
 from accelc.runtime.runners import tvm
 from shipped_models import assert_as_model, images
 from target_options import program
@@ -73,6 +75,13 @@ def test_a_processor_without_the_instructions_keeps_the_precision_and_says_what_
     assert (session.engine, session.precision, session.tuned) == ("ort", "int8", False)
     with pytest.raises(accelc.AccelcError, match=r"cannot run here as it was tuned.* lacks avx"):
         accelc.load(convolutions.artifact, strict=True)
+
+
+def test_without_a_fallback_the_error_names_all_that_the_processor_lacks(convolutions, monkeypatch):
+    monkeypatch.setattr(tvm, "cpu_device", lambda: devices.Device("Old", features=("linux-x86_64",), threads=2))
+    monkeypatch.setitem(RUNNERS, "ort", "absent_engine:Runner")
+    with pytest.raises(accelc.AccelcError, match=r"(?s)lacks .*avx512f.*or else avx2.*absent_engine"):
+        load(convolutions.artifact, precision="fp32")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])

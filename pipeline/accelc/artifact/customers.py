@@ -117,6 +117,7 @@ def _readme(manifest: Manifest, contents: Mapping[str, Content], package: str = 
         requirements=requirements_of(manifest.variants[-1]), trains=manifest.trains, falls_back=bool(manifest.on_cpu),
         targets=list(dict.fromkeys(variant.target for variant in manifest.variants)),
         variants=[described(variant) for variant in manifest.variants],
+        lacks_fallback=not package and all(variant.features for variant in manifest.variants),
         has_samples=isinstance(stored, Path) and bool(read_samples(stored)),
     )  # fmt: skip
 

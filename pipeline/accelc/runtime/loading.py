@@ -151,7 +151,9 @@ class Opener:
             reversed(obstacles), key=lambda item: (item.engine == variant.untuned[0].engine, item.on_device)
         ).error
         kind = CheckError if isinstance(error, CheckError) else UnavailableError
-        raise kind(f"The {variant.target} variant cannot run here: {error.message}", error.hint) from error
+        # Why its own machine code did not run is why another engine was asked at all.
+        causes = " ".join(dict.fromkeys([obstacles[0].error.message] * bool(variant.features) + [error.message]))
+        raise kind(f"The {variant.target} variant cannot run here: {causes}", error.hint) from error
 
     def start(self, variant: Variant) -> dict[str, Array]:
         """The arrays that its state starts from."""

@@ -245,9 +245,8 @@ class Variant:
         fitting = [plan for plan in (self.plan(), *self.carried) if not device.lacks(plan.features)]
         if not fitting:
             held = " and ".join(self.architectures) or "another machine"
-            raise UnavailableError(
-                f"Its code is for {held}, and this one lacks {device.lacks(self.features)}.", TUNE_HERE
-            )
+            lacking = "; or else ".join(device.lacks(plan.features) for plan in (self.plan(), *self.carried))
+            raise UnavailableError(f"Its code is for {held}, and this machine lacks {lacking}.", TUNE_HERE)
         plan = max(fitting, key=lambda plan: len(plan.features))
         if isinstance(threads := plan.settings.get("threads"), int) and threads:
             threads = device.threads if threads >= self.tuned_on.threads else min(threads, device.threads)

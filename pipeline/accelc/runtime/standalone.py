@@ -55,9 +55,10 @@ def _split(target: str | None) -> tuple[str | None, int | None]:
 
 
 def prepare(
-    folder: Path, *, image: PathLike | Sequence[PathLike] | None = None, text: str | Sequence[Text] | None = None
+    folder: PathLike, *, image: PathLike | Sequence[PathLike] | None = None, text: str | Sequence[Text] | None = None
 ) -> Samples:
     """Its `arrays` are the model's inputs, for `run_all`."""
+    folder = Path(folder)
     with file_errors(), _needing_packages():
         if text is not None and image is None:
             return from_texts(
@@ -70,9 +71,9 @@ def prepare(
         )
 
 
-def check(folder: Path, target: str | None = None, precision: str | None = None, strict: bool = False) -> str:
+def check(folder: PathLike, target: str | None = None, precision: str | None = None, strict: bool = False) -> str:
     """Raises unless every file is whole, and what `load` would take gives the stored results. Says what ran."""
-    name, index = _split(target)
+    folder, (name, index) = Path(folder), _split(target)
     with file_errors():
         manifest = read_manifest(folder)
         # Git and editors change the line ends of text, and pip compiles the Python.
