@@ -1,6 +1,5 @@
 """What was tuned goes on running on other processors and systems, and says so when it cannot."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from accelc.runtime.runner import RUNNERS
 from accelc.runtime.runners import tvm
 from shipped_models import assert_as_model, images
 from target_options import program
+from toolkit import edit_manifest
 
 pytestmark = pytest.mark.xdist_group("shipped models")
 
@@ -30,10 +30,7 @@ def run_script(*command):
 
 def tuned_elsewhere(artifact, **facts):
     folder = Path(shutil.copytree(artifact, "elsewhere"))
-    manifest = json.loads((folder / "manifest.json").read_text())
-    for variant in manifest["variants"]:
-        variant["tuned_on"] |= facts
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+    edit_manifest(folder, lambda manifest: [variant["tuned_on"].update(facts) for variant in manifest["variants"]])
     return folder
 
 

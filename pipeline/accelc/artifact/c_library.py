@@ -1,18 +1,18 @@
 """Lays accelc's own kernels for the CPU out as a C library, which needs no Python."""
 
-import hashlib
 import json
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from accelc.artifact.contents import Content
+from accelc.artifact.contents import Content, checksum_of
 from accelc.artifact.documents import rendered
 from accelc.artifact.single import Single
 from accelc.engines.tvm.shapes import dense_strides
@@ -97,9 +97,10 @@ class _Weights:
 
     def __init__(self, file: BinaryIO, contents: Mapping[str, Content]) -> None:
         self._file, self._contents, self._offsets = file, contents, dict[str, int]()
+        self._checksum = cache(checksum_of)  # every architecture asks for the same files
 
     def offset_of(self, content: Content) -> int:
-        digest = File.at(content).sha256 if isinstance(content, Path) else hashlib.sha256(content).hexdigest()
+        digest = self._checksum(content).sha256
         if digest not in self._offsets:
             self._offsets[digest] = self._file.tell()
             if isinstance(content, bytes):

@@ -14,7 +14,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from .shapes import Dims, coalesce
+from .shapes import Axes, Dims, coalesce
 from .sizes import SIZES_OF_VARIABLES, Dim, Size, bounds, larger, smaller
 
 Expr = Any
@@ -228,3 +228,7 @@ def offset_of(index: Expr, shape: Dims, strides: Dims) -> Expr:
     """Where the element with a flat index lies."""
     shape, strides = coalesce(shape, strides)
     return sum(place * stride for place, stride in zip(unravel(index, shape), strides, strict=True) if stride)
+
+
+def offset_in(axes: Axes, index: Expr) -> Expr:
+    return offset_of(index, axes.shape, axes.strides)

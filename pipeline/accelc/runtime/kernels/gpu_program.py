@@ -14,6 +14,8 @@ from .recipes import Recipe
 
 ARENA, STRAYS, SIZES, FIRST_PORT = range(4)
 """The memories that launches refer to. From `FIRST_PORT` on they are the inputs, the outputs, and the constants."""
+MOST_ELEMENTS = 2**31 - 2**16
+"""What a kernel's indices can count, with room for the threads that overhang."""
 
 
 def stored_type(dtype: Any) -> np.dtype[Any]:
@@ -23,8 +25,11 @@ def stored_type(dtype: Any) -> np.dtype[Any]:
 
 
 def stored_bytes(shape: Sequence[int], dtype: Any) -> int:
+    return aligned_size(prod(shape) * stored_type(dtype).itemsize)
+
+
+def aligned_size(size: int) -> int:
     """Up to the next place where a tensor may start."""
-    size = prod(shape) * stored_type(dtype).itemsize
     return max(ALIGNMENT, size + -size % ALIGNMENT)
 
 

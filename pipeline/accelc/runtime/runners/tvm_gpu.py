@@ -19,7 +19,7 @@ from ..errors import COPY_AGAIN, EngineError, InputError, UnavailableError, advi
 from ..forks import has_parents_driver, require_own_driver, uses_gpu
 from ..kernels.files import CONSTANTS, LAYOUT, LIBRARY, read_layout, read_library
 from ..kernels.formulas import Values
-from ..kernels.gpu_program import GpuProgram, StoredLaunch, stored_bytes, stored_type
+from ..kernels.gpu_program import MOST_ELEMENTS, GpuProgram, StoredLaunch, aligned_size, stored_bytes, stored_type
 from ..kernels.recipes import Constant, Recipe, write_constants
 from ..launchers import launcher_class
 from ..launchers.base import ALIGNMENT, Dispatch, Kernel, Launcher, Memory, Recording, Span
@@ -34,7 +34,6 @@ Kept = TypeVar("Kept")
 _WEIGHTS_IN_A_MEMORY = 128 * 2**20
 _RECORDINGS = 32
 """Each set of sizes needs one. State goes back and forth between two sets of memories, so a loop needs two."""
-_MOST_ELEMENTS = 2**31 - 2**16
 _RUNS_AHEAD = 32
 """How far the host may get ahead of the device, since each run that waits takes some of the host's memory."""
 
@@ -58,9 +57,9 @@ class GpuRunner(Runner):
             raise UnavailableError(f"{launcher.device.name} cannot run kernels in fp16 with this driver.", "Use fp32.")
         _require_room(launcher, program, None if program.formulas.axes else Values(()))
         self._functions = {kernel.name: launcher.load(kernel) for kernel in kernels}
-        self._arena_bytes = _whole(max(0, program.arena))
+        self._arena_bytes = aligned_size(max(0, program.arena))
         self._arena = launcher.allocate(self._arena_bytes)
-        self._strays = launcher.allocate(_whole(ALIGNMENT * len(program.guards)))
+        self._strays = launcher.allocate(aligned_size(ALIGNMENT * len(program.guards)))
         self._constants = list(_uploaded(launcher, root, plan.files[CONSTANTS], program.constants))
         self._pool = _Pool(launcher, sizes_vary=bool(program.formulas.axes))
         self._values: dict[object, tuple[Values, Memory]] = {}
@@ -158,13 +157,13 @@ class GpuRunner(Runner):
         if program.formulas.axes:
             _require_room(launcher, program, value)
             largest = max(value(place.size) for launch in program.launches for place in launch.tensors)
-            if max(largest // (2 if program.uses_half else 4), sizes.max(initial=0)) > _MOST_ELEMENTS:
+            if max(largest // (2 if program.uses_half else 4), sizes.max(initial=0)) > MOST_ELEMENTS:
                 raise EngineError("A GPU's kernels count elements in 32 bits, and this call has more.", "Give less.")
         if value(program.arena) > self._arena_bytes:
             self._recordings.clear()
-            self._arena_bytes = _whole(value(program.arena))
+            self._arena_bytes = aligned_size(value(program.arena))
             self._arena = launcher.allocate(self._arena_bytes)
-        memory = launcher.allocate(_whole(4 * sizes.size))
+        memory = launcher.allocate(aligned_size(4 * sizes.size))
         if sizes.size:
             launcher.write(memory, sizes.astype(np.int32).view(np.uint8))
         return value, memory
@@ -192,7 +191,7 @@ class GpuRunner(Runner):
     def _check_indices(self, value: Values) -> None:
         """Waits for the device, even if there are none."""
         guards = self._program.guards
-        strays = self._read(self._strays, _whole(ALIGNMENT * len(guards))).view(np.int32)
+        strays = self._read(self._strays, aligned_size(ALIGNMENT * len(guards))).view(np.int32)
         for guard in guards:
             if stray := strays[guard.offset // strays.itemsize]:
                 raise index_error(guard.operator, int(stray), value(guard.size))
@@ -236,10 +235,6 @@ def _recent(kept: dict[object, Kept], key: object, make: Callable[[], Kept]) -> 
     if len(kept) > _RECORDINGS:
         del kept[next(iter(kept))]
     return kept[key]
-
-
-def _whole(size: int) -> int:
-    return max(ALIGNMENT, size + -size % ALIGNMENT)
 
 
 def _architecture_for(launcher: Launcher, members: Mapping[str, bytes], library: Path) -> str:

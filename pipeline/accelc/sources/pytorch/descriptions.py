@@ -50,7 +50,7 @@ def classes(module: torch.nn.Module) -> tuple[str, ...]:
 
 
 def preprocessing(module: torch.nn.Module) -> dict[str, Any]:
-    """In the terms of `accelc.runtime.inputs.images` and `accelc.data.text`."""
+    """In the terms of `runtime.inputs.images` and `runtime.inputs.text`."""
     return _for_images(module) | _for_text(module)
 
 

@@ -12,6 +12,7 @@ from accelc.runtime.kernels.files import CONSTANTS, FORMAT_VERSION, LAYOUT, LIBR
 from accelc.runtime.kernels.gpu_program import (
     ARENA,
     FIRST_PORT,
+    MOST_ELEMENTS,
     SIZES,
     STRAYS,
     GpuProgram,
@@ -35,9 +36,6 @@ from .codegen import compile_kernels
 from .routines import TOLD, CompiledPhase, block_bytes, scratch_bytes, whole_bytes, window_of
 from .templates import template_for
 
-_MOST_ELEMENTS = 2**31 - 2**16
-"""What a kernel's indices can count, with room for the threads that overhang."""
-
 
 def link(network: LoweredNetwork, schedules: Mapping[Gpu, Mapping[Op, Schedule]], folder: Path) -> dict[str, Path]:
     files, members = files_in(folder), dict[str, bytes]()
@@ -56,7 +54,7 @@ def compile_network(
     network: LoweredNetwork, schedules: Mapping[Op, Schedule], gpu: Gpu
 ) -> dict[Launch, list[CompiledPhase]]:
     for launch in network.launches:
-        if any(bounds(view.block.size)[0] // view.dtype.itemsize > _MOST_ELEMENTS for view in launch.tensors):
+        if any(bounds(view.block.size)[0] // view.dtype.itemsize > MOST_ELEMENTS for view in launch.tensors):
             raise refusal(launch.op_type, "a GPU's kernels count elements in 32 bits")
         constants = (view.block.content for view in launch.tensors if view.dtype == np.int64)
         if any(array is not None and (array != array.astype(np.int32)).any() for array in constants):

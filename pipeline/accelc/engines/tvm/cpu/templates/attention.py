@@ -10,7 +10,7 @@ from ...ops import Attention
 from ...search import Schedule
 from ...shapes import Axes, ceil_div, round_up
 from ...sizes import THREADS, larger, smaller
-from ...tir import Expr, divide, least, offset_of, splat
+from ...tir import Expr, divide, least, offset_in, splat
 from .. import LINE
 from ..code import Code, CpuTemplate, Pointer, Routine
 from ..epilogue import EpilogueRow
@@ -41,9 +41,9 @@ class AttentionTemplate(CpuTemplate[Attention]):
         blocks = ceil_div(op.rows.size, height)
         parts = larger(1, smaller(op.rows.size // 48, ceil_div(3 * THREADS, op.batch.size)))
         head, part = map(code.let, divide(code.task, parts))
-        queries = code.at(code.tensor(first) + _offset(op.batch, head))
-        keys = self._packed_keys(code, code.at(code.tensor(first + 1) + _offset(op.keys.batch, head)), scoring)
-        values = self._packed_values(code, code.at(code.tensor(first + 2) + _offset(op.values.batch, head)), weighing)
+        queries = code.at(code.tensor(first) + offset_in(op.batch, head))
+        keys = self._packed_keys(code, code.at(code.tensor(first + 1) + offset_in(op.keys.batch, head)), scoring)
+        values = self._packed_values(code, code.at(code.tensor(first + 2) + offset_in(op.values.batch, head)), weighing)
         panels, pitch = ceil_div(op.length, scoring.width), round_up(op.length, 2 * LINE) + LINE
         scores, weights = code.reserve(panels * height * scoring.width), code.reserve(height * pitch)
         scales, sums = code.reserve(height), code.reserve(_ROWS * weighing.width)
@@ -54,7 +54,7 @@ class AttentionTemplate(CpuTemplate[Attention]):
             for panel in code.loop(panels):
                 for tile in code.loop(tiles):
                     own = (least(top + tile * _ROWS + below, op.rows.size - 1) for below in range(_ROWS))
-                    starts = [code.at(queries + _offset(op.rows, code.let(row))) for row in own]
+                    starts = [code.at(queries + offset_in(op.rows, code.let(row))) for row in own]
                     target = scores + (panel * height + tile * _ROWS) * scoring.width
                     scoring.multiply(
                         code, starts, op.depth, keys + panel * (op.depth.size * scoring.width), None, target
@@ -96,7 +96,7 @@ class AttentionTemplate(CpuTemplate[Attention]):
             for term in code.loop(depth):
                 for lane in code.loop(lanes):
                     key = least(vector * lanes + lane, op.length - 1)
-                    value = (source + (key * op.keys.across + _offset(op.keys.depth, term))).load()
+                    value = (source + (key * op.keys.across + offset_in(op.keys.depth, term))).load()
                     code.store(target + (term * tile.width + lane), value)
         return packed
 
@@ -106,7 +106,7 @@ class AttentionTemplate(CpuTemplate[Attention]):
         packed = code.reserve(round_up(op.columns, tile.width) * op.length)
         for panel in code.loop(ceil_div(op.columns, tile.width)):
             for key in code.loop(op.length):
-                start = code.at(source + (_offset(op.values.depth, key) + panel * tile.width * across))
+                start = code.at(source + (offset_in(op.values.depth, key) + panel * tile.width * across))
                 target = code.at(packed + (panel * op.length + key) * tile.width)
                 for width in code.lengths(panel, tile.width, op.columns):
                     if width < tile.width:
@@ -148,7 +148,3 @@ def _transposed(code: Code, square: Sequence[Expr]) -> Sequence[Expr]:
         pairs = zip(square[:half], square[half:], strict=True)
         square = [code.held(tirx.Shuffle(list(pair), order)) for pair in pairs for order in orders]
     return square
-
-
-def _offset(axes: Axes, index: Expr) -> Expr:
-    return offset_of(index, axes.shape, axes.strides)

@@ -13,7 +13,7 @@ from ...ops import Factor, MatrixProduct
 from ...search import Schedule
 from ...shapes import Axes, ceil_div, dense_strides
 from ...sizes import Dim, is_open, larger, smaller, usual
-from ...tir import Expr, divide, least, offset_of, splat, unravel
+from ...tir import Expr, divide, least, offset_in, splat, unravel
 from .. import LINE
 from ..code import Code, CpuTemplate, Phase, Pointer, Routine, choose, integer
 from ..epilogue import EpilogueRow
@@ -101,7 +101,7 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
         right = code.at(right + (batch * panels + first_panel) * (blocks * block_size))
         fetching = own_tiles if is_open(tiles) else split.usual_tiles
         for block in code.loop(blocks):
-            start = code.at(left + (_offset(op.batch, batch) + _offset(op.depth, block * walk.size)))
+            start = code.at(left + (offset_in(op.batch, batch) + offset_in(op.depth, block * walk.size)))
             for panel in code.loop(own_panels):
                 this = code.let(panel * blocks + block)
                 wrapped = choose(code.below(block + 1, blocks), block + 1, own_panels * blocks)
@@ -144,9 +144,9 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
 
     def _starts(self, code: Code, start: Pointer, row: Expr, fitted: Tile, tile: Tile) -> list[Pointer]:
         if len(self.op.rows.shape) == 1 or self.op.rows.shape[-1] % tile.rows == 0:  # one register addresses them all
-            first = code.at(start + _offset(self.op.rows, row))
+            first = code.at(start + offset_in(self.op.rows, row))
             return [first + below * self.op.rows.strides[-1] for below in range(fitted.rows)]
-        return [code.at(start + _offset(self.op.rows, row + below)) for below in range(fitted.rows)]
+        return [code.at(start + offset_in(self.op.rows, row + below)) for below in range(fitted.rows)]
 
     def _finish(self, code: Code, sums: Pointer, row: Expr, height: Expr, panel: Expr, tile: Tile) -> None:
         for width in code.lengths(panel, tile.width, self.op.columns):
@@ -172,7 +172,7 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
         for unit in code.share(tasks, prod(grid)):
             batch, *places = map(code.let, unravel(unit, grid))
             part, panel = places if by_rows else places[::-1]
-            source = code.tensor(self.op.epilogue.arity + 1) + _offset(right.batch, batch)
+            source = code.tensor(self.op.epilogue.arity + 1) + offset_in(right.batch, batch)
             source = code.at(source + panel * tile.width * right.across)
             target = code.at(code.scratch + (start + (batch * panels + panel) * (depth * tile.width)))
             for width in code.lengths(panel, tile.width, self.op.columns):
@@ -256,7 +256,3 @@ def _packed_columns(code: Code, width: Dim, tile: Tile) -> Iterator[tuple[Expr, 
         yield column, lanes, lanes < tile.lanes
     if is_open(width):
         yield from ((column, lanes, False) for column, lanes in code.vectors(width, tile.lanes))
-
-
-def _offset(axes: Axes, index: Expr) -> Expr:
-    return offset_of(index, axes.shape, axes.strides)
