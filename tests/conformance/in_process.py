@@ -54,6 +54,19 @@ def fork():
     call(function)
 
 
+def threads_at_forks():
+    """The first of these hooks to be registered is the last to run."""
+    counts = []
+    os.register_at_fork(before=lambda: counts.append(len([*Path("/proc/self/task").iterdir()])))
+    function = call()
+    for _ in range(10):
+        function.run(FEEDS)
+        if os.fork() == 0:
+            os._exit(0)
+        os.wait()
+    print(max(counts), flush=True)
+
+
 def affinity():
     function = call()
     print(*sorted({cpu for task in Path("/proc/self/task").iterdir() for cpu in os.sched_getaffinity(int(task.name))}))

@@ -128,6 +128,13 @@ def test_the_child_of_a_fork_runs_loads_closes_and_ends_and_its_parent_goes_on(a
     assert scenario("fork") == ["right", in_child, in_child, "0", in_child, "0", in_child, "0", "right"]
 
 
+def test_openvinos_threads_have_ended_by_the_time_of_a_fork(any_rig, scenario):
+    if any_rig.route.engine == "openvino":
+        assert scenario("threads_at_forks", "env", "OPENBLAS_NUM_THREADS=1") == ["right", "1"]
+    else:
+        pytest.skip("Other engines make their threads anew in the child.")
+
+
 def test_no_thread_leaves_the_processors_that_it_is_allowed(any_rig, scenario):
     if any_rig.route.target != "cpu":
         pytest.skip("A GPU's driver places its own threads.")

@@ -48,7 +48,7 @@ def test_an_int8_pack_has_no_fp32_weights_and_says_why_it_cannot_be_tuned(convol
     assert bytes_of_weights(folder) < 0.28 * convolutions.model.stat().st_size  # though its dense layer runs in floats
     assert accelc.load("net.zip", strict=True).precision == "int8"
     assert invoke("verify", "net.zip").exit_code == 0
-    assert "packed without the fp32 model" in invoke("tune", "net.zip").stderr
+    assert "net.zip was packed without the fp32 model" in invoke("tune", "net.zip").stderr
 
 
 def test_no_samples_keeps_the_data_out_and_the_pack_still_checks_itself(convolutions, unpacked, bare_python):

@@ -54,6 +54,11 @@ def test_cmake_builds_an_example_that_picks_the_code_for_its_processor(convoluti
     assert Path("lib é/weights.bin").stat().st_size < 1.03 * convolutions.model.stat().st_size
 
 
+def test_only_a_c_library_cannot_be_named_as_one_of_its_own_files(convolutions, invoke):
+    assert "example.c" in invoke("pack", convolutions.artifact, "--format", "c", "--name", "example").stderr
+    assert invoke("pack", convolutions.artifact, "--format", "wheel", "--name", "example").exit_code == 0
+
+
 @pytest.mark.parametrize("system", ["arm", "windows"])
 def test_the_same_library_runs_on_arm_and_on_windows(convolutions, text_model, invoke, system, request):
     ids = np.random.default_rng(0).integers(6, size=(3, 19))

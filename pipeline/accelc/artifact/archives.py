@@ -46,7 +46,7 @@ def artifact_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
         if key not in _unpacked or _unpacked[key][0] != edition:
             copy = TemporaryFolder()
             try:
-                with _called(path, Path(copy.name)):
+                with called(path, Path(copy.name)):
                     _unpack(path, Path(copy.name))
             except BaseException:
                 copy.cleanup()
@@ -55,7 +55,7 @@ def artifact_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
                 _unpacked[key][1].cleanup()
             _unpacked[key] = edition, copy
         folder = Path(_unpacked[key][1].name)
-    with _called(path, folder):
+    with called(path, folder):
         yield folder
 
 
@@ -127,7 +127,8 @@ def _damage_in(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _called(archive: Path, folder: Path) -> Iterator[None]:
+def called(archive: Path, folder: Path) -> Iterator[None]:
+    """Errors in the block name the archive in the place of its copy."""
     try:
         yield
     except AccelcError as error:

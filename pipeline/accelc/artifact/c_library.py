@@ -36,6 +36,16 @@ _READ, _COPY, _SCALE, _MIX, _SIGNED_BYTES, _UNSIGNED_BYTES, _INTEGERS, _STORE, _
 _CASTS = {"int8": _SIGNED_BYTES, "uint8": _UNSIGNED_BYTES, "int32": _INTEGERS}
 _FEATURES = {"avx512vnni": "VNNI", "avx512f": "AVX512", "avx2": "AVX2", "asimd": "NEON", X86: "X86"}
 _LARGEST_SIZE = 2**31 - 1
+_COMMON_FILES = ("system.h", "kernels.inc", "example.c", "CMakeLists.txt")
+
+
+def library_name(name: str, was_given: bool) -> str:
+    """One whose header and source take the place of no other file."""
+    if clash := next((file for file in _COMMON_FILES if file in (f"{name}.h", f"{name}.c")), None):
+        if was_given:
+            raise InputError(f"A C library cannot be named {name!r}, since it has a {clash} of its own.")
+        return f"model_{name}"
+    return name
 
 
 def c_library(
@@ -70,7 +80,7 @@ def c_library(
         ],
     }  # fmt: skip
     sources = {f"{name}.h": "model.h", f"{name}.c": "model.c", "README.md": "c.md"}
-    sources |= {each: each for each in ("system.h", "kernels.inc", "example.c", "CMakeLists.txt")}
+    sources |= {each: each for each in _COMMON_FILES}
     files: dict[str, Content] = {
         own: rendered(each, manifest.model, signature, **values) for own, each in sources.items()
     }

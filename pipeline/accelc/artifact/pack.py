@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from accelc.artifact.archives import artifact_folder, other_files
-from accelc.artifact.c_library import c_library
+from accelc.artifact.archives import artifact_folder, called, other_files
+from accelc.artifact.c_library import c_library, library_name
 from accelc.artifact.contents import Content, checked_contents, contents_of, keeping_only
 from accelc.artifact.customers import for_python, with_included
 from accelc.artifact.onnx_file import onnx_file
@@ -78,6 +78,7 @@ def pack(artifact: Path, out: Path, options: PackOptions) -> Pack:
             _write_zip(path, wheel.members if wheel else members)
             return Pack(options, path, manifest, wheel)
         if options.kind == "c":
+            name = library_name(name, was_given=bool(options.name))
             variant, members = c_library(manifest, contents, name, workspace)
             path = out
             files = {path / file: each for file, each in with_included(members, options.include).items()}
@@ -101,7 +102,7 @@ def editing(artifact: str | os.PathLike[str]) -> Iterator[Path]:
         return
     if path.suffix.lower() == ".whl":
         raise InputError(f"{path} is a wheel, which cannot be changed.", f"Make a zip of it: accelc pack {path}")
-    with artifact_folder(path) as shared, TemporaryDirectory(prefix="accelc-") as own:
+    with artifact_folder(path) as shared, TemporaryDirectory(prefix="accelc-") as own, called(path, Path(own)):
         before = read_manifest(shared)
         if others := other_files(path, before):
             problem = f"{path} also holds {others[0]}, which packing it again would lose."

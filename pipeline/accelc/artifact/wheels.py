@@ -22,19 +22,7 @@ from accelc.targets.registry import parse_target
 from accelc.tuning.variants import requirements_of
 
 _TAG = "py3-none-any"  # native code is checked when it is loaded, and has a graph to fall back on
-_TAKEN = {
-    *sys.stdlib_module_names,
-    "accelc",
-    "example",
-    "system",
-    "numpy",
-    "onnx",
-    "onnxruntime",
-    "pip",
-    "tinygrad",
-    "tvm_ffi",
-    "wgpu",
-}
+_TAKEN = {*sys.stdlib_module_names, "accelc", "numpy", "onnx", "onnxruntime", "pip", "tinygrad", "tvm_ffi", "wgpu"}
 _DIRECTML = "onnxruntime-directml"
 
 

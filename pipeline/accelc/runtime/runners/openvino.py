@@ -19,6 +19,7 @@ from ..forks import at_fork
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
 from .arguments import checked_settings, native_path, require_32_bits
+from .tbb import Scheduler
 
 _CHOICES = {"threads": range(1 << 16), "pinning": (True, False)}
 _LONG_LONG = "qQ"
@@ -40,6 +41,7 @@ def _import_without_telemetry() -> Any:
 
 
 ov = _import_without_telemetry()
+_scheduler = Scheduler(ov._pyopenvino.__file__)
 
 
 class OpenVinoRunner(Runner):
@@ -163,13 +165,14 @@ def _pause() -> None:
     _paused.enter_context(_loading)
     for runner in _runners:
         _paused.enter_context(runner.turn)
-    ov.Core().set_property({"FORCE_TBB_TERMINATE": True})  # when nothing of OpenVINO's is left
-    for runner in _runners:
-        runner.release()
+    with _scheduler.ending():  # OpenVINO's own FORCE_TBB_TERMINATE does not wait
+        for runner in _runners:
+            runner.release()
 
 
 def _resume() -> None:
     _paused.pop_all().close()
 
 
+at_fork(after_in_child=_scheduler.inherit)
 at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)
