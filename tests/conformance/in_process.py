@@ -59,6 +59,7 @@ def threads_at_forks():
     counts = []
     os.register_at_fork(before=lambda: counts.append(len([*Path("/proc/self/task").iterdir()])))
     function = call()
+    threading.Thread(target=serve, args=[function], daemon=True).start()
     for _ in range(10):
         function.run(FEEDS)
         if os.fork() == 0:

@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,7 @@ def _import_without_telemetry() -> Any:
 
 
 ov = _import_without_telemetry()
-_scheduler = Scheduler(ov._pyopenvino.__file__)
+_scheduler = None if sys.platform == "win32" else Scheduler(ov._pyopenvino.__file__)
 
 
 class OpenVinoRunner(Runner):
@@ -54,6 +55,7 @@ class OpenVinoRunner(Runner):
         self._settings = checked_settings("OpenVINO", _CHOICES, plan.settings)
         self.turn = threading.Lock()
         """Held to start a call, and not for its length."""
+        self._returning = threading.Lock()
         self._compiled: Any = None
         self._idle: list[Any] = []
         self._requests = 0
@@ -66,12 +68,13 @@ class OpenVinoRunner(Runner):
             # Not the tensors' names, of which one tensor can have several.
             self._inputs = [node.friendly_name for node in model.get_parameters()]
             self._outputs = [node.friendly_name.rpartition("/sink_port_")[0] for node in model.get_results()]
-            compiled = self._add_request()
+            self._add_request()
             self._fixed = {
                 index: (tuple(port.shape), port.element_type.to_dtype())
-                for index, port in enumerate(compiled.outputs)
+                for index, port in enumerate(self._compiled.outputs)
                 if port.partial_shape.is_static
             }
+            _leave_unless_main()
 
     @classmethod
     def devices(cls, provider: str) -> list[Device]:
@@ -90,14 +93,17 @@ class OpenVinoRunner(Runner):
         except RuntimeError as error:  # its traceback would keep the request, and so OpenVINO's threads
             raise engine_error("OpenVINO failed while running", error) from error.with_traceback(None)
         finally:
-            self._idle.append(request)
-            del request
+            _leave_unless_main()
+            with self._returning:  # or a fork could find it idle while this frame still holds it
+                self._idle.append(request)
+                del request
 
     def release(self) -> None:
         """Waits for the calls under way. The caller holds `turn`."""
         while len(self._idle) < self._requests:
             time.sleep(0.001)
-        self._compiled, self._idle, self._requests = None, [], 0
+        with self._returning:
+            self._compiled, self._idle, self._requests = None, [], 0
 
     def upload(self, array: Array) -> Buffer:
         return np.array(array, order="C")
@@ -112,8 +118,7 @@ class OpenVinoRunner(Runner):
         with self.turn:
             self.release()
 
-    def _add_request(self) -> Any:
-        """Gives the compiled model."""
+    def _add_request(self) -> None:
         with engine_errors("OpenVINO cannot load the graph"):
             if self._compiled is None:
                 config = {
@@ -125,7 +130,6 @@ class OpenVinoRunner(Runner):
                 self._compiled = ov.Core().compile_model(self._model, "CPU", config)
             self._idle.append(self._compiled.create_infer_request())
             self._requests += 1
-        return self._compiled
 
     def _infer(self, request: Any, feeds: Arrays) -> dict[str, Array]:
         """OpenVINO reads the caller's arrays, and writes straight into new ones wherever their shapes are known."""
@@ -160,12 +164,18 @@ def _read_model(core: Any, path: Path) -> Any:
         raise
 
 
-def _pause() -> None:
+def _leave_unless_main() -> None:
+    """It is the main thread that forks, as a rule, and none can leave for another."""
+    if _scheduler and threading.current_thread() is not threading.main_thread():
+        _scheduler.leave()
+
+
+def _pause(scheduler: Scheduler) -> None:
     """Ends OpenVINO's threads, and holds up every call until `_paused` is closed."""
     _paused.enter_context(_loading)
     for runner in _runners:
         _paused.enter_context(runner.turn)
-    with _scheduler.ending():  # OpenVINO's own FORCE_TBB_TERMINATE does not wait
+    with scheduler.ending():  # OpenVINO's own FORCE_TBB_TERMINATE does not wait
         for runner in _runners:
             runner.release()
 
@@ -174,5 +184,6 @@ def _resume() -> None:
     _paused.pop_all().close()
 
 
-at_fork(after_in_child=_scheduler.inherit)
-at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)
+if _scheduler:
+    at_fork(after_in_child=_scheduler.inherit)
+    at_fork(before=partial(_pause, _scheduler), after_in_parent=_resume, after_in_child=_resume)

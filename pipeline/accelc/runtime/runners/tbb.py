@@ -1,4 +1,8 @@
-"""oneTBB, whose workers OpenVINO computes on. They end in their own time, unless someone waits for them."""
+"""oneTBB, whose workers OpenVINO computes on.
+
+They go on for as long as any living thread has used them, and then end in their own time. A fork would meanwhile give
+its child their locks and their handles, without them.
+"""
 
 import ctypes
 from collections.abc import Iterator
@@ -13,17 +17,21 @@ class Scheduler:
     """The one that the extension module at `path` is linked with."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
+        library = ctypes.CDLL(path)
+        self._take, self._finalize = library[_HOLD], library[_FINALIZE]
+        self._finalize.restype = ctypes.c_bool
         self._has_ended = True
+
+    def leave(self) -> None:
+        """This thread no longer keeps the workers going."""
+        self._give_up(self._hold())
 
     @contextmanager
     def ending(self) -> Iterator[None]:
-        """Afterwards, waits for the workers to end. They go on if another living thread has used them."""
+        """Afterwards, waits for the workers to end, unless something else keeps them going."""
         handle = self._hold()
         yield
-        finalize = ctypes.CDLL(self._path)[_FINALIZE]
-        finalize.restype = ctypes.c_bool
-        self._has_ended = finalize(ctypes.byref(handle), ctypes.c_long(_WITHOUT_THROWING))
+        self._has_ended = self._give_up(handle)
 
     def inherit(self) -> None:
         """In the child of a fork. Ending the parent's workers there, as at exit, would touch memory that is gone."""
@@ -31,6 +39,8 @@ class Scheduler:
             self._hold()
 
     def _hold(self) -> ctypes.c_void_p:
-        handle = ctypes.c_void_p()
-        ctypes.CDLL(self._path)[_HOLD](ctypes.byref(handle))
+        self._take(ctypes.byref(handle := ctypes.c_void_p()))
         return handle
+
+    def _give_up(self, handle: ctypes.c_void_p) -> bool:
+        return bool(self._finalize(ctypes.byref(handle), ctypes.c_long(_WITHOUT_THROWING)))
