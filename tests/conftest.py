@@ -81,6 +81,27 @@ def dense_artifact(_compiled_dense, tmp_path):
     return shutil.copytree(_compiled_dense, tmp_path / "artifact")
 
 
+@pytest.fixture(scope="session")
+def llama():
+    from generative_models import decoder  # slow to import
+
+    return decoder()
+
+
+@pytest.fixture(scope="session")
+def llama_artifact(llama, tmp_path_factory, _own_home):
+    """With accelc's own kernels, and a context of 200 tokens."""
+    from generative_models import compiled
+
+    return compiled(llama, tmp_path_factory.mktemp("llama"), engine="tvm", context=200)
+
+
+@pytest.fixture
+def generator(llama_artifact):
+    with accelc.load_generator(llama_artifact) as loaded:
+        yield loaded
+
+
 def pytest_xdist_auto_num_workers(config):
     """A user's own device is tested by one process at a time."""
     return 0 if config.getoption("--target", None) else min(4, os.cpu_count() or 1)

@@ -12,7 +12,9 @@ from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError, Engine
 
 if TYPE_CHECKING:
     from accelc.api.compile import compile, tune
-    from accelc.api.load import Artifact, load, load_trainer
+    from accelc.api.load import Artifact, load, load_generator, load_trainer
+    from accelc.runtime.generation.generator import Generator
+    from accelc.runtime.generation.requests import Reply
     from accelc.runtime.session import Session
     from accelc.runtime.training.trainer import Trainer
 
@@ -23,12 +25,15 @@ __all__ = [
     "Artifact",
     "CheckError",
     "EngineError",
+    "Generator",
     "InputError",
+    "Reply",
     "Session",
     "Trainer",
     "UnavailableError",
     "compile",
     "load",
+    "load_generator",
     "load_trainer",
     "tune",
 ]
@@ -38,10 +43,13 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 _IMPORTED_ON_FIRST_USE = {
     "Artifact": "accelc.api.load",
+    "Generator": "accelc.runtime.generation.generator",
+    "Reply": "accelc.runtime.generation.requests",
     "Session": "accelc.runtime.session",
     "Trainer": "accelc.runtime.training.trainer",
     "compile": "accelc.api.compile",
     "load": "accelc.api.load",
+    "load_generator": "accelc.api.load",
     "load_trainer": "accelc.api.load",
     "tune": "accelc.api.compile",
 }

@@ -102,8 +102,9 @@ def rows_of(section):
     return {code for cell in re.findall(r"^\| ([^|]*)", section, re.MULTILINE) for code in re.findall("`(.*?)`", cell)}
 
 
+@pytest.mark.xdist_group("llama")
 @pytest.mark.filterwarnings("ignore::accelc.AccelcWarning")  # the trainer was tuned on another machine
-def test_the_python_reference_has_every_public_name_with_its_signature_and_members(dense_artifact):
+def test_the_python_reference_has_every_public_name_with_its_signature_and_members(dense_artifact, generator):
     reference = sections(DOCS / "python.md")
     public = {name: getattr(accelc, name) for name in accelc.__all__}
     functions = {name: value for name, value in public.items() if inspect.isfunction(value)}
@@ -114,7 +115,7 @@ def test_the_python_reference_has_every_public_name_with_its_signature_and_membe
     assert rows_of(reference["errors"]) == errors | members_of(accelc.InputError("What."), dir(Exception))
     artifact = accelc.Artifact(dense_artifact, read_manifest(dense_artifact))
     with artifact.load() as session, accelc.load_trainer(FILES / "training.zip") as trainer:
-        instances = {type(value).__name__: value for value in (artifact, session, trainer)}
+        instances = {type(value).__name__: value for value in (artifact, session, trainer, generator, accelc.Reply())}
         assert instances.keys() == public.keys() - functions.keys() - errors
         for name, value in instances.items():
             assert rows_of(reference[anchor(name)]) == members_of(value)

@@ -95,7 +95,7 @@ def test_a_row_that_sees_nothing_gives_zeros_on_every_engine(opened):
     model, x = Attentions(), torch.randn(2, 6, 8)
     graph = opened(model, (x, FULL)).exports[0].graph
     assert_agrees(graph, model, [{"x": x, "keep": keep} for keep in PADDED], ENGINES)
-    launches = lower(graph.file.path, DeviceTraits(attention=True)).launches
+    launches = lower(graph.file.path, DeviceTraits(largest_head=256)).launches
     assert Counter(type(launch.op) for launch in launches)[ops.Attention] == graph.operators["Softmax"] == 7
 
 

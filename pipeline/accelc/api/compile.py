@@ -16,6 +16,7 @@ from accelc.artifact.pack import editing
 from accelc.artifact.write import write_artifact
 from accelc.data.scaling import Scaling
 from accelc.engines.tvm.architectures import by_target, target_of
+from accelc.generation.options import GenerationOptions
 from accelc.measure.trials import is_loaded_alone
 from accelc.precision.choice import MetricRequest
 from accelc.precision.user_metric import UserFunction
@@ -76,6 +77,8 @@ def compile(
     weight_decay: float | None = None,
     freeze: str | Sequence[str] = (),
     clip: float | None = None,
+    generate: bool = False,
+    context: int | None = None,
     fleet: str | None = None,
     credentials: PathLike | None = None,
 ) -> Artifact:
@@ -85,8 +88,8 @@ def compile(
         model: A live PyTorch or Keras model or `tf.function`, or anything that `accelc compile` takes as MODEL.
         example_inputs: For a live model, its arguments: one tensor, a tuple, or a dict by name.
         target: One or several, such as "cpu" or "dml:1". By default, every target with real hardware here.
-        out: The artifact's folder, by default `artifacts/<model>` or `artifacts/<model>-train`. Other variants of the
-            same model in it are kept.
+        out: The artifact's folder, by default `artifacts/<model>`, with `-train` or `-generate` after it. Other
+            variants of the same model in it are kept.
         engine: Lets only this engine compete.
         provider: Lets only this provider compete.
         arch: Further architectures to carry accelc's own kernels for, such as "neon", "gfx1100" or "sm_89", whether or
@@ -111,13 +114,15 @@ def compile(
         mean: One number, or one for each channel.
         std: The same.
         tokenizer: A `tokenizer.json` or its folder, for a model that does not come with its own.
-        precision: "fp16" or "int8" adds a variant in that precision, which `load` takes if it is faster than fp32.
-            "auto" tries both, and keeps those that are.
-        calibration: A file or folder of real samples, which int8 needs. Half of them only judge the result.
+        precision: "fp16", "int8", "w8" or "w4" adds a variant in that precision, which `load` takes if it is faster
+            than fp32. "auto" tries fp16 and int8, or w8 in the place of int8 for a generator, and keeps those that are.
+        calibration: A file or folder of real samples, which int8 needs and w8 and w4 gain from. Some of them only
+            judge the result. For a generator, it is text or sound.
         metric: What judges a reduced precision: "top1", "cosine", "kl", "detections", "FILE.py:NAME", or a function
             of fp32's outputs and its own. "cosine=0.995" sets the bound. By default, the one that fits the outputs.
         tolerance: The largest error allowed, relative to the scale of its channel; by default 1e-4 for fp32, 0.03
-            for fp16 and 0.25 for int8. With a reduced `precision`, it is the bound for that and not for fp32.
+            for fp16, 0.25 for int8 and w8, and 0.75 for w4. With a reduced `precision`, it is the bound for that and
+            not for fp32.
         train: Compiles a whole training step, for `load_trainer`. The next seven arguments are its recipe.
         loss: "cross-entropy" (the default), "mse", "bce", or "model" for the model's own scalar output.
         optimizer: "sgd", "adam" (the default), "adamw" or "rmsprop", with the source framework's formulas.
@@ -126,6 +131,8 @@ def compile(
         weight_decay: As the source framework's optimiser applies it.
         freeze: Patterns such as "layer1.*", for weights that stay as they are.
         clip: Keeps each trained weight between minus and plus this.
+        generate: Compiles a Transformers model or a diffusers pipeline for `load_generator`. It needs no example.
+        context: The most tokens of a prompt and its reply together. By default the model's own, up to 4,096.
         fleet: The address of a Dask scheduler, whose machines then run the trials in place of this one.
         credentials: The folder that `accelc fleet init` made.
 
@@ -133,11 +140,13 @@ def compile(
         AccelcError: With what is wrong and what to do. An earlier artifact in `out` is still whole. If only some
             targets fail, the variants of the others are written first.
     """
+    from accelc.generation.source import open_generation
     from accelc.sources.options import parse_batch
     from accelc.sources.source import open_source
     from accelc.training.source import open_training
 
-    request = PrecisionRequest.of(precision, None if calibration is None else Path(calibration), tolerance, metric)
+    real_samples = None if calibration is None else Path(calibration)
+    request = PrecisionRequest.of(precision, real_samples, tolerance, metric, generate)
     if train and request.reduced:
         raise InputError(f"A training step is computed in fp32, and cannot take --precision {precision}.")
     in_fp32 = None if request.reduced else tolerance  # a bound that suits int8 would let anything pass in fp32
@@ -148,6 +157,13 @@ def compile(
     if not train:
         training.require_none()
     open_model = partial(open_training, training=training) if train else open_source
+    if generate:
+        if train:
+            raise InputError("--train and --generate cannot be used together.", "Each makes an artifact of its own.")
+        generation = GenerationOptions(context, bool(request.reduced), request.calibration)
+        open_model = partial(open_generation, generation=generation)
+    elif context is not None:
+        raise InputError("--context is for use with --generate.")
     source_options = SourceOptions(
         weights=None if weights is None else Path(weights),
         random_weights=random_weights,
@@ -175,7 +191,8 @@ def compile(
         ):  # what may be refused is, before the model loads
             surveys.result()
         with closing(open_model(model, example_inputs, source_options)) as source:
-            folder = Path("artifacts", source.info.name + "-train" * train) if out is None else Path(out)
+            name = source.info.name + "-train" * train + "-generate" * generate
+            folder = Path("artifacts", name) if out is None else Path(out)
             earlier_manifest(folder, options.logs)
             return _tune_into(folder, source.info, source.exports, surveys.result(), site, options, source, request)
 

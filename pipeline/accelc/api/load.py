@@ -1,4 +1,4 @@
-"""`accelc.load`, `accelc.load_trainer` and `Artifact`: the runtime's loaders, with vendor environments behind them."""
+"""`accelc.load` and its like, and `Artifact`: the runtime's loaders, with vendor environments behind them."""
 
 import os
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from pathlib import Path
 
 from accelc.artifact.archives import artifact_folder
 from accelc.runtime import loading
+from accelc.runtime.generation import loading as generation
+from accelc.runtime.generation.generator import Generator
 from accelc.runtime.loading import Host
 from accelc.runtime.manifest import Manifest, Variant
 from accelc.runtime.session import Session
@@ -68,6 +70,26 @@ def load_trainer(path: str | os.PathLike[str], target: str | None = None, batch:
         return training.load_trainer(folder, target, batch, device_index=index, hosts=_hosts)
 
 
+def load_generator(
+    path: str | os.PathLike[str],
+    target: str | None = None,
+    precision: str | None = None,
+    threads: int | None = None,
+    *,
+    strict: bool = False,
+) -> Generator:
+    """Loads an artifact that was compiled with `generate=True`. The arguments are those of `load`.
+
+    Raises:
+        AccelcError: The artifact is damaged, is not for generating, has no such variant, or cannot run or fit here.
+    """
+    target, index = _parsed(target)
+    with artifact_folder(path) as folder:
+        return generation.load_generator(
+            folder, target, precision and precision.lower(), threads, strict=strict, device_index=index, hosts=_hosts
+        )
+
+
 def _parsed(target: str | None) -> tuple[str | None, int | None]:
     if target is None:
         return None, None
@@ -114,3 +136,14 @@ class Artifact(os.PathLike[str]):
     def load_trainer(self, target: str | None = None, batch: int | None = None) -> Trainer:
         """The same as `accelc.load_trainer`."""
         return load_trainer(self.path, target, batch)
+
+    def load_generator(
+        self,
+        target: str | None = None,
+        precision: str | None = None,
+        threads: int | None = None,
+        *,
+        strict: bool = False,
+    ) -> Generator:
+        """The same as `accelc.load_generator`."""
+        return load_generator(self.path, target, precision, threads, strict=strict)

@@ -7,7 +7,7 @@ from tempfile import mkdtemp
 
 from accelc.artifact.commit import manifest_bytes
 from accelc.artifact.contents import Content, checksum_of, read
-from accelc.artifact.documents import rendered, signature_of, takes_images
+from accelc.artifact.documents import example_arguments, rendered, signature_of, takes_images
 from accelc.artifact.write import RUNTIME, runtime_files
 from accelc.engines.base import engine_name
 from accelc.engines.guarding import guard
@@ -100,9 +100,17 @@ def _requirements(manifest: Manifest, contents: Mapping[str, Content]) -> dict[s
     """Each variant's, with what reads the model's kind of input, and what runs it on the CPU."""
     readers = ["pillow"] * takes_images(manifest.model, signature_of(manifest))
     readers += ["tokenizers", "chardet"] * (TOKENIZER in manifest.model.preprocessing)
+    if generation := manifest.model.generation:
+        readers = ["tokenizers"] * (TOKENIZER in manifest.model.preprocessing) + ["pillow"] * bool(generation.diffusion)
+        readers += ["jinja2"] * bool(generation.language and generation.language.chat_template)
+        readers += ["soundfile", "soxr"] * bool(generation.speech)
     changed: dict[str, Content] = {}
-    for name in map(requirements_of, manifest.variants):
-        lines = read(contents.get(name, b"numpy>=2")).decode("utf-8-sig").splitlines()
+    for variant in manifest.variants:
+        # A generator runs all of its networks, and each may have another engine.
+        together = [each for each in manifest.variants if generation and each.target == variant.target]
+        names = [name := requirements_of(variant), *map(requirements_of, together)]
+        texts = (read(contents.get(each, b"numpy>=2")).decode("utf-8-sig") for each in names)
+        lines = list(dict.fromkeys(line for text in texts for line in text.splitlines()))
         has_cpu = not manifest.on_cpu or any(line.startswith("onnxruntime") for line in lines)
         lines += [package for package in (*readers, *["onnxruntime"] * (not has_cpu)) if package not in lines]
         changed[name] = "".join(f"{line}\n" for line in lines).encode()
@@ -118,6 +126,7 @@ def _readme(manifest: Manifest, contents: Mapping[str, Content], package: str = 
         targets=list(dict.fromkeys(variant.target for variant in manifest.variants)),
         variants=[described(variant) for variant in manifest.variants],
         lacks_fallback=not package and all(variant.features for variant in manifest.variants),
+        example_arguments=" ".join(f'"{each}"' if " " in each else each for each in example_arguments(manifest.model)),
         has_samples=isinstance(stored, Path) and bool(read_samples(stored)),
     )  # fmt: skip
 

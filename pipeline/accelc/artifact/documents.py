@@ -32,6 +32,17 @@ def takes_images(model: ModelInfo, signature: Signature) -> bool:
     return len(signature.inputs) == 1 and image_form(signature.inputs[0], model.preprocessing) is not None
 
 
+def example_arguments(model: ModelInfo) -> list[str]:
+    """What to try a `run.py` with."""
+    if (generation := model.generation) is None:
+        return ["--inputs", "IN.npz", "-o", "OUT.npz"]
+    if generation.diffusion:
+        return [*["a cat"] * (TOKENIZER in model.preprocessing), "--steps", "20", "-o", "image.png"]
+    if generation.speech:
+        return ["--audio", "CLIP.wav"]
+    return ["--chat"] if generation.language and generation.language.chat_template else ["Once upon a time"]
+
+
 def signature_of(manifest: Manifest) -> Signature:
     return Signature(manifest.inputs, manifest.outputs, manifest.ranges)
 

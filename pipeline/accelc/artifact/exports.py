@@ -8,6 +8,7 @@ from accelc.graph.store import Graph, open_graph
 from accelc.runtime.errors import InputError
 from accelc.runtime.files import read_samples
 from accelc.runtime.functions import MAIN
+from accelc.runtime.generation.description import DECODER, DENOISER
 from accelc.runtime.manifest import Manifest, StoredExport, StoredFunction, verify_files
 from accelc.runtime.tensors import Signature, TensorSpec
 from accelc.runtime.training.recipe import EVALUATION, StoredTraining
@@ -33,7 +34,8 @@ def store_export(export: Export, workspace: Path) -> tuple[StoredExport, dict[st
     if export.training and state:
         graphs = {EVALUATION: functions[EVALUATION].graph, **main.forms}
         step = StoredTraining(export.training, state, graphs, functions[EVALUATION].samples, export.working_bytes)
-    return StoredExport(main.graph, main.samples, export.signature, step, functions, state, export.working_bytes), files
+    parts = export.signature, step, functions, state, export.working_bytes
+    return StoredExport(main.graph, main.samples, *parts, part=export.part), files
 
 
 def read_export(folder: Path, manifest: Manifest, stored: StoredExport) -> Export:
@@ -62,11 +64,12 @@ def read_export(folder: Path, manifest: Manifest, stored: StoredExport) -> Expor
             )
     state = files_in(folder.absolute(), manifest, [stored.state])[stored.state] if stored.state else None
     training = stored.training.training if stored.training else None
-    return Export(functions, stored.signature, state, stored.working_bytes, reduced, training)
+    return Export(functions, stored.signature, state, stored.working_bytes, reduced, training, stored.part)
 
 
 def most_general(exports: Sequence[StoredExport]) -> StoredExport:
-    return max(exports, key=lambda export: export.signature.is_dynamic)
+    """Of a generator, its main part."""
+    return max(exports, key=lambda export: (export.part in (DECODER, DENOISER), export.signature.is_dynamic))
 
 
 def merged_signature(exports: Sequence[StoredExport]) -> Signature:
@@ -79,6 +82,7 @@ def merged_signature(exports: Sequence[StoredExport]) -> Signature:
                 shape[axis] = "batch" if axis == 0 else f"axis{axis}"
         return TensorSpec(general.name, tuple(shape), general.dtype)
 
+    exports = [export for export in exports if export.part == most_general(exports).part]
     general = most_general(exports).signature
     inputs = map(merge, general.inputs, zip(*(export.signature.inputs for export in exports), strict=True))
     outputs = map(merge, general.outputs, zip(*(export.signature.outputs for export in exports), strict=True))

@@ -133,8 +133,15 @@ def _selected(
         problem = f"This artifact has no {options.precision} variant; it has {', '.join(precisions)}."
         raise InputError(problem, f"Compile it with --precision {options.precision}.")
     contents = checked_contents(folder, whole)
-    manifest = keeping_only(whole, [variant for variant in variants if options.precision in (None, variant.precision)])
-    if not options.samples:
+    kept = [variant for variant in variants if options.precision in (None, variant.precision)]
+    # A generator's other networks may lack that precision.
+    lacking = {(each.target, whole.export_of(each).part) for each in variants} - {
+        (each.target, whole.export_of(each).part) for each in kept
+    }
+    stand_ins = [each for each in variants if each.precision == "fp32" and whole.export_of(each).part]
+    stand_ins = [each for each in stand_ins if (each.target, whole.export_of(each).part) in lacking]
+    manifest = keeping_only(whole, [variant for variant in variants if variant in (*kept, *stand_ins)])
+    if not options.samples and not manifest.model.generation:  # whose samples are never the user's
         progress.step("Making up samples")
         manifest, made_up = with_made_up_samples(folder, manifest, workspace)
         contents |= made_up

@@ -64,13 +64,20 @@ def _survivors(
 ) -> list[Variant]:
     def interface(export: StoredExport) -> object:
         types = [(spec.name, spec.dtype) for spec in (*export.signature.inputs, *export.signature.outputs)]
-        return types, export.training and export.training.training.recipe
+        sizes = export.part and export.signature  # a generator has one size for each part
+        return types, sizes, export.training and export.training.training.recipe
 
-    changed = earlier.model.fingerprint != model.fingerprint or any(
-        interface(old) != interface(export)
-        or (old.signature.shapes == export.signature.shapes and old.graph != export.graph)
-        for old in earlier.exports
-        for export in exports
+    has_same_parts = {old.part for old in earlier.exports} == {export.part for export in exports}
+    changed = (
+        earlier.model.fingerprint != model.fingerprint
+        or not has_same_parts
+        or any(
+            interface(old) != interface(export)
+            or (old.signature.shapes == export.signature.shapes and old.graph != export.graph)
+            for old in earlier.exports
+            for export in exports
+            if old.part == export.part
+        )
     )
     if changed:
         names = ", ".join(variant.name for variant in earlier.variants)

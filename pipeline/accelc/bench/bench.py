@@ -10,16 +10,18 @@ from importlib import metadata
 from pathlib import Path
 
 from accelc import __version__
+from accelc.bench import generation
 from accelc.bench.cases import Case
 from accelc.bench.machines import BenchMachine
 from accelc.bench.pending import candidates, framework_on_cpu, framework_on_gpu
 from accelc.bench.result_file import ResultFile
 from accelc.bench.results import MODES, Row, now
 from accelc.bench.rows import measure_rows
-from accelc.bench.subjects import Subject, open_subject
+from accelc.bench.subjects import Subject, open_subjects
 from accelc.bench.suites import Room
 from accelc.measure.trials import Trials, failure
 from accelc.runtime.errors import AccelcError, InputError, UnavailableError
+from accelc.runtime.generation.steps import has_cache
 from accelc.runtime.memory import memory_bytes
 from accelc.support.files import short_hash
 from accelc.support.machine import Machine, this_machine
@@ -64,7 +66,7 @@ class Bench:
         if waiting := [place for place in machines if not rows[place.machine]]:
             with ExitStack() as stack:
                 try:
-                    subject = open_subject(case, stack)
+                    subjects = open_subjects(case, stack)
                 except (AccelcError, MemoryError) as error:
                     rows |= {
                         place.machine: self._unopened(case, error, place, blanks[place.machine]) for place in waiting
@@ -72,17 +74,19 @@ class Bench:
                     file.add([row for place in waiting for row in rows[place.machine]])
                 else:
                     self._opened.add(case.model)
-                    rows |= self._measure_all(
-                        subject, {place.machine: blanks[place.machine] for place in waiting}, file
-                    )
+                    left = {place.machine: blanks[place.machine] for place in waiting}
+                    for subject in subjects:
+                        self._measure_all(subject, left, rows, file if subject is subjects[-1] else None)
         else:
             self._opened.add(case.model)
             what = f"{case.name}, {MODES[case.mode]}" + f", batch {case.batch}" * bool(case.batch)
             logger.info(f"{what}: taken from {file.path}. --again measures it anew.")
         return [row for own in rows.values() for row in own]
 
-    def _measure_all(self, subject: Subject, blanks: dict[Machine, Row], file: ResultFile) -> dict[Machine, list[Row]]:
-        rows: dict[Machine, list[Row]] = {}
+    def _measure_all(
+        self, subject: Subject, blanks: dict[Machine, Row], rows: dict[Machine, list[Row]], file: ResultFile | None
+    ) -> None:
+        """Adds to `rows`. With a `file`, a machine's are then complete."""
         with tempfile.TemporaryDirectory(prefix="accelc-") as workspace:
             surveys = [survey for place in self._machines.values() for survey in self._surveys(subject.case, place)]
             subject = subject.narrowed(surveys, Path(workspace), self._options.trial_timeout)
@@ -90,15 +94,22 @@ class Bench:
 
             def on_machine(place: BenchMachine) -> None:
                 if place.machine in blanks:
-                    rows[place.machine] = self._measure(subject, builder, place, blanks[place.machine])
-                    file.add(rows[place.machine])
+                    rows[place.machine] += self._measure(subject, builder, place, blanks[place.machine])
+                    if file:
+                        file.add(rows[place.machine])
 
             if not self._is_local:
                 on_machine(self._home)
             self._site.on_each_machine(lambda _, machine: on_machine(self._machines[machine]))
-        return rows
 
     def _measure(self, subject: Subject, builder: Builder, place: BenchMachine, blank: Row) -> list[Row]:
+        if not has_cache((export := subject.export).signature):
+            return self._time(subject, builder, place, blank)
+        exports = (generation.timing_prompt(export), generation.timing_token(export))
+        prompts, tokens = (self._time(replace(subject, export=each), builder, place, blank) for each in exports)
+        return generation.joined(export, prompts, tokens)
+
+    def _time(self, subject: Subject, builder: Builder, place: BenchMachine, blank: Row) -> list[Row]:
         """The framework takes part only on the machine where it is loaded."""
         model, surveys = subject.model, self._surveys(subject.case, place)
         pending = [framework_on_cpu(subject)] if place.is_here else []

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from accelc.artifact.archives import artifact_folder, is_artifact
 from accelc.bench.results import MODES
+from accelc.generation.options import refuse_unused
 from accelc.runtime.errors import AccelcWarning, InputError, did_you_mean
 from accelc.runtime.files import read_samples
 from accelc.runtime.manifest import Manifest, read_manifest, verify_files
@@ -21,7 +22,7 @@ from accelc.tuning.spaces import PrecisionRequest
 
 @dataclass(frozen=True)
 class Stored:
-    """One export of an artifact."""
+    """One export of an artifact. The first of a generator's stands for them all."""
 
     folder: Path
     manifest: Manifest
@@ -106,17 +107,22 @@ class Matrix:
 
     def check_precisions(self) -> None:
         """For a model, whose reduced graphs are yet to be made."""
-        PrecisionRequest(self.precisions, self.calibration, self.tolerance)
+        PrecisionRequest(self.precisions, self.calibration, self.tolerance, generates="generate" in self.modes)
 
     def _of_artifact(self, model: str, folder: Path, manifest: Manifest) -> Iterator[Case]:
-        mode = "train" if manifest.trains else "infer"
+        mode = "train" if manifest.trains else "generate" if manifest.model.generation else "infer"
         if mode not in (self.modes or (mode,)):
-            hint = "Bench its model, or compile that " + ("without --train." if manifest.trains else "with --train.")
+            change = f"with --{self.modes[0]}" if mode == "infer" else f"without --{mode}"
+            hint = f"Bench its model, or compile that {change}."
             raise InputError(f"{model} was compiled for {MODES[mode]}.", hint)
         options = self.options
         if options.weights or options.random_weights or options.shapes or options.inputs or self.calibration:
             message = f"{model} is an artifact, and is timed with its own weights, shapes and samples."
             warnings.warn(message, AccelcWarning, stacklevel=2)
+        if mode == "generate":
+            refuse_unused(options)
+            yield replace(self.case(model, manifest.model.name, mode, None), stored=Stored(folder, manifest, 0))
+            return
         verify_files(folder, manifest, [export.samples for export in manifest.exports])
         sizes = [batch_size(item.signature, read_samples(folder / item.samples)[0].inputs) for item in manifest.exports]
         wanted = [(index, size) for index, size in enumerate(sizes) if size in (self.options.batch or sizes)]

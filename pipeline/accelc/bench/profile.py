@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from accelc.artifact.archives import artifact_folder
@@ -20,6 +21,7 @@ from accelc.measure.kernels import time_kernels
 from accelc.measure.peak import Peak, peak_of
 from accelc.runtime.errors import AccelcWarning, EngineError, InputError, UnavailableError
 from accelc.runtime.files import read_weights
+from accelc.runtime.generation.steps import has_cache
 from accelc.runtime.manifest import Manifest, Variant, read_manifest, verify_files
 from accelc.support import progress
 from accelc.support.files import files_in
@@ -99,6 +101,8 @@ def _profile(folder: Path, manifest: Manifest, variant: Variant, route: Route, p
     export, graph = read_export(folder, manifest, manifest.export_of(variant)), open_graph(folder / plan.graph)
     driver, start = export.main().driver, read_weights(export.state.path) if export.state else {}
     feeds = {**dict(driver.state(start)), **driver.feeds(export.samples[0].inputs)}  # as the tuner timed it
+    if has_cache(export.signature):  # a chunk of a prompt
+        feeds = {name: np.array(array) for name, array in export.example.items()}
     with route.interpreter.start(DEFAULT_TIMEOUT) as worker:
         worker.put(files_in(folder, manifest, plan.needs))
         seconds, runs, kernels = worker.call(time_kernels, plan, feeds)

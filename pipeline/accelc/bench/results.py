@@ -19,7 +19,7 @@ from accelc.support.machine import Machine
 
 FORMAT_VERSION = 1
 
-MODES = {"infer": "inference", "train": "training"}
+MODES = {"infer": "inference", "train": "training", "generate": "generation"}
 
 Role = Literal["framework", "default", "tuned", "artifact"]
 
@@ -39,7 +39,7 @@ class Row(Outcome):
     role: Role = "default"
     shapes: dict[str, Shape] = field(default_factory=dict)
     recipe: str | None = None
-    """For a training step, its optimiser and loss."""
+    """For a training step, its optimiser and loss. For a generator, which network or step it is."""
     workload: str | None = None
     """The quoted workload that this row measures."""
     scaled: str | None = None
@@ -79,6 +79,11 @@ class Row(Outcome):
     published_gflops: float | None = None
     share_of_peak: float | None = None
     share_of_published: float | None = None
+    first_token_ms: float | None = None
+    """A decoder's time for its prompt. Its other times are for one token after that."""
+    prompt_tokens_per_second: float | None = None
+    tokens_per_second: float | None = None
+    share_of_bandwidth: float | None = None
 
     @property
     def job(self) -> tuple[str, str, str | None]:

@@ -9,8 +9,10 @@ from pathlib import Path
 
 from accelc.artifact.exports import read_export
 from accelc.bench.cases import Case, Stored, batch_size
+from accelc.generation.options import GenerationOptions
 from accelc.measure.flops import Work, graph_work
 from accelc.runtime.errors import AccelcError, AccelcWarning, EngineError, UnavailableError, engine_errors
+from accelc.runtime.generation.steps import has_cache
 from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.memory import require_room_for_inputs
 from accelc.runtime.tensors import Array, Arrays, Sample, Shape
@@ -20,6 +22,8 @@ from accelc.sources.source import Source
 from accelc.targets.survey import Survey
 from accelc.training.options import TrainingOptions
 from accelc.tuning.spaces import PrecisionRequest
+
+_NO_SOURCE = UnavailableError("An artifact does not hold its source model.", "Bench the model itself to time it.")
 
 
 @dataclass(frozen=True)
@@ -40,19 +44,22 @@ class Subject:
 
     @property
     def shapes(self) -> dict[str, Shape]:
-        return {spec.name: self.feeds[spec.name].shape for spec in self.export.signature.inputs}
+        fed = (spec.name for spec in self.export.signature.inputs if spec.name in self.feeds)
+        return {name: self.feeds[name].shape for name in fed}
 
     @property
     def batch(self) -> int:
-        return self.case.batch or batch_size(self.export.signature, self.feeds)
+        return 1 if self.export.part else self.case.batch or batch_size(self.export.signature, self.feeds)
 
     @property
     def recipe(self) -> str | None:
         training = self.export.training
-        return f"{training.recipe.optimizer}, {training.recipe.loss} loss" if training else None
+        return f"{training.recipe.optimizer}, {training.recipe.loss} loss" if training else self.export.part or None
 
     @cached_property
     def work(self) -> Work | None:
+        if has_cache(self.export.signature):  # it is judged by its bytes
+            return None
         try:
             with engine_errors(f"The operations of {self.model.name} cannot be counted"):
                 return graph_work(self.export.graph, {name: array.shape for name, array in self.feeds.items()})
@@ -65,7 +72,7 @@ class Subject:
         case = self.case
         if case.stored or case.mode == "train":
             return self
-        request = PrecisionRequest(case.precisions, case.calibration, case.tolerance)
+        request = PrecisionRequest(case.precisions, case.calibration, case.tolerance, generates=bool(self.export.part))
         with warnings.catch_warnings(record=True, action="always", category=AccelcWarning) as caught:
             export = request.applied_to(self.export, surveys, self.model, workspace, timeout)
         notices = tuple(str(item.message) for item in caught if item.category is AccelcWarning)
@@ -82,12 +89,36 @@ class Subject:
         return UnavailableError(next(causes, f"No engine of {target} gains from {precision}."))
 
 
-def open_subject(case: Case, stack: ExitStack) -> Subject:
+def open_subjects(case: Case, stack: ExitStack) -> list[Subject]:
+    """One, or for a generator one for each of its networks."""
+    if case.mode == "generate":
+        return _of_generator(case, stack)
     if case.stored:
-        return _of_artifact(case, case.stored, stack)
+        return [_of_artifact(case, case.stored, stack)]
     options = replace(case.options, batch=(case.batch,)) if case.batch else case.options
     source = _open(case.model, options, case.training if case.mode == "train" else None, stack)
-    return Subject(case, source.info, source.exports[0], source, options.tolerance, (case.model, options))
+    return [Subject(case, source.info, source.exports[0], source, options.tolerance, (case.model, options))]
+
+
+def _of_generator(case: Case, stack: ExitStack) -> list[Subject]:
+    from accelc.generation.source import open_generation
+
+    if stored := case.stored:
+        folder, manifest = stored.folder, stored.manifest
+        return [
+            Subject(
+                replace(case, stored=replace(stored, index=index)),
+                manifest.model,
+                export,
+                _NO_SOURCE,
+                case.options.tolerance,
+            )
+            for index, export in enumerate(read_export(folder, manifest, each) for each in manifest.exports)
+        ]
+    wanted = GenerationOptions(calibrates=bool({*case.precisions} - {"fp32"}), calibration=case.calibration)
+    options = replace(case.options, batch=(case.batch,) if case.batch else ())
+    source = stack.enter_context(closing(open_generation(case.model, None, options, wanted)))
+    return [Subject(case, source.info, export, source, options.tolerance) for export in source.exports]
 
 
 def _of_artifact(case: Case, stored: Stored, stack: ExitStack) -> Subject:
@@ -115,7 +146,7 @@ def _repeated(sample: Sample, rows: int) -> Sample:
 def _source_of(model: ModelInfo, export: Export, stack: ExitStack) -> Source | AccelcError:
     """An artifact names only models that need no file and run none of the user's code."""
     if model.spec is None or Path(model.spec.partition(":")[0]).suffix or Path(model.spec).is_file():
-        return UnavailableError("An artifact does not hold its source model.", "Bench the model itself to time it.")
+        return _NO_SOURCE
     options, training = SourceOptions(random_weights=model.random_weights), None
     if export.training:
         own = [spec for spec in export.signature.inputs if spec != export.training.criterion.labels]

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from accelc import __version__
-from accelc.cli import artifact, bench, compile, fleet, setup, train
+from accelc.cli import artifact, bench, compile, fleet, generate, setup, train
 from accelc.cli.command import application
 
 app = application(
@@ -23,7 +23,14 @@ app = application(
     """,
     {
         "Compile a model": [compile.compile, compile.tune, compile.models],
-        "Use and ship an artifact": [artifact.run, train.train, artifact.inspect, artifact.verify, artifact.pack],
+        "Use and ship an artifact": [
+            artifact.run,
+            generate.generate,
+            train.train,
+            artifact.inspect,
+            artifact.verify,
+            artifact.pack,
+        ],
         "Measure": [bench.bench, bench.report, bench.compare],
         "Set up machines": [setup.doctor, setup.setup],
     },

@@ -7,7 +7,17 @@ from typing import Annotated
 from typer import Exit, Option
 
 import accelc
-from accelc.cli.options import PRECISION_NAMES, SAMPLE_FORMS, TARGET_NAMES, ArtifactPath, ImageFlags, OneTarget
+from accelc.cli.options import (
+    PRECISION_NAMES,
+    SAMPLE_FORMS,
+    TARGET_NAMES,
+    ArtifactPath,
+    ImageFlags,
+    OnePrecision,
+    OneTarget,
+    Strict,
+    Threads,
+)
 from accelc.cli.output import OutputFlags
 from accelc.runtime.errors import CheckError, InputError, UnavailableError
 
@@ -18,11 +28,9 @@ def run(
     inputs: Annotated[Path, Option(metavar="PATH", help=f"Any number of samples: {SAMPLE_FORMS}.")],
     out: Annotated[Path | None, Option("--out", "-o", metavar="FILE", help="An .npz file for the outputs.")] = None,
     target: OneTarget = None,
-    precision: Annotated[str | None, Option(metavar="NAME", help=f"Use this precision: {PRECISION_NAMES}.")] = None,
-    threads: Annotated[
-        int | None, Option(metavar="N", help="Use so many on the CPU.", show_default="the usable cores")
-    ] = None,
-    strict: Annotated[bool, Option("--strict", help="Fail in the place of any fallback.")] = False,
+    precision: OnePrecision = None,
+    threads: Threads = None,
+    strict: Strict = False,
     images: ImageFlags,
     output: OutputFlags,
 ) -> None:

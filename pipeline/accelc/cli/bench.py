@@ -28,7 +28,10 @@ class BenchFlags(Flags):
     suite: Annotated[
         str | None, Option(metavar="quick|classic", help="A ready-made set. classic has workloads that users quote.")
     ] = None
-    mode: Annotated[list[str] | None, Option(metavar="infer,train", help="Inference, a training step or both.")] = None
+    mode: Annotated[
+        list[str] | None,
+        Option(metavar="infer,train,generate", help="Inference, a training step, generation or several."),
+    ] = None
     precision: Annotated[
         list[str] | None, Option(metavar="NAME,...", help=f"{PRECISION_NAMES} or auto. fp32 is always timed too.")
     ] = None
@@ -61,6 +64,7 @@ def bench(
         accelc bench resnet mobilenet --batch 1,8,32 -o results.json
         accelc bench artifacts/resnet -t cpu
         accelc bench mlp --mode train --optimizer sgd
+        accelc bench hf:distilbert/distilgpt2 --mode generate --precision w8
     """
     with output.working(resumable=True), ExitStack() as stack:
         from accelc.api.compile import open_site

@@ -12,6 +12,7 @@ from accelc.cli.options import (
     ArtifactPath,
     ExportFlags,
     FleetFlags,
+    GenerationFlags,
     ImageFlags,
     MetricName,
     PrecisionFlags,
@@ -43,6 +44,7 @@ def compile(
         bool, Option("--train", help="Compile a training step, for `accelc train`.", rich_help_panel=RecipeFlags.title)
     ] = False,
     recipe: RecipeFlags,
+    generation: GenerationFlags,
     fleet: FleetFlags,
     output: OutputFlags,
 ) -> None:
@@ -57,12 +59,13 @@ def compile(
         accelc compile resnet --precision int8 --calibration photos/
         accelc compile resnet -t rocm --arch gfx1100 --arch gfx1201
         accelc compile mlp --train --optimizer sgd --batch 256
+        accelc compile hf:HuggingFaceTB/SmolLM2-135M-Instruct --generate --precision w8
     """
     with output.working(resumable=True):
         if _may_need_environments(search, fleet):
             offer_environments(search.target, yes)
         artifact = accelc.compile(
-            model, out=out, train=train, **keywords(search, export, images, precision, recipe, fleet)
+            model, out=out, train=train, **keywords(search, export, images, precision, recipe, generation, fleet)
         )
     _print(artifact, output)
 

@@ -14,7 +14,7 @@ ENGINE_NAMES = "ort, openvino, tinygrad, tvm"
 PROVIDER_NAMES = (
     "cpu, openvino, llvm, dml, d3d12, vulkan, rocm, migraphx, amd, hip, cuda, tensorrt, nvidia, webgpu, metal, opencl"
 )
-PRECISION_NAMES = "fp32, fp16, int8"
+PRECISION_NAMES = "fp32, fp16, int8, w8, w4"
 LOSS_NAMES = "cross-entropy, mse, bce, model"
 OPTIMIZER_NAMES = "sgd, adam, adamw, rmsprop"
 SAMPLE_FORMS = ".npz, .npy, .csv, .txt, images or ONNX test data"
@@ -33,8 +33,11 @@ OneTarget = Annotated[
     str | None,
     Option("--target", "-t", metavar="NAME", help=f"Use this: {TARGET_NAMES}.", show_default="the best that works"),
 ]
+OnePrecision = Annotated[str | None, Option(metavar="NAME", help=f"Use this precision: {PRECISION_NAMES}.")]
+Threads = Annotated[int | None, Option(metavar="N", help="Use so many on the CPU.", show_default="the usable cores")]
+Strict = Annotated[bool, Option("--strict", help="Fail in the place of any fallback.")]
 CalibrationPath = Annotated[
-    Path | None, Option(metavar="PATH", help="Real samples for int8 to set its ranges on, in the forms of --inputs.")
+    Path | None, Option(metavar="PATH", help="Real samples for int8, w8 and w4, in the forms of --inputs.")
 ]
 CredentialsPath = Annotated[Path | None, Option(metavar="DIR", help="The folder that `accelc fleet init` made.")]
 
@@ -127,7 +130,7 @@ class PrecisionFlags(Flags):
     title = "Precision"
 
     precision: Annotated[
-        str, Option(metavar="NAME", help=f"{PRECISION_NAMES}, or auto for all that are faster. fp32 is always kept.")
+        str, Option(metavar="NAME", help=f"{PRECISION_NAMES}, or auto for those that are faster. fp32 is kept.")
     ] = "fp32"
     calibration: CalibrationPath = None
     metric: MetricName = None
@@ -147,6 +150,19 @@ class RecipeFlags(Flags):
     weight_decay: Annotated[float | None, Option(metavar="X", help="As the source framework applies it.")] = None
     freeze: Annotated[list[str] | None, Option(metavar="GLOB", help="Weights not to train. Repeatable.")] = None
     clip: Annotated[float | None, Option(metavar="X", help="Keep trained weights between -X and X.")] = None
+
+
+@dataclass(frozen=True)
+class GenerationFlags(Flags):
+    title = "Generating"
+
+    generate: Annotated[
+        bool, Option("--generate", help="Compile a language, speech or diffusion model for `accelc generate`.")
+    ] = False
+    context: Annotated[
+        int | None,
+        Option(metavar="N", help="The most tokens of a prompt and its reply.", show_default="the model's, up to 4096"),
+    ] = None
 
 
 @dataclass(frozen=True)

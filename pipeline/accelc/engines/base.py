@@ -87,6 +87,8 @@ class Tweak:
         return replace(candidate, rewrites=candidate.rewrites + added, settings=candidate.settings | self.settings)
 
 
+IN_BANDS = "accelc.graph.long_attention:attend_in_bands"
+"""The mend for an engine that may hold all of an attention's scores at once."""
 KEEP_NAN = Tweak(rewrites=("keep-nan",))
 """The remedy for NaN that arises inside a graph, which no look at its inputs would find."""
 
@@ -199,7 +201,7 @@ class Lapses:
     float_bits: int = 25
     """The bits, with the sign, of the integers that those floats hold."""
     mends: Sequence[str] = ()
-    """Each a `module:function` that respells what its kernels get wrong, and says whether there was any."""
+    """Each a `module:function` that respells what it gets wrong or has no room for, and says whether there was any."""
 
 
 class Engine:
@@ -215,7 +217,10 @@ class Engine:
     """Whether it can work in a Python that `accelc setup` gave a provider of the same name."""
 
     def space(self, route: Route, operators: Mapping[str, int], stateful: bool = False) -> Space:
-        """What to try on the route's device, given how many operators of each type the graph has."""
+        """What to try on the route's device, given how many operators of each type the graph has.
+
+        A decoder's cache counts as one of the type `CACHE`.
+        """
         return Space(route, route.default)
 
     def lapses(self, provider: str) -> Lapses:

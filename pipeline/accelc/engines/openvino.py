@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from accelc.engines.base import KEEP_NAN, Engine, Lapses, Route, Space, Tweak, thread_tweaks
+from accelc.engines.base import IN_BANDS, KEEP_NAN, Engine, Lapses, Route, Space, Tweak, thread_tweaks
 from accelc.engines.kernel_times import WARM_UPS, KernelTime, NamedNodes
 from accelc.runtime.errors import EngineError
 from accelc.runtime.runner import Plan
@@ -29,6 +29,7 @@ _MENDS = (
     "accelc.graph.mends:transform_plainly",
     "accelc.graph.wrapping:multiply_out_powers",
     "accelc.graph.wrapping:widen_short_arithmetic",
+    IN_BANDS,
 )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from accelc.engines.base import KEEP_NAN, Engine, Lapses, Route, Space, Tweak
+from accelc.engines.base import IN_BANDS, KEEP_NAN, Engine, Lapses, Route, Space, Tweak
 from accelc.engines.kernel_times import KernelTime
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Arrays
@@ -30,7 +30,7 @@ class TinygradEngine(Engine):
         return Space(route, route.default, tweaks, KEEP_NAN)
 
     def lapses(self, provider: str) -> Lapses:
-        return Lapses(None, ignores_indices=True)
+        return Lapses(None, ignores_indices=True, mends=(IN_BANDS,))
 
     def gains_from(self, precision: str, route: Route) -> bool:
         return precision == "fp16"

@@ -51,7 +51,7 @@ def scaled(tensor: ir.TensorProtocol, factors: Array) -> ir.TensorProtocol:
 
 
 def from_steps(steps: Array, *scales: Array) -> ir.TensorProtocol:
-    """Floats that are stored as bytes. Engines would redo a DequantizeLinear in every call."""
+    """Floats that are stored in a narrower type. Engines would redo a DequantizeLinear in every call."""
     floats: ir.TensorProtocol = Derived("Cast", [ir.Tensor(steps)], steps.shape, to=int(ir.DataType.FLOAT))
     return reduce(scaled, scales, floats)
 

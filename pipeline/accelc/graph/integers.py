@@ -13,8 +13,8 @@ from accelc.graph.edits import attribute, constant, made_by, operand, optional_o
 from accelc.graph.ranges import REARRANGING, Range, Ranges, from_values, is_within, subgraphs_of
 from accelc.graph.writer import Writer
 from accelc.runtime.errors import EngineError
-from accelc.runtime.functions import NEXT
 from accelc.runtime.guards import SIZES, Limit, Role, span
+from accelc.runtime.runner import NEXT
 from accelc.runtime.tensors import Array
 
 _ALONG_AN_AXIS = ("Gather", "GatherElements", "ScatterElements")

@@ -6,6 +6,7 @@ from typing import Self
 
 from accelc.engines.base import Candidate, Route
 from accelc.measure.rounds import Key, Rounds, percentile_ms, warm_up
+from accelc.precision.accuracy import Bound
 from accelc.runtime.errors import AccelcError, CheckError, EngineError, InputError, reason_of
 from accelc.runtime.manifest import Difference, Outcome, status_of
 from accelc.runtime.memory import physical_memory
@@ -53,7 +54,7 @@ class Trial:
         """Worth repeating, since some engines go wrong only once they have captured a graph or run for a while."""
         function = self.trials.export.main(self.candidate.precision)
         tolerance = function.tolerance or self.trials.tolerance
-        if function.narrowing:  # its metric may be the user's own function, which only this process has
+        if isinstance(function.driver, Bound):  # its metric may be the user's own function, which only this process has
             verdict = function.driver.check(self.runner, {}, function.samples, tolerance)
         else:
             verdict = self.runner.check(function.driver, function.samples, tolerance)

@@ -3,7 +3,6 @@
 import hashlib
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +12,10 @@ from accelc.data.samples import Reader
 from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.runtime.noise import NOISE, new_pool
 from accelc.runtime.tensors import Array, Arrays
-from accelc.sources.export import Export
+from accelc.sources.export import Calibration, Export
 
 _FEWEST_ROWS, _ENOUGH_ROWS, _MOST_ROWS = 12, 100, 256
 _MOST_FOR_RANKING, _MOST_FOR_RANGES = 6, 64
-
-
-@dataclass(frozen=True)
-class Calibration:
-    """Batches that have no row in common."""
-
-    for_ranges: list[dict[str, Array]]
-    for_ranking: list[dict[str, Array]]
-    """Shows which layers do the most harm."""
-    held_out: list[dict[str, Array]]
 
 
 def read_calibration(path: Path, export: Export, preprocessing: Mapping[str, Any]) -> Calibration:

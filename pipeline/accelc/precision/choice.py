@@ -18,6 +18,8 @@ from accelc.sources.export import Function
 
 _EMBEDDING = re.compile("embed|hidden_state|pooler|pooled|feature", re.IGNORECASE)
 _SCORES = re.compile("logit|score|prob|class", re.IGNORECASE)
+_IN_4_BITS = {"top1": 0.7, "cosine": 0.9, "kl": 0.4, "detections": 0.7}
+"""Whoever asks for so few bits expects to lose more."""
 _USUAL_WIDTHS = 64
 """Embeddings are mostly a multiple of this wide, and numbers of classes seldom are."""
 
@@ -59,6 +61,8 @@ def chosen_bound(
         is_sure = False
         if metric.name == "top1":  # the few samples that it may have hold near ties, which any rounding can break
             metric = replace(metric, bounds=(0.0, metric.bounds[1]))
+    if metric and precision == "w4" and metric.name in _IN_4_BITS and not (request and request.bound):
+        metric = _metric(metric.name, metric.outputs, _IN_4_BITS[metric.name])
     recheck = outputs.recheck(metric, is_named=request is not None, may_differ=tolerance is None)
     return replace(
         bound_for(precision, tolerance), metric=metric, recheck=recheck,

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +13,9 @@ from accelc.graph.schemas import parameters_of, schema_of
 from accelc.graph.store import Graph
 from accelc.graph.tidy import sweep
 from accelc.graph.writer import Writer, write_after
-from accelc.precision.probe import Probe
+from accelc.precision.probe import Probe, in_runs
+from accelc.runtime.generation.steps import SOURCE
+from accelc.runtime.runner import CACHE
 from accelc.runtime.tensors import Array, Arrays
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
@@ -35,14 +37,11 @@ class Half:
     def __init__(self, graph: Graph, batches: Sequence[Arrays], probe: Probe) -> None:
         self._graph, self._probe = graph, probe
         model = graph.load()
-        on_sizes = shape_arithmetic(model)
-        nodes = [node for node in model.graph if node not in on_sizes and _narrowable_inputs(node, model)]
+        spared = {*shape_arithmetic(model), *_on_stored_keys(model)}
+        nodes = [node for node in model.graph if node not in spared and _narrowable_inputs(node, model)]
         largest = _magnitudes(model, nodes, batches, probe)
         self.unfit = [str(node.name) for node in nodes if not _fits(node, largest)]
-        fit = [str(node.name) for node in nodes if node.name not in self.unfit]
-        length = math.ceil(len(fit) / _MOST_LAYERS) or 1
-        runs = [fit[start : start + length] for start in range(0, len(fit), length)]
-        self._nodes_in = {run[0] if len(run) == 1 else f"{run[0]} to {run[-1]}": run for run in runs}
+        self._nodes_in = in_runs([str(node.name) for node in nodes if node.name not in self.unfit], _MOST_LAYERS)
         self.layers = list(self._nodes_in)
 
     def narrowed(self, layers: Collection[str]) -> ir.Model:
@@ -57,6 +56,15 @@ class Half:
         model = self.narrowed(layers)
         _emulate(model)
         return list(self._probe.run(model, batches, fuse=False))
+
+
+def _on_stored_keys(model: ir.Model) -> Iterator[ir.Node]:
+    """A decoder's keys and values stay in fp32, and to cast them would copy them all in each step."""
+    waiting = [value for value in model.graph.inputs if str(value.name).startswith((CACHE, SOURCE))]
+    while waiting:
+        for user in waiting.pop().consumers():
+            waiting += user.outputs if user.op_type in ("ScatterND", "Transpose", "Unsqueeze") else ()
+            yield user
 
 
 def _narrowable_inputs(node: ir.Node, model: ir.Model) -> dict[int, str]:

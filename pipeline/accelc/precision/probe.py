@@ -9,19 +9,21 @@ import onnx_ir as ir
 from accelc.graph.edits import sizes_of
 from accelc.graph.reference import UNOPTIMISED, in_this_process
 from accelc.graph.store import save_graph
+from accelc.runtime.functions import Driver
 from accelc.runtime.tensors import Array, Arrays
 
 _MOST_BYTES_WATCHED = 1 << 30
 
 
 class Probe:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, driver: Driver | None = None, start: Arrays | None = None) -> None:
+        self._folder, self._driver, self._start = folder, driver or Driver(), start or {}
 
     def run(self, model: ir.Model, batches: Iterable[Arrays], fuse: bool = True) -> Iterator[dict[str, Array]]:
         settings = UNOPTIMISED | {"optimisation": "all"} if fuse else UNOPTIMISED
         with in_this_process(save_graph(model, self._folder), settings) as loaded:
-            yield from map(loaded.run, batches)
+            self._driver.reset(loaded, self._start)
+            yield from (self._driver.run(loaded, batch) for batch in batches)
 
     def watch(
         self,
@@ -41,6 +43,13 @@ class Probe:
                         see(value, arrays[str(value.name)])
             finally:
                 model.graph.outputs[:] = outputs
+
+
+def in_runs(names: Sequence[str], most: int) -> dict[str, Sequence[str]]:
+    """Neighbours together, under a name for each run, since each is tried by itself."""
+    length = math.ceil(len(names) / most) or 1
+    runs = [names[start : start + length] for start in range(0, len(names), length)]
+    return {run[0] if len(run) == 1 else f"{run[0]} to {run[-1]}": run for run in runs}
 
 
 def _in_groups(values: Iterable[ir.Value]) -> Iterator[list[ir.Value]]:

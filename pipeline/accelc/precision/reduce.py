@@ -10,22 +10,25 @@ import onnx_ir as ir
 from accelc.graph.fold import fold
 from accelc.graph.store import Graph, save_graph
 from accelc.precision.accuracy import ANY_FINITE_ERROR, Bound, bytes_of
-from accelc.precision.calibration import Calibration
+from accelc.precision.blocks import Blocks
 from accelc.precision.half import Half
 from accelc.precision.integer import Integer
 from accelc.precision.probe import Probe
 from accelc.precision.user_metric import UserMetric
 from accelc.runtime.compare import compare
 from accelc.runtime.errors import CheckError, EngineError
-from accelc.runtime.metrics import Metric
-from accelc.runtime.reduction import Narrowing
+from accelc.runtime.files import read_weights
+from accelc.runtime.metrics import BOUNDS, Metric
+from accelc.runtime.reduction import BLOCK_BITS, Narrowing, Recheck, Reduced
 from accelc.runtime.tensors import Array, Arrays, Sample
-from accelc.sources.export import Export, Function
+from accelc.sources.export import Calibration, Export, Function
 from accelc.support import progress
 from accelc.workers.server import scratch_folder
 from accelc.workers.worker import Worker
 
 _NOISE_LEFT_BY_A_STEP = 0.6
+_BETWEEN_ENGINES = 0.5
+"""Each rounds activations in its own way. The metric is the closer check."""
 _MOST_BATCHES_FOR_FP16 = 8
 _MOST_BYTES_HELD_OUT = 256 << 20
 """A language model gives tens of megabytes for each text."""
@@ -50,7 +53,9 @@ def reduce(
     export: Export, precision: str, bound: Bound, calibration: Calibration | None, workspace: Path, timeout: float
 ) -> Function:
     """Raises `CheckError` if no layer can stay narrow, and `EngineError` if the graph has none that could."""
-    progress.step(f"{precision}: finding the range of each value")
+    progress.step(
+        f"{precision}: {'rounding the weights' if precision in BLOCK_BITS else 'finding the range of each value'}"
+    )
     with Worker(timeout=timeout) as worker:
         portable = replace(bound, metric=None) if isinstance(bound.metric, UserMetric) else bound
         bench = worker.keep(_Workbench, export, precision, portable, calibration, workspace)
@@ -72,10 +77,24 @@ def reduce(
                 bench.call(_Workbench.set_compact, False)
             else:
                 results = compact
-        graph, narrowing = bench.call(_Workbench.finish, narrow)
+        graph, narrowing, on_samples = bench.call(_Workbench.finish, narrow)
     bound = bound.settled_on(results, held_out)
     narrowing = bound.recorded_in(narrowing, results, held_out)
+    if export.part:
+        return _held_to(on_samples, export.main(), graph, narrowing)
     return Function(graph, tuple(held_out), bound, tolerance=bound.largest_tolerance, narrowing=narrowing)
+
+
+def _held_to(results: Sequence[dict[str, Array]], in_fp32: Function, graph: Graph, narrowing: Narrowing) -> Function:
+    """A generator's engines are checked against what the reduced graph itself makes of the usual samples.
+
+    Its held-out logits would be too large to keep, and would put the user's text in the artifact.
+    """
+    samples = tuple(replace(sample, outputs=outputs) for sample, outputs in zip(in_fp32.samples, results, strict=True))
+    metric = narrowing.recheck.metric
+    recheck = Recheck((), metric and replace(metric, bounds=BOUNDS[metric.name]))
+    narrowing = replace(narrowing, recheck=recheck)
+    return Function(graph, samples, Reduced(recheck, in_fp32.driver), tolerance=_BETWEEN_ENGINES, narrowing=narrowing)
 
 
 def judged_again(function: Function, metric: Metric, timeout: float) -> Function:
@@ -110,9 +129,10 @@ class _Workbench:
         self, export: Export, precision: str, bound: Bound, calibration: Calibration | None, workspace: Path
     ) -> None:
         self._bound, self._workspace = bound, workspace
-        self._other_sizes = export.samples if export.signature.is_dynamic else ()
+        self._other_sizes = export.samples if export.signature.is_dynamic or export.part else ()
         fold(model := export.graph.load())
-        graph, probe = save_graph(model, workspace), Probe(scratch_folder() / "probe")
+        start = read_weights(export.state.path) if export.state else {}
+        graph, probe = save_graph(model, workspace), Probe(scratch_folder() / "probe", export.main().driver, start)
 
         def in_fp32(batches: Sequence[Arrays]) -> list[Sample]:
             batches = batches[: max(2, _MOST_BYTES_HELD_OUT // bytes_of(export.samples[0]))]
@@ -129,6 +149,11 @@ class _Workbench:
                 integer.largest_weight = largest
                 noises[largest] = self._noise(integer.layers)
             integer.largest_weight = min(noises, key=noises.__getitem__)
+        elif precision in BLOCK_BITS:
+            self._scheme = Blocks(graph, BLOCK_BITS[precision], calibration.for_ranges if calibration else (), probe)
+            self._ranking, self._held_out = [*export.samples[:2]], [*export.samples]
+            if calibration:
+                self._ranking, self._held_out = in_fp32(calibration.for_ranking), in_fp32(calibration.held_out)
         else:
             real = calibration or Calibration([], [], [])
             self._ranking = [*export.samples[:2], *in_fp32(real.for_ranking[:2])]
@@ -153,15 +178,15 @@ class _Workbench:
     def harm(self, layer: str) -> float:
         return self._noise([layer])
 
-    def finish(self, layers: Collection[str]) -> tuple[Graph, Narrowing]:
+    def finish(self, layers: Collection[str]) -> tuple[Graph, Narrowing, list[dict[str, Array]]]:
+        """Generated inputs say nothing of accuracy, but do show that it runs at each size. Also gives those results."""
         scheme, others = self._scheme, self._other_sizes
-        if others:  # generated inputs say nothing of accuracy, but do show that it runs at each size
-            results = scheme.run(layers, (sample.inputs for sample in others))
-            for result, expected in zip(results, self._bound.recheck.exact(others), strict=True):
-                if problem := compare([result], [expected], ANY_FINITE_ERROR).problem:
-                    raise CheckError(f"At another size of its dynamic axes, {problem}.")
+        results = scheme.run(layers, (sample.inputs for sample in others)) if others else []
+        for result, expected in zip(results, self._bound.recheck.exact(others), strict=True):
+            if problem := compare([result], [expected], ANY_FINITE_ERROR).problem:
+                raise CheckError(f"At another size of its dynamic axes, {problem}.")
         in_float = (*scheme.unfit, *(layer for layer in scheme.layers if layer not in layers))
-        return save_graph(scheme.narrowed(layers), self._workspace), Narrowing(len(layers), in_float)
+        return save_graph(scheme.narrowed(layers), self._workspace), Narrowing(len(layers), in_float), results
 
     def _noise(self, layers: Collection[str]) -> float:
         return self._bound.noise(self._scheme.run(layers, (sample.inputs for sample in self._ranking)), self._ranking)

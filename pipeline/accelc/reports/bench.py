@@ -14,8 +14,15 @@ from accelc.reports.text import TextTable, command, lines, number, percent, prov
 
 
 def case_report(rows: Sequence[Row], width: int) -> RenderableType:
-    """Of one model, mode and batch size. A table that is too wide is shown in two halves."""
-    (section,) = _report(Results(rows[0].machine, tuple(rows))).sections
+    """Of one model, mode and batch size."""
+    return Group(
+        *(_section_report(section, width) for section in _report(Results(rows[0].machine, tuple(rows))).sections)
+    )
+
+
+def _section_report(section: Section, width: int) -> RenderableType:
+    """A table that is too wide is shown in two halves."""
+    rows = [item.row for item in section.rows]
     tables = [section.table()]
     if tables[0].width > width and any(column.text(row) for column in figures.COST for row in rows):
         timed = Section([item for item in section.rows if item.row.status == "ok"])

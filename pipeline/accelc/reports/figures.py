@@ -29,7 +29,11 @@ def job(row: Row) -> str:
 
 
 def title(row: Row) -> str:
-    return job(row) + f", batch {row.batch:,}" * bool(row.batch) + " (scaled)" * bool(row.scaled)
+    return (
+        job(row)
+        + f", batch {row.batch:,}" * (row.batch > 0 and row.mode != "generate")
+        + " (scaled)" * bool(row.scaled)
+    )
 
 
 def check(row: Row) -> str:
@@ -63,6 +67,10 @@ SPEED = (
     _figure("ms", lambda row: number(row.median_ms)),
     _figure("p99 ms", lambda row: number(row.p99_ms)),
     _figure("Samples/s", lambda row: number(row.samples_per_second)),
+    _figure("Tokens/s", lambda row: number(row.tokens_per_second)),
+    _figure("First token ms", lambda row: number(row.first_token_ms)),
+    _figure("Prompt tokens/s", lambda row: number(row.prompt_tokens_per_second)),
+    _figure("Of bandwidth", lambda row: "" if row.busy else percent(row.share_of_bandwidth)),
     _figure("vs framework", lambda row: ratio(row.over_framework)),
     _figure("vs native", lambda row: ratio(row.over_native)),
 )
@@ -82,7 +90,7 @@ def _conditions(row: Row) -> str:
     return ", ".join(made_up(row.random_weights, row.generated_inputs) + others)
 
 
-_IN_SUMMARY = ("ms", "Samples/s", "vs framework", "Of peak", "On the CPU")
+_IN_SUMMARY = ("ms", "Samples/s", "Tokens/s", "vs framework", "Of peak", "On the CPU")
 SUMMARY = (
     Column("Workload", title, numeric=False),
     *WHO,
@@ -121,8 +129,10 @@ def caveats(rows: Sequence[Row]) -> list[str]:
 
     def each(row: Row) -> Iterator[str]:
         labels = made_up(row.random_weights, row.generated_inputs)
-        if row.shapes:
+        if row.shapes and row.tokens_per_second is None:
             yield f"Inputs: {shapes(row.shapes)}{'; ' * bool(labels)}{' and '.join(labels)}."
+        elif row.random_weights and row.shapes:
+            yield "With random weights."
         yield from map(proves_little, row.weaknesses)
         if row.workload:
             yield f"{row.workload}, " + (f"scaled: {row.scaled}." if row.scaled else "at full size.")
@@ -157,6 +167,10 @@ LEGEND = {
     "ms": "The median time of one call on a whole batch, in milliseconds. Lower is better.",
     "p99 ms": "The time within which 99% of calls finished.",
     "Samples/s": "The batch size over the median time. Higher is better.",
+    "Tokens/s": "How many a decoder makes in a second, one at a time, after its prompt.",
+    "First token ms": "The time that a decoder takes for its prompt. An encoder's time comes on top.",
+    "Prompt tokens/s": "The prompt's length over that time.",
+    "Of bandwidth": "The weights and cache that a token reads, over its time, as a share of the measured bandwidth.",
     "vs framework": "Times faster than the source framework on that machine's CPU, with a 95% interval. "
     "Where the interval holds 1, the difference may be noise.",
     "vs native": "Times faster than the source framework on the same GPU, with a 95% interval.",

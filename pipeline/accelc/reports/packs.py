@@ -5,6 +5,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from accelc.artifact.documents import example_arguments
 from accelc.artifact.pack import Pack
 from accelc.artifact.verify import Verification
 from accelc.engines.base import engine_name
@@ -34,7 +35,8 @@ def pack_report(pack: Pack) -> RenderableType:
             parts.append(lines("Its targets' engines cannot share an environment, so install one of them:"))
         extras = [f"[{extra}]" for extra in wheel.extras] or [""]
         parts += [command("pip", "install", f"{pack.path}{extra}") for extra in extras]
-        parts.append(Text(f"  import {wheel.name}; {wheel.name}.{'load_trainer' if manifest.trains else 'load'}()"))
+        kind = "_trainer" * manifest.trains + "_generator" * bool(manifest.model.generation)
+        parts.append(Text(f"  import {wheel.name}; {wheel.name}.load{kind}()"))
     elif pack.options.kind == "c":
         build = str(pack.path / "build")
         parts += [command("cmake", "-S", str(pack.path), "-B", build), command("cmake", "--build", build)]
@@ -44,10 +46,9 @@ def pack_report(pack: Pack) -> RenderableType:
     elif not manifest.trains:
         parts.append(lines("Once it is unpacked:"))
         parts.append(command("pip", "install", "-r", one_line(requirements_of(manifest.variants[-1]))))
-        parts.append(command("python", "run.py", "--inputs", "IN.npz", "-o", "OUT.npz"))
-    if pack.options.samples and (
-        not manifest.model.generated_inputs or any(each.reduction for each in manifest.variants)
-    ):
+        parts.append(command("python", "run.py", *example_arguments(manifest.model)))
+    may_be_the_users = not manifest.model.generated_inputs or any(each.reduction for each in manifest.variants)
+    if pack.options.samples and may_be_the_users and not manifest.model.generation:
         parts.append(
             lines("It holds samples from --inputs or --calibration, if you gave any. --no-samples keeps them out.")
         )

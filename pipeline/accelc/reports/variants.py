@@ -6,14 +6,17 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from accelc.artifact.documents import example_arguments
 from accelc.engines.base import engine_name
 from accelc.precision.accuracy import PRECISIONS
 from accelc.reports import text
 from accelc.reports.text import BASELINE, TextTable, candidate, command, lines
 from accelc.runtime.functions import MAIN
+from accelc.runtime.generation.steps import SOURCE, Steps, has_cache
 from accelc.runtime.manifest import Manifest, Measurements, Outcome, Ratio, Variant
 from accelc.runtime.ranking import proven_gain
 from accelc.runtime.reduction import Narrowing
+from accelc.runtime.runner import CACHE
 from accelc.runtime.training.recipe import Training
 
 _FILES_BY_PREPROCESSING = {"scale": "PHOTO.jpg", "tokenizer": "TEXTS.txt", "columns": "ROWS.csv"}
@@ -33,7 +36,7 @@ def artifact_report(folder: Path, manifest: Manifest) -> RenderableType:
     contents = [
         f"{model.name}, from {model.framework} {model.framework_version}",
         f"Format {manifest.format_version}, written by accelc {manifest.accelc_version}, {size / 1e6:.1f} MB",
-        *(f"Input   {spec}" for spec in manifest.inputs),
+        *(f"Input   {spec}" for spec in manifest.inputs if not spec.name.startswith((CACHE, SOURCE))),
         *(f"Output  {spec}" for spec in manifest.outputs),
         *(f"Axis    {name}: {limits}" for name, limits in manifest.ranges.items()),
         "",
@@ -52,7 +55,7 @@ def _results(folder: Path, manifest: Manifest, variants: Sequence[Variant]) -> I
     yield Text(f"Artifact: {folder}\n")
     for variant in variants:
         if variant.measurements:
-            yield from _verdict(manifest, variant, variant.measurements, _distinction(variant, variants))
+            yield from _verdict(manifest, variant, variant.measurements, _distinction(manifest, variant, variants))
 
 
 def _doubts(manifest: Manifest, variant: Variant) -> Iterator[str]:
@@ -66,6 +69,10 @@ def _section(manifest: Manifest, variant: Variant) -> Iterator[RenderableType]:
     yield _heading(manifest, variant, variant.precision)
     if step := manifest.export_of(variant).training:
         yield lines(_recipe(step.training))
+    if has_cache(signature := manifest.export_of(variant).signature):
+        steps = Steps(signature)
+        yield lines(f"A context of {steps.context:,} tokens, whose cache takes {steps.cache_bytes / 1e6:,.1f} MB.")
+        yield lines("What is timed is a short prompt and a few steps after it. `accelc bench` gives tokens a second.")
     if variant.reduction:
         yield lines(_narrowing(variant.precision, variant.reduction.narrowing))
     if variant.architectures:
@@ -96,7 +103,13 @@ def _section(manifest: Manifest, variant: Variant) -> Iterator[RenderableType]:
 
 def _heading(manifest: Manifest, variant: Variant, precision: str) -> RenderableType:
     where = f"{variant.target} ({variant.device})" if variant.device else variant.target
-    return lines(f"{manifest.model.name} on {where}, {precision}, {text.shapes(variant.shapes)}", style="bold")
+    return lines(f"{manifest.model.name} on {where}, {precision}, {_inputs(manifest, variant)}", style="bold")
+
+
+def _inputs(manifest: Manifest, variant: Variant) -> str:
+    """A generator's users know its networks, and not their tensors."""
+    part = manifest.export_of(variant).part
+    return f"its {part}" if part else text.shapes(variant.shapes)
 
 
 def _comparison(manifest: Manifest, measured: Measurements, precision: str) -> Iterator[RenderableType]:
@@ -157,13 +170,13 @@ def _gain(ratio: Ratio | None, baseline: str) -> list[str]:
     return [f"{text.times(ratio.value)}x the speed of {baseline}{', within noise' * (ratio.low <= 1 <= ratio.high)}."]
 
 
-def _distinction(variant: Variant, variants: Sequence[Variant]) -> str:
+def _distinction(manifest: Manifest, variant: Variant, variants: Sequence[Variant]) -> str:
     """Whatever tells one of these variants from the others."""
 
     def traits(item: Variant) -> tuple[str, ...]:
         twins = {other.device for other in variants if other.target == item.target}
         where = f" on {item.target}" + f" ({item.device})" * (len(twins) > 1)
-        return where, f" in {item.precision}", f" for {text.shapes(item.shapes)}"
+        return where, f" in {item.precision}", f" for {_inputs(manifest, item)}"
 
     columns = zip(traits(variant), *map(traits, variants), strict=True)
     return "".join(own for own, *others in columns if {*others} != {own})
@@ -172,7 +185,9 @@ def _distinction(variant: Variant, variants: Sequence[Variant]) -> str:
 def _next_steps(folder: Path, manifest: Manifest, variants: Sequence[Variant]) -> Iterator[RenderableType]:
     if any(variant.measurements for variant in variants):
         yield lines("", f"Next, {'train' if manifest.trains else 'run'} it on your own data:")
-        if manifest.trains:
+        if manifest.model.generation:
+            yield command("accelc", "generate", folder, *example_arguments(manifest.model))
+        elif manifest.trains:
             yield command("accelc", "train", folder, "--data", "DATA.npz", "-o", "weights.safetensors")
         else:
             files = (file for key, file in _FILES_BY_PREPROCESSING.items() if key in manifest.model.preprocessing)
@@ -196,7 +211,8 @@ def _on_same_device(manifest: Manifest, variant: Variant) -> list[Variant]:
 
 
 def _choice(manifest: Manifest, variant: Variant) -> str:
-    alike = _on_same_device(manifest, variant)
+    part = manifest.export_of(variant).part
+    alike = [other for other in _on_same_device(manifest, variant) if manifest.export_of(other).part == part]
     group, in_fp32 = ([other for other in alike if other.precision == name] for name in (variant.precision, "fp32"))
     if proven_gain(group, in_fp32):
         return "`load` takes it in place of fp32."

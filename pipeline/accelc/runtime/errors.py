@@ -103,6 +103,17 @@ def file_errors() -> Iterator[None]:
         raise file_error(error) from error
 
 
+@contextmanager
+def needing_packages() -> Iterator[None]:
+    """For those that only some inputs need, and that a pack's user may have left out."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = {"PIL": "pillow"}.get(str(error.name), error.name)
+        hint = f"Run: pip install {package}"
+        raise UnavailableError(f"Reading this input needs the package {package}.", hint) from error
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A hint that names the nearest choice, or all of them if none is near."""
     names = list(choices)

@@ -13,13 +13,13 @@ from .compare import Verdict, check
 from .errors import AccelcError, AccelcWarning
 from .exits import before_exit
 from .guards import GUARD, Guards, is_ordinary
-from .runner import Buffer, Plan, Runner, runner_class
+from .runner import CACHE, NEXT, Buffer, Plan, Runner, runner_class
 from .tensors import Array, Arrays, Sample
 
 MAIN = "main"
 """The function that every export has, and that is tuned: a forward pass, or a training step."""
-NEXT = "next/"
-"""Before an input's name, the output that is that input in the next call."""
+ROWS = "rows of the cache"
+"""Among the feeds of a function that has a cache, how much of that the call uses."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,12 @@ class Resident:
         return self._download({name: self._state[name] for name in names})
 
     def run(self, feeds: Arrays) -> dict[str, Array]:
-        """Gives the outputs that are not state. If any of them is not finite, the state stays as it was."""
+        """Gives the outputs that are not state. If any of them is not finite, all state but a cache stays as it was."""
         if not self._state:
             return self._checked(self.runner.run(feeds))
+        if ROWS in feeds:
+            buffers = self._state | self._upload(only(feeds, feeds.keys() - {ROWS}))
+            return self._checked(self._download(self.runner.run_in_place(buffers, int(feeds[ROWS]))))
         outputs = self.runner.run_on_device(self._state | self._upload(feeds))
         state = _take_state(outputs)
         results = self._checked(self._download(outputs))
@@ -80,7 +83,8 @@ class Resident:
 
     def _upload(self, arrays: Arrays) -> dict[str, Buffer]:
         self._uploaded += sum(array.nbytes for array in arrays.values())
-        return {name: self.runner.upload(array) for name, array in arrays.items()}
+        upload, upload_cache = self.runner.upload, self.runner.upload_cache
+        return {name: (upload_cache if name.startswith(CACHE) else upload)(array) for name, array in arrays.items()}
 
     def _download(self, buffers: Mapping[str, Buffer]) -> dict[str, Array]:
         arrays = {name: self.runner.download(buffer) for name, buffer in buffers.items()}
@@ -178,6 +182,17 @@ class Driver:
         """What a call takes beside its state, from a sample's inputs."""
         return inputs
 
+    def example(self, inputs: Arrays) -> Arrays:
+        """With stand-ins for any state whose size varies, as large as in a call on these inputs."""
+        return inputs
+
+    def run(self, function: Stateful, inputs: Arrays) -> dict[str, Array]:
+        return function.run(self.feeds(inputs))
+
+    def timed(self, function: Stateful, inputs: Arrays) -> object:
+        """What counts as one call when speeds are compared."""
+        return self.run(function, inputs)
+
     def reset(self, function: Stateful, start: Arrays) -> None:
         for name, array in self.state(start):  # one by one, so that the host never holds it all
             function.put({name: array})
@@ -185,7 +200,7 @@ class Driver:
     def check(self, function: Stateful, start: Arrays, samples: Sequence[Sample], tolerance: float) -> Verdict:
         """Leaves the function in some later state than `start`."""
         self.reset(function, start)
-        return check(lambda inputs: function.run(self.feeds(inputs)), samples, tolerance, self.unordered)
+        return check(partial(self.run, function), samples, tolerance, self.unordered)
 
 
 def only(arrays: Arrays, names: Collection[str]) -> dict[str, Array]:

@@ -61,6 +61,9 @@ def load(
         if manifest.trains:
             hint = "Use `accelc train` or `accelc.load_trainer`. To run the model, compile it without --train."
             raise InputError(f"{path} was compiled for training.", advice(hint, "Use load_trainer."))
+        if manifest.model.generation:
+            hint = "Use `accelc generate` or `accelc.load_generator`. For one forward pass, compile without --generate."
+            raise InputError(f"{path} was compiled to generate.", advice(hint, "Use load_generator."))
         opener = Opener(Path(path).absolute(), manifest, hosts, device_index, checked_threads(threads), strict)
         return Session(manifest, open_best(opener, matching(manifest, target, precision), any_target=target is None))
 

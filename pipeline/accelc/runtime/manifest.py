@@ -10,6 +10,8 @@ from typing import Any, Literal
 from .devices import Device
 from .errors import COPY_AGAIN, UPGRADE, CheckError, InputError, UnavailableError, advice
 from .functions import MAIN, Driver
+from .generation.description import Generation
+from .generation.steps import Steps, has_cache
 from .records import from_json
 from .reduction import StoredReduction
 from .runner import Plan, Settings
@@ -42,6 +44,8 @@ class ModelInfo:
     """How an image becomes an input, where that is known."""
     multi_label: bool = False
     """Whether several classes can hold at once, so that each has a probability of its own."""
+    generation: Generation | None = None
+    """Present where it was compiled to generate."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,8 @@ class StoredExport:
     working_bytes: int = 0
     precision: str = "fp32"
     """Of its graphs. It is another only in a pack that was made without fp32."""
+    part: str = ""
+    """Which of a generator's networks it is."""
 
     def __post_init__(self) -> None:
         """The first release wrote no `functions`, `state` or `working_bytes`."""
@@ -115,6 +121,8 @@ class StoredExport:
     def driver(self, function: str) -> Driver:
         if self.training:
             return drivers_of(self.training.training)[function]
+        if has_cache(self.signature):
+            return Steps(self.signature)
         stored = self.functions[function]
         return Driver(state_names=stored.state_names, unordered=stored.unordered)
 
@@ -325,6 +333,9 @@ def _check_references(manifest: Manifest) -> None:
             raise ValueError(f"the path {name!r} leaves the artifact")
     if not manifest.variants:
         raise ValueError("it has no variant")
+    generation = manifest.model.generation
+    if generation and not (generation.language or generation.diffusion):
+        raise ValueError("it does not say what its model generates")
     if any(MAIN not in export.functions for export in manifest.exports):
         raise ValueError(f"an export has no function {MAIN!r}")
     used = [name for export in manifest.exports for name in export.files]

@@ -8,6 +8,8 @@ from .functions import Driver, Stateful, only
 from .metrics import Agreement, Figure, Metric
 from .tensors import Arrays, Sample
 
+BLOCK_BITS = {"w8": 8, "w4": 4}
+"""The precisions that store weights in blocks, and leave activations to the kernel."""
 SLACK_FOR_FEW = 2.0
 """A few samples may do this much worse on a metric than many must."""
 
@@ -38,9 +40,11 @@ class Reduced(Driver):
     """Checks a function in reduced precision against fp32's outputs."""
 
     recheck: Recheck = Recheck()
+    in_fp32: Driver = Driver()  # noqa: RUF009 (it is frozen)
 
     def check(self, function: Stateful, start: Arrays, samples: Sequence[Sample], tolerance: float) -> Verdict:
-        results = [function.run(sample.inputs) for sample in samples]
+        self.in_fp32.reset(function, start)
+        results = [self.in_fp32.run(function, sample.inputs) for sample in samples]
         return self.recheck.judge(results, samples, tolerance, self.unordered)
 
 
@@ -56,7 +60,7 @@ class Judgement:
 
 @dataclass(frozen=True)
 class Narrowing:
-    """How much of a graph is in fp16 or int8, and what that costs."""
+    """How much of a graph is in a reduced precision, and what that costs."""
 
     narrow_layers: int
     float_layers: tuple[str, ...]
@@ -75,4 +79,4 @@ class StoredReduction:
     narrowing: Narrowing
 
     def driver(self, in_fp32: Driver) -> Reduced:
-        return Reduced(self.narrowing.recheck, unordered=in_fp32.unordered)
+        return Reduced(self.narrowing.recheck, in_fp32, unordered=in_fp32.unordered)

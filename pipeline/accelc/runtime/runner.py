@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from .devices import Device
-from .errors import UnavailableError, advice
+from .errors import EngineError, UnavailableError, advice
 from .tensors import Array, Arrays
 
 Settings = dict[str, bool | int | float | str]
@@ -16,6 +16,12 @@ Settings = dict[str, bool | int | float | str]
 
 Buffer = Any
 """A tensor in device memory. Only the runner that made it may look inside."""
+
+
+NEXT = "next/"
+"""Before an input's name, the output that is that input in the next call."""
+CACHE = "cache/"
+"""Begins the names of state that is too large to make anew in each call, which uses only its first rows."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,14 @@ class Runner(ABC):
     def download(self, buffer: Buffer) -> Array:
         """Waits for the device, and copies a buffer to the host."""
 
+    def upload_cache(self, array: Array) -> Buffer:
+        """As `upload`, for `run_in_place` to write in."""
+        return self.upload(array)
+
+    def run_in_place(self, feeds: Mapping[str, Buffer], rows: int) -> dict[str, Buffer]:
+        """As `run_on_device`, on so many rows of each cache. Their next values go into them, and not into outputs."""
+        raise EngineError("This engine cannot keep a cache on its device.")
+
     def cpu_nodes(self) -> dict[str, int]:
         """How many operators of each type a GPU provider left on the CPU."""
         return {}
@@ -78,6 +92,11 @@ class Runner(ABC):
 
     def close(self) -> None:  # noqa: B027 (most engines free everything with their last reference)
         """Frees the device and any temporary files."""
+
+
+def first_rows(feeds: Arrays, rows: int) -> dict[str, Array]:
+    """For `run_in_place`, where buffers are arrays."""
+    return {name: array[:rows] if name.startswith(CACHE) else array for name, array in feeds.items()}
 
 
 RUNNERS = {

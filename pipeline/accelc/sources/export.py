@@ -1,7 +1,7 @@
 """The one form in which the tuner and the artifact see a model: named functions that share weights and state.
 
 Inference has one function and no state. Training has a step and an evaluation, and its state is the weights and the
-optimiser's.
+optimiser's. A generator has an export for each of its networks, and the state of its decoder is the cache.
 """
 
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ from accelc.graph.store import Graph
 from accelc.runtime.functions import MAIN, Driver
 from accelc.runtime.manifest import Findings
 from accelc.runtime.reduction import Narrowing
-from accelc.runtime.tensors import Sample, Signature
+from accelc.runtime.tensors import Array, Arrays, Sample, Signature
 from accelc.runtime.training.recipe import Training
 from accelc.support.files import File
 
@@ -41,6 +41,16 @@ class Function:
 
 
 @dataclass(frozen=True)
+class Calibration:
+    """Batches of real inputs that have no row in common."""
+
+    for_ranges: list[dict[str, Array]]
+    for_ranking: list[dict[str, Array]]
+    """Shows which layers do the most harm."""
+    held_out: list[dict[str, Array]]
+
+
+@dataclass(frozen=True)
 class Export:
     """A model for one set of shapes. Graphs are stored by content, which is how its functions share their weights."""
 
@@ -54,6 +64,10 @@ class Export:
     """The main function in each reduced precision that competes."""
     training: Training | None = None
     """What the artifact tells `load_trainer`. The tuner has no use for it."""
+    part: str = ""
+    """Which of a generator's networks it is."""
+    calibration: Calibration | None = None
+    """Where only the source can make inputs of the user's data. It is not stored."""
 
     @property
     def graph(self) -> Graph:
@@ -62,6 +76,11 @@ class Export:
     @property
     def samples(self) -> tuple[Sample, ...]:
         return self.functions[MAIN].samples
+
+    @property
+    def example(self) -> Arrays:
+        """Inputs of the sizes that kernels are tuned for."""
+        return self.main().driver.example(self.samples[0].inputs)
 
     @property
     def graphs(self) -> dict[str, Graph]:

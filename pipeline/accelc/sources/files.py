@@ -30,6 +30,8 @@ class FileKind(Enum):
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+PIPELINE_FILE = "model_index.json"
+
 _SHOWN_MISMATCHES = 6
 _KINDS = (
     "accelc reads ONNX, .pt2, TorchScript, .keras, .h5 and .tflite files, frozen TensorFlow graphs, and SavedModel and "
@@ -65,7 +67,7 @@ def needs_trust(what: str) -> InputError:
 def _folder_kind(path: Path) -> FileKind:
     if (path / "saved_model.pb").is_file() or (path / "saved_model.pbtxt").is_file():
         return FileKind.SAVED_MODEL
-    if (path / "config.json").is_file():
+    if (path / "config.json").is_file() or (path / PIPELINE_FILE).is_file():
         return FileKind.KERAS if (path / "model.weights.h5").is_file() else FileKind.TRANSFORMERS
     models = sorted(file for pattern in ("*.onnx", "*.keras", "*.pt2", "*.h5") for file in path.glob(pattern))
     raise InputError(f"{path} is a folder that is no model.", f"Did you mean {models[0]}?" if models else _KINDS)

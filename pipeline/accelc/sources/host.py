@@ -80,18 +80,11 @@ class ModelHost:
         self._held: list[Arrays] = []
 
     def info(self) -> ModelInfo:
-        return ModelInfo(
-            name=re.sub(r"[^\w.-]+", "-", self._origin.name).strip(".-")[:80] or "model",
-            framework=self._model.framework,
-            framework_version=self._model.version,
-            fingerprint=self._fingerprint,
-            spec=None if self._options.weights else self._origin.spec,
-            random_weights=(self._origin.is_seeded or self._options.random_weights) and not self._options.weights,
-            generated_inputs=self._options.inputs is None,
-            classes=self._model.classes(),
-            preprocessing=self._real.preprocessing,
-            multi_label=self._model.is_multi_label(),
-        )
+        model = self._model
+        return replace(
+            self._origin.info(self._options, model.framework, model.version, self._fingerprint),
+            classes=model.classes(), preprocessing=self._real.preprocessing, multi_label=model.is_multi_label(),
+        )  # fmt: skip
 
     def count(self) -> int:
         return len(self._layouts)
@@ -229,7 +222,8 @@ class ModelHost:
         return {name: np.array(array) for name, array in {**dropped, **feeds}.items() if with_noise or name != NOISE}
 
 
-Hosted = TypeVar("Hosted", bound=ModelHost)
+Hosted = TypeVar("Hosted")
+"""It has the `info`, `count`, `hold` and `time` of a `ModelHost`."""
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 

@@ -10,19 +10,25 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
-from accelc.runtime.errors import AccelcWarning, InputError, UnavailableError, did_you_mean
+from accelc.runtime.errors import AccelcWarning, InputError, did_you_mean
+from accelc.runtime.manifest import ModelInfo
 from accelc.runtime.memory import require_room_for_file
 from accelc.sources.builtins import BUILTINS, Builtin, find_builtin
 from accelc.sources.files import FileKind, sniff, weights_only
-from accelc.sources.framework import FrameworkModel, is_pytorch, is_tensorflow
+from accelc.sources.framework import (
+    FrameworkModel,
+    is_pipeline,
+    is_pytorch,
+    is_tensorflow,
+    require_extra,
+    whole_pipeline,
+)
 from accelc.sources.options import SourceOptions
 from accelc.sources.scripts import build_from_script, split_example
 
 _HUBS = ("hf", "sentence-transformers", "timm", "torchvision")
-_MODULES_OF_EXTRAS = {"transformers": ("transformers",), "tensorflow": ("tensorflow", "keras", "tf2onnx")}
 _TENSORFLOW_KINDS = (FileKind.KERAS, FileKind.HDF5, FileKind.SAVED_MODEL, FileKind.FROZEN_GRAPH, FileKind.TFLITE)
 _KINDS_WITH_PARTS = (FileKind.SAVED_MODEL, FileKind.FROZEN_GRAPH, FileKind.TFLITE)
 _VAGUE_NAMES = {"", "build", "build_model", "create_model", "get_model", "load_model", "make", "make_model", "model"}
@@ -42,11 +48,24 @@ class Origin:
     spec: str | None = None
     """The MODEL argument that gives this model on any machine."""
     is_seeded: bool = False
+    build: Callable[[SourceOptions], object] | None = None
+    """Gives the model as its own library has it, where that is to be had without example inputs."""
+    is_ours: bool = True
+    """Whether accelc built the model, and so may change it."""
+
+    def info(self, options: SourceOptions, framework: str, version: str, fingerprint: str) -> ModelInfo:
+        return ModelInfo(
+            re.sub(r"[^\w.-]+", "-", self.name).strip(".-")[:80] or "model", framework, version, fingerprint,
+            spec=None if options.weights else self.spec,
+            random_weights=(self.is_seeded or options.random_weights) and not options.weights,
+            generated_inputs=options.inputs is None,
+        )  # fmt: skip
 
 
 def live_origin(model: object) -> Origin:
     named = getattr(model, "name", None) or getattr(model, "__name__", None)
-    return Origin(named if isinstance(named, str) else type(model).__name__.lower(), partial(_load_live, model))
+    name = named if isinstance(named, str) else type(model).__name__.lower()
+    return Origin(name, partial(_load_live, model), build=partial(_as_it_is, model), is_ours=False)
 
 
 def locate(model: str | Path, options: SourceOptions) -> Origin:
@@ -61,7 +80,7 @@ def locate(model: str | Path, options: SourceOptions) -> Origin:
             warnings.warn(
                 f"{text} means the built-in model. For the one in this folder, write ./{text}.", AccelcWarning, 2
             )
-        _require_extra(builtin.extra, builtin.name)
+        require_extra(builtin.extra, builtin.name)
         return Origin(builtin.name, partial(_load_builtin, builtin), builtin.name, builtin.weights == "seeded")
     if text and _exists(path) and path.suffix.lower() != ".py":
         return _file(path, options)
@@ -71,7 +90,7 @@ def locate(model: str | Path, options: SourceOptions) -> Origin:
         _refuse_random_weights(script[1], options)
         file, attribute = Path(script[1]).absolute(), (script[2] or "").strip().removesuffix("()")
         name = file.stem if attribute.lower() in _VAGUE_NAMES else attribute
-        return Origin(name, partial(_load_script, file, attribute))
+        return Origin(name, partial(_load_script, file, attribute), build=partial(_build_script, file, attribute))
     for place in re.finditer(":", str(path)):
         holder = Path(str(path)[: place.start()])
         if place.start() and (_exists(holder / "saved_model.pb") or (holder.suffix and _exists(holder))):
@@ -87,14 +106,6 @@ def locate(model: str | Path, options: SourceOptions) -> Origin:
         raise _missing(path)
     names = [name for builtin in BUILTINS for name in (builtin.name, *builtin.aliases)]
     raise InputError(f"There is no model {text!r}.", f"{did_you_mean(text, names)} {_FORMS}")
-
-
-def _require_extra(extra: str | None, purpose: str) -> None:
-    if missing := [module for module in _MODULES_OF_EXTRAS.get(extra or "", ()) if find_spec(module) is None]:
-        raise UnavailableError(
-            f"{purpose} needs {missing[0]}, which is not installed.",
-            f'In accelc\'s checkout, run: pip install ".[{extra}]"',
-        )
 
 
 def _exists(path: Path) -> bool:
@@ -116,8 +127,9 @@ def _missing(path: Path) -> InputError:
 
 
 def _hub(hub: str, name: str, typed: str) -> Origin:
-    _require_extra("transformers" if hub in ("hf", "sentence-transformers") else None, typed)
-    return Origin(Path(name).name, partial(_load_from_hub, hub, name), None if _exists(Path(name)) else f"{hub}:{name}")
+    require_extra("transformers" if hub in ("hf", "sentence-transformers") else None, typed)
+    spec, build = None if _exists(Path(name)) else f"{hub}:{name}", partial(_build_from_hub, name)
+    return Origin(Path(name).name, partial(_load_from_hub, hub, name), spec, build=build if hub == "hf" else None)
 
 
 def _file(path: Path, options: SourceOptions, part: str | None = None) -> Origin:
@@ -130,7 +142,7 @@ def _file(path: Path, options: SourceOptions, part: str | None = None) -> Origin
         raise weights_only(path)
     require_room_for_file(path)
     if kind in _TENSORFLOW_KINDS:
-        _require_extra("tensorflow", str(path))
+        require_extra("tensorflow", str(path))
     _refuse_random_weights(path, options)
     return Origin(path.absolute().name if path.is_dir() else path.stem, partial(_load_file, path, kind, part))
 
@@ -140,10 +152,14 @@ def _refuse_random_weights(path: str | Path, options: SourceOptions) -> None:
         raise InputError(f"--random-weights is for built-in and hub models, and {path} has weights of its own.")
 
 
-def _load_live(model: object, example: object, options: SourceOptions) -> FrameworkModel:
+def _as_it_is(model: object, options: SourceOptions) -> object:
     if options.weights or options.random_weights:
         raise InputError("accelc leaves a live model as it is, so it cannot change its weights.", "Load them first.")
-    return _adapt(model, None, example, options, is_ours=False)
+    return model
+
+
+def _load_live(model: object, example: object, options: SourceOptions) -> FrameworkModel:
+    return _adapt(_as_it_is(model, options), None, example, options, is_ours=False)
 
 
 @contextmanager
@@ -176,6 +192,17 @@ def _load_from_hub(hub: str, name: str, example: object, options: SourceOptions)
     from accelc.sources.pytorch.hubs import build_hub_model
 
     return _adapt(*build_hub_model(hub, name, options), example, options)
+
+
+@_collector_paused()
+def _build_from_hub(name: str, options: SourceOptions) -> object:
+    from accelc.sources.pytorch.hubs import build_generative
+
+    return build_generative(name, options)
+
+
+def _build_script(path: Path, attribute: str, options: SourceOptions) -> object:
+    return build_from_script(path, attribute)[0]
 
 
 def _load_script(path: Path, attribute: str, example: object, options: SourceOptions) -> FrameworkModel:
@@ -211,6 +238,8 @@ def _adapt(
         from accelc.sources.pytorch.adapter import adapt_pytorch
 
         return adapt_pytorch(model, example, options, is_ours)
+    if is_pipeline(model):
+        raise whole_pipeline(type(model).__name__)
     raise InputError(
         f"A {type(model).__name__} is not a model that accelc knows.",
         "Give a torch.nn.Module, a Keras model or a tf.function.",

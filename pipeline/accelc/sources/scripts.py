@@ -16,7 +16,7 @@ from types import ModuleType
 import numpy as np
 
 from accelc.runtime.errors import InputError, UnavailableError, did_you_mean, message_of
-from accelc.sources.framework import is_pytorch, is_tensorflow
+from accelc.sources.framework import is_pipeline, is_pytorch, is_tensorflow
 
 _CONTRACT = "It must be a model, or a class or function that takes no arguments and gives a model or (model, inputs)."
 
@@ -46,7 +46,7 @@ def split_example(built: object) -> tuple[object, object]:
 
 
 def _is_model(candidate: object) -> bool:
-    return is_pytorch(candidate) or is_tensorflow(candidate)
+    return is_pytorch(candidate) or is_tensorflow(candidate) or is_pipeline(candidate)
 
 
 def _imported_by(path: Path) -> set[str]:
@@ -63,7 +63,7 @@ def _seed(packages: set[str]) -> None:
     """Weights that the script leaves random are then the same each time, and so are its export and its artifact."""
     random.seed(0)
     np.random.seed(0)
-    if packages & {"torch", "torchvision", "timm"}:
+    if packages & {"torch", "torchvision", "timm", "transformers", "diffusers"}:
         importlib.import_module("torch").manual_seed(0)
     if packages & {"keras", "tensorflow"}:
         importlib.import_module("keras").utils.set_random_seed(0)

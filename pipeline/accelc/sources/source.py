@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,8 @@ class Source:
 
     def timer(self, feeds: Arrays) -> Timer:
         """Times the framework itself on the CPU, NumPy in and out, at what the exports' main function does."""
-        held = self._host.call(ModelHost.hold, dict(feeds))
-        return lambda calls: self._host.call(ModelHost.time, held, calls)
+        held = self._host.call(methodcaller("hold", dict(feeds)))
+        return lambda calls: self._host.call(methodcaller("time", held, calls))
 
     def close(self) -> None:
         if self.worker:
@@ -68,9 +69,9 @@ def open_hosted(
             host = worker.keep(make_host, origin, portable(example_inputs), options)
         else:
             worker, host = None, InProcess(make_host(live_origin(model), example_inputs, options))
-        info = host.call(ModelHost.info)
-        exports = tuple(make_export(host, info, index) for index in range(host.call(ModelHost.count)))
-        info = host.call(ModelHost.info)  # the graph may have shown how it wants its images
+        info = host.call(methodcaller("info"))
+        exports = tuple(make_export(host, info, index) for index in range(host.call(methodcaller("count"))))
+        info = host.call(methodcaller("info"))  # the graph may have shown how it wants its images
         for notice in dict.fromkeys(text for export in exports for text in _notices(export, info, options)):
             warnings.warn(notice, AccelcWarning, 3)
         undo.pop_all()
@@ -97,7 +98,7 @@ def _notices(export: Export, info: ModelInfo, options: SourceOptions) -> Iterato
     hint = " Give real samples with --inputs." if options.inputs is None else ""
     yield from (f"The check proves little: {weakness}.{hint}" for weakness in findings.weaknesses)
     yield from (f"The export differs from {info.framework} {difference}" for difference in findings.differences)
-    if findings.tolerance:
+    if findings.tolerance and not info.generation:
         yield (
             f"Rounding alone moves this model's results by more than usual, so engines are held to an error of "
             f"{findings.tolerance:g}. --tolerance sets another bound."

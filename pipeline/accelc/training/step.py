@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from accelc.runtime.errors import InputError
-from accelc.runtime.functions import NEXT
+from accelc.runtime.runner import NEXT
 from accelc.runtime.tensors import TensorSpec
 from accelc.runtime.training.recipe import LOSS, ROWS, WEIGHT, Criterion, Recipe
 from accelc.training import optimizers

@@ -74,9 +74,11 @@ class Search:
         for space in (space for space in others if not space.compiler):
             self._attempt_default(space, always=space.default.precision != "fp32" or not self.ranking())
         reduced = {space.route.key for space in self._compilers if space.default.precision != "fp32"}
+        # A generator's networks share the budget, and a single trial of one can take all of it.
+        is_large = bool(self.trials.export.part and self._options.budget)
         for space in (space for space in others if space.compiler):
             # A reduced precision is always tried, and its lead means little unless fp32 had the same engine.
-            self._attempt_default(space, always=space.route.key in reduced or not self.ranking("fp32"))
+            self._attempt_default(space, always=is_large or space.route.key in reduced or not self.ranking("fp32"))
         for space, candidate in self._tweaks():
             mends = self.baseline is None and any(result.status == "ok" for result in self._logged(space, candidate))
             self.attempt(space, candidate, always=mends)

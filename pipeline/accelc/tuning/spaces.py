@@ -12,7 +12,10 @@ from accelc.precision.accuracy import PRECISIONS
 from accelc.precision.choice import MetricRequest, chosen_bound, named_metric
 from accelc.precision.user_metric import UserFunction
 from accelc.runtime.errors import AccelcWarning, CheckError, EngineError, InputError, did_you_mean
+from accelc.runtime.generation.description import DECODER
+from accelc.runtime.generation.steps import has_cache
 from accelc.runtime.manifest import ModelInfo, Variant
+from accelc.runtime.runner import CACHE
 from accelc.sources.export import Export
 from accelc.sources.unusual import has_no_data_pixels
 from accelc.targets.survey import Survey
@@ -42,12 +45,13 @@ def spaces_of(survey: Survey, export: Export, options: TuningOptions) -> list[Sp
 def space_for(route: Route, export: Export, options: TuningOptions) -> Space:
     if options.threads and route.target == "cpu":
         route = replace(route, device=replace(route.device, threads=options.threads))
-    space = engines()[route.engine].space(route, export.graph.operators, export.state is not None)
+    operators = export.graph.operators | ({CACHE: 1} if has_cache(export.signature) else {})
+    space = engines()[route.engine].space(route, operators, export.state is not None)
     return _fitted(space, export, options)
 
 
 def _fitted(space: Space, export: Export, options: TuningOptions) -> Space:
-    compiler = space.compiler and space.compiler.for_inputs(export.signature, export.samples[0].inputs)
+    compiler = space.compiler and space.compiler.for_inputs(export.signature, export.example)
     space = replace(space, compiler=compiler, carried=tuple(_fitted(each, export, options) for each in space.carried))
     if options.threads and space.route.target == "cpu":
         space = replace(space, default=Tweak({"threads": options.threads}).applied_to(space.default))
@@ -91,11 +95,14 @@ class PrecisionRequest:
     calibration: Path | None = None
     tolerance: float | None = None
     metric: MetricRequest | None = None
+    generates: bool = False
 
     def __post_init__(self) -> None:
         for name in self.names:
             if name not in (*PRECISIONS, "auto"):
                 raise InputError(f"--precision cannot be {name!r}.", did_you_mean(name, (*PRECISIONS, "auto")))
+        if "int8" in self.names and self.generates:
+            raise InputError("--precision int8 cannot be used with --generate.", "w8 has its weights in 8 bits.")
         if "int8" in self.names and self.calibration is None:
             raise InputError(
                 "int8 needs real data: ranges set on generated inputs would give wrong results.",
@@ -105,22 +112,23 @@ class PrecisionRequest:
             raise InputError(f"--tolerance must be above zero, and is {self.tolerance}.")
         for option, given in (("--calibration", self.calibration), ("--metric", self.metric)):
             if given is not None and not self.reduced:
-                raise InputError(f"{option} is for use with --precision int8, fp16 or auto.")
+                raise InputError(f"{option} is for use with --precision int8, fp16, w8, w4 or auto.")
         if self.calibration is not None and not self.calibration.exists():
             raise InputError(f"{self.calibration} does not exist.")
 
     @classmethod
     def of(
-        cls, precision: str, calibration: Path | None, tolerance: float | None, metric: str | UserFunction | None = None
-    ) -> "PrecisionRequest":
-        name = precision.strip().lower()
-        return cls(
-            (_ALIASES.get(name, name),), calibration, tolerance, None if metric is None else MetricRequest.of(metric)
-        )
+        cls, precision: str, calibration: Path | None, tolerance: float | None,
+        metric: str | UserFunction | None = None, generates: bool = False,
+    ) -> "PrecisionRequest":  # fmt: skip
+        name, request = precision.strip().lower(), None if metric is None else MetricRequest.of(metric)
+        return cls((_ALIASES.get(name, name),), calibration, tolerance, request, generates)
 
     @property
     def reduced(self) -> list[str]:
-        return [name for name in PRECISIONS[1:] if name in self.names or "auto" in self.names]
+        """w4 changes what a model says, so it is never chosen for the user."""
+        automatic = ("fp16", "w8" if self.generates else "int8") * ("auto" in self.names)
+        return [name for name in PRECISIONS[1:] if name in (*self.names, *automatic)]
 
     def keeps(self, variant: Variant) -> bool:
         """A precision that was named stays even if it lost, for `load` to give to whoever asks for it."""
@@ -142,7 +150,11 @@ class PrecisionRequest:
         from accelc.precision.calibration import read_calibration
         from accelc.precision.reduce import reduce
 
-        calibration = read_calibration(self.calibration, export, model.preprocessing) if self.calibration else None
+        calibration, metric = export.calibration, self.metric
+        if self.calibration and not export.part:
+            calibration = read_calibration(self.calibration, export, model.preprocessing)
+        if export.part and not (metric and model.generation and export.part == model.generation.main_part):
+            metric = MetricRequest("kl" if export.part == DECODER else "cosine")
         reduced = dict(export.reduced)
         for name in self.reduced:
             gaining = [survey for survey in surveys if _gains(survey, name, options or TuningOptions())]
@@ -152,17 +164,20 @@ class PrecisionRequest:
                 _warn("int8 is not tried, since it needs real data. Give that with --calibration.")
             elif gaining:
                 try:
-                    bound = chosen_bound(name, self.tolerance, export.main(), model.classes, self.metric)
+                    bound = chosen_bound(name, self.tolerance, export.main(), model.classes, metric)
                     reduced[name] = reduce(export, name, bound, calibration, workspace, timeout)
                 except (CheckError, EngineError) as error:
-                    _warn(f"{name} is left out, and fp32 stands. {error.message}")
-        return replace(export, reduced=reduced)
+                    where = f" of the {export.part}" * bool(export.part)
+                    _warn(f"{name} is left out{where}, and fp32 stands. {error.message}")
+        return replace(export, reduced=reduced, calibration=None)
 
 
 def judged_by(request: MetricRequest, export: Export, model: ModelInfo, timeout: float) -> Export:
     """An artifact's export, with only those of its reduced precisions that meet the metric."""
     from accelc.precision.reduce import judged_again
 
+    if export.part:
+        raise InputError("A generator keeps no real text for --metric to judge it on.", "Give --metric to `compile`.")
     metric, reduced = named_metric(request, export.main(), model.classes), {}
     if not export.reduced:
         _warn("--metric has nothing to judge, since the artifact has no reduced precision. Compile with --precision.")

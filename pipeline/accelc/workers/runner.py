@@ -4,6 +4,7 @@ import math
 import os
 import threading
 from collections.abc import Iterable, Sequence
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from time import perf_counter
@@ -113,7 +114,7 @@ class Loaded(Guarded):
 
     def hold(self, driver: Driver, inputs: Arrays) -> None:
         driver.reset(self, _start())
-        self._call = lambda: self.run(driver.feeds(inputs))
+        self._call = partial(driver.timed, self, inputs)
 
     def time(self, calls: int) -> list[float]:
         return time_calls(self._call, calls)

@@ -9,9 +9,10 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from accelc.engines.base import KEEP_NAN, Engine, Lapses, Route, Space, Tweak, thread_tweaks
+from accelc.engines.base import IN_BANDS, KEEP_NAN, Engine, Lapses, Route, Space, Tweak, thread_tweaks
 from accelc.engines.kernel_times import WARM_UPS, KernelTime, NamedNodes
-from accelc.runtime.runner import Plan
+from accelc.runtime.reduction import BLOCK_BITS
+from accelc.runtime.runner import CACHE, Plan
 from accelc.runtime.tensors import Arrays
 from accelc.support.timing import time_calls
 
@@ -43,6 +44,7 @@ class OrtEngine(Engine):
     rewrites: ClassVar[Mapping[str, str]] = {
         **Engine.rewrites,
         "keep-nan-in-ort": "accelc.engines.ort.rewrites:keep_nan_on_cpu",
+        "cached-attention": "accelc.engines.ort.caches:fuse_cached_attention",
         "transformer-fusions": "accelc.engines.ort.rewrites:fuse_transformer",
         **{f"for-{name}": f"accelc.engines.ort.rewrites:for_{name}" for name in ("dml", "rocm", "cuda", "webgpu")},
     }
@@ -55,11 +57,13 @@ class OrtEngine(Engine):
 
     def lapses(self, provider: str) -> Lapses:
         if provider == "cpu":
-            mends = ("accelc.graph.wrapping:multiply_out_powers",)
+            mends = ("accelc.graph.wrapping:multiply_out_powers", IN_BANDS)
             return Lapses(LOSES_NAN_ON_CPU, through_floats=_THROUGH_DOUBLES, float_bits=54, mends=mends)
-        return Lapses(None, ignores_indices=True, narrow=provider == "webgpu")
+        return Lapses(None, ignores_indices=True, narrow=provider == "webgpu", mends=(IN_BANDS,))
 
     def gains_from(self, precision: str, route: Route) -> bool:
+        if precision in BLOCK_BITS:
+            return precision == "w4" or route.target != "rocm"
         if precision == "int8":
             return route.provider in ("cpu", "dml")
         return route.provider != "cpu" or "asimdhp" in route.device.features
@@ -111,9 +115,10 @@ def _tweaks(route: Route, operators: Mapping[str, int]) -> list[tuple[Tweak, boo
     """The most promising first, each with whether it can help this graph on this device."""
     present, device = operators.keys(), route.device
     convolves, multiplies = bool(present & {"Conv", "ConvTranspose"}), bool(present & {"MatMul", "Gemm"})
-    return {
+    decodes = CACHE in present
+    own = {
         "cpu": [
-            (Tweak(rewrites=("fold", "transformer-fusions")), {"Softmax", "MatMul"} <= present),
+            (Tweak(rewrites=("fold", "transformer-fusions")), {"Softmax", "MatMul"} <= present and not decodes),
             # Cancels the transposes round each convolution of a channels-last model.
             (Tweak(rewrites=("fold",)), {"Conv", "Transpose"} <= present),
             *((tweak, True) for tweak in thread_tweaks(device)),
@@ -154,4 +159,5 @@ def _tweaks(route: Route, operators: Mapping[str, int]) -> list[tuple[Tweak, boo
             # Sums on indices may be quicker on the CPU than on a GPU that has to emulate their type.
             (Tweak({"int64": False}), bool(present & {"Cast", "Gather", "Shape"})),
         ],
-    }[route.provider]
+    }
+    return [(Tweak(rewrites=("cached-attention",)), decodes), *own[route.provider]]

@@ -12,6 +12,7 @@ from accelc.engines.tvm.architectures import USUAL
 from accelc.engines.tvm.compiler import CpuCompiler, GpuCompiler
 from accelc.engines.tvm.cpu import NAMED, InstructionSet, instruction_set
 from accelc.engines.tvm.gpu import Gpu
+from accelc.runtime.reduction import BLOCK_BITS
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Arrays
 
@@ -62,6 +63,8 @@ class TvmEngine(Engine):
         return Space(route, route.default, (), _REMEDY, compiler, tuple(gpus), _WITHOUT_WINOGRAD)
 
     def gains_from(self, precision: str, route: Route) -> bool:
+        if precision in BLOCK_BITS:
+            return True
         if route.target == "cpu":
             return precision == "int8" and instruction_set(route.device.features).dot is not None
         return precision == "fp16" and (route.device.gpu is None or route.device.gpu.half)

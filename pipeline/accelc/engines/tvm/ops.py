@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any, ClassVar, Literal
 
+from accelc.runtime.kernels.recipes import Recipe
+
 from .shapes import Axes, Dims
 from .sizes import Dim, usual
 
@@ -29,6 +31,10 @@ LOAD = "Load"
 CONSTANT = "Constant"
 TERMS = 4
 """Bytes in a word."""
+COLUMN_GROUP, WIDEST_PANEL = 16, 192
+"""Weights in blocks have their columns in groups, filled up to a number that every tile's width divides."""
+ROUNDED_BLOCK = 10
+"""The words that `RoundBlocks` makes of a block."""
 ACCESS_EFFORT = 20
 """Reading or writing a number in main memory takes about as long as this many multiplications."""
 
@@ -41,7 +47,14 @@ def _text(field: object) -> str:
 
 
 def multiplies_bytes(op: "Op") -> bool:
+    if isinstance(op, BlockProduct):
+        return op.dot is not None
     return isinstance(op, MatrixProduct | Convolution) and op.integers is not None
+
+
+def grouped_columns(columns: Recipe) -> Recipe:
+    """From the axes (column, word) to (group, word, column)."""
+    return columns.padded(0, WIDEST_PANEL).reshape(-1, COLUMN_GROUP, columns.shape[1]).transpose(0, 2, 1)
 
 
 @dataclass(frozen=True)
@@ -175,6 +188,44 @@ class MatrixProduct(Op):
 
 
 @dataclass(frozen=True)
+class BlockProduct(Op):
+    """A product whose right factor is in blocks of a few bits, as in `graph.blocks`.
+
+    After the epilogue's, its tensors are the left factor, whose rows are contiguous, and the blocks' scales. Those and
+    the words of its weights have `grouped_columns`.
+    """
+
+    KEY = "BlockProduct(rows={rows} depth={depth} columns={columns} bits={bits} arithmetic={dot})"
+    rows: Axes
+    depth: int
+    columns: int
+    bits: int
+    scales: str
+    """Their type. A uint16 is the upper half of a float."""
+    dot: str | None
+    """The device's name for how it multiplies bytes, if the left factor comes from `RoundBlocks`."""
+    epilogue: Epilogue
+
+    @property
+    def effort(self) -> float:
+        return float(usual(self.rows.size + ACCESS_EFFORT) * self.depth * self.columns / (3 if self.dot else 1))
+
+
+@dataclass(frozen=True)
+class RoundBlocks(Op):
+    """Rounds each block of a left factor to signed bytes. Its tensors are the result and the source.
+
+    A block becomes its bytes, in the order in which words of weights with these `bits` give up theirs; the integer that
+    makes up for the weights' offset; and its scale.
+    """
+
+    KEY = "RoundBlocks(rows={rows} depth={depth} bits={bits})"
+    rows: Axes
+    depth: int
+    bits: int
+
+
+@dataclass(frozen=True)
 class Convolution(Op):
     """Results have the axes (group, image, y, x, filter), and weights (group, y, x, channel, filter)."""
 
@@ -250,6 +301,16 @@ class Take(Op):
 
 
 @dataclass(frozen=True)
+class Put(Op):
+    """Writes rows over some of a dense tensor's own. Its tensors are that, indices that are in range, and the rows."""
+
+    KEY = "Put(shape={shape} strides={strides})"
+    shape: Dims
+    strides: Dims
+    """Both of the new rows."""
+
+
+@dataclass(frozen=True)
 class Guard(Op):
     """Makes indices safe to use: negative ones count from the end, and those out of range become 0.
 
@@ -319,6 +380,13 @@ class Normalize(Op):
     strides: Dims
     epilogue: Epilogue
     epsilon: float
+
+
+@dataclass(frozen=True)
+class RootMeanSquare(Normalize):
+    """The same, but it leaves the mean in."""
+
+    KEY = "RootMeanSquare(strides={strides} epsilon={epsilon})"
 
 
 @dataclass(frozen=True)

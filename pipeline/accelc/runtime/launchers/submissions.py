@@ -17,7 +17,8 @@ def in_submissions(work: Iterable[tuple[Dispatch, float]], device: Device) -> li
     longest, room = EFFORT_FOR_EACH_UNIT * device.gpu.units, -1.0
     submissions: list[list[Dispatch]] = []
     for dispatch, effort in work:
-        groups = dispatch.groups
+        if not (groups := dispatch.groups):  # it is for other sizes
+            continue
         size = ceil(len(groups) / ceil(max(effort / longest, len(groups) / MOST_GROUPS)))
         for start in range(0, len(groups), size):
             if (share := effort * size / len(groups)) > room:

@@ -17,7 +17,7 @@ import numpy as np
 from ..devices import Device, allowed_threads, cpu_device, is_confined
 from ..errors import UPGRADE, EngineError, UnavailableError, engine_error, engine_errors
 from ..forks import at_fork
-from ..runner import Buffer, Plan, Runner
+from ..runner import CACHE, NEXT, Buffer, Plan, Runner, first_rows
 from ..tensors import Array, Arrays
 from .arguments import checked_settings, native_path, require_32_bits
 from .tbb import Scheduler
@@ -71,7 +71,7 @@ class OpenVinoRunner(Runner):
             self._add_request()
             self._fixed = {
                 index: (tuple(port.shape), port.element_type.to_dtype())
-                for index, port in enumerate(self._compiled.outputs)
+                for index, port in enumerate(self._idle[0].model_outputs)
                 if port.partial_shape.is_static
             }
             _leave_unless_main()
@@ -110,6 +110,12 @@ class OpenVinoRunner(Runner):
 
     def run_on_device(self, feeds: Mapping[str, Buffer]) -> dict[str, Buffer]:
         return self.run(feeds)
+
+    def run_in_place(self, feeds: Mapping[str, Buffer], rows: int) -> dict[str, Buffer]:
+        outputs = self.run(used := first_rows(feeds, rows))
+        for name in (name for name in used if name.startswith(CACHE)):
+            used[name][...] = outputs.pop(NEXT + name)
+        return outputs
 
     def download(self, buffer: Buffer) -> Array:
         return np.array(buffer)

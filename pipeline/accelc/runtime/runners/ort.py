@@ -84,6 +84,14 @@ class OrtRunner(Runner):
         with self._failures("failed while running"), self._turn:
             return self._binding.run(feeds)
 
+    def upload_cache(self, array: Array) -> Buffer:
+        with self._failures("cannot make room for the cache"):
+            return self._provider.allocate(self._session, np.array(array, order="C"))
+
+    def run_in_place(self, feeds: Mapping[str, Buffer], rows: int) -> dict[str, Buffer]:
+        with self._failures("failed while running"), self._turn:
+            return self._binding.run(feeds, rows)
+
     def download(self, buffer: Buffer) -> Array:
         with self._failures("cannot copy from the device"), self._turn:
             return self._binding.read(buffer)

@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime as ort
 
 from ..errors import EngineError
+from ..runner import CACHE, NEXT
 from ..tensors import Array, Arrays
 from .providers.base import Memory, Provider
 
@@ -24,23 +25,34 @@ class Binding:
         self._binding = session.io_binding()
         self._device = ort.OrtDevice.make(*memory.arguments)._get_c_device()
         self._outputs = [output.name for output in session.get_outputs()]
+        self._shapes = {item.name: item.shape for item in session.get_inputs()}
         self._bound: dict[str, Any] = {}
         self._turn = threading.Lock()
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    def run(self, feeds: Mapping[str, Any], rows: int | None = None) -> dict[str, Any]:
+        """With `rows`, as `Runner.run_in_place`."""
+        caches = {NEXT + name: name for name in feeds if rows and name.startswith(CACHE)}
         with self._turn:
+            self._binding.clear_binding_outputs()  # or the last run's would be overwritten
             for name, value in feeds.items():
-                if self._bound.get(name) is not value:
+                if NEXT + name not in caches and self._bound.get(name) is not value:
                     self._binding.bind_ortvalue_input(name, value)
                     self._bound[name] = value
-            self._binding.clear_binding_outputs()  # or the last run's would be overwritten
+            binding = self._binding._iobinding  # the public methods cannot name a vendor
             for name in self._outputs:
-                self._binding._iobinding.bind_output(name, self._device)  # the public method cannot name a vendor
+                if cache := caches.get(name):
+                    # A fused operator has the rows on another axis, and so needs them all.
+                    used = rows if isinstance(self._shapes[cache][0], str) else feeds[cache].shape()[0]
+                    shape = [size if isinstance(size, int) else used for size in self._shapes[cache]]
+                    binding.bind_input(cache, *(memory := (self._device, np.float32, shape, feeds[cache].data_ptr())))
+                    binding.bind_output(name, *memory)
+                else:
+                    binding.bind_output(name, self._device)
             self._session.run_with_iobinding(self._binding)
             self._binding.synchronize_outputs()
             # By index: iterating gives references into the binding, which the next run would change.
             values = self._binding.get_outputs_as_ortvaluevector()
-            return {name: ort.OrtValue(values[index]) for index, name in enumerate(self._outputs)}
+            return {name: ort.OrtValue(values[index]) for index, name in enumerate(self._outputs) if name not in caches}
 
     def read(self, value: Any) -> Array:
         binding = self._session.io_binding()

@@ -23,7 +23,7 @@ from ..kernels.machine_code import MachineCode, load_code
 from ..kernels.pool import MOST_TASKS, Crew, Phases, Pool, aligned, allocate
 from ..kernels.recipes import write_constants
 from ..records import from_json
-from ..runner import Buffer, Plan, Runner
+from ..runner import Buffer, Plan, Runner, first_rows
 from ..tensors import Array, Arrays
 from .arguments import index_error, require_type
 
@@ -73,6 +73,9 @@ class TvmRunner(Runner):
 
     def run_on_device(self, feeds: Mapping[str, Buffer]) -> dict[str, Buffer]:
         return self._run(feeds, self._recycled)
+
+    def run_in_place(self, feeds: Mapping[str, Buffer], rows: int) -> dict[str, Buffer]:
+        return self._run(first_rows(feeds, rows), np.empty)
 
     def download(self, buffer: Buffer) -> Array:
         return np.array(buffer)

@@ -7,7 +7,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,7 +25,7 @@ from ..launchers import launcher_class
 from ..launchers.base import ALIGNMENT, Dispatch, Kernel, Launcher, Memory, Recording, Span
 from ..launchers.submissions import in_submissions
 from ..records import from_json
-from ..runner import Buffer, Plan, Runner
+from ..runner import CACHE, Buffer, Plan, Runner
 from ..tensors import Array, Arrays
 from .arguments import index_error, require_32_bits, require_type
 
@@ -104,6 +104,11 @@ class GpuRunner(Runner):
             if program.guards or self._runs_ahead == _RUNS_AHEAD:
                 self._check_indices(value)
         return {port.name: buffer for port, buffer in zip(program.outputs, ports[len(program.inputs) :], strict=True)}
+
+    def run_in_place(self, feeds: Mapping[str, Buffer], rows: int) -> dict[str, Buffer]:
+        caches = ((name, buffer) for name, buffer in feeds.items() if name.startswith(CACHE))
+        used = {name: replace(buffer, shape=(rows, *buffer.shape[1:])) for name, buffer in caches}
+        return self.run_on_device({**feeds, **used})
 
     def download(self, buffer: Buffer) -> Array:
         size = prod(buffer.shape) * stored_type(buffer.dtype).itemsize

@@ -29,16 +29,7 @@ def adapt_pytorch(module: Any, example: object, options: SourceOptions, is_ours:
     """`is_ours` says that the module may be changed. Otherwise any change is made to a copy."""
     if isinstance(module, torch.export.ExportedProgram):
         return _adapt_program(module, example, options)
-    module = _unwrapped(module)
-    if options.weights:
-        load_weights(module, options.weights, options.trust)
-    tensors = [*module.parameters(), *module.buffers()]
-    is_narrow = any(tensor.dtype in _NARROW for tensor in tensors)
-    if is_narrow or any(tensor.device.type != "cpu" for tensor in tensors):
-        module = (module if is_ours else copy.deepcopy(module)).cpu()
-    if is_narrow:
-        warnings.warn("The model's 16-bit weights are widened to fp32. Use --precision for fp16.", AccelcWarning, 2)
-        module = module.float()
+    module = prepared(module, options, is_ours)
     is_guessed = example is None
     example = example_from_options(forward_of(module), options) if example is None else example
     types = {tensor.dtype for tensor in module.parameters()}
@@ -50,6 +41,21 @@ def adapt_pytorch(module: Any, example: object, options: SourceOptions, is_ours:
     if options.random_weights and not options.weights:
         _calibrate_random_weights(model)
     return model
+
+
+def prepared(module: Any, options: SourceOptions, is_ours: bool) -> Any:
+    """With the weights that were asked for, in fp32 or wider, on the CPU."""
+    module = _unwrapped(module)
+    if options.weights:
+        load_weights(module, options.weights, options.trust)
+    tensors = [*module.parameters(), *module.buffers()]
+    is_narrow = any(tensor.dtype in _NARROW for tensor in tensors)
+    if is_narrow or any(tensor.device.type != "cpu" for tensor in tensors):
+        module = (module if is_ours else copy.deepcopy(module)).cpu()
+    if is_narrow:
+        warnings.warn("The model's 16-bit weights are widened to fp32. Use --precision for fp16.", AccelcWarning, 2)
+        module = module.float()
+    return module
 
 
 def _unwrapped(module: Any) -> torch.nn.Module:

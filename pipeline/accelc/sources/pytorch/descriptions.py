@@ -88,7 +88,7 @@ def _for_text(module: torch.nn.Module) -> dict[str, Any]:
     if not hasattr(text := getattr(config, "text_config", config), "vocab_size"):
         return {}
     try:
-        if (tokenizer := _tokenizer(config.name_or_path)) is None:
+        if (tokenizer := tokenizer_in(config.name_or_path)) is None:
             return {}
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # noqa: BLE001 (whatever stops Transformers here, the model itself still compiles)
@@ -104,7 +104,7 @@ def _for_text(module: torch.nn.Module) -> dict[str, Any]:
     return {TOKENIZER: keep_tokenizer(backend, pad_id, tokenizer.padding_side, int(most))}
 
 
-def _tokenizer(name: str) -> Any:
+def tokenizer_in(name: str) -> Any:
     """None where there is no vocabulary, for which Transformers would make a tokenizer that knows no word."""
     from huggingface_hub import constants
     from transformers import AutoTokenizer

@@ -25,8 +25,8 @@ from accelc.runtime.errors import (
     message_of,
 )
 from accelc.runtime.tensors import Array
-from accelc.sources.files import needs_trust
-from accelc.sources.framework import model_errors
+from accelc.sources.files import PIPELINE_FILE, needs_trust
+from accelc.sources.framework import model_errors, require_extra, whole_pipeline
 from accelc.sources.options import SourceOptions
 from accelc.sources.pytorch.descriptions import PROCESSOR_FILE, processor_settings
 from accelc.sources.pytorch.embeddings import MODULES_FILE, build_embedder, hub_file
@@ -62,6 +62,30 @@ def build_hub_model(hub: str, name: str, options: SourceOptions) -> tuple[object
         return embedder, example
     build = partial(_timm if hub == "timm" else _torchvision, name, pretrained)
     return with_local_files_first(f"{hub}:{name}", build, options)
+
+
+def build_generative(name: str, options: SourceOptions) -> object:
+    """A diffusers pipeline, or a Transformers model."""
+
+    def build() -> object:
+        if hub_file(name, PIPELINE_FILE):
+            return _pipeline(name, options)
+        return _transformer(name, not (options.random_weights or options.weights), options.trust)
+
+    model: Any = with_local_files_first(f"hf:{name}", build, options)
+    if hasattr(model, "main_input_name"):
+        _fetch_processor(model, name)
+    return model
+
+
+def _pipeline(name: str, options: SourceOptions) -> object:
+    require_extra("diffusers", name)
+    if options.random_weights:
+        raise InputError("--random-weights cannot be used with a diffusers pipeline.", "Build it in file.py:name.")
+    from diffusers import DiffusionPipeline
+
+    load: Any = partial(DiffusionPipeline.from_pretrained, name, trust_remote_code=options.trust)
+    return load(local_files_only=constants.HF_HUB_OFFLINE)
 
 
 def with_local_files_first(what: str, build: Callable[[], Built], options: SourceOptions) -> Built:
@@ -182,6 +206,8 @@ def _transformer(name: str, pretrained: bool, trust: bool, with_head: bool = Tru
     import transformers
 
     settings, _ = transformers.PretrainedConfig.get_config_dict(name)
+    if "model_type" not in settings and hub_file(name, PIPELINE_FILE):
+        raise whole_pipeline(name)
     if not trust and "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING:
         raise needs_trust(f"{name} comes with Python code of its own, which")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)

@@ -44,18 +44,7 @@ class TorchModel(FrameworkModel):
         self.inputs = inputs or inputs_like(call.examples, labels)
 
     def fingerprint(self) -> str:
-        digest = CodeHash()
-        parts = dict(self.module.named_modules())
-        digest.skip(parts.values())
-        digest.add(self._call.constants)
-        for name, part in parts.items():
-            if isinstance(part, torch.jit.ScriptModule | torch.fx.GraphModule):
-                digest.add((name, getattr(part, "code", None)))
-            else:
-                digest.add((name, type(part), {k: v for k, v in vars(part).items() if k not in _BOOKKEEPING}))
-        digest.add(dict(self.module.named_parameters()) | dict(self.module.named_buffers()))
-        digest.add(descriptions.configuration(self.module))
-        return digest.hexdigest()
+        return fingerprint_of(self.module, self._call.constants)
 
     def convert(self, layout: Layout, example: Arrays) -> Conversion:
         with self._evaluating():
@@ -147,17 +136,38 @@ class TorchModel(FrameworkModel):
 
     @contextmanager
     def _evaluating(self) -> Iterator[ModuleSnapshot]:
-        modes = {part: part.training for part in self.module.modules() if hasattr(part, "training")}
+        with evaluating(self.module), ModuleSnapshot(self.module, self._written) as kept:
+            yield kept
+
+
+def fingerprint_of(module: torch.nn.Module, constants: object = None) -> str:
+    digest = CodeHash()
+    parts = dict(module.named_modules())
+    digest.skip(parts.values())
+    digest.add(constants)
+    for name, part in parts.items():
+        if isinstance(part, torch.jit.ScriptModule | torch.fx.GraphModule):
+            digest.add((name, getattr(part, "code", None)))
+        else:
+            digest.add((name, type(part), {k: v for k, v in vars(part).items() if k not in _BOOKKEEPING}))
+    digest.add(dict(module.named_parameters()) | dict(module.named_buffers()))
+    digest.add(descriptions.configuration(module))
+    return digest.hexdigest()
+
+
+@contextmanager
+def evaluating(module: torch.nn.Module) -> Iterator[None]:
+    modes = {part: part.training for part in module.modules() if hasattr(part, "training")}
+    if any(modes.values()):
+        module.eval()
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
         if any(modes.values()):
-            self.module.eval()
-        try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]), ModuleSnapshot(self.module, self._written) as kept:
-                yield kept
-        finally:
-            if any(modes.values()):
-                self.module.train(modes[self.module])
-                for part, mode in modes.items():
-                    part.training = mode
+            module.train(modes[module])
+            for part, mode in modes.items():
+                part.training = mode
 
 
 def forward_of(module: torch.nn.Module) -> Callable[..., Any]:

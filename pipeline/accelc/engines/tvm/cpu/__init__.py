@@ -79,9 +79,8 @@ class Processor:
     @property
     def traits(self) -> DeviceTraits:
         largest_pair = 2**15 // 255 if self.instructions.dot == "pairs" else math.inf
-        return DeviceTraits(
-            self.instructions.dot, largest_pair, _CACHES_IN_A_SLICE * self.cache * self.threads, LINE, attention=True
-        )
+        room = _CACHES_IN_A_SLICE * self.cache * self.threads
+        return DeviceTraits(self.instructions.dot, largest_pair, room, LINE, largest_head=512, short_scales=True)
 
 
 def _cache_bytes() -> int:

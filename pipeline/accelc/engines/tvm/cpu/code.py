@@ -39,6 +39,10 @@ class Phase:
     subroutines: dict[str, Any]
     """The TIR functions that it calls, by symbols that are derived from their content."""
 
+    def only_if(self, runs: Dim) -> "Phase":
+        """`runs` is one or zero in each call."""
+        return replace(self, tasks=self.tasks * runs)
+
 
 @dataclass(frozen=True)
 class Routine:

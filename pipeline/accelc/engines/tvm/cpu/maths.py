@@ -8,7 +8,7 @@ from ..functions import Maths, polynomial, twice_artanh
 from ..tir import Expr, bits_of, lanes_of, like, typed
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 """Adding this rounds to an integer, which is then the low bits of the sum."""
 _BITS_OF_ROOT_HALF = 0x3F3504F3
 
@@ -31,8 +31,8 @@ class VectorMaths(Maths):
     def exp(self, x: Expr) -> Expr:
         """2^n · e^r for a small r. What would be subnormal is zero."""
         x = self.let(self.clip(x, -88.0, 89.0))
-        rounded = self.let(x * math.log2(math.e) + _ROUNDER)
-        n = self.let(rounded - _ROUNDER)
+        rounded = self.let(x * math.log2(math.e) + ROUNDER)
+        n = self.let(rounded - ROUNDER)
         r = self.let(n * -_LN2_LOW + (n * -_LN2_HIGH + x))
         power = tirx.reinterpret(x.ty, (bits_of(rounded) + 127) << 23)
         return polynomial(r, [1 / math.factorial(k) for k in range(7)]) * power
@@ -55,6 +55,6 @@ class VectorMaths(Maths):
         return tirx.Select(tirx.And(x > 0.0, x < like(x, math.inf)), usual, special)
 
     def quantise(self, x: Expr, zero: Expr | None = None) -> Expr:
-        rounded = self.let(x + _ROUNDER)
-        bits = bits_of(self.clip(rounded if zero is None else rounded + zero, _ROUNDER, _ROUNDER + 255))
+        rounded = self.let(x + ROUNDER)
+        bits = bits_of(self.clip(rounded if zero is None else rounded + zero, ROUNDER, ROUNDER + 255))
         return bits.astype(typed("uint8", lanes_of(x)))

@@ -99,13 +99,9 @@ class Tile:
     def _accumulate(self, total: Expr, left: Expr, right: Expr) -> Expr:
         if not self.integers:
             return left * right + total
-        lanes, sums = self.lanes, typed("int32", self.lanes)
-        left, right = (tirx.reinterpret(typed("int8", TERMS * lanes), words) for words in (left, right))
         if self.integers.dot == "vnni":
-            return _as_words(_x86(sums, f"avx512.vpdpbusd.{32 * lanes}", bits_of(total), left, right))
-        in_twos, in_fours = _PAIRWISE[lanes]
-        pairs = _x86(typed("int16", 2 * lanes), in_twos, left, right)
-        return _as_words(bits_of(total) + _x86(sums, in_fours, pairs, splat(tirx.IntImm("int16", 1), 2 * lanes)))
+            return _as_words(multiply_fours(bits_of(total), left, right))
+        return _as_words(bits_of(total) + add_pairs(multiply_pairs(left, right)))
 
     def _add(self, total: Expr, other: Expr) -> Expr:
         return _as_words(bits_of(total) + bits_of(other)) if self.integers else total + other
@@ -141,6 +137,28 @@ def padding(integers: Bytes | None, lanes: int) -> Expr:
     if not integers or not integers.zero:  # TVM takes a lone 0 that is reinterpreted for a null pointer
         return splat(0.0, lanes)
     return _as_words(splat(tirx.IntImm("int32", int.from_bytes([integers.zero] * TERMS, signed=True)), lanes))
+
+
+def multiply_fours(total: Expr, unsigned: Expr, signed: Expr) -> Expr:
+    """Adds to each integer the four products of two words' bytes."""
+    lanes = lanes_of(total)
+    return _x86(typed("int32", lanes), f"avx512.vpdpbusd.{32 * lanes}", total, _as_bytes(unsigned), _as_bytes(signed))
+
+
+def multiply_pairs(unsigned: Expr, signed: Expr) -> Expr:
+    """The products of words' bytes, added in twos, in 16 bits."""
+    lanes = lanes_of(signed)
+    return _x86(typed("int16", 2 * lanes), _PAIRWISE[lanes][0], _as_bytes(unsigned), _as_bytes(signed))
+
+
+def add_pairs(pairs: Expr, factor: int = 1) -> Expr:
+    """In 32 bits."""
+    lanes = lanes_of(pairs) // 2
+    return _x86(typed("int32", lanes), _PAIRWISE[lanes][1], pairs, splat(tirx.IntImm("int16", factor), 2 * lanes))
+
+
+def _as_bytes(words: Expr) -> Expr:
+    return tirx.reinterpret(typed("int8", TERMS * lanes_of(words)), words)
 
 
 def _x86(kind: str, name: str, *operands: Expr) -> Expr:

@@ -22,5 +22,7 @@ class DeviceTraits:
     """The widest that it has."""
     half: bool = False
     """Whether it takes fp16. That is only a way to store floats: kernels compute in fp32."""
-    attention: bool = False
-    """Whether it has one template for the whole of attention."""
+    largest_head: int = 0
+    """The most columns for which it has one template for the whole of attention."""
+    short_scales: bool = False
+    """Whether it reads the scales of blocks in 16 bits."""

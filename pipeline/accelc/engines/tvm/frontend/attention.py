@@ -10,10 +10,8 @@ from ..sizes import Dim, is_open
 from .network import Launch, LoweredNetwork
 from .views import Block
 
-_LARGEST_HEAD = 256
 
-
-def fuse_attention(network: LoweredNetwork) -> None:
+def fuse_attention(network: LoweredNetwork, largest_head: int) -> None:
     """It takes the place of its last product, since the values may be computed only just before that."""
     users: dict[Block, list[Launch]] = defaultdict(list)
     for launch in network.launches:
@@ -24,7 +22,7 @@ def fuse_attention(network: LoweredNetwork) -> None:
     feeders = {reader: writer for writer, reader in pairs if _feeds(writer, reader)}
     replaced: dict[Launch, Launch | None] = {}
     for launch in network.launches:
-        if (chain := _chain(launch, feeders)) and chain[0] not in replaced and (fused := _fused(chain)):
+        if (chain := _chain(launch, feeders)) and chain[0] not in replaced and (fused := _fused(chain, largest_head)):
             replaced |= dict.fromkeys(chain) | {launch: fused}
     network.launches = [kept for launch in network.launches if (kept := replaced.get(launch, launch))]
 
@@ -56,7 +54,7 @@ def _chain(last: Launch, feeders: Mapping[Launch, Launch]) -> list[Launch]:
     return chain if len(chain) >= 3 else []
 
 
-def _fused(chain: Sequence[Launch]) -> Launch | None:
+def _fused(chain: Sequence[Launch], largest_head: int) -> Launch | None:
     """A mask that is added in another shape, as for Swin's windows, is a `Map` between the product and the softmax."""
     first, *between, softmax, last = (launch.op for launch in chain)
     maps = [op for op in between if isinstance(op, Map)]
@@ -69,7 +67,7 @@ def _fused(chain: Sequence[Launch]) -> Launch | None:
         and softmax.epilogue.shape[-1] == last.depth.size == keys
         and first.rows.size == last.rows.size
         and not is_open(first.depth.size, last.columns)
-        and max(first.depth.size, last.columns) <= _LARGEST_HEAD
+        and max(first.depth.size, last.columns) <= largest_head
         and weights in ("softmax", "zero for NaN")
     )
     if not (fits and first.right and last.right):
@@ -81,7 +79,20 @@ def _fused(chain: Sequence[Launch]) -> Launch | None:
     )  # fmt: skip
     operands = (view for launch, each in zip(chain, scoring, strict=False) for view in launch.tensors[1 : each.arity])
     tensors = (*chain[-1].tensors[:-2], *operands, *chain[0].tensors[-2:], chain[-1].tensors[-1])
-    return Launch(tuple(node for launch in chain for node in launch.nodes), op, tensors)
+    return Launch(tuple(node for launch in chain for node in launch.nodes), _sharing_keys(op), tensors)
+
+
+def _sharing_keys(op: Attention) -> Attention:
+    """Heads that read the same keys and values become rows of one head, which reads them once."""
+    walks = (op.keys.batch, op.values.batch)
+    repeats = op.keys.batch.shape[-1]
+    if is_open(op.batch.size) or any((walk.shape[-1], walk.strides[-1]) != (repeats, 0) for walk in walks):
+        return op
+    if repeats == 1 or (heads := op.batch.blocks().get(repeats)) is None:
+        return op
+    keys, values = (replace(factor, batch=factor.batch.between(repeats)) for factor in (op.keys, op.values))
+    rows = Axes.of(heads.shape + op.rows.shape, heads.strides + op.rows.strides)
+    return replace(op, batch=op.batch.between(repeats), rows=rows, keys=keys, values=values)
 
 
 def _weights(epilogue: Epilogue) -> str:

@@ -10,12 +10,13 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
+from accelc.graph.blocks import PRODUCT
 from accelc.graph.edits import attribute, operand, optional_operand
 from accelc.runtime.tensors import Array
 
 from ..shapes import Dims, Run, ceil_div
 from ..sizes import Dim, OpenSizeError, bounds, is_open, larger, smaller
-from .network import origin_of
+from .network import name_of, origin_of
 from .values import content_of, listed, open_content, shape_of
 
 BROADCASTING = frozenset({
@@ -61,8 +62,8 @@ class OpenShapes:
     def infer(self, node: ir.Node) -> Sequence[Dims] | None:
         """None leaves it to ONNX."""
         self._operator = origin_of(node)
-        rule = OpenShapes._broadcasting if node.op_type in BROADCASTING else _RULES.get(node.op_type)
-        shapes = rule(self, node) if rule and not node.domain else None
+        rule = OpenShapes._broadcasting if name_of(node) in BROADCASTING else _RULES.get(name_of(node))
+        shapes = rule(self, node) if rule else None
         for size in (size for shape in shapes or () for size in shape if is_open(size)):
             self._require_zero(smaller(size - 1, 0))
         return shapes
@@ -211,6 +212,9 @@ class OpenShapes:
         self._same(left[-1], right[max(-2, -len(right))])
         return [(*self._broadcast(left[:-2], right[:-2]), *left[-2:-1], *right[-1:] * (len(right) > 1))]
 
+    def _block_product(self, node: ir.Node) -> list[Dims]:
+        return [(*shape_of(operand(node, 0))[:-1], attribute(node, "N"))]
+
     def _gemm(self, node: ir.Node) -> list[Dims]:
         (rows, depth), (other, columns) = (
             shape_of(operand(node, position))[:: -1 if attribute(node, flag, 0) else 1]
@@ -267,6 +271,7 @@ _ARITHMETIC: dict[str, Callable[..., Dim]] = {
 }
 _RULES: dict[str, Callable[[OpenShapes, ir.Node], list[Dims]]] = {
     **dict.fromkeys(("AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"), OpenShapes._window),
+    PRODUCT: OpenShapes._block_product,
     "Concat": OpenShapes._concat,
     "ConstantOfShape": OpenShapes._constant_of_shape,
     "DepthToSpace": OpenShapes._depth_to_space,

@@ -12,18 +12,22 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from accelc.graph.canonical import OPSET
 from accelc.graph.derived import collapse
+from accelc.graph.long_attention import attend_in_bands
 from accelc.graph.opsets import raise_opset
 from accelc.runtime.errors import EngineError
+from accelc.runtime.runner import CACHE, NEXT
 
 from ..sizes import OpenAxis, usual
 from . import DeviceTraits
 from .attention import fuse_attention
-from .network import LoweredNetwork, origin_of, refusal, refusing
+from .idioms import gather_idioms
+from .network import LoweredNetwork, name_of, origin_of, refusal, refusing
 from .overflow import guard_overflow
 from .planner import NoTemplateError, Planner
 from .quantised import restore_row_axes, take_integer_products
 from .rules import RULES, sequences
 from .rules.arithmetic import lower_integer_product
+from .rules.language import write_cache, writes_cache
 from .rules.movement import VIEWS
 from .rules.relax import import_node
 from .slices import slice_batches
@@ -45,10 +49,12 @@ def lower(graph: Path, traits: DeviceTraits, axes: Mapping[tuple[str, int], Open
     if model.opset_imports.setdefault("", OPSET) < _OLDEST_OPSET:
         model = raise_opset(model, OPSET)
     opset = model.opset_imports[""]
+    attend_in_bands(model, traits.largest_head)
     if any(value.shape is None or not value.shape.is_static() for node in model.graph for value in node.outputs):
         ShapeInferencePass(check_type=False, strict_mode=False)(model)
     _open_inputs(model.graph, axes or {})
     conditions = spell(model, SPELLINGS)
+    gather_idioms(model.graph)
     in_integers = take_integer_products(model, traits)
     if in_integers:
         restore_row_axes(model)
@@ -66,15 +72,16 @@ def lower(graph: Path, traits: DeviceTraits, axes: Mapping[tuple[str, int], Open
         with refusing(node):
             if node in in_integers:
                 lower_integer_product(planner, node, in_integers[node])
+            elif writes_cache(node):
+                write_cache(planner, node)
             elif node not in planner.fused:
                 _lower_node(planner, node, opset)
-    for value in model.graph.outputs:
+    for value in (value for value in model.graph.outputs if not str(value.name).startswith(NEXT + CACHE)):
         planner.nodes = [value.producer() or ir.node("Identity", [], outputs=[ir.Value(name=value.name)])]
         planner.network.outputs[str(value.name)] = _alone_in_its_block(planner, planner.view(value))
     if not planner.network.launches:  # every output is empty, but a runner needs something to call
         planner.copy(View.of(np.zeros(1, np.float32)))
-    if traits.attention:
-        fuse_attention(planner.network)
+    fuse_attention(planner.network, traits.largest_head)
     return planner.network
 
 
@@ -126,9 +133,9 @@ def _lower_node(planner: Planner, node: ir.Node, opset: int) -> None:
     guard_overflow(planner, node, partial(_lower_node, opset=opset))
     rules = RULES | (sequences.SERIAL_RULES if planner.traits.serial else sequences.PARALLEL_RULES)
     try:
-        if node.domain or node.op_type not in rules:
+        if name_of(node) not in rules:
             raise NoTemplateError("it has no template for this operator")
-        rules[node.op_type](planner, node)
+        rules[name_of(node)](planner, node)
     except NoTemplateError as reason:
         planner.network.fallbacks[node] = str(reason)
         import_node(planner, node, opset)

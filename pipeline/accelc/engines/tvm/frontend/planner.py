@@ -41,6 +41,8 @@ class Planner:
         """Factors that these values still lack, and that the products which use them will apply."""
         self.nodes: list[ir.Node] = []
         """The node being lowered, and those that have been fused with it."""
+        self.shared: dict[object, View] = {}
+        """What several nodes would each compute from the same value, under keys of the rules' own."""
         self._wholes: dict[ir.Node, View] = {}
 
     def knows(self, value: ir.Value) -> bool:

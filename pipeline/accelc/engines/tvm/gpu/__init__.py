@@ -16,7 +16,7 @@ Dialect = Literal["wgsl", "opencl", "cuda", "amdgpu"]
 
 VECTOR = 4
 """The numbers that one instruction loads."""
-TRAITS = DeviceTraits(line=2**31, serial=False, integers="int32", half=True, attention=True)
+TRAITS = DeviceTraits(line=2**31, serial=False, integers="int32", half=True, largest_head=256)
 """Products go through shared memory, and so read a factor equally well in either direction."""
 
 NVIDIA_NAMES, RADEON_NAMES = r"sm_\d{2,3}", r"gfx[0-9a-f]{3,4}"

@@ -112,7 +112,7 @@ class Provider(ABC):
         return Memory()
 
     def allocate(self, session: Any, array: Array) -> Any:
-        """A copy on the device that can be updated in place, as graph capture needs."""
+        """A copy on the device that can be updated in place, as graph capture and a cache need."""
         return ort.OrtValue.ortvalue_from_numpy(array, *self.memory.arguments)
 
     def check_feeds(self, feeds: Arrays) -> None:  # noqa: B027

@@ -76,5 +76,5 @@ class DirectMl(Provider):
 
     def allocate(self, session: Any, array: Array) -> Any:
         if self.index:  # Python's allocator always opens adapter 0, and its buffers crash a session on any other
-            raise EngineError("DirectML can capture a graph only on adapter 0.")
+            raise EngineError("DirectML can capture a graph, or keep a cache, only on adapter 0.")
         return super().allocate(session, array)

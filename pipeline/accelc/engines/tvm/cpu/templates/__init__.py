@@ -6,7 +6,8 @@ from ... import ops
 from .. import Processor
 from ..code import CpuTemplate
 from .attention import AttentionTemplate
-from .elementwise import CountTemplate, GuardTemplate, MapTemplate, TakeTemplate
+from .blocks import BlockProductTemplate, RoundingTemplate
+from .elementwise import CountTemplate, GuardTemplate, MapTemplate, PutTemplate, TakeTemplate
 from .imported import ImportedTemplate
 from .product import ProductTemplate
 from .reductions import ReduceTemplate, RowTemplate
@@ -15,6 +16,7 @@ from .windows import ChannelwiseTemplate, ConvolutionTemplate
 
 TEMPLATES: dict[type[ops.Op], type[CpuTemplate[Any]]] = {
     ops.Attention: AttentionTemplate,
+    ops.BlockProduct: BlockProductTemplate,
     ops.Channelwise: ChannelwiseTemplate,
     ops.Convolution: ConvolutionTemplate,
     ops.Count: CountTemplate,
@@ -23,7 +25,10 @@ TEMPLATES: dict[type[ops.Op], type[CpuTemplate[Any]]] = {
     ops.Map: MapTemplate,
     ops.MatrixProduct: ProductTemplate,
     ops.Normalize: RowTemplate,
+    ops.Put: PutTemplate,
     ops.Reduce: ReduceTemplate,
+    ops.RootMeanSquare: RowTemplate,
+    ops.RoundBlocks: RoundingTemplate,
     ops.Softmax: RowTemplate,
     ops.Sort: SortTemplate,
     ops.Take: TakeTemplate,

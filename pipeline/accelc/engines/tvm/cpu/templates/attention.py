@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 from tvm import tirx
@@ -12,12 +13,14 @@ from ...shapes import Axes, ceil_div, round_up
 from ...sizes import THREADS, larger, smaller
 from ...tir import Expr, divide, least, offset_in, splat
 from .. import LINE
-from ..code import Code, CpuTemplate, Pointer, Routine
+from ..code import Code, CpuTemplate, Phase, Pointer, Routine
 from ..epilogue import EpilogueRow
 from ..tiles import Tile
 from .reductions import RowCopy
 
 _ROWS = 6
+_FEW_ROWS = 8
+_SUMS_IN_FLIGHT, _KEYS_AHEAD = 8, 16
 
 
 class AttentionTemplate(CpuTemplate[Attention]):
@@ -33,6 +36,47 @@ class AttentionTemplate(CpuTemplate[Attention]):
         return ({"tiles": tiles} for tiles in (4, 1, 2))
 
     def routine(self, schedule: Schedule) -> Routine:
+        """Packing keys and values repays only enough queries. If their number is open, one of two phases is empty."""
+        op, lanes = self.op, self.cpu.lanes
+        has_vectors = (op.depth.strides, op.keys.depth.strides, op.values.across) == ((1,), (1,), 1)
+        is_even = has_vectors and op.depth.size % lanes == op.columns % lanes == 0
+        are_many = smaller(1, op.rows.size // (_FEW_ROWS + 1)) if is_even else 1
+        ways = ((self._one_by_one, 1 - are_many), (partial(self._in_tiles, schedule), are_many))
+        return Routine([way().only_if(runs) for way, runs in ways if runs != 0])
+
+    def _one_by_one(self) -> Phase:
+        """A task takes one query, as when a language model makes a token, and reads keys and values in place."""
+        op, code, lanes = self.op, Code(), self.cpu.lanes
+        first = op.epilogue.arity + sum(each.arity - 1 for each in op.scoring)
+        head, row = map(code.let, divide(code.task, op.rows.size))
+        query = code.at(code.tensor(first) + (offset_in(op.batch, head) + offset_in(op.rows, row)))
+        keys = code.at(code.tensor(first + 1) + offset_in(op.keys.batch, head))
+        values = code.at(code.tensor(first + 2) + offset_in(op.values.batch, head))
+        products, weights = (code.reserve(round_up(op.length, lanes)) for _ in range(2))
+        for vector in code.loop(ceil_div(op.length, lanes)):
+            places = [code.let(least(vector * lanes + lane, op.length - 1)) for lane in range(lanes)]
+            sums = [code.variable(splat(0.0, lanes)) for _ in places]
+            for term in code.loop(op.depth.size // lanes):
+                factor = code.let((query + term * lanes).load(lanes))
+                for key, total in zip(places, sums, strict=True):
+                    at = code.at(keys + (key * op.keys.across + term * lanes))
+                    code.prefetch(at + lanes * op.keys.across, level=1)
+                    code.assign(total, factor * at.load(lanes) + total.load())
+            code.store(products + vector * lanes, _sums_of(code, [total.load() for total in sums]))
+        scores = RowCopy(code, weights, op.length, lanes)
+        self._score(scores, products, code.task, Tile(1, 1, lanes), 1)
+        scale, output = code.let(self._soften(scores)), EpilogueRow.at(code, op.epilogue, code.task)
+        for start, width in code.vectors(op.columns, lanes, _SUMS_IN_FLIGHT):
+            total = code.variable(splat(0.0, width))
+            for key in code.loop(op.length):
+                for column in range(0, width, LINE):
+                    code.prefetch(values + (offset_in(op.values.depth, key + _KEYS_AHEAD) + start + column), level=1)
+                at = values + (offset_in(op.values.depth, key) + start)
+                code.assign(total, (weights + key).load(width, 0) * at.load(width) + total.load())
+            output.finish(total.load() * scale, start)
+        return code.phase(op.batch.size * op.rows.size)
+
+    def _in_tiles(self, schedule: Schedule) -> Phase:
         """A task takes some of one head's queries, and packs that head's keys and values for itself."""
         op, code, height = self.op, Code(), _ROWS * schedule["tiles"]
         scoring = Tile(_ROWS, (self.cpu.instructions.registers - 2) // (_ROWS + 1), self.cpu.lanes)
@@ -77,7 +121,7 @@ class AttentionTemplate(CpuTemplate[Attention]):
                             for column, lanes in code.vectors(width, weighing.lanes):
                                 total = (sums + (below * weighing.width + column)).load(lanes)
                                 output.finish(total * scale, panel * weighing.width + column)
-        return Routine([code.phase(op.batch.size * parts)])
+        return code.phase(op.batch.size * parts)
 
     def _packed_keys(self, code: Code, source: Pointer, tile: Tile) -> Pointer:
         """With the axes (panel, depth, key). The last key fills the last panel up."""
@@ -138,6 +182,16 @@ class AttentionTemplate(CpuTemplate[Attention]):
             for vector in code.loop(ceil_div(row.length, row.lanes)):
                 code.store(row.memory + vector * row.lanes, splat(0.0, row.lanes))
         return tirx.Select(tirx.isnan(scale), splat(1.0), scale)
+
+
+def _sums_of(code: Code, vectors: Sequence[Expr]) -> Expr:
+    """One vector of the sums of as many vectors as it has lanes. Each round halves their number."""
+    lanes = len(vectors)
+    orders = [list(range(start, 2 * lanes, 2)) for start in (0, 1)]
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [code.held(tirx.Shuffle([*pair], orders[0]) + tirx.Shuffle([*pair], orders[1])) for pair in pairs]
+    return vectors[0]
 
 
 def _transposed(code: Code, square: Sequence[Expr]) -> Sequence[Expr]:

@@ -6,9 +6,9 @@ from math import prod
 
 from tvm import tirx
 
-from ...ops import Count, Guard, Map, Take
+from ...ops import Count, Guard, Map, Put, Take
 from ...search import Schedule
-from ...shapes import ceil_div
+from ...shapes import ceil_div, coalesce, dense_strides
 from ...tir import Expr, least, offset_of, unravel, within
 from .. import LINE
 from ..code import Code, CpuTemplate, Pointer, Routine, choose, integer
@@ -70,6 +70,20 @@ class TakeTemplate(CpuTemplate[Take]):
                     value = load(place + column * self.op.source.strides[-1], lanes, self.op.source)
                     terms.append(value if weight is None else value * weight)
                 row.finish(reduce(operator.add, terms), column)
+        return Routine([code.phase(tasks)])
+
+
+class PutTemplate(CpuTemplate[Put]):
+    def routine(self, schedule: Schedule) -> Routine:
+        (rows, *inner), (apart, *strides), code = self.op.shape, self.op.strides, Code()
+        (*outer, width), steps = coalesce(tuple(inner), tuple(strides))
+        tasks = self.tasks_for(prod(self.op.shape), rows)
+        for row in code.share(tasks, rows):
+            target = code.at(code.tensor(0) + (code.tensor(1, "int64") + row).load() * prod(inner))
+            for source, place in code.walk(tuple(outer), steps[:-1], dense_strides((*outer, width))[:-1]):
+                for column, lanes in code.vectors(width, self.cpu.lanes):
+                    values = (code.tensor(2) + (row * apart + source + column * steps[-1])).load(lanes, steps[-1])
+                    code.store(target + (place + column), values)
         return Routine([code.phase(tasks)])
 
 

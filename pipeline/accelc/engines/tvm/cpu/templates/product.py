@@ -1,8 +1,9 @@
 """Matrix products: dense layers, attention, and the core of direct convolution."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from math import prod
 
 from tvm import tirx
@@ -12,7 +13,7 @@ from accelc.runtime.kernels.recipes import Recipe
 from ...ops import Factor, MatrixProduct
 from ...search import Schedule
 from ...shapes import Axes, ceil_div, dense_strides
-from ...sizes import Dim, is_open, larger, smaller, usual
+from ...sizes import THREADS, Dim, is_open, larger, smaller, usual
 from ...tir import Expr, divide, least, offset_in, splat, unravel
 from .. import LINE
 from ..code import Code, CpuTemplate, Phase, Pointer, Routine, choose, integer
@@ -23,6 +24,8 @@ _ANY_ROWS = 5040
 """Ranks tiles for rows that are open: every likely height divides it."""
 _LONGEST_BAND = 384
 _FEW_ROWS = 64
+_STREAMS, _AHEAD = 8, 256
+"""For a single row: how many places of a panel are read at once, and how many floats ahead each is fetched."""
 _SHORT_BLOCK = 6144
 """Floats of the right factor that stay in the first-level cache."""
 
@@ -71,8 +74,35 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
         return pack_panels(matrices, Tile.of(schedule, self.cpu).width)
 
     def routine(self, schedule: Schedule) -> Routine:
-        code = Code()
-        return self.reading(code, code.tensor(self.op.epilogue.arity), code.scratch, schedule)
+        op, code = self.op, Code()
+        routine = self.reading(code, code.tensor(op.epilogue.arity), code.scratch, schedule)
+        if op.right or op.integers or is_open(op.depth.size) or len(op.depth.shape) > 1:
+            return routine
+        if not is_open(are_several := smaller(1, op.rows.size - 1)):
+            return routine
+        (tiled,), single = routine.phases, self._single_row(Tile.of(schedule, self.cpu))
+        return Routine([tiled.only_if(are_several), single.only_if(1 - are_several)])
+
+    def _single_row(self, tile: Tile) -> Phase:
+        """As when a language model makes one token. Memory is at its fastest when it is read in several streams."""
+        op, code, panels = self.op, Code(), self._counts(tile)[1]
+        streams = max(count for count in range(1, _STREAMS + 1) if op.depth.size % count == 0)
+        stretch, tasks = op.depth.size // streams, smaller(panels, 16 * THREADS)
+        sums = code.reserve(tile.width)
+        for panel in code.share(tasks, panels):
+            total = code.variable(splat(0.0, tile.width))
+            for step in code.loop(stretch):
+                products = []
+                for term in (code.let(step + stream * stretch) for stream in range(streams)):
+                    line = code.at(code.weights + (panel * op.depth.size + term) * tile.width)
+                    for start in range(0, tile.width, LINE):
+                        code.prefetch(line + (start + _AHEAD), level=1)
+                    factor = (code.tensor(op.epilogue.arity) + offset_in(op.depth, term)).load(tile.width, 0)
+                    products.append(factor * line.load(tile.width))
+                code.assign(total, reduce(operator.add, products) + total.load())
+            code.store(sums, total.load())
+            self._finish(code, sums, 0, 1, panel, tile)
+        return code.phase(tasks)
 
     def reading(self, code: Code, left: Pointer, free: Pointer, schedule: Schedule) -> Routine:
         """With the left factor at `left`, and the scratch memory from `free` on."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ...functions import Combine
-from ...ops import Normalize, Reduce, Softmax
+from ...ops import Normalize, Reduce, RootMeanSquare, Softmax
 from ...search import Schedule
 from ...shapes import ceil_div, round_up
 from ...sizes import Dim, is_open, usual
@@ -35,7 +35,7 @@ class RowTemplate(CpuTemplate[Softmax | Normalize]):
                 scale = row.exponentiate()
             else:
                 row.fill(start, self.op.strides[-1], 0.0)
-                scale = row.centre(self.op.epsilon)
+                scale = row.normalise(self.op.epsilon, centres=not isinstance(self.op, RootMeanSquare))
             output = EpilogueRow.at(code, self.op.epilogue, number)
             for column, lanes in code.vectors(row.length, self.cpu.lanes):
                 output.finish((row.memory + column).load(lanes) * scale, column)
@@ -55,10 +55,11 @@ class RowCopy:
         self._update(round_up(self.length, self.lanes), lambda x: self.code.exp(x - largest), TOGETHER)
         return self.code.let(1.0 / self._reduce(operator.add, 0.0))
 
-    def centre(self, epsilon: float) -> Expr:
+    def normalise(self, epsilon: float, centres: bool) -> Expr:
         """The same, for a normalisation."""
-        mean = self.code.let(self._reduce(operator.add, 0.0) / self.code.floating(self.length))
-        self._update(self.length, lambda x: x - mean)
+        if centres:
+            mean = self.code.let(self._reduce(operator.add, 0.0) / self.code.floating(self.length))
+            self._update(self.length, lambda x: x - mean)
         variance = self._reduce(operator.add, 0.0, lambda x: x * x) / self.code.floating(self.length)
         return self.code.let(1.0 / tirx.sqrt(variance + epsilon))
 
@@ -84,10 +85,10 @@ class RowCopy:
             for later, total in enumerate(totals[:vectors]):
                 value = code.let((self.memory + (first + later) * lanes).load(lanes))
                 code.assign(total, combine(term(value), total.load()))
-        return _across_lanes(code, functools.reduce(combine, (total.load() for total in totals)), combine)
+        return across_lanes(code, functools.reduce(combine, (total.load() for total in totals)), combine)
 
 
-def _across_lanes(code: Code, vector: Expr, combine: Combine) -> Expr:
+def across_lanes(code: Code, vector: Expr, combine: Combine) -> Expr:
     total, lanes = code.held(vector), lanes_of(vector)
     while lanes := lanes // 2:
         low, high = (tirx.Shuffle([total], list(range(start, start + lanes))) for start in (0, lanes))
@@ -137,4 +138,4 @@ class ReduceTemplate(CpuTemplate[Reduce]):
                 for number in code.loop(count):
                     value = code.let((start + (offset + (first + number * step) * stride)).load(step, stride))
                     code.assign(total, combine(value, total.load()))
-        return combine(_across_lanes(code, whole.load(), combine), rest.load())
+        return combine(across_lanes(code, whole.load(), combine), rest.load())

@@ -1,6 +1,6 @@
 """For each ONNX operator that the templates cover, the rule that turns its nodes into operators of `ops`."""
 
 from ..planner import Rule
-from . import arithmetic, movement, reductions, windows
+from . import arithmetic, language, movement, reductions, windows
 
-RULES: dict[str, Rule] = arithmetic.RULES | movement.RULES | reductions.RULES | windows.RULES
+RULES: dict[str, Rule] = arithmetic.RULES | language.RULES | movement.RULES | reductions.RULES | windows.RULES

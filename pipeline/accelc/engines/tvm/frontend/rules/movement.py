@@ -110,7 +110,9 @@ def safe_indices(planner: Planner, node: ir.Node, sizes: Sequence[Dim]) -> View:
         if np.any((indices < -limits) | (indices >= limits)):
             raise EngineError(f"A {origin_of(node)} in the graph has a constant index that is out of range.")
         return View.of(indices % limits)
-    safe, parts = View.new(given.shape, given.dtype), len(sizes)
+    if (key := (given, *sizes)) in planner.shared:
+        return planner.shared[key]
+    safe, parts = planner.shared.setdefault(key, View.new(given.shape, given.dtype)), len(sizes)
     for part, size in enumerate(sizes):
         stray = View.new((), np.int64)
         target, source = (view.reshaped((view.size,)).sliced(0, Run(part, view.size - part)) for view in (safe, given))

@@ -6,8 +6,9 @@ from ... import ops
 from .. import Gpu
 from ..code import GpuTemplate
 from .attention import AttentionTemplate
+from .blocks import BlockProductTemplate
 from .channelwise import ChannelwiseTemplate
-from .elementwise import CountTemplate, GuardTemplate, MapTemplate, TakeTemplate
+from .elementwise import CountTemplate, GuardTemplate, MapTemplate, PutTemplate, TakeTemplate
 from .imported import ImportedTemplate
 from .product import ProductTemplate
 from .reductions import ReduceTemplate, RowTemplate
@@ -17,6 +18,7 @@ from .windows import ConvolutionTemplate
 
 TEMPLATES: dict[type[ops.Op], type[GpuTemplate[Any]]] = {
     ops.Attention: AttentionTemplate,
+    ops.BlockProduct: BlockProductTemplate,
     ops.Channelwise: ChannelwiseTemplate,
     ops.Convolution: ConvolutionTemplate,
     ops.Count: CountTemplate,
@@ -25,7 +27,9 @@ TEMPLATES: dict[type[ops.Op], type[GpuTemplate[Any]]] = {
     ops.Map: MapTemplate,
     ops.MatrixProduct: ProductTemplate,
     ops.Normalize: RowTemplate,
+    ops.Put: PutTemplate,
     ops.Reduce: ReduceTemplate,
+    ops.RootMeanSquare: RowTemplate,
     ops.Scan: ScanTemplate,
     ops.Scatter: ScatterTemplate,
     ops.Softmax: RowTemplate,

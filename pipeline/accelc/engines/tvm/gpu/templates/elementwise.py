@@ -7,7 +7,7 @@ from math import prod
 
 from tvm import tirx
 
-from ...ops import ACCESS_EFFORT, Count, Guard, Map, Take
+from ...ops import ACCESS_EFFORT, Count, Guard, Map, Put, Take
 from ...search import Schedule
 from ...shapes import Dims, ceil_div
 from ...sizes import Dim, bounds
@@ -79,6 +79,19 @@ class TakeTemplate(GpuTemplate[Take]):
                 taps.append([value if factor is None else value * factor for value in values])
             results = [reduce(operator.add, terms) for terms in zip(*taps, strict=True)]
             Output(op.epilogue, tensors).row(code, row).finish(results, column)
+        return [code.phase()]
+
+
+class PutTemplate(GpuTemplate[Put]):
+    def phases(self, schedule: Schedule, tensors: Sequence[Tensor]) -> list[Phase]:
+        (target, indices, source), (rows, *inner), strides = tensors, self.op.shape, self.op.strides
+        lanes, width = lanes_for(inner[-1]), prod(inner)
+        code = kernel_over(self.gpu, grid := (rows, width // lanes))
+        for row, across in points(code, grid):
+            at = code.let(row * strides[0] + offset_of(across * lanes, tuple(inner), strides[1:]))
+            code.store(
+                target, code.load(indices, row)[0] * width + across * lanes, code.load(source, at, lanes, strides)
+            )
         return [code.phase()]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 
 from accelc.runtime.kernels.recipes import Recipe
@@ -10,7 +11,7 @@ from ...ops import ACCESS_EFFORT, MatrixProduct, Reduce
 from ...search import Schedule
 from ...shapes import Axes, ceil_div, dense_strides, round_up
 from ...sizes import bounds, is_open, usual
-from ...tir import Expr, divide, splat, unravel
+from ...tir import Expr, divide, offset_in, splat, unravel
 from .. import VECTOR, Gpu
 from ..code import Code, GpuTemplate, Phase, Shared
 from ..epilogue import Output
@@ -19,6 +20,7 @@ from ..fragments import WaveSums
 from ..matrix_units import UnitTiling, best_unit_tilings
 from ..routines import Tensor
 from ..tiling import PLAIN, Extent, Tiling, best_tilings, launch_cycles
+from .few_rows import by_rows, row_by_row
 from .reductions import ReduceTemplate
 
 _WAVE_DOWN, _WAVE_ACROSS = 4, 8
@@ -74,8 +76,21 @@ class ProductTemplate(GpuTemplate[MatrixProduct]):
         return matrices.padded(2, VECTOR)
 
     def phases(self, schedule: Schedule, tensors: Sequence[Tensor]) -> list[Phase]:
-        op = self.op
-        return self.reading(Matrices(tensors[op.epilogue.arity], op.batch, op.rows, op.depth), schedule, tensors)
+        op, left = self.op, tensors[self.op.epilogue.arity]
+        in_tiles = partial(self.reading, Matrices(left, op.batch, op.rows, op.depth), schedule, tensors)
+        if op.right or not is_open(op.rows.size):  # for a fixed number of rows, the search finds tiles that suit it
+            return in_tiles()
+
+        def share(code: Code, start: Expr, column: Expr, term: Expr) -> list[Expr]:
+            (factor,) = code.load(left, start + offset_in(op.depth, term))
+            return [
+                factor * each for each in code.load(tensors[-1], term * round_up(op.columns, VECTOR) + column, VECTOR)
+            ]
+
+        output = Output(op.epilogue, tensors)
+        return by_rows(
+            partial(row_by_row, self.gpu, op.rows, op.columns, op.depth.size, share, output), in_tiles, op.rows.size
+        )
 
     def reading(self, left: Matrices, schedule: Schedule, tensors: Sequence[Tensor]) -> list[Phase]:
         """With this left factor. The last of `tensors` is the right one."""
@@ -85,11 +100,11 @@ class ProductTemplate(GpuTemplate[MatrixProduct]):
         if tiling.splits == 1:
             return [_Multiplier(self.gpu, tiling, extent, left, right).phase(Output(op.epilogue, tensors))]
         shape = (tiling.splits, *op.epilogue.shape)
-        partial = Tensor.scratch(PARTIAL_SUMS, prod(shape))
+        sums = Tensor.scratch(PARTIAL_SUMS, prod(shape))
         apart, *strides = dense_strides(shape)
         adding = ReduceTemplate(Reduce("sum", tuple(strides), Axes(shape[:1], (apart,)), op.epilogue), self.gpu)
-        multiplying = _Multiplier(self.gpu, tiling, extent, left, right).phase(Output.into(partial, shape))
-        return [multiplying, *adding.phases({}, [*tensors[: op.epilogue.arity], partial])]
+        multiplying = _Multiplier(self.gpu, tiling, extent, left, right).phase(Output.into(sums, shape))
+        return [multiplying, *adding.phases({}, [*tensors[: op.epilogue.arity], sums])]
 
     def _right(self, tensor: Tensor) -> Matrices:
         if factor := self.op.right:

@@ -7,7 +7,7 @@ from math import inf, prod
 from tvm import tirx
 
 from ...functions import Combine
-from ...ops import ACCESS_EFFORT, Normalize, Reduce, Softmax
+from ...ops import ACCESS_EFFORT, Normalize, Reduce, RootMeanSquare, Softmax
 from ...search import Schedule
 from ...shapes import ceil_div
 from ...sizes import Dim, is_open, usual
@@ -46,7 +46,8 @@ class RowTemplate(GpuTemplate[Softmax | Normalize]):
             return code.load(tensors[op.epilogue.arity], start + column * op.strides[-1], lanes, op.strides)
 
         row = _Row(code, load, shape[-1], lanes, team)
-        function = row.softmax() if isinstance(op, Softmax) else row.normalised(op.epsilon)
+        centres = not isinstance(op, RootMeanSquare)
+        function = row.softmax() if isinstance(op, Softmax) else row.normalised(op.epsilon, centres)
         for _ in code.when(rows * team % threads == 0 or code.below(number, rows)):
             output = Output(op.epilogue, tensors).row(code, number)
             for column, values in row.parts():
@@ -77,11 +78,10 @@ class _Row:
         scale = code.let(1.0 / self._reduce(operator.add, 0.0, lambda x: code.exp(x - largest)))
         return lambda x: code.exp(x - largest) * scale
 
-    def normalised(self, epsilon: float) -> Callable[[Expr], Expr]:
-        mean = self._code.let(self._reduce(operator.add, 0.0, lambda x: x) / self._code.floating(self._length))
-        variance = self._reduce(operator.add, 0.0, lambda x: (x - mean) * (x - mean)) / self._code.floating(
-            self._length
-        )
+    def normalised(self, epsilon: float, centres: bool) -> Callable[[Expr], Expr]:
+        length = self._code.floating(self._length)
+        mean = self._code.let(self._reduce(operator.add, 0.0, lambda x: x) / length) if centres else 0.0
+        variance = self._reduce(operator.add, 0.0, lambda x: (x - mean) * (x - mean)) / length
         scale = self._code.let(1.0 / tirx.sqrt(variance + epsilon))
         return lambda x: (x - mean) * scale
 

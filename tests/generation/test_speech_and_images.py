@@ -1,0 +1,92 @@
+import json
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import pytest
+import soundfile
+import torch
+import transformers
+from PIL import Image
+
+import accelc
+from accelc.runtime.generation.sound import samples_of
+from generative_models import compiled, stable_diffusion, whisper
+from toolkit import in_process
+
+speech, images = pytest.mark.xdist_group("whisper"), pytest.mark.xdist_group("diffusion")
+
+
+@pytest.fixture(scope="module")
+def listener(tmp_path_factory):
+    return compiled(whisper(), tmp_path_factory.mktemp("whisper"))
+
+
+@pytest.fixture(scope="module")
+def painter(tmp_path_factory):
+    return compiled(stable_diffusion(), tmp_path_factory.mktemp("diffusion"))
+
+
+def noise(seconds):
+    count = int(16_000 * seconds)
+    return (0.1 * np.random.default_rng(0).standard_normal(count) * np.sin(np.arange(count) / 900)).astype("f")
+
+
+@speech
+@pytest.mark.parametrize(("seconds", "language"), [(1.3, None), (1.3, "de"), (7.1, None)])
+def test_a_transcript_is_that_of_transformers(listener, seconds, language):
+    is_long, extract = seconds > 2, transformers.WhisperFeatureExtractor(chunk_length=2)
+    whole = {"truncation": False, "padding": "longest"} if is_long else {}
+    features = extract(noise(seconds), sampling_rate=16_000, return_tensors="pt", return_attention_mask=True, **whole)
+    wanted = whisper().generate(**features, task="transcribe", language=language, return_timestamps=is_long)
+    soundfile.write("clip.wav", noise(seconds), 16_000, "FLOAT")
+    told = ["--language", language.upper()] if language else []
+    reply = json.loads(in_process("generate", listener, "--audio", "clip.wav", *told, "--json").stdout)
+    assert (reply["tokens"], reply["language"]) == (wanted[0].tolist(), language or "en")
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "channels"), [("a.WAV", 8000, 1), ("a.flac", 44_100, 2), ("a.ogg", 48_000, 2)]
+)
+def test_a_clip_may_have_any_rate_and_format(name, rate, channels):
+    def tone(rate):
+        return 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+
+    soundfile.write(name, np.stack([tone(rate)] * channels, axis=1), rate)
+    np.testing.assert_allclose(samples_of(name, 16_000)[200:-200], tone(16_000)[200:-200], atol=0.03)
+
+
+@speech
+def test_a_clip_that_cannot_be_used_is_named(listener):
+    Path("notes.wav").write_text("not a sound")
+    soundfile.write("empty.wav", np.empty(0), 16_000)
+    for name, message in {"notes.wav": "cannot be read as", "empty.wav": "holds no", "gone.wav": "does not"}.items():
+        assert f"{name} {message}" in in_process("generate", listener, "--audio", name, status=2).stderr
+    assert "--audio" in in_process("generate", listener, status=2).stderr
+
+
+@images
+@pytest.mark.parametrize("guidance", [1, 7.5])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("euler", "EulerDiscrete"), ("ddim", "DDIM"), ("dpm++", "DPMSolverMultistep")]
+)
+def test_an_image_is_that_of_diffusers_with_the_same_seed(painter, name, kind, guidance):
+    pipeline = stable_diffusion()
+    pipeline.scheduler = getattr(diffusers, f"{kind}Scheduler").from_config(pipeline.scheduler.config)
+    (wanted,) = pipeline(
+        "a cat", negative_prompt="a dog", num_inference_steps=6, guidance_scale=guidance, output_type="np",
+        generator=torch.Generator().manual_seed(3),
+    ).images  # fmt: skip
+    options = ["--negative-prompt", "a dog", "--steps", 6, "--guidance", guidance, "--seed", 3, "--scheduler", name]
+    assert "Step 6 of 6" in in_process("generate", painter, "a cat", *options, "-o", "cat.png").stderr
+    np.testing.assert_allclose(np.asarray(Image.open("cat.png")), 255 * wanted, atol=0.6)
+
+
+@images
+def test_an_image_without_a_name_or_a_seed_overwrites_none_and_can_be_made_again(painter):
+    first, second = (json.loads(in_process("generate", painter, "a", "--steps", 2, "--json").stdout) for _ in range(2))
+    assert (first["out"], second["out"]) == ("image.png", "image-2.png")
+    with accelc.load_generator(painter) as generator:
+        again = generator.generate("a", steps=2, seed=first["seed"]).image
+    assert (again == Image.open("image.png")).all()
+    assert (again != Image.open("image-2.png")).any()
