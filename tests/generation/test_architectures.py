@@ -14,6 +14,7 @@ from accelc.runtime.manifest import read_manifest
 from accelc.runtime.runner import Plan
 from accelc.runtime.runners.ort import OrtRunner
 from generative_models import compiled, decoder, greedy, some_tokens, t5
+from toolkit import in_process
 
 MODELS = {
     "qwen2": lambda: decoder("qwen2", num_hidden_layers=1),
@@ -45,6 +46,13 @@ def test_onnx_runtimes_fused_attention_holds_the_same_conversation(llama_artifac
     assert (
         Steps(export.signature).check(function, {}, read_samples(llama_artifact / export.samples), 1e-3).problem is None
     )
+
+
+def test_a_model_that_cannot_fit_is_refused_by_its_configuration():
+    transformers.LlamaConfig(
+        hidden_size=1 << 17, num_hidden_layers=9, architectures=["LlamaForCausalLM"]
+    ).save_pretrained("huge")
+    assert "billion parameters, needs" in in_process("compile", "huge", "--generate", "-t", "cpu", status=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,9 @@ from PIL import Image
 
 import accelc
 from accelc.runtime.generation.sound import samples_of
+from accelc.tuning.tuner import Tuner
 from generative_models import compiled, stable_diffusion, whisper
-from toolkit import in_process
+from toolkit import in_process, snapshot
 
 speech, images = pytest.mark.xdist_group("whisper"), pytest.mark.xdist_group("diffusion")
 
@@ -63,6 +64,20 @@ def test_a_clip_that_cannot_be_used_is_named(listener):
     for name, message in {"notes.wav": "cannot be read as", "empty.wav": "holds no", "gone.wav": "does not"}.items():
         assert f"{name} {message}" in in_process("generate", listener, "--audio", name, status=2).stderr
     assert "--audio" in in_process("generate", listener, status=2).stderr
+
+
+@speech
+def test_a_target_on_which_one_part_fails_leaves_the_artifact_as_it_was(listener, monkeypatch):
+    def without_encoder(tuner, survey, real=Tuner.variants_for):
+        if tuner._export.part == "encoder":
+            raise accelc.EngineError("The encoder fails.")
+        return real(tuner, survey)
+
+    monkeypatch.setattr(Tuner, "variants_for", without_encoder)
+    before = snapshot(listener)
+    with pytest.raises(accelc.EngineError, match="The encoder fails"):
+        accelc.tune(listener, engine="ort", budget=0)
+    assert snapshot(listener) == before
 
 
 @images

@@ -202,3 +202,14 @@ def test_blocks_share_memory_only_when_they_are_never_alive_together():
         ordered = sorted(alive, key=offsets.get)
         assert all(offsets[low] + low.size <= offsets[high] for low, high in pairwise(ordered))
     assert max(offsets.values()) < size < sum(block.size for block in blocks) / 4
+
+
+@pytest.mark.parametrize("groups", [1, 3, 6])
+def test_a_group_norm_leaves_the_channels_last(workshop, groups):
+    constants = {"w": workshop.floats(6, 4, 1, 1), "gain": workshop.floats(groups), "shift": workshop.floats(groups)}
+    constants |= {"grouped": np.array([0, groups, -1]), "apart": np.array([2, 6, 5, 7]), "b": 30 + workshop.floats(6)}
+    body = "c = Conv(x, w, b) g = Reshape(c, grouped) n = InstanceNormalization(g, gain, shift) y = Reshape(n, apart)"
+    graph = workshop.graph(body, feeds := {"x": workshop.floats(2, 4, 5, 7)}, constants)
+    workshop.compare(graph, workshop.build(graph), feeds)
+    steps = {node.op_type for launch in workshop.lower(graph).launches for node in launch.nodes}
+    assert "InstanceNormalization" not in steps

@@ -274,7 +274,7 @@ def _tune_into(
                     variants += [new for new in made if request is None or request.keeps(new.variant)]
                 except AccelcError as error:
                     failures.append(error)
-        if not variants:
+        if not (variants := _with_every_part(variants, exports)):
             raise failures[0]
         progress.step(f"Writing {folder}")
         manifest = write_artifact(folder, model, exports, variants, options.logs)
@@ -282,6 +282,13 @@ def _tune_into(
         lines = [*dict.fromkeys(error.message for error in failures), f"{folder} has the variants that did work."]
         raise type(failures[0])("\n".join(lines), failures[0].hint) from failures[0]
     return Artifact(folder, manifest, tuple(new.variant for new in variants))
+
+
+def _with_every_part(variants: Sequence[NewVariant], exports: Sequence[Export]) -> list[NewVariant]:
+    """A generator is of no use on a target where one of its networks failed."""
+    made = [(new.variant.target, new.variant.shapes) for new in variants]
+    parts = [export.signature.shapes for export in exports if export.part]
+    return [new for new in variants if all((new.variant.target, shapes) in made for shapes in parts)]
 
 
 def _further_architectures(manifest: Manifest) -> dict[str, tuple[str, ...]]:

@@ -107,7 +107,7 @@ def _requirements(manifest: Manifest, contents: Mapping[str, Content]) -> dict[s
     changed: dict[str, Content] = {}
     for variant in manifest.variants:
         # A generator runs all of its networks, and each may have another engine.
-        together = [each for each in manifest.variants if generation and each.target == variant.target]
+        together = [each for each in manifest.variants if generation and _place(each) == _place(variant)]
         names = [name := requirements_of(variant), *map(requirements_of, together)]
         texts = (read(contents.get(each, b"numpy>=2")).decode("utf-8-sig") for each in names)
         lines = list(dict.fromkeys(line for text in texts for line in text.splitlines()))
@@ -115,6 +115,10 @@ def _requirements(manifest: Manifest, contents: Mapping[str, Content]) -> dict[s
         lines += [package for package in (*readers, *["onnxruntime"] * (not has_cpu)) if package not in lines]
         changed[name] = "".join(f"{line}\n" for line in lines).encode()
     return changed
+
+
+def _place(variant: Variant) -> tuple[str, str | None]:
+    return variant.target, variant.device
 
 
 def _readme(manifest: Manifest, contents: Mapping[str, Content], package: str = "") -> bytes:

@@ -195,22 +195,24 @@ class TransformersModel(Generative):
         return compare([cached], [{LOGITS: self._plain_logits(tokens)[:, 4:]}], _SAME_MODEL).problem
 
     def _plain_logits(self, tokens: list[int]) -> Array:
-        return np.asarray(self._call(torch.tensor([tokens]), use_cache=False).logits.numpy())
+        return np.asarray(self._call(torch.tensor([tokens]), self._states, use_cache=False).logits.numpy())
 
-    def _call(self, tokens: torch.Tensor, **arguments: Any) -> Any:
+    def _call(self, tokens: torch.Tensor, states: torch.Tensor | None, **arguments: Any) -> Any:
         """As the model's users make it."""
-        if self._states is None:
+        if states is None:
             return self._model(input_ids=tokens, **arguments)
-        return self._model(decoder_input_ids=tokens, encoder_outputs=(self._states,), **arguments)
+        return self._model(decoder_input_ids=tokens, encoder_outputs=(states,), **arguments)
 
     def _timed(self, inputs: Arrays) -> Callable[[], object]:
         """With Transformers' own cache, which is cut back before each call."""
         (first, prompt, steps), given = inputs[WORKLOAD].tolist(), inputs[TOKENS]
         last_only = {"logits_to_keep": 1} if self._model._supports_logits_to_keep() else {}
+        if (states := self._states) is not None and self._is_speech:  # as many rows as the engines get
+            states = states.tile(1, self._model.config.max_source_positions // states.shape[1], 1)
 
         def feed(count: int, cache: Any) -> Any:
             tokens = torch.tensor(np.resize(given, (1, count)))
-            return self._call(tokens, cache=cache, use_cache=True, **last_only).cache
+            return self._call(tokens, states, cache=cache, use_cache=True, **last_only).cache
 
         kept = feed(first, None) if first else None
 

@@ -15,6 +15,7 @@ _TOP_K = 50
 _NOT_APPLIED = {
     "num_beams": 1, "typical_p": 1.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0, "encoder_repetition_penalty": 1.0,
     "encoder_no_repeat_ngram_size": 0, "sequence_bias": None, "stop_strings": None, "guidance_scale": 1,
+    "forced_eos_token_id": None, "exponential_decay_length_penalty": None,
 }  # fmt: skip
 """Settings of `generate` that accelc lacks, each with the value at which it does nothing."""
 _TRAINING_MARKS = re.compile(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})")
@@ -22,7 +23,10 @@ _TRAINING_MARKS = re.compile(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})")
 
 def language_of(model: Any, vocabulary: int, tokenizer: Any) -> Language:
     settings = model.generation_config
-    if unused := [name for name, idle in _NOT_APPLIED.items() if getattr(settings, name, None) not in (None, idle)]:
+    unused = [name for name, idle in _NOT_APPLIED.items() if getattr(settings, name, None) not in (None, idle)]
+    unused += ["bad_words_ids of several tokens"] * any(len(word) > 1 for word in settings.bad_words_ids or ())
+    unused += ["min_length"] * bool(settings.min_length and not model.config.is_encoder_decoder)
+    if unused:
         message = f"The model asks for {', '.join(unused)}, which accelc does not apply, so its texts may differ."
         warnings.warn(message, AccelcWarning, stacklevel=2)
 

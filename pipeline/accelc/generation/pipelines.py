@@ -83,7 +83,7 @@ class DiffusersPipeline(Generative):
         import diffusers
 
         own = self._components["scheduler"]
-        kind = type(own).__name__.replace("DDPM", "DDIM")
+        kind = type(own).__name__.replace("DDPM", "DDIM").replace("EulerAncestral", "Euler")
         names = sorted(_SCHEDULERS, key=lambda name: _SCHEDULERS[name] != kind)
         configs = {name: getattr(diffusers, _SCHEDULERS[name]).from_config(own.config).config for name in names}
         if type(own).__name__ != _SCHEDULERS[names[0]]:

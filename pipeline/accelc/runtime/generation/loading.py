@@ -1,11 +1,12 @@
 """Opens the best variants of a generator's networks that work on this machine."""
 
 import os
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 
 from ..devices import checked_threads
-from ..errors import InputError, advice, file_errors, needing_packages
+from ..errors import AccelcWarning, EngineError, InputError, UnavailableError, advice, file_errors, needing_packages
 from ..inputs.text import TOKENIZER, load_tokenizer
 from ..loading import Hosts, Opener, in_this_process, matching, open_best
 from ..manifest import Manifest, Variant, read_manifest, verify_files
@@ -45,27 +46,36 @@ def load_generator(
 
 
 def open_parts(opener: Opener, target: str | None, precision: str | None) -> dict[str, OpenVariant]:
-    """The main one decides the target. The others take its precision where they have it, and it was named or gains."""
+    """The main one decides the target. Unless that was named, it is given up if another part cannot run there."""
     manifest = opener.manifest
     assert manifest.model.generation
     main = manifest.model.generation.main_part
     variants = _of_part(manifest, main, matching(manifest, target, precision))
     if not variants:
         raise InputError(f"This artifact has no such variant of its {main}.")
-    _require_room(manifest, variants)
-    with ExitStack() as undo:
+    while True:
+        _require_room(manifest, variants)
         (first,) = open_best(opener, variants, any_target=target is None)
+        try:
+            return _with_others(opener, first, precision)
+        except (EngineError, UnavailableError) as error:
+            variants = [variant for variant in variants if variant.target != first.variant.target]
+            if opener.strict or not variants:
+                raise
+            warnings.warn(f"Falling back from {first.variant.target}. {error.message}", AccelcWarning, stacklevel=4)
+
+
+def _with_others(opener: Opener, first: OpenVariant, precision: str | None) -> dict[str, OpenVariant]:
+    """Each in the precision that was named, if it has that."""
+    manifest, target = opener.manifest, first.variant.target
+    opened = {manifest.export_of(first.variant).part: first}
+    with ExitStack() as undo:
         undo.callback(first.function.close)
-        opened, chosen = {main: first}, first.variant
-        for part in dict.fromkeys(export.part for export in manifest.exports if export.part != main):
-            own = _of_part(manifest, part, matching(manifest, chosen.target, None))
-            alike = [variant for variant in own if variant.precision == chosen.precision]
-            others = [variant for variant in own if variant.precision == "fp32" and not (precision and alike)]
-            if not (alike or others):
-                raise InputError(f"This artifact has no {chosen.target} variant of its {part}.")
-            (opened[part],) = open_best(
-                opener, alike + [each for each in others if each not in alike], any_target=False
-            )
+        for part in (export.part for export in manifest.exports if export.part not in opened):
+            if not (own := _of_part(manifest, part, matching(manifest, target, None))):
+                raise UnavailableError(f"This artifact has no {target} variant of its {part}.")
+            named = [variant for variant in own if variant.precision == precision]
+            (opened[part],) = open_best(opener, named or own, any_target=False)
             undo.callback(opened[part].function.close)
         undo.pop_all()
     return opened
@@ -76,9 +86,12 @@ def _of_part(manifest: Manifest, part: str, variants: list[Variant]) -> list[Var
 
 
 def _require_room(manifest: Manifest, variants: list[Variant]) -> None:
-    """For the smallest of them. A GPU's runner knows its own memory."""
-    signature = manifest.export_of(variants[0]).signature
-    cache = Steps(signature).cache_bytes if has_cache(signature) else 0
-    if all(variant.target == "cpu" for variant in variants):
-        weights = min(sum(manifest.files[name].size for name in variant.needs) for variant in variants)
-        require_memory("The model" + " with its cache" * bool(cache), weights + cache, _SMALLER)
+    """For the smallest of them, and of each other part's. A GPU's runner knows its own memory."""
+    if any(variant.target != "cpu" for variant in variants):
+        return
+    main, on_cpu = manifest.export_of(variants[0]), matching(manifest, "cpu", None)
+    parts = [variants, *(_of_part(manifest, export.part, on_cpu) for export in manifest.exports if export is not main)]
+    sizes = ([sum(manifest.files[name].size for name in variant.needs) for variant in part] for part in parts)
+    cache = Steps(main.signature).cache_bytes if has_cache(main.signature) else 0
+    needed = cache + sum(min(each, default=0) for each in sizes)
+    require_memory("The model" + " with its cache" * bool(cache), needed, _SMALLER)

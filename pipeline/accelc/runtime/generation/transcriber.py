@@ -1,5 +1,6 @@
 """Whisper: from sound of any length to text, a window at a time."""
 
+import warnings
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, did_you_mean
+from ..errors import AccelcWarning, InputError, did_you_mean
 from ..tensors import Array, Arrays
 from . import sampling
 from .description import Language, Speech
@@ -55,11 +56,14 @@ class Transcriber:
         else:
             tokens = self._words(sampler.continuation(self._decoder, [*prompt, speech.no_timestamps], source))
         text, kept = yield from self._vocabulary.pieces(tokens, end=self._first_timestamp)
+        if sampler.finish == "context":
+            message = f"Some words may be missing, since the context of {self._decoder.context} tokens became full."
+            warnings.warn(message, AccelcWarning, stacklevel=4)
         return Reply(text, kept, finish=sampler.finish, language=code or "en")
 
     def _in_windows(self, levels: Array, source: Arrays, prompt: list[int], sampler: Sampler) -> Iterator[int]:
         """Two timestamps in a row end a segment. One that a window's end cuts off is heard again in the next."""
-        frame, first = 0, self._first_timestamp
+        frame, first, is_cut_short = 0, self._first_timestamp, False
         while frame < levels.shape[1]:
             source = self._encoded(levels, frame) if frame else source
             tokens = list(self._words(sampler.continuation(self._decoder, prompt, source, self._keep_time)))
@@ -68,13 +72,14 @@ class Transcriber:
             passed = self._speech.frames
             if ends and are_times[-2:] != [False, True] and sampler.finish != "max_tokens":
                 tokens, passed = tokens[: ends[-1] + 2], (tokens[ends[-1]] - first) * self._speech.frames_in_a_tick
+            is_cut_short |= sampler.finish == "context" and passed == self._speech.frames
             yield from tokens
             if sampler.finish == "max_tokens":
                 return
             if (most := sampler.settings.max_tokens) is not None:
                 sampler.settings = replace(sampler.settings, max_tokens=most - len(tokens))
             frame += passed
-        sampler.finish = "stop"
+        sampler.finish = "context" if is_cut_short else "stop"
 
     def _keep_time(self, logits: Array, new: list[int]) -> None:
         """Each segment lies between two timestamps, and time moves on."""

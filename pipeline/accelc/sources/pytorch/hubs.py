@@ -24,6 +24,7 @@ from accelc.runtime.errors import (
     is_disk_full,
     message_of,
 )
+from accelc.runtime.memory import require_memory
 from accelc.runtime.tensors import Array
 from accelc.sources.files import PIPELINE_FILE, needs_trust
 from accelc.sources.framework import model_errors, require_extra, whole_pipeline
@@ -45,6 +46,8 @@ _NETWORK = {
     "ConnectError", "ConnectionError", "HfHubHTTPError", "LocalEntryNotFoundError", "OfflineModeIsEnabled",
     "TimeoutError", "TransportError", "URLError",
 }  # fmt: skip
+_BYTES_FOR_A_PARAMETER = 8
+"""It is held in fp32, by PyTorch and by the engine that checks the export."""
 
 
 def build_hub_model(hub: str, name: str, options: SourceOptions) -> tuple[object, object]:
@@ -70,6 +73,10 @@ def build_generative(name: str, options: SourceOptions) -> object:
     def build() -> object:
         if hub_file(name, PIPELINE_FILE):
             return _pipeline(name, options)
+        with torch.device("meta"):  # which downloads and allocates no weights
+            count = _transformer(name, pretrained=False, trust=options.trust).num_parameters()
+        require_memory(f"Compiling {name}, with {count / 1e9:.3g} billion parameters,", _BYTES_FOR_A_PARAMETER * count)
+        torch.manual_seed(0)
         return _transformer(name, not (options.random_weights or options.weights), options.trust)
 
     model: Any = with_local_files_first(f"hf:{name}", build, options)

@@ -20,6 +20,7 @@ from accelc.runtime.runner import CACHE, NEXT
 from ..sizes import OpenAxis, usual
 from . import DeviceTraits
 from .attention import fuse_attention
+from .group_norms import normalize_groups_by_channel
 from .idioms import gather_idioms
 from .network import LoweredNetwork, name_of, origin_of, refusal, refusing
 from .overflow import guard_overflow
@@ -53,6 +54,7 @@ def lower(graph: Path, traits: DeviceTraits, axes: Mapping[tuple[str, int], Open
     if any(value.shape is None or not value.shape.is_static() for node in model.graph for value in node.outputs):
         ShapeInferencePass(check_type=False, strict_mode=False)(model)
     _open_inputs(model.graph, axes or {})
+    normalize_groups_by_channel(model)
     conditions = spell(model, SPELLINGS)
     gather_idioms(model.graph)
     in_integers = take_integer_products(model, traits)
