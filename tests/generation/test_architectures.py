@@ -20,6 +20,7 @@ MODELS = {
     "qwen2": lambda: decoder("qwen2", num_hidden_layers=1),
     "phi": lambda: decoder("phi", num_hidden_layers=1, initializer_range=0.5),
     "mistral": lambda: decoder("mistral", num_hidden_layers=1, sliding_window=8),
+    "mixtral": lambda: decoder("mixtral", num_hidden_layers=1, num_local_experts=3),
     "gemma2": lambda: decoder("gemma2", head_dim=16, sliding_window=8, tie_word_embeddings=False),
     "gpt2": lambda: decoder("gpt2", num_hidden_layers=1, tie_word_embeddings=False),
     "t5": t5,

@@ -85,6 +85,9 @@ class TransformersModel(Generative):
         with ExitStack() as undo:
             undo.callback(model.set_attn_implementation, model.config._attn_implementation)
             model.set_attn_implementation("eager")
+            if model._can_set_experts_implementation():  # in the other forms, shapes depend on the data
+                undo.callback(model.set_experts_implementation, model.config._experts_implementation)
+                model.set_experts_implementation("batched_mm")
             for part in _stretching(model):
                 undo.enter_context(patch.object(part, "rope_type", "default"))
             yield

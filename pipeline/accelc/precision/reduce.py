@@ -30,6 +30,8 @@ _NOISE_LEFT_BY_A_STEP = 0.6
 _BETWEEN_ENGINES = 0.5
 """Each rounds activations in its own way. The metric is the closer check."""
 _MOST_BATCHES_FOR_FP16 = 8
+_BYTES_IN_A_TIMEOUT = 1 << 29
+"""One step takes in the whole model, so a larger one gets more time."""
 _MOST_BYTES_HELD_OUT = 256 << 20
 """A language model gives tens of megabytes for each text."""
 
@@ -56,7 +58,8 @@ def reduce(
     progress.step(
         f"{precision}: {'rounding the weights' if precision in BLOCK_BITS else 'finding the range of each value'}"
     )
-    with Worker(timeout=timeout) as worker:
+    size = sum(file.path.stat().st_size for file in export.graph.files.values())
+    with Worker(timeout=timeout * max(1, size / _BYTES_IN_A_TIMEOUT)) as worker:
         portable = replace(bound, metric=None) if isinstance(bound.metric, UserMetric) else bound
         bench = worker.keep(_Workbench, export, precision, portable, calibration, workspace)
         narrow = bench.call(_Workbench.layers)
