@@ -32,25 +32,26 @@ class Rounds(Generic[Key]):
 
     A turn that other programs disturb is taken again once they pause, until `patience` seconds have gone on that.
     From then on such turns count, and `busy` is true. Without `patience` nothing is watched, as for another machine.
+    Where a change of turn costs a long load, `alternates` is false, and each takes its turns of a run in one go.
     """
 
-    def __init__(self, timers: Mapping[Key, Timer], patience: float | None = None) -> None:
+    def __init__(self, timers: Mapping[Key, Timer], patience: float | None = None, alternates: bool = True) -> None:
         self.timers = dict(timers)
         self.times: dict[Key, Times] = {}
         self.failures: dict[Key, AccelcError] = {}
         self.busy = False
         self.waited = 0.0
-        self._patience = patience
+        self._patience, self._alternates = patience, alternates
         self._steady: dict[Key, float] = {}
         self._finished = 0
 
     def run(self, rounds: int) -> None:
-        for _ in range(rounds):
+        for turns in [1] * rounds if self._alternates else [rounds]:
             keys = [key for key in self.timers if key not in self.failures]
             # Reversing the order each round cancels a steady drift.
             for key in keys[:: -1 if self._finished % 2 else 1]:
                 try:
-                    self.times.setdefault(key, []).append(self._quiet_turn(key))
+                    self.times.setdefault(key, []).extend(self._quiet_turn(key) for _ in range(turns))
                 except AccelcError as error:
                     self.disqualify(key, error)
             self._finished += 1

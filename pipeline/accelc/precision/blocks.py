@@ -67,20 +67,25 @@ class Blocks:
 
 
 class _Moments:
-    """Adds up on other threads, while the model goes on running."""
+    """Adds up on other threads, while the model goes on running. Few rows do not repay a pass over a large sum."""
 
     def __init__(self, threads: ThreadPoolExecutor) -> None:
         self._threads = threads
         self._sums: dict[ir.Value, Array] = {}
         self._rows: dict[ir.Value, int] = defaultdict(int)
+        self._waiting: dict[ir.Value, list[Array]] = defaultdict(list)
         self._pending: dict[ir.Value, Future[None]] = {}
 
     def see(self, value: ir.Value, array: Array) -> None:
-        self._wait_for(value)
-        self._pending[value] = self._threads.submit(self._add, value, array.reshape(-1, array.shape[-1]))
+        (waiting := self._waiting[value]).append(array.reshape(-1, width := array.shape[-1]))
+        if 4 * sum(map(len, waiting)) >= width:
+            self._wait_for(value)
+            self._pending[value] = self._threads.submit(self._add, value, np.concatenate(self._waiting.pop(value)))
 
     def rounder(self, value: ir.Value) -> Rounder:
         self._wait_for(value)
+        if waiting := self._waiting.pop(value, None):
+            self._add(value, np.concatenate(waiting))
         return Rounder(self._sums.pop(value, None), self._rows[value])
 
     def _add(self, value: ir.Value, rows: Array) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from accelc import __version__
 from accelc.engines.base import Candidate
 from accelc.measure.rounds import Rounds, speedup
-from accelc.measure.trials import Trial, failure, outcome_of
+from accelc.measure.trials import Trial, failure, is_loaded_alone, outcome_of
 from accelc.precision.accuracy import PRECISIONS
 from accelc.runtime.errors import AccelcError, AccelcWarning
 from accelc.runtime.manifest import Difference, Measurements, Outcome, Ratio
@@ -24,7 +24,7 @@ from accelc.tuning.search import Search
 
 Item = TypeVar("Item", Result, Trial)
 
-_FIRST_ROUNDS = 7
+_FIRST_ROUNDS, _ROUNDS_IN_ONE_GO = 7, 3
 _FURTHER_ROUNDS = 14
 _FURTHER_SECONDS = 10.0
 _CLOSE = 0.02
@@ -192,12 +192,13 @@ class FinalComparison:
         progress.step(f"{search.spaces[0].route.target}: timing {names}")
         # With nothing to choose between, it is not worth a long wait.
         patience = search.patience(_SHARE_FOR_WAITING if sum(map(len, groups)) > 1 else _SHARE_FOR_WAITING / 20)
-        rounds: Rounds[Any] = Rounds({trial: trial.time for trial in trials}, patience)
+        alternates = not any(is_loaded_alone(trial.files) for trial in trials)
+        rounds: Rounds[Any] = Rounds({trial: trial.time for trial in trials}, patience, alternates)
         if self._source:
             rounds.timers[_FRAMEWORK] = self._source.timer(search.trials.export.samples[0].inputs)
-        rounds.run(_FIRST_ROUNDS)
+        rounds.run(_FIRST_ROUNDS if alternates else _ROUNDS_IN_ONE_GO)
         rounds.timers.pop(_FRAMEWORK, None)
-        if any(_too_close_to_call(rounds, group) for group in groups):
+        if alternates and any(_too_close_to_call(rounds, group) for group in groups):
             until = time.monotonic() + _FURTHER_SECONDS * (3 if rounds.busy else 1) - rounds.waited
             for _ in range(_FURTHER_ROUNDS):
                 if time.monotonic() - rounds.waited < until:

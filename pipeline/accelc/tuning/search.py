@@ -14,7 +14,7 @@ from functools import cached_property
 
 from accelc.engines.base import WHOLE, Candidate, KernelRecord, Share, Space, Tweak
 from accelc.measure.rounds import Rounds, percentile_ms, speedup
-from accelc.measure.trials import Trial, Trials, WrongResultError
+from accelc.measure.trials import Trial, Trials, WrongResultError, is_loaded_alone
 from accelc.runtime.errors import AccelcError, reason_of
 from accelc.support import progress
 from accelc.support.timing import Watch, is_busy
@@ -265,9 +265,11 @@ class Search:
             space, baseline = self.space_of(trial.candidate), self.baseline or trial
             # The baseline alone is compared with nothing, so nothing can mislead.
             patience = None if baseline is trial else self.patience(_SHARE_FOR_WAITING)
-            rounds = Rounds({each: each.time for each in (baseline, trial)}, patience)
+            alternates = not is_loaded_alone(trial.files)
+            pair = (baseline, trial) if alternates else (trial, baseline)  # the one that is loaded goes first
+            rounds = Rounds({each: each.time for each in pair}, patience, alternates)
             to_beat = max(_speed(self.best(space)), 0.9 * max(map(_speed, self.ranking()), default=0.0))
-            for count, share in _ROUNDS:
+            for count, share in _ROUNDS if alternates else _ROUNDS[:1]:
                 rounds.run(1 if baseline is trial else count)
                 if trial in rounds.failures:
                     raise rounds.failures[trial]
