@@ -129,11 +129,13 @@ def test_the_command_continues_a_text_and_holds_a_conversation(llama_artifact, g
     assert last["reused_tokens"] >= len("<user>Hello<assistant>")
 
 
-def test_bench_times_a_prompt_and_a_token(llama_artifact):
+def test_bench_times_a_prompt_and_a_token(llama_artifact, llama):
     rows = json.loads(in_process("bench", llama_artifact, "--mode", "generate", "--json").stdout)["results"]
     (row,) = (row for row in rows if row["engine"] == "tvm")
     assert row["prompt_tokens_per_second"] == pytest.approx(100_000 / row["first_token_ms"], rel=0.02)
     assert row["tokens_per_second"] == pytest.approx(1000 / row["median_ms"], rel=0.02)
+    weights = sum(4 * layer.weight.numel() for layer in llama.modules() if isinstance(layer, torch.nn.Linear))
+    assert weights < row["bytes"] < 1.3 * weights  # with the cache
     assert row["share_of_bandwidth"] > 0
 
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from accelc.bench.results import Row
 from accelc.graph.derived import Derived
+from accelc.graph.edits import made_by
 from accelc.graph.store import Graph
 from accelc.measure.rounds import rounded
 from accelc.runtime.generation.steps import SOURCE, WORKLOAD, Steps, step_inputs
@@ -63,9 +64,6 @@ def _weights_read(graph: Graph) -> int:
         return sum(map(stored, tensor.operands)) if isinstance(tensor, Derived) else tensor.nbytes
 
     products = (node for node in graph.load().graph if node.op_type in _READ_WHOLE)
-    return sum(
-        stored(value.const_value)
-        for node in products
-        for value in node.inputs
-        if value and value.const_value is not None
-    )
+    factors = (value for node in products for value in node.inputs)
+    weights = (turn.inputs[0] if (turn := made_by(value, "Transpose")) else value for value in factors)
+    return sum(stored(value.const_value) for value in weights if value and value.const_value is not None)

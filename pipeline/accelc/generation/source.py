@@ -37,7 +37,7 @@ from accelc.workers.runner import START, RemoteRunner
 if TYPE_CHECKING:
     from accelc.generation.parts import Generative, Part
 
-_REVISION = 4  # raise it when a change to the parts or their passes changes a graph
+_REVISION = 1  # raise it when a change to the parts or their passes changes a graph
 _DEEP_TOLERANCE = 1e-3
 """Dozens of layers, with a few huge activations among them, round more than the usual bound allows for."""
 
