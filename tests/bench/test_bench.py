@@ -141,13 +141,13 @@ def test_a_fault_in_the_middle_of_the_rounds_is_a_row(dense_artifact, monkeypatc
 def test_an_interrupted_run_resumes_and_a_changed_model_is_measured_anew(monkeypatch):
     arguments, opened = [save_dense("dense.onnx", batch="N"), "-t", "cpu", "--batch", "1,2"], []
 
-    def open_subject(case, stack, real=bench.open_subject):
+    def open_subjects(case, stack, real=bench.open_subjects):
         opened.append(case.batch)
         if opened == [1, 2]:
             raise KeyboardInterrupt
         return real(case, stack)
 
-    monkeypatch.setattr(bench, "open_subject", open_subject)
+    monkeypatch.setattr(bench, "open_subjects", open_subjects)
     assert invoke(*arguments).exit_code == 130
     (path,) = Path("bench_results").iterdir()
     interrupted = json.loads(path.read_text())
