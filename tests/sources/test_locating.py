@@ -80,7 +80,7 @@ def test_a_drivers_message_in_cp932_keeps_its_error_code():
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr(origins, "find_spec", lambda module: None)
+    monkeypatch.setattr("accelc.sources.framework.find_spec", lambda module: None)
     with pytest.raises(UnavailableError, match=r"keras-mlp needs tensorflow.*\n.*\[tensorflow\]"):
         open_source("keras-mlp", None, SourceOptions())
 
