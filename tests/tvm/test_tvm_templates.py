@@ -19,8 +19,9 @@ on_the_cpu = pytest.mark.parametrize("workshop", ["llvm"], indirect=True)
 
 
 def test_every_operator_has_its_templates_and_every_function_its_code():
-    assert set(GPU_TEMPLATES) == set(ops.Op.__subclasses__()) - {ops.Sort}
-    assert set(TEMPLATES) == set(ops.Op.__subclasses__()) - {ops.Scan, ops.Scatter}  # GPUs only
+    operators = {each for kind in ops.Op.__subclasses__() for each in (kind, *kind.__subclasses__())}
+    assert set(GPU_TEMPLATES) == operators - {ops.RoundBlocks, ops.Sort}  # CPUs only
+    assert set(TEMPLATES) == operators - {ops.Scan, ops.Scatter}  # GPUs only
     assert set(VECTOR_FUNCTIONS) == ops.FUNCTIONS
 
 
