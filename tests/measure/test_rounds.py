@@ -99,3 +99,10 @@ def test_only_other_programs_count_as_load(monkeypatch, is_ours):
         others = real_seconds_of_others() - before
         child.kill()
     assert (others > 0.5) != is_ours
+
+
+def test_without_alternation_each_takes_its_turns_in_one_go():
+    order = []
+    timers = {key: lambda calls, key=key: order.append(key) or [1.0] * calls for key in "ab"}
+    (timing := Rounds(timers, alternates=False)).run(3)
+    assert (order, [len(timing.times[key]) for key in "ab"]) == (sorted(order), [3, 3])
