@@ -82,8 +82,8 @@ def merged_signature(exports: Sequence[StoredExport]) -> Signature:
                 shape[axis] = "batch" if axis == 0 else f"axis{axis}"
         return TensorSpec(general.name, tuple(shape), general.dtype)
 
-    exports = [export for export in exports if export.part == most_general(exports).part]
-    general = most_general(exports).signature
+    main = most_general(exports)
+    general, exports = main.signature, [export for export in exports if export.part == main.part]
     inputs = map(merge, general.inputs, zip(*(export.signature.inputs for export in exports), strict=True))
     outputs = map(merge, general.outputs, zip(*(export.signature.outputs for export in exports), strict=True))
     return Signature(tuple(inputs), tuple(outputs), general.ranges)

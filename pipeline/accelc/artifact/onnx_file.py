@@ -18,6 +18,7 @@ from accelc.runtime.launchers.cards import SOFTWARE_VENDORS
 from accelc.runtime.manifest import Manifest, Variant
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import TensorSpec
+from accelc.support.files import size_of
 
 _SAMPLE = "accelc.sample."
 """Before a tensor's name, the key under which the file's metadata has its bytes, in hexadecimal."""
@@ -49,9 +50,7 @@ def onnx_file(
         plan = replace(plan, settings=plan.settings | {"graph_capture": False})
     arrays = sample.inputs | sample.outputs if sample else {}
     graph = open_graph(folder.absolute() / plan.graph)
-    size = sum(file.path.stat().st_size for file in graph.files.values()) + 2 * sum(
-        each.nbytes for each in arrays.values()
-    )
+    size = size_of(graph.files) + 2 * sum(each.nbytes for each in arrays.values())
     if size > _LARGEST_BYTES:
         raise InputError(f"One ONNX file holds 2 GB, and this model needs {size / 1e9:.1f}.", "Make a zip.")
     model = ir.external_data.load_to_model(graph.load())

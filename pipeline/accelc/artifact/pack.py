@@ -18,7 +18,7 @@ from accelc.artifact.samples import with_made_up_samples
 from accelc.artifact.wheels import Wheel, package_name, wheel_of
 from accelc.runtime.errors import InputError, did_you_mean
 from accelc.runtime.files import atomic_write
-from accelc.runtime.manifest import Manifest, read_manifest
+from accelc.runtime.manifest import Manifest, Variant, read_manifest
 from accelc.support import progress
 from accelc.targets.registry import parse_target
 
@@ -117,6 +117,17 @@ def editing(artifact: str | os.PathLike[str]) -> Iterator[Path]:
                     _write_zip(path, for_python(folder, *part, Path(workspace))[1])
 
 
+def _in_precision(manifest: Manifest, variants: Sequence[Variant], precision: str | None) -> list[Variant]:
+    """A generator's network that lacks it on a target keeps fp32 there."""
+    served = {(each.target, manifest.export_of(each).part) for each in variants if each.precision == precision}
+
+    def stands_in(variant: Variant) -> bool:
+        part = manifest.export_of(variant).part
+        return bool(part) and variant.precision == "fp32" and (variant.target, part) not in served
+
+    return [variant for variant in variants if precision in (None, variant.precision) or stands_in(variant)]
+
+
 def _selected(
     folder: Path, whole: Manifest, options: PackOptions, workspace: Path
 ) -> tuple[Manifest, dict[str, Content]]:
@@ -133,14 +144,7 @@ def _selected(
         problem = f"This artifact has no {options.precision} variant; it has {', '.join(precisions)}."
         raise InputError(problem, f"Compile it with --precision {options.precision}.")
     contents = checked_contents(folder, whole)
-    kept = [variant for variant in variants if options.precision in (None, variant.precision)]
-    # A generator's other networks may lack that precision.
-    lacking = {(each.target, whole.export_of(each).part) for each in variants} - {
-        (each.target, whole.export_of(each).part) for each in kept
-    }
-    stand_ins = [each for each in variants if each.precision == "fp32" and whole.export_of(each).part]
-    stand_ins = [each for each in stand_ins if (each.target, whole.export_of(each).part) in lacking]
-    manifest = keeping_only(whole, [variant for variant in variants if variant in (*kept, *stand_ins)])
+    manifest = keeping_only(whole, _in_precision(whole, variants, options.precision))
     if not options.samples and not manifest.model.generation:  # whose samples are never the user's
         progress.step("Making up samples")
         manifest, made_up = with_made_up_samples(folder, manifest, workspace)

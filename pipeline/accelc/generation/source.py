@@ -82,7 +82,7 @@ class _CachedGraph:
 
 class GenerationHost:
     def __init__(self, origin: Origin, _: object, options: SourceOptions, generation: GenerationOptions) -> None:
-        self._origin, self._options = origin, options
+        self._options = options
         self._model = _generative(origin, options, generation)
         from accelc.sources.pytorch.model import TorchModel, fingerprint_of
 

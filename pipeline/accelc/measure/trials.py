@@ -14,7 +14,7 @@ from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Arrays, Sample
 from accelc.sources.export import Export
 from accelc.sources.stress import Stress
-from accelc.support.files import Files
+from accelc.support.files import Files, size_of
 from accelc.support.timing import Timer
 from accelc.workers.runner import START, RemoteRunner
 
@@ -143,7 +143,7 @@ class Trials:
 
     def _load(self, trial: Trial, not_after: float = math.inf) -> tuple[RemoteRunner, Timer]:
         export, route = self.export, trial.route
-        needed = _MEMORY_FOR_EACH_BYTE_ON_DISK * _bytes_of(trial.files) + export.working_bytes
+        needed = _MEMORY_FOR_EACH_BYTE_ON_DISK * size_of(trial.files) + export.working_bytes
         room = 0 if is_loaded_alone(trial.files) else route.device.memory or physical_memory()
         while self._loaded and needed * (len(self._loaded) + 1) > room:
             self.unload(next(iter(self._loaded)))
@@ -159,7 +159,7 @@ class Trials:
 
 def is_loaded_alone(files: Files) -> bool:
     """A large model is held once at a time, so that compiling it takes at most three times its size."""
-    return _bytes_of(files) > _LARGEST_BYTES_IN_COMPANY
+    return size_of(files) > _LARGEST_BYTES_IN_COMPANY
 
 
 def outcome_of(
@@ -178,7 +178,3 @@ def outcome_of(
 def failure(engine: str, provider: str, label: str, error: AccelcError) -> Outcome:
     size = error.error if isinstance(error, WrongResultError) else None
     return Outcome(engine, provider, status_of(error), label, reason_of(error), size)
-
-
-def _bytes_of(files: Files) -> int:
-    return sum(file.path.stat().st_size for file in files.values())

@@ -23,6 +23,7 @@ from accelc.runtime.reduction import BLOCK_BITS, Narrowing, Recheck, Reduced
 from accelc.runtime.tensors import Array, Arrays, Sample
 from accelc.sources.export import Calibration, Export, Function
 from accelc.support import progress
+from accelc.support.files import size_of
 from accelc.workers.server import scratch_folder
 from accelc.workers.worker import Worker
 
@@ -58,8 +59,7 @@ def reduce(
     progress.step(
         f"{precision}: {'rounding the weights' if precision in BLOCK_BITS else 'finding the range of each value'}"
     )
-    size = sum(file.path.stat().st_size for file in export.graph.files.values())
-    with Worker(timeout=timeout * max(1, size / _BYTES_IN_A_TIMEOUT)) as worker:
+    with Worker(timeout=timeout * max(1, size_of(export.graph.files) / _BYTES_IN_A_TIMEOUT)) as worker:
         portable = replace(bound, metric=None) if isinstance(bound.metric, UserMetric) else bound
         bench = worker.keep(_Workbench, export, precision, portable, calibration, workspace)
         narrow = bench.call(_Workbench.layers)

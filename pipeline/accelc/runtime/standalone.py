@@ -132,14 +132,15 @@ def main(folder: Path) -> int:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         with file_errors():
-            model = read_manifest(folder).model.generation
+            manifest = read_manifest(folder)
+            model = manifest.model.generation
             asked = _parser(generates=model is not None).parse_args()
             if asked.check:
                 print(check(folder, asked.target, asked.precision, asked.strict))
             elif model:
                 _generate(folder, model, asked)
             else:
-                print(_run(folder, asked))
+                print(_run(folder, manifest, asked))
     except AccelcError as error:
         print(f"Error: {error}", file=sys.stderr)
         return error.exit_status
@@ -179,8 +180,8 @@ def _generate(folder: Path, model: Generation, asked: argparse.Namespace) -> Non
         command.run(generator, sys.stdout, show)
 
 
-def _run(folder: Path, asked: argparse.Namespace) -> str:
-    inputs, out, manifest = asked.inputs, asked.out, read_manifest(folder)
+def _run(folder: Path, manifest: Manifest, asked: argparse.Namespace) -> str:
+    inputs, out = asked.inputs, asked.out
     if out and inputs and out.exists() and out.samefile(inputs):
         raise InputError(f"The outputs would overwrite the inputs in {inputs}.", "Choose another file with -o.")
     with load(folder, asked.target, asked.precision, threads=asked.threads, strict=asked.strict) as session:

@@ -32,6 +32,10 @@ def files_in(folder: Path, manifest: Manifest, names: Iterable[str]) -> dict[str
     return {name: File(folder / name, manifest.files[name].sha256) for name in names}
 
 
+def size_of(files: Files) -> int:
+    return sum(file.path.stat().st_size for file in files.values())
+
+
 def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:16]
 
