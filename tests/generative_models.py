@@ -105,3 +105,8 @@ def greedy(model, prompt, count, **options):
 
 def some_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(3, END, count).tolist()
+
+
+def noise(seconds):
+    count = int(16_000 * seconds)
+    return (0.1 * np.random.default_rng(0).standard_normal(count) * np.sin(np.arange(count) / 900)).astype("f")

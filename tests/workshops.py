@@ -1,5 +1,6 @@
 """Workshops for the TVM engine's kernels, on the processor and on software GPUs."""
 
+import os
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -162,6 +163,11 @@ class GpuWorkshop(Workshop):
     architecture: str = ""
     """Picks among the devices of a stub or an emulator."""
     winograd_sides = (2, 4)
+
+    def __post_init__(self):
+        """A card can stand in for the software devices."""
+        if self.provider in EVERYWHERE:
+            self.provider = os.environ.get("ACCELC_TEST_PROVIDER", self.provider)
 
     @property
     def device(self):

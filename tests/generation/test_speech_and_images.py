@@ -12,7 +12,7 @@ from PIL import Image
 import accelc
 from accelc.runtime.generation.sound import samples_of
 from accelc.tuning.tuner import Tuner
-from generative_models import compiled, stable_diffusion, whisper
+from generative_models import compiled, noise, stable_diffusion, whisper
 from toolkit import in_process, snapshot
 
 speech, images = pytest.mark.xdist_group("whisper"), pytest.mark.xdist_group("diffusion")
@@ -26,11 +26,6 @@ def listener(tmp_path_factory):
 @pytest.fixture(scope="module")
 def painter(tmp_path_factory):
     return compiled(stable_diffusion(), tmp_path_factory.mktemp("diffusion"))
-
-
-def noise(seconds):
-    count = int(16_000 * seconds)
-    return (0.1 * np.random.default_rng(0).standard_normal(count) * np.sin(np.arange(count) / 900)).astype("f")
 
 
 @speech

@@ -1,9 +1,7 @@
 """A hash of what a model's Python code does, as far as that can be told without running it."""
 
 import hashlib
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
@@ -112,7 +110,7 @@ def is_users(module: str) -> bool:
     if module.partition(".")[0] in sys.stdlib_module_names - {"__main__"} or module.startswith("accelc."):
         return False
     file = getattr(sys.modules.get(module), "__file__", None)
-    libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("purelib")]
     if file is None:
         return "." not in module or is_users(module.partition(".")[0])
-    return not any(Path(file).is_relative_to(folder) for folder in libraries)
+    # By name, since PYTHONPATH or a .pth file may lead to another environment's libraries.
+    return {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
