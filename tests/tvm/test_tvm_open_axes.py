@@ -74,6 +74,14 @@ def test_attention_takes_any_length_and_its_mask(workshop, head):
         )
 
 
+@pytest.mark.parametrize("keys", ["n", 300])
+def test_attention_takes_one_token_or_many_with_any_number_of_keys(workshop, keys):
+    body = "t = Transpose<perm=[0,1,3,2]>(k) p = MatMul(q, t) s = Add(p, bias) w = Softmax(s) y = MatMul(w, v)"
+    shapes = {"q": (2, 3, "t", 8), "k": (2, 1, keys, 8), "v": (2, 1, keys, 8), "bias": ("t", keys)}
+    sizes = [{"t": t, "n": n} for t, n in ((9, 40), (1, 1), (1, 33), (1, 256), (1, 1999), (2, 1999))]
+    workshop.check_open(body, shapes, sizes, largest=2000)
+
+
 def test_positions_and_masks_are_made_from_the_sizes(workshop):
     body = """
         shape = Shape(ids) part = Slice(shape, second, third) length = Squeeze(part)

@@ -7,7 +7,7 @@ into registers.
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain
 from math import inf, prod
 
@@ -18,7 +18,7 @@ from ...functions import Combine
 from ...ops import ACCESS_EFFORT, Attention, Factor
 from ...search import Schedule
 from ...shapes import Axes, ceil_div, divisors, round_up
-from ...sizes import is_open, usual
+from ...sizes import Dim, axes_in, bounds, is_open, usual
 from ...tir import Expr, Variable, divide, least, splat, unravel
 from .. import VECTOR, Gpu
 from ..blocking import Blocking, Heads, best_blockings, plain_blocking
@@ -27,12 +27,16 @@ from ..epilogue import Output, OutputRow
 from ..factors import Matrices, Panel, Quad, multiply_quad
 from ..routines import Tensor
 from .elementwise import kernel_over, lanes_for, points
+from .few_rows import by_rows
 
 _LOWEST = float(np.finfo(np.float32).min)
 """A maximum starts from this, and not from -inf, which would make NaN of a row whose first keys are masked."""
 _COARSE_HALVES, _THEIR_SPACING = -32768.0, 32.0
 _UNROLLED = 256
 """The multiply-adds that a loop's body should have."""
+
+_FEW_KEYS, _LONG_CACHE = 128, 1024
+"""Too few to share out among groups, and the length for which a cache is shared out best."""
 
 _Tile = Sequence[Sequence[Variable]]
 
@@ -63,10 +67,34 @@ class AttentionTemplate(GpuTemplate[Attention]):
         return (blocking.schedule for blocking in (*others[:4], *near, *others[4:10]))
 
     def phases(self, schedule: Schedule, tensors: Sequence[Tensor]) -> list[Phase]:
-        op, blocking, output = self.op, Blocking(**schedule), Output(self.op.epilogue, tensors)
-        blocking = replace(blocking, splits=1) if is_open(op.length) else blocking  # a split might get no keys
-        group, rows = _Group(op, self.gpu, self._open_heads, blocking, tensors), op.batch.size * op.rows.size
-        code, tall = group.code, round_up(op.rows.size, blocking.scoring.height) + ACCESS_EFFORT
+        heads, blocking = self._open_heads, Blocking(**schedule)
+        if is_open(heads.keys) or self._decodes:  # the splits were for one size
+            blocking = replace(blocking, splits=1)
+        in_blocks = partial(self._attending, heads, blocking, tensors)
+        if not self._decodes:
+            return in_blocks()
+        fewest = int(bounds(heads.queries)[0])
+        return by_rows(
+            partial(self._for_one_token, replace(heads, queries=fewest), tensors), in_blocks, heads.queries, fewest
+        )
+
+    @property
+    def _decodes(self) -> bool:
+        """Whether a call can have many keys, and yet the queries of only one token."""
+        queries, keys = self.op.rows.size, self.op.length
+        return is_open(queries) and set(axes_in(queries)).isdisjoint(axes_in(keys)) and bounds(keys)[1] > _FEW_KEYS
+
+    def _for_one_token(self, heads: Heads, tensors: Sequence[Tensor]) -> list[Phase]:
+        """So few queries fill the device only if groups share the keys out. Each split gets some."""
+        keys = _LONG_CACHE if is_open(heads.keys) else heads.keys
+        blocking = best_blockings(replace(usual(heads), keys=keys), self.gpu)[0]
+        blocks = ceil_div(heads.keys, blocking.scoring.width)
+        return self._attending(heads, replace(blocking, splits=ceil_div(blocks, blocking.blocks(heads))), tensors)
+
+    def _attending(self, heads: Heads, blocking: Blocking, tensors: Sequence[Tensor]) -> list[Phase]:
+        op, output = self.op, Output(self.op.epilogue, tensors)
+        group, rows = _Group(op, self.gpu, heads, blocking, tensors), heads.count * heads.queries
+        code, tall = group.code, round_up(heads.queries, blocking.scoring.height) + ACCESS_EFFORT
         effort = op.batch.size * tall * op.length * (op.depth.size + op.columns)
         if blocking.splits == 1:
             for row, _, total, sums in group.results():
@@ -79,11 +107,11 @@ class AttentionTemplate(GpuTemplate[Attention]):
             for _ in code.when(group.across < 1):
                 code.store(maxima, row, [maximum])
                 code.store(totals, row, [total])
-        return [code.phase(effort), self._merging(blocking.splits, parts, maxima, totals, output)]
+        return [code.phase(effort), self._merging(blocking.splits, rows, parts, maxima, totals, output)]
 
-    def _merging(self, splits: int, parts: Tensor, maxima: Tensor, totals: Tensor, output: Output) -> Phase:
+    def _merging(self, splits: Dim, rows: Dim, parts: Tensor, maxima: Tensor, totals: Tensor, output: Output) -> Phase:
         columns, lanes = self.op.columns, lanes_for(self.op.columns)
-        grid = rows, _ = self.op.batch.size * self.op.rows.size, columns // lanes
+        grid = rows, columns // lanes
         code = kernel_over(self.gpu, grid)
         for row, across in points(code, grid):
             maximum, total, *sums = (code.variable(splat(start)) for start in (_LOWEST, 0.0, *[0.0] * lanes))
@@ -136,7 +164,7 @@ class _Group:
         """Each of a thread's rows, counted through all splits, with its maximum, its total weight and its sums."""
         code, heads, blocking, width = self.code, self._heads, self._blocking, self._scoring.width
         share, blocks = blocking.blocks(heads), ceil_div(heads.keys, width)
-        first = code.let(self._split * share if blocking.splits > 1 else 0)
+        first = code.let(self._split * share if blocking.splits != 1 else 0)
         self._queries.fetch(0, overhangs=heads.depth % blocking.depth > 0)
         keys = self._fetch_keys(first * width, 0)
         self._queries.put(self._near_queries, 0)

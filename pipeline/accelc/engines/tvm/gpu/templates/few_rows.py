@@ -21,23 +21,24 @@ _QUADS = COLUMN_GROUP // VECTOR
 
 Share = Callable[[Code, Expr, Expr, Expr], Sequence[Expr]]
 """From where a row of the left factor starts, the first of four columns, and a unit of the sum, to what that adds."""
+_Way = Callable[[], list[Phase]]
 
 
-def by_rows(few: Callable[[], Phase], many: Callable[[], list[Phase]], rows: Dim) -> list[Phase]:
+def by_rows(few: _Way, many: _Way, rows: Dim, most: int = _FEW_ROWS) -> list[Phase]:
     """The kernels for so many rows. If that is open, each call skips those that are for another number."""
-    are_many = has_many(rows)
+    are_many = has_many(rows, most)
     if not is_open(are_many):
-        return many() if are_many else [few()]
-    counted = [(few(), 1 - are_many), *((phase, are_many) for phase in many())]
+        return many() if are_many else few()
+    counted = [*((phase, 1 - are_many) for phase in few()), *((phase, are_many) for phase in many())]
     return [replace(phase, groups=phase.groups * runs) for phase, runs in counted]
 
 
-def has_many(rows: Dim) -> Dim:
+def has_many(rows: Dim, most: int = _FEW_ROWS) -> Dim:
     """One or zero."""
-    return smaller(1, rows // (_FEW_ROWS + 1))
+    return smaller(1, rows // (most + 1))
 
 
-def row_by_row(gpu: Gpu, rows: Axes, columns: int, units: int, share: Share, output: Output) -> Phase:
+def row_by_row(gpu: Gpu, rows: Axes, columns: int, units: int, share: Share, output: Output) -> list[Phase]:
     team, groups = min(_LARGEST_TEAM, gpu.threads // _QUADS, power_of_two(units)), ceil_div(columns, COLUMN_GROUP)
     code = Code(gpu, rows.size * groups, team * _QUADS)
     (row, group), (member, quad) = (
@@ -54,4 +55,4 @@ def row_by_row(gpu: Gpu, rows: Axes, columns: int, units: int, share: Share, out
     results = code.across([total.load() for total in totals], operator.add, team, _QUADS)
     for _ in code.when(code.below(member, 1)):
         output.row(code, row).finish(results, column, COLUMN_GROUP)
-    return code.phase(ACCESS_EFFORT * rows.size * columns * units)
+    return [code.phase(ACCESS_EFFORT * rows.size * columns * units)]
