@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -50,13 +51,13 @@ def build():
     return 4 * layers * WIDTH * (WIDTH + 1)
 
 
-def write_language_model(folder: Path, layers: int) -> int:
-    """A Llama as wide as Llama 3.2 1B, stored in fp32."""
+def write_language_model(folder: Path, layers: int, dtype: str) -> int:
+    """A Llama as wide as Llama 3.2 1B."""
     import transformers
 
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=layers, tie_word_embeddings=True)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder / "large")
+    transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder / "large")
     return sum(file.stat().st_size for file in (folder / "large").glob("*.safetensors"))
 
 
@@ -72,14 +73,16 @@ def held_bytes(command: psutil.Popen) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `accelc compile`.")
-    parser.add_argument("--layers", type=int, default=33, help="Of 67 MB each.")
+    parser.add_argument(
+        "--layers", type=int, default=33, help="Of 67 MB each, or 61 million parameters in a generator."
+    )
     parser.add_argument("--pytorch", action="store_true", help="From PyTorch code, and not from an ONNX file.")
-    parser.add_argument("--language", action="store_true", help="A generator, whose layers have 243 MB each.")
+    parser.add_argument("--language", choices=("float32", "bfloat16"), help="A generator, stored in this type.")
     parser.add_argument("--most-gb", type=float, default=8, help="Gives up beyond this.")
     given, options = parser.parse_known_args()
     write, model = (write_pytorch_model, "large.py:build") if given.pytorch else (write_model, "large.onnx")
     if given.language:
-        write, model, options = write_language_model, "large", ["--generate", *options]
+        write, model, options = partial(write_language_model, dtype=given.language), "large", ["--generate", *options]
     with tempfile.TemporaryDirectory() as folder:
         size, peak, started = write(Path(folder), given.layers), np.zeros(2), time.perf_counter()
         arguments = [sys.executable, "-m", "accelc", "compile", model, "--target", "cpu", *options]

@@ -11,6 +11,8 @@ from accelc.engines.tvm.cpu import Processor
 from accelc.graph.blocks import multiply_by_blocks
 from accelc.graph.store import save_graph
 from accelc.graph.tidy import sweep
+from accelc.precision.blocks import Blocks
+from accelc.precision.probe import Probe
 from accelc.precision.rounding import Rounder
 from generative_models import compiled, decoder, some_tokens
 from workshops import EVERYWHERE, workshop_on
@@ -32,6 +34,24 @@ def test_compensation_shrinks_the_error_on_inputs_that_it_never_saw():
         for rounder, bits in [(Rounder(), 4), (Rounder(seen.T @ seen, len(seen)), 4), (Rounder(), 8)]
     )
     assert 10 * fine < plain > 2 * compensated
+
+
+def test_layers_that_are_watched_in_turn_are_rounded_as_well_as_together(tmp_path, monkeypatch):
+    workshop = workshop_on("llvm", tmp_path)
+    weights = {name: workshop.floats(128, 128) / 12 for name in "abc"}
+    seen, unseen = workshop.floats(2, 2000, 8) @ workshop.floats(8, 128)
+    body = "p = MatMul(x, a) q = MatMul(p, b) y = MatMul(q, c)"
+    sweep(model := ir.load(workshop.graph(body, {"x": seen}, weights)))  # which names the nodes
+    graph = save_graph(model, tmp_path)
+
+    def error(batches):
+        blocks = Blocks(graph, 4, batches, Probe(tmp_path / "probe"))
+        (result,) = blocks.run(blocks.layers, [{"x": unseen}])
+        return np.linalg.norm(result["y"] - unseen @ weights["a"] @ weights["b"] @ weights["c"])
+
+    plain, together = error([]), error([{"x": seen}])
+    monkeypatch.setattr("accelc.precision.blocks._MOST_BYTES_OF_MOMENTS", 1)
+    assert error([{"x": seen}]) < 1.2 * together < plain / 2
 
 
 def blocked(workshop, x, bits):

@@ -22,6 +22,9 @@ _MOST_BYTES_OF_MOMENTS = 1 << 30
 _LARGEST = 1e5
 """A scale must fit in fp16."""
 
+_Siblings = Sequence[ir.Node]
+"""Layers with one input."""
+
 
 class Blocks:
     """Embeddings, and output layers as wide as one is long, have 8 bits whatever is asked: they are the most tender.
@@ -39,29 +42,42 @@ class Blocks:
         for node in nodes:
             is_tender = node.op_type == "Gather" or (_sizes(node)[0] in vocabularies and _ends_graph(node))
             readers[None if is_tender else operand(node, 0)].append(node)
-        self._rounded: dict[str, BlockWeights] = {}
+        self._rounded = {str(node.name): _blank(node, bits) for node in nodes}
         with ThreadPoolExecutor(usable_cores()) as threads:
             list(threads.map(lambda node: self._round([node], 8, Rounder()), readers.pop(None, [])))
-            for group in _in_groups(readers):
+            for group in _in_groups(readers.values()):
                 moments = _Moments(threads)
-                probe.watch(model, group if batches else (), batches, moments.see)
-                list(threads.map(lambda x, seen=moments: self._round(readers[x], bits, seen.rounder(x)), group))
+                inputs = self._watch(group, batches, moments)
+                list(threads.map(lambda own, x, seen=moments: self._round(own, bits, seen.rounder(x)), group, inputs))
         self._nodes_in = in_runs([str(node.name) for node in nodes], _MOST_LAYERS)
         self.layers = list(self._nodes_in)
 
     def narrowed(self, layers: Collection[str]) -> ir.Model:
-        model, names = self._graph.load(), {name for layer in layers for name in self._nodes_in[layer]}
-        for node in [node for node in model.graph if node.name in names]:
-            (gather_from_blocks if node.op_type == "Gather" else multiply_by_blocks)(
-                node, self._rounded[str(node.name)]
-            )
-        sweep(model)
-        return model
+        return self._in_blocks({name for layer in layers for name in self._nodes_in[layer]})
 
     def run(self, layers: Collection[str], batches: Iterable[Arrays]) -> list[dict[str, Array]]:
         return list(self._probe.run(self.narrowed(layers), batches))
 
-    def _round(self, nodes: Sequence[ir.Node], bits: int, rounder: Rounder) -> None:
+    def _in_blocks(self, names: Collection[str]) -> ir.Model:
+        model = self._graph.load()
+        for node in [node for node in model.graph if node.name in names]:
+            replace = gather_from_blocks if node.op_type == "Gather" else multiply_by_blocks
+            replace(node, self._rounded[str(node.name)])
+        sweep(model)
+        return model
+
+    def _watch(self, group: Sequence[_Siblings], batches: Sequence[Arrays], moments: "_Moments") -> list[ir.Value]:
+        """Gives the inputs that `moments` has seen. All other layers are in blocks, so a large model is not held whole.
+
+        Those before the group are as they will stay. Those after it are still blank, which makes no difference to it.
+        """
+        model = self._in_blocks(self._rounded.keys() - {node.name for own in group for node in own})
+        nodes = {node.name: node for node in model.graph}
+        inputs = [operand(nodes[own[0].name], 0) for own in group]
+        self._probe.watch(model, inputs if batches else (), batches, moments.see)
+        return inputs
+
+    def _round(self, nodes: _Siblings, bits: int, rounder: Rounder) -> None:
         for node in nodes:
             self._rounded[str(node.name)] = rounder.rounded(_weights(node), bits)
 
@@ -125,6 +141,12 @@ def _sizes(node: ir.Node) -> tuple[int, ...]:
     return _weights(node).shape
 
 
+def _blank(node: ir.Node, bits: int) -> BlockWeights:
+    columns, terms = _sizes(node)
+    steps = np.zeros((columns, terms // BLOCK, BLOCK * bits // 8), np.uint8)
+    return BlockWeights(steps, np.zeros(steps.shape[:2], np.float16), bits)
+
+
 def _fits(node: ir.Node) -> bool:
     weights = _weights(node)
     return bool(weights.shape[1] % BLOCK == 0 and max(weights.max(), -weights.min()) < _LARGEST)
@@ -140,14 +162,14 @@ def _ends_graph(node: ir.Node) -> bool:
     return True
 
 
-def _in_groups(readers: dict[ir.Value | None, list[ir.Node]]) -> Iterator[list[ir.Value]]:
+def _in_groups(readers: Iterable[_Siblings]) -> Iterator[list[_Siblings]]:
     """Each takes another run of the model."""
-    group, size = list[ir.Value](), 0
-    for value in filter(None, readers):
-        needed = np.dtype(np.float32).itemsize * _sizes(readers[value][0])[1] ** 2
+    group, size = list[_Siblings](), 0
+    for own in readers:
+        needed = np.dtype(np.float32).itemsize * _sizes(own[0])[1] ** 2
         if group and size + needed > _MOST_BYTES_OF_MOMENTS:
             yield group
             group, size = [], 0
-        group.append(value)
+        group.append(own)
         size += needed
     yield group
