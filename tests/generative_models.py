@@ -1,11 +1,16 @@
 """Small generative models with random weights, and a tokenizer that has a token for each byte."""
 
+from contextlib import closing
+
 import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import accelc
+from accelc.artifact.exports import read_export
+from accelc.runtime.functions import Resident
+from accelc.runtime.manifest import read_manifest
 
 END, VOCABULARY = 256, 288
 TEMPLATE = "{% for message in messages %}<{{ message.role }}>{{ message.content }}{% endfor %}<assistant>"
@@ -94,6 +99,18 @@ def compiled(model, folder, target="cpu", engine="ort", **options):
     out, logs = folder / "artifact", folder / "logs"
     accelc.compile(model, generate=True, target=target, engine=engine, budget=0, out=out, logs=logs, **options)
     return out
+
+
+def check_on_kernels(workshop, artifact, precision="fp32"):
+    """Builds a decoder's kernels in this process, which a stub or an emulator needs, and holds them to its samples."""
+    manifest = read_manifest(artifact)
+    variant = next(variant for variant in manifest.variants if variant.precision == precision)
+    export = read_export(artifact, manifest, manifest.export_of(variant))
+    function, compiler = export.main(precision), workshop.compiler.for_inputs(export.signature, export.example)
+    workshop.folder = artifact
+    files = compiler.build(artifact / variant.graph, workshop.candidate, (), artifact).files
+    with closing(Resident(workshop.load(files))) as loaded:
+        assert function.driver.check(loaded, {}, function.samples, function.tolerance).problem is None
 
 
 def greedy(model, prompt, count, **options):

@@ -22,6 +22,7 @@ from accelc.runtime.compare import DEFAULT_TOLERANCE, check
 from accelc.runtime.launchers.submissions import EFFORT_FOR_EACH_UNIT
 from accelc.sources.options import SourceOptions
 from accelc.sources.source import open_source
+from generative_models import compiled, decoder, greedy
 
 
 def exported(model):
@@ -71,6 +72,18 @@ import json, numpy, accelc
 with accelc.load_trainer("out", target="dml") as trainer, numpy.load("batch.npz") as batch:
     print(json.dumps([trainer.engine, trainer.provider, [trainer.step(dict(batch)) for _ in range(3)]]))
 """
+GENERATE_ON_WINDOWS = """
+import json, accelc
+with accelc.load_generator("artifact", target="dml") as generator:
+    print(json.dumps([generator.engine, generator.provider, generator.generate(range(3, 143), max_tokens=5).tokens]))
+"""
+
+
+@pytest.mark.xdist_group("on_windows")
+@pytest.mark.filterwarnings("ignore::accelc.AccelcWarning")
+def test_a_decoder_generates_on_direct3d(on_windows, tmp_path):
+    compiled(model := decoder(num_hidden_layers=1), tmp_path, "dml", "tvm")
+    assert on_windows("-c", GENERATE_ON_WINDOWS) == ["tvm", "d3d12", greedy(model, list(range(3, 143)), 5)]
 
 
 @pytest.mark.xdist_group("on_windows")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from accelc.runtime.launchers import LAUNCHERS
+from generative_models import check_on_kernels, compiled, decoder
 from gpu import test_imported
 from gpu.radeon_emulator import FAMILIES, EmulatedRadeon
 from gpu.small_graphs import SMALL_GRAPHS, UNIT_GRAPHS, check_on_matrix_unit
@@ -59,6 +60,14 @@ def test_wmma_multiplies_right(workshop, name):
 @pytest.mark.parametrize("name", test_imported.CASES)
 def test_the_operators_from_relax_run_right(workshop, name):
     test_imported.test_operators_match_the_reference(workshop, name)
+
+
+@pytest.mark.filterwarnings("ignore::accelc.AccelcWarning")
+@pytest.mark.parametrize("workshop", ["gfx1100"], indirect=True)
+def test_a_decoder_runs_right(workshop):
+    artifact = compiled(decoder(num_hidden_layers=1), workshop.folder, precision="w4", context=8)
+    for precision in ("fp32", "w4"):
+        check_on_kernels(workshop, artifact, precision)
 
 
 @on_rdna
