@@ -1,8 +1,9 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
 
-from accelc.runtime.files import atomic_write
+from accelc.runtime.files import atomic_write, write_output
 
 WRITER = """
 import sys
@@ -30,3 +31,15 @@ def test_the_next_write_removes_what_a_killed_run_left_and_nothing_else():
     Path(".0123456789ab.partial").write_text("the first release's")
     write("second")
     assert sorted(path.name for path in Path().iterdir()) == [".notes.partial", "first", "second"]
+
+
+def test_a_link_or_a_pipe_that_a_user_names_is_written_through():
+    Path("link").symlink_to("file")
+    os.mkfifo("pipe")
+    reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    for name in ("link", "pipe"):
+        with write_output(Path(name)) as path:
+            path.write_text("whole")
+    assert (Path("file").read_bytes(), os.read(reader, 9)) == (b"whole", b"whole")
+    assert (Path("link").is_symlink(), Path("pipe").is_fifo()) == (True, True)
+    os.close(reader)

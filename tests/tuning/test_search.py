@@ -187,7 +187,7 @@ def test_trials_that_do_not_fit_together_take_turns_in_memory(export):
 
 
 def test_a_model_too_large_to_hold_twice_is_tuned_without_its_framework(monkeypatch):
-    monkeypatch.setattr("accelc.support.files._LARGEST_BYTES_IN_COMPANY", 1000)
+    monkeypatch.setattr(trials, "_LARGEST_BYTES_IN_COMPANY", 1000)
     (variant,) = accelc.compile(save_dense("dense.onnx"), target="cpu", engine="ort", budget=0).variants
     assert (variant.status, variant.measurements.framework) == ("tuned", None)
 

@@ -17,6 +17,7 @@ from accelc.artifact.write import write_artifact
 from accelc.data.scaling import Scaling
 from accelc.engines.tvm.architectures import by_target, target_of
 from accelc.generation.options import GenerationOptions
+from accelc.measure.trials import is_loaded_alone
 from accelc.precision.choice import MetricRequest
 from accelc.precision.user_metric import UserFunction
 from accelc.runtime.errors import AccelcError, InputError, file_errors
@@ -25,7 +26,6 @@ from accelc.sources.export import Export
 from accelc.sources.options import SourceOptions
 from accelc.sources.source import Source
 from accelc.support import progress
-from accelc.support.files import is_loaded_alone
 from accelc.targets.survey import Survey
 from accelc.training.options import TrainingOptions
 from accelc.tuning.logs import Logs

@@ -44,7 +44,7 @@ def run(
     from accelc.artifact.archives import artifact_folder, manifest_of
     from accelc.artifact.inputs import read_for_run
     from accelc.data.scaling import Scaling
-    from accelc.runtime.files import atomic_write, write_arrays
+    from accelc.runtime.files import write_arrays, write_output
     from accelc.runtime.inputs.predictions import describe_outputs, outputs_report
     from accelc.runtime.session import run_all
 
@@ -57,7 +57,7 @@ def run(
         with accelc.load(folder, target, precision, threads=threads, strict=strict) as session:
             outputs = run_all(session, samples.arrays)
         if out is not None:
-            with atomic_write(out) as partial:
+            with write_output(out) as partial:
                 write_arrays(partial, outputs)
     description = describe_outputs(session, outputs, manifest.model, samples, out)
     output.result(description, outputs_report(description, outputs, samples))

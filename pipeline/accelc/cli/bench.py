@@ -128,7 +128,7 @@ def report(
     from accelc.bench.results import read_results
     from accelc.reports.documents import WRITERS
     from accelc.reports.report import Report
-    from accelc.runtime.files import atomic_write
+    from accelc.runtime.files import write_output
 
     with output.working():
         if (write := WRITERS.get(out.suffix.lower())) is None:
@@ -137,7 +137,7 @@ def report(
         merged = Report([(file, read_results(file)) for file in files])
         if out.exists() and any(map(out.samefile, files)):
             raise InputError(f"The report would overwrite the results in {out}.", "Choose another file with -o.")
-        with atomic_write(out) as partial:
+        with write_output(out) as partial:
             partial.write_bytes(write(merged).encode())
     document = {"report": str(out), "runs": [run.name for run in merged.runs], "rows": len(merged.rows)}
     output.result(document, f"Wrote {out}, with {len(merged.rows)} rows.")

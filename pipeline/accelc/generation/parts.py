@@ -1,18 +1,14 @@
 """One network of a model, as PyTorch runs it, and its way to a graph."""
 
-import gc
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
 
-import numpy as np
 import onnx_ir as ir
 import torch
 
 from accelc.graph.canonical import make_canonical
-from accelc.graph.store import Graph
 from accelc.runtime.errors import engine_errors
 from accelc.runtime.generation.description import Generation
 from accelc.runtime.tensors import Array, Arrays, AxisRange, Sample
@@ -58,15 +54,6 @@ class Part:
             if sum(bool(change(model)) for change in self.passes):
                 make_canonical(model, conversion.parameters)
         return model
-
-    def read_weights_from(self, graph: Graph) -> None:
-        """Has PyTorch map the graph's files in place of its own copies, which leaves the memory to an engine."""
-        files = {file.sha256: file.path for file in graph.weights.values()}
-        for weight in self.module.parameters():
-            array = weight.detach().contiguous().numpy()
-            if path := files.get(hashlib.sha256(array.data).hexdigest()):
-                weight.data = torch.from_numpy(np.memmap(path, array.dtype, "c", shape=array.shape))
-        gc.collect()  # the exporter's objects refer to each other, and to the old weights
 
 
 class Generative(Protocol):

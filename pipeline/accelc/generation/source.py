@@ -30,7 +30,7 @@ from accelc.sources.origins import Origin
 from accelc.sources.source import Source, open_hosted
 from accelc.support import progress
 from accelc.support.cache import Cache
-from accelc.support.files import File, is_loaded_alone, short_hash
+from accelc.support.files import File, short_hash
 from accelc.support.timing import time_calls
 from accelc.workers.runner import START, RemoteRunner
 
@@ -82,7 +82,7 @@ class _CachedGraph:
 
 class GenerationHost:
     def __init__(self, origin: Origin, _: object, options: SourceOptions, generation: GenerationOptions) -> None:
-        self._options, self._is_ours = options, origin.is_ours
+        self._options = options
         self._model = _generative(origin, options, generation)
         from accelc.sources.pytorch.model import TorchModel, fingerprint_of
 
@@ -112,8 +112,6 @@ class GenerationHost:
             graph = self._graph(part)
             with model_errors("The model itself fails"):
                 samples = tuple(part.samples())
-        if self._is_ours and is_loaded_alone(graph.files):
-            part.read_weights_from(graph)
         signature = _signature(part, graph.load())
         function = Function(graph, samples, Steps(signature) if has_cache(signature) else Driver())
         if self._options.tolerance == DEFAULT_TOLERANCE:

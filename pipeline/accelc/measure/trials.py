@@ -14,12 +14,13 @@ from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Arrays, Sample
 from accelc.sources.export import Export
 from accelc.sources.stress import Stress
-from accelc.support.files import Files, is_loaded_alone, size_of
+from accelc.support.files import Files, size_of
 from accelc.support.timing import Timer
 from accelc.workers.runner import START, RemoteRunner
 
 # An engine holds weights as read and as packed, and needs room for activations.
 _MEMORY_FOR_EACH_BYTE_ON_DISK = 3
+_LARGEST_BYTES_IN_COMPANY = 2e9
 
 
 class WrongResultError(CheckError):
@@ -154,6 +155,11 @@ class Trials:
             runner.close()
             raise
         return self._loaded[trial]
+
+
+def is_loaded_alone(files: Files) -> bool:
+    """A large model is held once at a time, so that compiling it takes at most three times its size."""
+    return size_of(files) > _LARGEST_BYTES_IN_COMPANY
 
 
 def outcome_of(

@@ -4,7 +4,7 @@ import os
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +29,13 @@ def atomic_write(path: Path) -> Iterator[Path]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_output(path: Path) -> AbstractContextManager[Path]:
+    """For a file that a user names. A link, a pipe or a device is written through, as a shell would, and stays."""
+    if path.exists() and not path.is_file():
+        return nullcontext(path)
+    return atomic_write(path.resolve() if path.is_symlink() else path)
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from . import loading
 from .arrays import as_inputs, read_named
 from .errors import AccelcError, CheckError, InputError, file_errors, needing_packages
-from .files import atomic_write, write_arrays
+from .files import write_arrays, write_output
 from .generation import loading as generation
 from .generation.command import Command
 from .generation.description import Generation
@@ -189,7 +189,7 @@ def _run(folder: Path, manifest: Manifest, asked: argparse.Namespace) -> str:
         outputs = run_all(session, samples.arrays)
     if out is None:
         return outputs_report(describe_outputs(session, outputs, manifest.model, samples, out), outputs, samples, False)
-    with atomic_write(out) as partial:
+    with write_output(out) as partial:
         write_arrays(partial, outputs)
     written = ", ".join(f"{name} {format_shape(array.shape)}" for name, array in outputs.items())
     return f"{session.engine} on {session.target} ({session.device}) wrote {written} to {out}"

@@ -9,8 +9,6 @@ from pathlib import Path
 from accelc.runtime.files import atomic_write
 from accelc.runtime.manifest import Manifest
 
-_LARGEST_BYTES_IN_COMPANY = 2e9
-
 
 @dataclass(frozen=True)
 class File:
@@ -36,11 +34,6 @@ def files_in(folder: Path, manifest: Manifest, names: Iterable[str]) -> dict[str
 
 def size_of(files: Files) -> int:
     return sum(file.path.stat().st_size for file in files.values())
-
-
-def is_loaded_alone(files: Files) -> bool:
-    """A large model is held once at a time, so that compiling it takes at most three times its size."""
-    return size_of(files) > _LARGEST_BYTES_IN_COMPANY
 
 
 def short_hash(text: str) -> str:

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from accelc.runtime.errors import InputError, UnavailableError
-from accelc.runtime.files import atomic_write, write_arrays
+from accelc.runtime.files import write_arrays, write_output
 from accelc.runtime.tensors import Arrays
 from accelc.runtime.training.recipe import Training
 
@@ -27,7 +27,7 @@ def weights_writer(path: Path, training: Training) -> Callable[[Arrays], None]:
         raise InputError(f"accelc cannot write this model's weights as {path.name}.", f"End the name in {formats}.")
 
     def write_whole(weights: Arrays) -> None:
-        with atomic_write(path) as partial_file:
+        with write_output(path) as partial_file:
             write(partial_file, weights)
 
     return write_whole

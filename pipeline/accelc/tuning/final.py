@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from accelc import __version__
 from accelc.engines.base import Candidate
 from accelc.measure.rounds import Rounds, speedup
-from accelc.measure.trials import Trial, failure, outcome_of
+from accelc.measure.trials import Trial, failure, is_loaded_alone, outcome_of
 from accelc.precision.accuracy import PRECISIONS
 from accelc.runtime.errors import AccelcError, AccelcWarning
 from accelc.runtime.manifest import Difference, Measurements, Outcome, Ratio
@@ -18,7 +18,7 @@ from accelc.sources.source import Source
 from accelc.sources.stress import Stress
 from accelc.support import progress
 from accelc.support.cache import Cache
-from accelc.support.files import is_loaded_alone, short_hash
+from accelc.support.files import short_hash
 from accelc.tuning.logs import Logs, Result
 from accelc.tuning.search import Search
 

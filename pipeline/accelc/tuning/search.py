@@ -14,10 +14,9 @@ from functools import cached_property
 
 from accelc.engines.base import WHOLE, Candidate, KernelRecord, Share, Space, Tweak
 from accelc.measure.rounds import Rounds, percentile_ms, speedup
-from accelc.measure.trials import Trial, Trials, WrongResultError
+from accelc.measure.trials import Trial, Trials, WrongResultError, is_loaded_alone
 from accelc.runtime.errors import AccelcError, reason_of
 from accelc.support import progress
-from accelc.support.files import is_loaded_alone
 from accelc.support.timing import Watch, is_busy
 from accelc.tuning.builds import Builder
 from accelc.tuning.logs import Logs, Result, TrialKey, standing

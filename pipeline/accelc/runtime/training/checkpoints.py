@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UPGRADE, InputError, file_errors, message_of
-from ..files import atomic_write, write_arrays
+from ..files import write_arrays, write_output
 from ..records import from_json, to_json
 from ..tensors import Array, Arrays, TensorSpec
 
@@ -29,7 +29,7 @@ class Checkpoint:
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint, state: Arrays) -> None:
     header = np.array(json.dumps(to_json(checkpoint)))
-    with file_errors(), atomic_write(path) as partial:
+    with file_errors(), write_output(path) as partial:
         write_arrays(partial, {_HEADER: header, **state})
 
 
