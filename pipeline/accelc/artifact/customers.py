@@ -22,6 +22,8 @@ from accelc.targets.registry import CPU
 from accelc.tuning.variants import requirements_of
 
 README = "README.md"
+_TOKENIZERS = "tokenizers>=0.23,<1"
+"""1.0 has another interface."""
 
 
 def for_python(
@@ -99,9 +101,9 @@ def _ways_to_the_cpu(
 def _requirements(manifest: Manifest, contents: Mapping[str, Content]) -> dict[str, Content]:
     """Each variant's, with what reads the model's kind of input, and what runs it on the CPU."""
     readers = ["pillow"] * takes_images(manifest.model, signature_of(manifest))
-    readers += ["tokenizers", "chardet"] * (TOKENIZER in manifest.model.preprocessing)
+    readers += [_TOKENIZERS, "chardet"] * (TOKENIZER in manifest.model.preprocessing)
     if generation := manifest.model.generation:
-        readers = ["tokenizers"] * (TOKENIZER in manifest.model.preprocessing) + ["pillow"] * bool(generation.diffusion)
+        readers = [_TOKENIZERS] * (TOKENIZER in manifest.model.preprocessing) + ["pillow"] * bool(generation.diffusion)
         readers += ["jinja2"] * bool(generation.language and generation.language.chat_template)
         readers += ["soundfile", "soxr"] * bool(generation.speech)
     changed: dict[str, Content] = {}

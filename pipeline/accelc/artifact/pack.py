@@ -17,7 +17,7 @@ from accelc.artifact.onnx_file import onnx_file
 from accelc.artifact.samples import with_made_up_samples
 from accelc.artifact.wheels import Wheel, package_name, wheel_of
 from accelc.runtime.errors import InputError, did_you_mean
-from accelc.runtime.files import atomic_write
+from accelc.runtime.files import atomic_write, write_output
 from accelc.runtime.manifest import Manifest, Variant, read_manifest
 from accelc.support import progress
 from accelc.targets.registry import parse_target
@@ -67,6 +67,9 @@ def pack(artifact: Path, out: Path, options: PackOptions) -> Pack:
         whole, workspace = read_manifest(folder), Path(temporary)
         progress.step("Checking the files")
         manifest, contents = _selected(folder, whole, options, workspace)
+        if whole.model.generation and options.kind not in ("zip", "wheel"):
+            problem = f"--format {options.kind} takes no generator, whose loop is Python."
+            raise InputError(problem, "Make a zip or a wheel.")
         name, own = package_name(options.name, whole.model.name), {artifact, *(artifact / file for file in whole.files)}
         if options.kind in ("zip", "wheel"):
             package = name if options.kind == "wheel" else ""
@@ -192,7 +195,7 @@ def _destination(out: Path, file_name: str) -> Path:
 
 def _write_zip(path: Path, members: Mapping[str, Content]) -> None:
     """Nothing is compressed: weights hardly shrink, and compressed bytes vary with zlib's version."""
-    with atomic_write(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+    with write_output(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         for name, content in members.items():
             member = zipfile.ZipInfo(name)  # dated 1980
             member.create_system, member.external_attr = 3, 0o100644 << 16

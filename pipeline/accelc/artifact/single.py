@@ -29,8 +29,6 @@ class Single:
         variant = max(reversed(ranked(variants)[0]), key=lambda each: manifest.export_of(each).signature.is_dynamic)
         export = manifest.export_of(variant)
         ends = (*export.signature.inputs, *export.signature.outputs)
-        if manifest.model.generation:
-            raise InputError(f"--format {kind} takes no generator, whose loop is Python.", "Make a zip or a wheel.")
         if export.state or export.signature.draws or any(spec.dtype.hasobject for spec in ends):
             problem = f"--format {kind} takes no model that trains, samples noise, or has strings as inputs or outputs."
             raise InputError(problem, "Make a zip or a wheel.")
