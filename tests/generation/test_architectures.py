@@ -23,6 +23,7 @@ MODELS = {
     "mixtral": lambda: decoder("mixtral", num_hidden_layers=1, num_local_experts=3),
     "gemma2": lambda: decoder("gemma2", head_dim=16, sliding_window=8, tie_word_embeddings=False),
     "gpt2": lambda: decoder("gpt2", num_hidden_layers=1, tie_word_embeddings=False),
+    "gpt_neo": lambda: decoder("gpt_neo", attention_types=[[["global", "local"], 1]], window_size=16),
     "t5": t5,
 }
 

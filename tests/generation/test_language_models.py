@@ -1,6 +1,7 @@
 """One small Llama on accelc's own kernels, as programs, the command line and customers use it."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -18,7 +19,7 @@ import accelc
 from accelc.cli import app
 from accelc.runtime.generation.steps import Steps
 from generative_models import VOCABULARY, greedy, some_tokens, tokenizer
-from toolkit import in_process
+from toolkit import ACCELC, in_process
 
 pytestmark = pytest.mark.xdist_group("llama")
 
@@ -104,6 +105,7 @@ def test_a_reply_that_fills_the_context_says_so(generator):
         ("\udcff", {}, "not valid Unicode"),
         (None, {}, "needs a prompt"),
         ("a", {"top_p": 0}, "top_p must be above 0"),
+        ("a", {"repetition_penalty": 1e-40}, "repetition_penalty must be between"),
         ("a", {"steps": 3}, "no use for steps"),
         ("a", {"max_token": 3}, "max_tokens"),
     ],
@@ -127,6 +129,20 @@ def test_the_command_continues_a_text_and_holds_a_conversation(llama_artifact, g
     arguments = ["generate", str(llama_artifact), "--chat", "--max-tokens", "5", "--json"]
     last = json.loads(CliRunner().invoke(app, arguments, input="Hello\n\nAnd then?\n").stdout)
     assert last["reused_tokens"] >= len("<user>Hello<assistant>")
+
+
+def test_at_a_terminal_a_turn_that_is_too_long_does_not_end_the_chat(llama_artifact):
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, b"Hello\n" + b"a" * 300 + b"\nAnd then?\n\x04")
+    command = [*ACCELC, "generate", llama_artifact, "--chat", "--max-tokens", "5", "--json"]
+    done = subprocess.run(command, stdin=terminal, capture_output=True, text=True, check=True)
+    assert "the context holds 200" in done.stderr
+    assert json.loads(done.stdout)["reused_tokens"] >= len("<user>Hello<assistant>")
+
+
+def test_options_that_only_sampling_heeds_are_not_dropped_in_silence(generator):
+    with pytest.warns(accelc.AccelcWarning, match="whatever top_p is"):
+        generator.generate("a", top_p=0.9, max_tokens=1)
 
 
 def test_bench_times_a_prompt_and_a_token(llama_artifact, llama):
@@ -156,8 +172,8 @@ def test_a_pack_generates_without_accelc_or_a_framework(llama_artifact, generato
 
     assert b"The decoder: tvm on cpu" in run("--check")
     run("Once", "--max-tokens", "9", "-o", "reply.txt")
-    assert Path("reply.txt").read_bytes().decode() == generator.generate("Once", max_tokens=9).text.strip() + "\n"
-    assert {"tokenizers", "jinja2"} <= set(next(script.parent.rglob("requirements*.txt")).read_text().split())
+    assert Path("reply.txt").read_bytes().decode() == generator.generate("Once", max_tokens=9).text + "\n"
+    assert {"tokenizers>=0.23,<1", "jinja2"} <= set(next(script.parent.rglob("requirements*.txt")).read_text().split())
     assert "load_generator" in script.with_name("README.md").read_text()
     assert "no generator" in in_process("pack", llama_artifact, "--format", "c", status=2).stderr
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import diffusers
@@ -10,10 +11,12 @@ import transformers
 from PIL import Image
 
 import accelc
+from accelc.runtime.generation import loading
 from accelc.runtime.generation.sound import samples_of
 from accelc.tuning.tuner import Tuner
 from generative_models import compiled, noise, stable_diffusion, whisper
 from toolkit import in_process, snapshot
+from workshops import software_gpu
 
 speech, images = pytest.mark.xdist_group("whisper"), pytest.mark.xdist_group("diffusion")
 
@@ -59,6 +62,28 @@ def test_a_clip_that_cannot_be_used_is_named(listener):
     for name, message in {"notes.wav": "cannot be read as", "empty.wav": "holds no", "gone.wav": "does not"}.items():
         assert f"{name} {message}" in in_process("generate", listener, "--audio", name, status=2).stderr
     assert "--audio" in in_process("generate", listener, status=2).stderr
+
+
+@speech
+@pytest.mark.filterwarnings("ignore:Some words may be missing")
+def test_a_target_on_which_one_part_cannot_load_is_given_up_whole(listener, tmp_path, monkeypatch):
+    software_gpu("vulkan")
+    accelc.tune(folder := shutil.copytree(listener, tmp_path / "copy"), target="webgpu", engine="ort", budget=0)
+
+    def open_best(opener, variants, any_target, real=loading.open_best):
+        """The GPU is taken first, and has room only for the decoder."""
+        on_gpu = [variant for variant in variants if variant.target == "webgpu"]
+        if on_gpu and opener.manifest.export_of(on_gpu[0]).part == "encoder":
+            raise accelc.EngineError("It has no memory.")
+        return real(opener, on_gpu or variants, any_target=False)
+
+    wanted = accelc.load_generator(listener).generate(audio=noise(1)).tokens
+    monkeypatch.setattr(loading, "open_best", open_best)
+    with pytest.warns(accelc.AccelcWarning, match="Falling back from webgpu. It has no memory"):
+        generator = accelc.load_generator(folder)
+    assert (generator.target, generator.generate(audio=noise(1)).tokens) == ("cpu", wanted)
+    with pytest.raises(accelc.EngineError, match="no memory"):
+        accelc.load_generator(folder, "webgpu")
 
 
 @speech

@@ -15,6 +15,7 @@ from accelc.precision.blocks import Blocks
 from accelc.precision.probe import Probe
 from accelc.precision.rounding import Rounder
 from generative_models import compiled, decoder, some_tokens
+from toolkit import in_process
 from workshops import EVERYWHERE, workshop_on
 
 
@@ -85,8 +86,14 @@ def test_every_kind_of_device_multiplies_by_blocks(tmp_path, provider, rows, bit
 def test_a_generator_in_blocks_stays_close_on_other_tokens(tmp_path, precision, most):
     Path("prose.txt").write_text(" ".join(map(str, np.random.default_rng(0).integers(10**6, size=2000))))
     folder = compiled(decoder(num_hidden_layers=1), tmp_path, precision=precision, calibration="prose.txt", context=64)
+    assert (
+        f"Layers: 7 in {precision}," in in_process("inspect", folder).stdout
+    )  # the table, and six of the eight matrices
     narrow, wide = (
         accelc.load_generator(folder, precision=name).logits(some_tokens(64)) for name in (precision, "fp32")
     )
     narrow, wide = (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True) for logits in (narrow, wide))
+    in_process("pack", folder, "--precision", precision, "-o", "narrow.zip")
+    with pytest.raises(accelc.AccelcError, match="fp32"):
+        accelc.load_generator("narrow.zip", precision="fp32")
     assert 0 < (np.exp(wide) * (wide - narrow)).sum(axis=1).mean() < most

@@ -21,6 +21,7 @@ from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.runtime.generation.description import DECODER, ENCODER, Generation
 from accelc.runtime.generation.steps import (
     CHUNK,
+    EXACT_LENGTH,
     LENGTH,
     LOGITS,
     PICKED,
@@ -44,6 +45,7 @@ _LONGEST_CHUNK = 128
 """Longer chunks gain little more from each reading of the weights, and compute more scores that the mask hides."""
 _TIMED_PROMPT, _TIMED_STEPS = 32, 4
 _SOURCE_ROWS = 25
+_SAME_ROUNDING = 1e-3
 _SAME_MODEL = 1e-2
 """An error beyond this is no rounding: the model keeps something that the cache does not see."""
 _PROSE = (
@@ -93,7 +95,7 @@ class TransformersModel(Generative):
             yield
 
     def parts(self) -> list[Part]:
-        with model_errors(self._refusal, _UNSUPPORTED):
+        with model_errors(f"{self._refusal}, which fails with a cache of keys and values", _UNSUPPORTED):
             parts = [self._decoder(), *([self._encoder()] if self._has_encoder else [])]
             if problem := self._difference():
                 raise InputError(f"{self._refusal}: with a cache, {problem}.", _UNSUPPORTED)
@@ -122,9 +124,10 @@ class TransformersModel(Generative):
         needed = 2 * context * sum(row.nbytes for row in rows.values())
         require_memory(f"Checking a cache of {context:,} tokens", needed, "Give a smaller --context.")
         cache = {name: np.zeros((min(7, context), *row.shape), row.dtype) for name, row in rows.items()}
-        axes = {TOKENS: {1: CHUNK}, POSITIONS: {0: CHUNK}, PICKS: {0: PICKED}} | {name: {0: LENGTH} for name in cache}
+        length = EXACT_LENGTH if self._minds_spare_rows(rows) else LENGTH
+        axes = {TOKENS: {1: CHUNK}, POSITIONS: {0: CHUNK}, PICKS: {0: PICKED}} | {name: {0: length} for name in cache}
         chunk = AxisRange(1, min(_LONGEST_CHUNK, context))
-        ranges = {CHUNK: chunk, PICKED: chunk, LENGTH: AxisRange(1, context)}
+        ranges = {CHUNK: chunk, PICKED: chunk, length: AxisRange(1, context)}
         example = step_inputs([0] * 5, 1, range(3)) | cache | source
         if self._is_speech:
             example |= on_arrays(self._encode, self._encoder_inputs(0))
@@ -134,6 +137,17 @@ class TransformersModel(Generative):
         passes = (*self._passes, partial(tabulate_angles, positions=POSITIONS, count=context))
         samples = partial(self._conversation, rows)
         return Part(DECODER, self._model, self._step, example, samples, axes, ranges, passes, source, self._timed)
+
+    def _minds_spare_rows(self, rows: Arrays) -> bool:
+        """GPT-Neo, for one, counts its window back from the end of the cache."""
+        random, used = np.random.default_rng(0), max(1, self._context // 2)
+        cache = {name: random.standard_normal((self._context, *row.shape), np.float32) for name, row in rows.items()}
+        inputs = step_inputs(self._tokens(1), used - 1) | self._source
+        spare, exact = (
+            {LOGITS: on_arrays(self._step, inputs | {name: each[:end] for name, each in cache.items()})[LOGITS]}
+            for end in (None, used)
+        )
+        return compare([spare], [exact], _SAME_ROUNDING).problem is not None
 
     def _encoder(self) -> Part:
         inputs = [self._encoder_inputs(length) for length in (48, 7, 1)][: 1 if self._is_speech else None]

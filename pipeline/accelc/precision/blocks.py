@@ -53,7 +53,10 @@ class Blocks:
         self.layers = list(self._nodes_in)
 
     def narrowed(self, layers: Collection[str]) -> ir.Model:
-        return self._in_blocks({name for layer in layers for name in self._nodes_in[layer]})
+        return self._in_blocks(set(self.nodes_in(layers)))
+
+    def nodes_in(self, layers: Iterable[str]) -> list[str]:
+        return [name for layer in layers for name in self._nodes_in[layer]]
 
     def run(self, layers: Collection[str], batches: Iterable[Arrays]) -> list[dict[str, Array]]:
         return list(self._probe.run(self.narrowed(layers), batches))

@@ -188,8 +188,9 @@ class _Workbench:
         for result, expected in zip(results, self._bound.recheck.exact(others), strict=True):
             if problem := compare([result], [expected], ANY_FINITE_ERROR).problem:
                 raise CheckError(f"At another size of its dynamic axes, {problem}.")
-        in_float = (*scheme.unfit, *(layer for layer in scheme.layers if layer not in layers))
-        return save_graph(scheme.narrowed(layers), self._workspace), Narrowing(len(layers), in_float), results
+        named = scheme.nodes_in if isinstance(scheme, Blocks) else list
+        in_float = (*scheme.unfit, *named(layer for layer in scheme.layers if layer not in layers))
+        return save_graph(scheme.narrowed(layers), self._workspace), Narrowing(len(named(layers)), in_float), results
 
     def _noise(self, layers: Collection[str]) -> float:
         return self._bound.noise(self._scheme.run(layers, (sample.inputs for sample in self._ranking)), self._ranking)

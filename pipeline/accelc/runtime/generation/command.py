@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ..errors import InputError, needing_packages
-from ..files import atomic_write
+from ..files import write_output
 from .description import Generation
 from .generator import Generator, Stream
 from .requests import Reply
+from .text import TooLongError
 
 _MOST_CHARACTERS = 1 << 26
 
@@ -51,9 +52,10 @@ class Command:
         replies: list[Reply] = []
         for reply in self._replies(generator, screen):
             replies.append(reply)
+            texts = (each.text.strip() if self.model.speech else each.text for each in replies)
             if self.out is not None:
-                with atomic_write(self.out) as partial:
-                    partial.write_bytes("".join(f"{each.text.strip()}\n" for each in replies).encode())
+                with write_output(self.out) as partial:
+                    partial.write_bytes("".join(f"{text}\n" for text in texts).encode())
         return self._described(generator, replies[-1] if replies else Reply(), self.out)
 
     def _draw(
@@ -62,11 +64,11 @@ class Command:
         with needing_packages():
             from PIL import Image
 
-        reply = generator.generate(self.prompt, **self.options, progress=progress)
+        reply = generator.generate(self._given_or_piped(generator), **self.options, progress=progress)
         assert reply.image is not None
         names = (Path(f"image{f'-{number}' * (number > 1)}.png") for number in count(1))
         out = self.out or next(name for name in names if not name.exists())
-        with atomic_write(out) as partial:
+        with write_output(out) as partial:
             Image.fromarray(reply.image).save(partial, "PNG")
         if screen:
             print(f"Wrote {out}, with the seed {reply.seed}.", file=screen)
@@ -78,12 +80,15 @@ class Command:
         elif self.chat:
             yield _shown(generator.stream([{"role": "user", "content": self.prompt}], **self.options), screen)
         else:
-            is_piped = self.prompt is None and not (self.model and self.model.speech) and not sys.stdin.isatty()
-            prompt = sys.stdin.read(_MOST_CHARACTERS).removesuffix("\n") or None if is_piped else self.prompt
-            yield _shown(generator.stream(prompt, **self.options), screen)
+            yield _shown(generator.stream(self._given_or_piped(generator), **self.options), screen)
+
+    def _given_or_piped(self, generator: Generator) -> str | None:
+        if self.prompt is not None or not generator.takes_prompt or sys.stdin.isatty():
+            return self.prompt
+        return sys.stdin.read(_MOST_CHARACTERS).removesuffix("\n") or None
 
     def _conversation(self, generator: Generator, screen: TextIO | None) -> Iterator[Reply]:
-        """At a terminal, Ctrl-C takes back only the turn that is under way."""
+        """At a terminal, Ctrl-C takes back only the turn that is under way, and so does a turn that is too long."""
         messages: list[dict[str, str]] = []
         while line := _next_line():
             if not line.strip():
@@ -91,9 +96,10 @@ class Command:
             asked = [*messages, {"role": "user", "content": line.strip()}]
             try:
                 reply = _shown(generator.stream(asked, **self.options), screen)
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, TooLongError) as error:
                 if not sys.stdin.isatty():
                     raise
+                print(error, file=sys.stderr)
             else:
                 messages = [*asked, {"role": "assistant", "content": reply.text}]
                 yield reply

@@ -41,6 +41,7 @@ class Generator:
         target, engine, provider, device, precision: What really runs its decoder, or its denoiser.
         tuned: False if any of its networks runs with default settings.
         context: The most tokens that a prompt and its reply can have together. None for a diffusion model.
+        takes_prompt: False for a speech model, and for a diffusion model without a text encoder.
     """
 
     def __init__(self, model: Generation, tokenizer: "Tokenizer | None", opened: Mapping[str, OpenVariant]) -> None:
@@ -50,6 +51,7 @@ class Generator:
         self.tuned = all(each.untuned_because is None for each in opened.values())
         self._parts = parts = {name: (Decoder if name == DECODER else Part)(each) for name, each in opened.items()}
         self.context: int | None = None
+        self.takes_prompt = tokenizer is not None if model.diffusion else model.speech is None
         self._maker: Writer | Transcriber | Painter
         if model.diffusion:
             self._maker = Painter(model.diffusion, tokenizer, parts)

@@ -38,7 +38,7 @@ _NUMBERS: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "temperature": (Real, lambda x: 0 <= x < math.inf, "a number from 0 up"),
     "top_k": (Integral, lambda count: count >= 0, "a whole number from 0 up"),
     "top_p": (Real, lambda x: 0 < x <= 1, "above 0, and at most 1"),
-    "repetition_penalty": (Real, lambda x: 0 < x < math.inf, "a number above 0"),
+    "repetition_penalty": (Real, lambda x: 1e-3 <= x <= 1e3, "between 0.001 and 1,000"),
     "seed": (Integral, lambda seed: 0 <= seed < 2**64, "a whole number from 0 to 2^64 - 1"),
     "steps": (Integral, lambda count: count >= 1, "a whole number from 1 up"),
     "guidance": (Real, lambda x: 0 <= x < math.inf, "a number from 0 up"),

@@ -1,11 +1,13 @@
 """Chooses each next token."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ..errors import AccelcWarning
 from ..tensors import Array, Arrays
 from .description import Sampling
 from .parts import Decoder
@@ -22,6 +24,9 @@ class Sampler:
 
     def __init__(self, defaults: Sampling, options: Mapping[str, Any]) -> None:
         self.settings = replace(defaults, **{name: options[name] for name in OPTIONS[:-1] if name in options})
+        if not self.settings.temperature and (idle := [name for name in ("top_k", "top_p") if name in options]):
+            message = f"The temperature is 0, so the likeliest token is taken whatever {idle[0]} is."
+            warnings.warn(message, AccelcWarning, stacklevel=4)
         self.finish: Finish = "stop"
         """Why the last `continuation` ended."""
         self._random = np.random.default_rng(options.get("seed"))

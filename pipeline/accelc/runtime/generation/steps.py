@@ -15,6 +15,8 @@ SOURCE = "source/"
 """Begins the names of what an encoder gives its decoder: keys and values, with the axes (head, row, column)."""
 CHUNK, PICKED, LENGTH, SOURCE_LENGTH = "chunk", "picked", "length", "source"
 """Its axes."""
+EXACT_LENGTH = "used"
+"""In the place of `LENGTH`, for a model that takes the last rows of its cache to be those of its tokens."""
 WORKLOAD = "workload"
 """In the sample that is timed: the first position, the tokens of a prompt from there on, and the steps after it."""
 
@@ -45,7 +47,7 @@ class Steps(Driver):
 
     @property
     def context(self) -> int:
-        return self._most(LENGTH)
+        return self._most(LENGTH if self._takes_spare_rows else EXACT_LENGTH)
 
     @property
     def cache_bytes(self) -> int:
@@ -61,7 +63,8 @@ class Steps(Driver):
     def feeds(self, inputs: Arrays) -> Arrays:
         used = int(inputs[POSITIONS][-1]) + 1
         rows = 1 << max(8, (used - 1).bit_length()) if self.in_few_sizes else used + -used % _ROWS_AT_A_TIME
-        return only(inputs, (TOKENS, POSITIONS, PICKS)) | {ROWS: np.array(min(rows, self.context))}
+        rows = min(rows, self.context) if self._takes_spare_rows else used
+        return only(inputs, (TOKENS, POSITIONS, PICKS)) | {ROWS: np.array(rows)}
 
     def example(self, inputs: Arrays) -> Arrays:
         rows = int((feeds := dict(self.feeds(inputs))).pop(ROWS))
@@ -86,6 +89,10 @@ class Steps(Driver):
             size = min(count, self._most(CHUNK))
             yield (size := 1 << size.bit_length() - 1 if self.in_few_sizes else size)
             count -= size
+
+    @property
+    def _takes_spare_rows(self) -> bool:
+        return LENGTH in self.signature.ranges
 
     def _most(self, axis: str) -> int:
         return self.signature.ranges[axis].max or 0

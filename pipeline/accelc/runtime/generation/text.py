@@ -19,6 +19,10 @@ _LONGEST_TOKEN = 256
 """In characters. A text that would be too long even in such tokens is not worth tokenizing."""
 
 
+class TooLongError(InputError):
+    """A prompt does not fit in the context."""
+
+
 class Vocabulary:
     def __init__(self, language: Language, tokenizer: "Tokenizer | None") -> None:
         self._language, self._tokenizer = language, tokenizer
@@ -116,8 +120,8 @@ def in_unicode(text: str) -> str:
     return text
 
 
-def _too_long(size: str, context: int) -> InputError:
-    return InputError(
+def _too_long(size: str, context: int) -> TooLongError:
+    return TooLongError(
         f"The prompt has {size}, and the context holds {context:,} tokens, with the reply.",
         advice("Shorten it, or compile the model with a larger --context.", "Shorten it."),
     )

@@ -46,8 +46,8 @@ _NETWORK = {
     "ConnectError", "ConnectionError", "HfHubHTTPError", "LocalEntryNotFoundError", "OfflineModeIsEnabled",
     "TimeoutError", "TransportError", "URLError",
 }  # fmt: skip
-_BYTES_FOR_A_PARAMETER = 8
-"""It is held in fp32, by PyTorch and by the engine that checks the export."""
+_BYTES_FOR_A_PARAMETER = 6
+"""It is held once in fp32, with room to work on it."""
 
 
 def build_hub_model(hub: str, name: str, options: SourceOptions) -> tuple[object, object]:
@@ -92,7 +92,9 @@ def _pipeline(name: str, options: SourceOptions) -> object:
     from diffusers import DiffusionPipeline
 
     load: Any = partial(DiffusionPipeline.from_pretrained, name, trust_remote_code=options.trust)
-    return load(local_files_only=constants.HF_HUB_OFFLINE)
+    weights = [path.stem for path in Path(name).glob("unet/diffusion_pytorch_model.*")]
+    variant = "fp16" if weights and all(".fp16" in stem for stem in weights) else None
+    return load(variant=variant, local_files_only=constants.HF_HUB_OFFLINE)
 
 
 def with_local_files_first(what: str, build: Callable[[], Built], options: SourceOptions) -> Built:

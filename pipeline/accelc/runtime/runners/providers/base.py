@@ -177,6 +177,8 @@ class Provider(ABC):
         options.log_severity_level = 0 if verbose else 3
         options.intra_op_num_threads = allowed_threads(int(self.settings["threads"]))
         options.graph_optimization_level = _OPTIMISATION_LEVELS[str(self.settings["optimisation"])]
+        if self.settings["optimisation"] == "none":  # the usual order would hold all weights transposed at once
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = self.plans_memory
         for key, text in self.configuration().items():
             options.add_session_config_entry(key, text)
