@@ -1,5 +1,6 @@
 """Each example runs as a script, and what it made is checked against a reference of the test's own."""
 
+import os
 import re
 import runpy
 import shutil
@@ -16,6 +17,7 @@ from safetensors.torch import load_file
 import accelc
 from accelc_models import wgan
 from toolkit import ROOT
+from workshops import software_gpu
 
 EXAMPLES = ROOT / "examples"
 
@@ -112,3 +114,18 @@ def test_07_trains_both_networks_and_clips_the_critic(example):
     with Image.open("out/samples.png") as sheet:
         assert sheet.size == (256, 256)
         assert np.asarray(sheet).std() > 0
+
+
+def test_08_on_two_kinds_of_device_ends_where_one_process_would():
+    software_gpu("vulkan")
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    script = [EXAMPLES / "08_several_cards.py", "cpu", "webgpu"]
+    subprocess.run([sys.executable, *launcher, *script], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True)
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for x in torch.randn(200, 64, 2):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x), (x.norm(dim=-1) < 1).long()).backward()
+        optimizer.step()
+    torch.testing.assert_close(torch.load("circle.pt"), model.state_dict(), atol=1e-3, rtol=0)

@@ -194,7 +194,7 @@ def compile(
             name = source.info.name + "-train" * train + "-generate" * generate
             folder = Path("artifacts", name) if out is None else Path(out)
             earlier_manifest(folder, options.logs)
-            return _tune_into(folder, source.info, source.exports, surveys.result(), site, options, source, request)
+            return tune_into(folder, source.info, source.exports, surveys.result(), site, options, source, request)
 
 
 def tune(
@@ -242,10 +242,10 @@ def tune(
         if request:
             timeout = max(options.trial_timeout, SourceOptions.timeout)
             exports = [judged_by(request, export, manifest.model, timeout) for export in exports]
-        return replace(_tune_into(folder, manifest.model, exports, surveys, site, options), path=Path(artifact))
+        return replace(tune_into(folder, manifest.model, exports, surveys, site, options), path=Path(artifact))
 
 
-def _tune_into(
+def tune_into(
     folder: Path,
     model: ModelInfo,
     exports: Sequence[Export],

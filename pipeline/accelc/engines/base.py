@@ -89,6 +89,8 @@ class Tweak:
 
 IN_BANDS = "accelc.graph.long_attention:attend_in_bands"
 """The mend for an engine that may hold all of an attention's scores at once."""
+BY_CHANNELS = "-channels-last"
+"""After the name of a piece, the form that passes images on as accelc's own kernels keep them."""
 KEEP_NAN = Tweak(rewrites=("keep-nan",))
 """The remedy for NaN that arises inside a graph, which no look at its inputs would find."""
 
@@ -211,6 +213,10 @@ class Engine:
     rewrites: ClassVar[Mapping[str, str]] = {
         "fold": "accelc.graph.fold:fold",
         "keep-nan": "accelc.graph.nonfinite:keep_nan",
+        "forward": "accelc.training.halves:keep_forward",
+        "backward": "accelc.training.halves:keep_backward",
+        f"forward{BY_CHANNELS}": "accelc.training.halves:forward_by_channels",
+        f"backward{BY_CHANNELS}": "accelc.training.halves:backward_by_channels",
     }
     """Functions that change a model in place. Their names are stored in tuning logs, so they never change meaning."""
     uses_environments: ClassVar[bool] = True

@@ -3,6 +3,8 @@
 Each weight's error is made up for by those that are rounded after it, as in GPTQ (Frantar and others, 2022).
 """
 
+import threading
+
 import numpy as np
 
 from accelc.graph.blocks import BLOCK, BlockWeights
@@ -14,6 +16,8 @@ _DAMPING = 0.02
 _TERMS_AT_A_TIME = 64
 _WEIGHTS_AT_A_TIME = 1 << 16
 """So many stay in the cache while each scale is tried."""
+_FACTORING = threading.Lock()
+"""That holds a wide layer's moments six times over, and uses all cores by itself."""
 
 
 class Rounder:
@@ -29,10 +33,8 @@ class Rounder:
         self._importance = np.sqrt(powers + damping).reshape(-1, BLOCK)
         self._order = np.argsort(-powers)
         backwards = self._order[::-1]
-        damped = moments[np.ix_(backwards, backwards)].astype(np.float64)
-        damped[np.diag_indices_from(damped)] += damping[backwards]
-        factor = np.linalg.cholesky(damped)[::-1, ::-1]
-        self._carry = np.ascontiguousarray((factor / factor.diagonal()).T, np.float32)
+        with _FACTORING:
+            self._carry = _unit_factor(moments[np.ix_(backwards, backwards)].astype(np.float64), damping[backwards])
 
     def rounded(self, weights: Array, bits: int) -> BlockWeights:
         """`weights` has the axes (column, term)."""
@@ -72,6 +74,13 @@ class Rounder:
                 chosen = _steps(aim + self._carry[term, start:term] @ terms[start:term], scale, half)
                 steps[term], terms[term] = chosen + half, terms[term] - chosen * scale
         return steps
+
+
+def _unit_factor(moments: Array, damping: Array) -> Array:
+    moments[np.diag_indices_from(moments)] += damping
+    factor = np.linalg.cholesky(moments)[::-1, ::-1]
+    factor /= factor.diagonal().copy()
+    return np.ascontiguousarray(factor.T, np.float32)
 
 
 def _steps(weights: Array, scales: Array, half: int) -> Array:

@@ -58,7 +58,7 @@ class Resident:
 
     def run(self, feeds: Arrays) -> dict[str, Array]:
         """Gives the outputs that are not state. If any of them is not finite, all state but a cache stays as it was."""
-        if not self._state:
+        if not self._has_state:
             return self._checked(self.runner.run(feeds))
         if ROWS in feeds:
             buffers = self._state | self._upload(only(feeds, feeds.keys() - {ROWS}))
@@ -66,7 +66,7 @@ class Resident:
         outputs = self.runner.run_on_device(self._state | self._upload(feeds))
         state = _take_state(outputs)
         results = self._checked(self._download(outputs))
-        if state and _all_finite(results):
+        if state and self._may_advance(results):
             self._state |= state
         return results
 
@@ -76,6 +76,13 @@ class Resident:
     def close(self) -> None:
         self._state = {}
         self.runner.close()
+
+    @property
+    def _has_state(self) -> bool:
+        return bool(self._state)
+
+    def _may_advance(self, results: Arrays) -> bool:
+        return all(np.isfinite(result).all() for result in results.values())
 
     def _checked(self, results: dict[str, Array]) -> dict[str, Array]:
         """May raise, in which case the state stays as it was."""
@@ -95,10 +102,11 @@ class Resident:
 class Guarded(Resident):
     """A plan, loaded with its `Guards`, so that its engine behaves as the others do."""
 
-    def __init__(self, root: Path, plan: Plan) -> None:
+    def __init__(self, root: Path, plan: Plan, beside: Runner | None = None) -> None:
+        """It can take the buffers of the runner that it is `beside`."""
         self._guards = guards = Guards.of(root, plan) or Guards(plan.graph)
         kind = runner_class(plan.engine, plan.provider)
-        super().__init__(kind(root, replace(plan, graph=guards.graph)))
+        super().__init__((beside.sibling if beside else kind)(root, replace(plan, graph=guards.graph)))
         # What was tuned is for the other graph, and only the number of threads is a promise to the machine.
         settings = {name: value for name, value in plan.settings.items() if name == "threads"}
         self._load_exact = partial(kind, root, replace(plan, graph=str(guards.exact), settings=settings, files={}))
@@ -107,7 +115,8 @@ class Guarded(Resident):
     def run(self, feeds: Arrays) -> dict[str, Array]:
         guards = self._guards
         for limit in guards.on_inputs:
-            limit.check(feeds, is_input=True)
+            if limit.name not in self._state:  # which was made from inputs that have been checked
+                limit.check(feeds, is_input=True)
         return before_exit(self._run_exact if guards.exact and not is_ordinary(feeds) else self._run_usual, feeds)
 
     def close(self) -> None:
@@ -129,13 +138,13 @@ class Guarded(Resident):
         try:
             exact = self._exact = self._exact or self._load_exact()
             outputs = exact.run({**self.get(self._state), **feeds})
-            state = _take_state(outputs) if self._state else {}
+            state = _take_state(outputs) if self._has_state else {}
             results = self._checked(outputs)
         except AccelcError as error:
             name = next(name for name, array in feeds.items() if not is_ordinary({name: array}))
             message = f"{error.message} Input {name!r} holds NaN, infinity or a huge number."
             raise type(error)(message, error.hint) from error
-        if state and _all_finite(results):
+        if state and self._may_advance(results):
             self.put(state)
         return results
 
@@ -157,10 +166,6 @@ class Wary:
 
 def _take_state(outputs: dict[str, Buffer]) -> dict[str, Buffer]:
     return {name.removeprefix(NEXT): outputs.pop(name) for name in list(outputs) if name.startswith(NEXT)}
-
-
-def _all_finite(results: Arrays) -> bool:
-    return all(np.isfinite(result).all() for result in results.values())
 
 
 @dataclass(frozen=True)

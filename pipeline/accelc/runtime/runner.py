@@ -74,6 +74,18 @@ class Runner(ABC):
     def download(self, buffer: Buffer) -> Array:
         """Waits for the device, and copies a buffer to the host."""
 
+    def borrow(self, array: Array) -> Buffer:
+        """As `upload`, for an array that stays as it is while the buffer is in use."""
+        return self.upload(array)
+
+    def hand_over(self, buffer: Buffer) -> Array:
+        """As `download`, for a buffer that nothing else will use."""
+        return self.download(buffer)
+
+    def sibling(self, root: Path, plan: Plan) -> "Runner":
+        """Another graph on the same device. Each can be fed the other's buffers."""
+        return type(self)(root, plan)
+
     def upload_cache(self, array: Array) -> Buffer:
         """As `upload`, for `run_in_place` to write in."""
         return self.upload(array)

@@ -68,6 +68,8 @@ class Export:
     """Which of a generator's networks it is."""
     calibration: Calibration | None = None
     """Where only the source can make inputs of the user's data. It is not stored."""
+    pieces: tuple[str, ...] = ()
+    """Rewrites that each cut a part out of the main graph. A variant has each as a function, built as its winner is."""
 
     @property
     def graph(self) -> Graph:

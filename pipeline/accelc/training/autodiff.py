@@ -37,7 +37,7 @@ def trace(
     others = [node for node in model.graph if f"{node.domain}::{node.op_type}" != DETACH]
     if foreign := {node.op_type for node in others if node.domain or node.op_type in _NEVER}:
         raise cannot_train(sorted(foreign))
-    tensors = {value: _placeholder(value) for value in model.graph.inputs}
+    tensors = {value: weights.get(str(value.name)) or _placeholder(value) for value in model.graph.inputs}
     context.batched.update(tensors.values())
     for name, value in model.graph.initializers.items():
         if value.const_value is not None:

@@ -6,7 +6,7 @@ nudged either way by a little more than rounding, and each result gets room for 
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -73,19 +73,24 @@ def labelled(inputs: Arrays, recipe: Recipe, criterion: Criterion, seed: int) ->
 def step_samples(reference: Reference, weights: Arrays, trained: Collection[str], steps: Steps) -> tuple[Sample, ...]:
     expected = reference.follow(weights, steps)
     _require_finite(expected)
-    nudged = [reference.follow(_nudged(weights, trained, sign), steps) for sign in (1, -1)]
+    others = [reference.follow(nudged(weights, trained, sign), steps) for sign in (1, -1)]
     samples = []
     for index, ((batch, lr), seen) in enumerate(zip(steps, expected, strict=True)):
-        floors, scales = _floors(seen, weights), {}
-        for what, digest in seen.items():
-            drift = max(_size(other[index][what] - digest) for other in nudged)
-            size = max(_size(digest), floors.get(what, 0.0)) * _GROWTH_A_STEP**index
-            scales[SCALE + what] = np.array(size + _ROOM * drift / DEFAULT_TOLERANCE + np.finfo(np.float32).tiny)
+        scales = scales_for(seen, [other[index] for other in others], weights, _GROWTH_A_STEP**index)
         samples.append(Sample({**batch, LR: np.array(lr)}, seen | scales))
     return tuple(samples)
 
 
-def _nudged(weights: Arrays, trained: Collection[str], sign: int) -> dict[str, Array]:
+def scales_for(seen: Arrays, when_nudged: Sequence[Arrays], weights: Arrays, growth: float = 1) -> dict[str, Array]:
+    floors, scales = _floors(seen, weights), {}
+    for what, digest in seen.items():
+        drift = max(_size(other[what] - digest) for other in when_nudged)
+        size = max(_size(digest), floors.get(what, 0.0)) * growth
+        scales[SCALE + what] = np.array(size + _ROOM * drift / DEFAULT_TOLERANCE + np.finfo(np.float32).tiny)
+    return scales
+
+
+def nudged(weights: Arrays, trained: Collection[str], sign: int) -> dict[str, Array]:
     random = np.random.default_rng(0)
     factors = ((name, 1 + sign * _NUDGE * random.standard_normal(weights[name].shape, np.float32)) for name in trained)
     return {**weights, **{name: np.asarray(weights[name] * factor) for name, factor in factors}}

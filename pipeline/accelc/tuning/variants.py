@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from accelc.engines.base import NO_DEVICE, Candidate, Space
+from accelc.engines.base import BY_CHANNELS, NO_DEVICE, Candidate, Space
 from accelc.engines.registry import engines
 from accelc.precision.accuracy import stored_part
 from accelc.runtime.errors import AccelcWarning, EngineError
@@ -68,6 +68,11 @@ def new_variant(
         files.update(item for _, needed in planned for item in needed.items())
         functions[each] = tuple(way for way, _ in planned)
     untuned = functions.pop(MAIN)
+    for piece in export.pieces:
+        cut = replace(candidate, rewrites=(*candidate.rewrites, piece + BY_CHANNELS * bool(space.compiler)))
+        way, needed = builder.plan(space, cut, f"{VARIANTS}/{name}")
+        functions[piece] = (way,)
+        files |= needed | builder.graph(cut.rewrites).files
     carried = []
     for other in fallbacks.for_processors:
         progress.step(f"{candidate.target}: compiling {precision} kernels for {', '.join(other.architectures)}")

@@ -3,12 +3,12 @@
 import math
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from time import perf_counter
-from typing import Self
+from typing import Self, TypeVar
 
 from accelc.runtime.compare import Verdict
 from accelc.runtime.devices import Device
@@ -22,6 +22,8 @@ from accelc.support.timing import Timer, time_calls
 from accelc.workers.interpreter import THIS_PYTHON, Interpreter
 from accelc.workers.server import name_in_scratch, scratch_folder
 from accelc.workers.worker import DEFAULT_TIMEOUT
+
+Loading = TypeVar("Loading")
 
 START = "start.npz"
 """Among a runner's files, the arrays that `check` and `timer` start its state from."""
@@ -126,6 +128,11 @@ class Loaded(Guarded):
         folder = scratch_folder() / "saved"
         folder.mkdir(exist_ok=True)
         return {role: name_in_scratch(path) for role, path in self.runner.save_caches(folder).items()}
+
+
+def in_scratch_folder(load: Callable[..., Loading], *arguments: object) -> Loading:
+    """Called in a worker, for what is loaded from the files that it has been sent."""
+    return load(scratch_folder(), *arguments)
 
 
 def find_devices(engine: str, provider: str, interpreter: Interpreter = THIS_PYTHON) -> list[Device]:

@@ -71,6 +71,12 @@ class TvmRunner(Runner):
     def upload(self, array: Array) -> Buffer:
         return aligned(array)
 
+    def borrow(self, array: Array) -> Buffer:
+        return array
+
+    def hand_over(self, buffer: Buffer) -> Array:
+        return np.asarray(buffer)
+
     def run_on_device(self, feeds: Mapping[str, Buffer]) -> dict[str, Buffer]:
         return self._run(feeds, self._recycled)
 

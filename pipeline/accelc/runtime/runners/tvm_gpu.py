@@ -41,10 +41,11 @@ _RUNS_AHEAD = 32
 class GpuRunner(Runner):
     """Calls from several threads share the arena, and so take turns."""
 
-    def __init__(self, root: Path, plan: Plan) -> None:
+    def __init__(self, root: Path, plan: Plan, beside: "GpuRunner | None" = None) -> None:
         require_own_driver()
         members = read_library(root, plan)
-        self._launcher = launcher = launcher_class(plan.provider)(plan.provider, plan.device_index)
+        launcher = beside._launcher if beside else launcher_class(plan.provider)(plan.provider, plan.device_index)
+        self._launcher: Launcher = launcher
         library = root / plan.files[LIBRARY]
         architecture = _architecture_for(launcher, members, library)
         with engine_errors(f"{library} cannot be read"):
@@ -61,17 +62,22 @@ class GpuRunner(Runner):
         self._arena = launcher.allocate(self._arena_bytes)
         self._strays = launcher.allocate(aligned_size(ALIGNMENT * len(program.guards)))
         self._constants = list(_uploaded(launcher, root, plan.files[CONSTANTS], program.constants))
-        self._pool = _Pool(launcher, sizes_vary=bool(program.formulas.axes))
+        self._pool: _Pool = beside._pool if beside else _Pool(launcher, sizes_vary=bool(program.formulas.axes))
         self._values: dict[object, tuple[Values, Memory]] = {}
         self._recordings: dict[object, Recording] = {}
         self._runs_ahead = 0
-        self._lock, self._is_open = threading.RLock(), True
+        self._lock: threading.RLock = beside._lock if beside else threading.RLock()
+        self._is_open = True
         uses_gpu(self)
 
     @classmethod
     def devices(cls, provider: str) -> list[Device]:
         require_own_driver()
         return launcher_class(provider).devices(provider)
+
+    def sibling(self, root: Path, plan: Plan) -> "GpuRunner":
+        with self._turn():
+            return GpuRunner(root, plan, self)
 
     def run(self, feeds: Arrays) -> dict[str, Array]:
         with self._turn():

@@ -109,17 +109,17 @@ def observe(losses: Sequence[float], gradients: Arrays, start: Arrays, after: Ar
     """`gradients` are those of the first step, and `after` has the weights and statistics after the watched one."""
     seen: Observations = [{THE_LOSS: np.array([loss])} for loss in losses]
     with np.errstate(all="ignore"):
-        seen[0] |= {f"{GRADIENT}{name!r}": _digest(gradient) for name, gradient in gradients.items()}
+        seen[0] |= {f"{GRADIENT}{name!r}": digest(gradient) for name, gradient in gradients.items()}
         for name, array in after.items():
             if name in gradients:
                 # Adam makes a full step of a gradient that is only rounding, so a change counts as its gradient does.
-                seen[WATCHED_STEP - 1][f"{CHANGE}{name!r}"] = _digest((array - start[name]) * np.abs(gradients[name]))
+                seen[WATCHED_STEP - 1][f"{CHANGE}{name!r}"] = digest((array - start[name]) * np.abs(gradients[name]))
             else:
-                seen[WATCHED_STEP - 1][f"the new {name!r}"] = _digest(array)
+                seen[WATCHED_STEP - 1][f"the new {name!r}"] = digest(array)
     return seen
 
 
-def _digest(array: Array) -> Array:
+def digest(array: Array) -> Array:
     """A few sums, in which every element has its part."""
     flat = np.ravel(array)
     whole = flat.size - flat.size % _DIGEST_LENGTH

@@ -56,7 +56,7 @@ class TorchTraining:
             for part in norms.values():
                 part.eval()  # it is exported as for inference, and `momenta` has it train
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
-                with model_errors("The model itself fails in training mode"), (padding := _NotingPadding()):
+                with model_errors("The model itself fails in training mode"), (padding := NotingPadding()):
                     self.source.outputs({name: torch.tensor(array) for name, array in example.items()})
                 conversion = self.source.exported(self._marked_outputs, layout, example)
         finally:
@@ -79,11 +79,11 @@ class TorchTraining:
 
     def _marked_outputs(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         is_scripted = any(isinstance(part, torch.jit.ScriptModule) for part in self._module.modules())
-        with nullcontext() if is_scripted else _MarkingDetached():
+        with nullcontext() if is_scripted else MarkingDetached():
             return self.source.outputs(tensors)
 
 
-class _MarkingDetached(TorchFunctionMode):
+class MarkingDetached(TorchFunctionMode):
     """The exporter forgets `detach` and `no_grad`, which change no value."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -96,7 +96,7 @@ class _MarkingDetached(TorchFunctionMode):
         return result
 
 
-class _NotingPadding(TorchDispatchMode):
+class NotingPadding(TorchDispatchMode):
     """The exporter also forgets which row of an embedding gets no gradient."""
 
     def __init__(self) -> None:

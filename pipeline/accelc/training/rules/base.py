@@ -20,8 +20,8 @@ _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Relu", "LeakyRelu", "Elu", "Clip", 
 class StepContext:
     """What rules need to know beyond their own operator, and what they leave behind."""
 
-    rows: Tensor
-    """For each row of the batch, one if it is real and zero if it only fills up a short batch."""
+    rows: Tensor | None
+    """For each row of the batch, one if it is real and zero if it only fills up a short batch. None if all are real."""
     patches: bool = False
     """Whether convolutions are written as products of patches."""
     momenta: Mapping[str, float] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class StepContext:
 
         A wrong guess changes nothing for a full batch, and the check of a short one finds it out.
         """
-        if tensor not in self.batched or not tensor.rank or tensor.shape[0] % self.rows.size:
+        if self.rows is None or tensor not in self.batched or not tensor.rank or tensor.shape[0] % self.rows.size:
             return None
         repeated = expand(reshape(self.rows, (-1, 1)), (self.rows.size, tensor.shape[0] // self.rows.size))
         return along(repeated, 0, tensor.rank)

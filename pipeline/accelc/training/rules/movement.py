@@ -4,6 +4,7 @@ import math
 from itertools import accumulate
 
 import numpy as np
+from onnx import TensorProto
 
 from accelc.graph.transposes import inverse
 from accelc.training.algebra import (
@@ -12,6 +13,7 @@ from accelc.training.algebra import (
     as_float,
     counting,
     equal,
+    expand,
     matmul,
     narrow,
     swapped,
@@ -22,8 +24,10 @@ from accelc.training.algebra import (
 from accelc.training.rules.base import GRADIENTS, OperatorCall, Shares, definition_of, gradient_of
 from accelc.training.symbols import (
     Tensor,
+    apply,
     apply_for_several,
     constant,
+    elementwise,
     first,
     operands,
     reshape,
@@ -126,7 +130,10 @@ def _depth_to_space(call: OperatorCall) -> Tensor:
 
 @definition_of("Gather")
 def _gather(call: OperatorCall) -> Tensor:
-    """An embedding's gradient is a product with one-hot rows."""
+    """An embedding's gradient is a product with one-hot rows: one for each of the table's, or of those that are used.
+
+    DirectML has no scatter that adds. So each use of a row writes the sum for all its uses.
+    """
     table, indices, axis = call[0], call[1], call.axis(0)
     size, y = table.shape[axis], call.unchanged()
     if indices.value is not None and indices.size == 1 and table.name not in call.context.padding_rows:
@@ -134,12 +141,19 @@ def _gather(call: OperatorCall) -> Tensor:
         return reshape(narrow(table, axis, position, position + 1), y.shape)
 
     def backward(g: Tensor) -> Shares:
-        rows = np.arange(size)
-        rows[rows == call.context.padding_rows.get(table.name or "")] = NOWHERE
-        one_hot = equal(constant(rows[:, None]), reshape(_from_the_front(indices, size), (1, -1)))
-        outer = math.prod(table.shape[:axis])
+        used, outer = reshape(_from_the_front(indices, size), (1, -1)), math.prod(table.shape[:axis])
         picked = reshape(swapped(reshape(g, (outer, indices.size, -1)), 0, 1), (indices.size, -1))
-        return [reshape(swapped(reshape(matmul(one_hot, picked), (size, outer, -1)), 0, 1), table.shape)]
+        if (padding := call.context.padding_rows.get(table.name or "")) is not None:
+            picked = elementwise("Where", elementwise("Equal", reshape(used, (-1, 1)), padding), 0, picked)
+        if size <= 2 * indices.size:
+            sums = matmul(equal(counting(size, 0, 2), used), picked)
+        else:
+            sums, blank = (
+                matmul(equal(reshape(used, (-1, 1)), used), picked),
+                expand(constant(0), (size, picked.shape[1])),
+            )
+            sums = apply("ScatterND", blank, apply("Cast", reshape(used, (-1, 1)), to=TensorProto.INT64), sums)
+        return [reshape(swapped(reshape(sums, (size, outer, -1)), 0, 1), table.shape)]
 
     return with_gradient(y, [table], backward)
 

@@ -21,7 +21,7 @@ def _batch_norm(call: OperatorCall) -> Tensor:
     squares = real_total(centred * centred, axes, rows)
     inverse = _inverse_root(squares / count + epsilon)
     gain = scale * inverse
-    if call.context.unbiased and x.size == x.shape[1] * call.context.rows.size:
+    if call.context.unbiased and call.context.rows and x.size == x.shape[1] * call.context.rows.size:
         call.context.fewest_rows = 2  # one value has no variance
     _remember(call, 3, centre, momentum)
     _remember(call, 4, squares / (count - 1 if call.context.unbiased else count), momentum)

@@ -1,0 +1,211 @@
+"""`torch.compile(backend="accelc")`, in scripts that must go as they do in eager PyTorch."""
+
+import copy
+from itertools import pairwise
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+
+import accelc
+from accelc.api import torch_backend, torch_passes
+from accelc.runtime.training.passes import Passes
+from workshops import software_gpu
+
+pytestmark = pytest.mark.filterwarnings("error::accelc.AccelcWarning")
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """The passes of each graph that has reached a device."""
+    found = []
+    monkeypatch.setattr(
+        torch_backend, "load_passes", lambda *given: found.append(torch_passes.load_passes(*given)) or found[-1]
+    )
+    return found
+
+
+def compiled(model, target="cpu", engine="ort", **options):
+    if target == "webgpu":
+        software_gpu("vulkan")
+    return torch.compile(model, backend="accelc", options={"target": target, "engine": engine, "budget": 0} | options)
+
+
+def assert_same(model, twin):
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-5, rtol=1e-3)
+
+
+def dense(*widths):
+    return nn.Sequential(*(part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.Tanh())))
+
+
+@pytest.mark.parametrize(("target", "engine"), [("cpu", "tvm"), ("webgpu", "tvm"), ("webgpu", "ort")])
+def test_a_loop_with_batch_norm_accumulation_and_a_schedule_follows_eager(target, engine, loaded):
+    layers = (
+        nn.Conv2d(3, 8, 3, padding=1),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(72, 4),
+    )
+    twin = copy.deepcopy(model := nn.Sequential(*layers))
+    batches = [(torch.randn(5, 3, 6, 6), torch.randint(4, (5,))) for _ in range(6)]
+
+    def train(run, module):
+        optimizer = torch.optim.SGD(module.parameters(), lr=0.1, momentum=0.9, nesterov=True)
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        for pair in zip(batches[::2], batches[1::2], strict=True):
+            sum(functional.cross_entropy(run(x), y, torch.arange(1.0, 5)) for x, y in pair).backward()
+            nn.utils.clip_grad_norm_(module.parameters(), 1)
+            optimizer.step(), optimizer.zero_grad(), schedule.step()
+
+    train(compiled(model, target, engine, require_device=True), model), train(twin, twin)
+    assert_same(model, twin)
+    assert [(each.variant.target, each.variant.engine) for each in loaded] == [(target, engine)]
+
+
+def test_modes_a_short_batch_and_dropout(loaded):
+    model = nn.Sequential(nn.Linear(4, 400), nn.BatchNorm1d(400), nn.Dropout(0.25))
+    run, twin, x = compiled(model), copy.deepcopy(model), torch.randn(8, 4, requires_grad=True)
+    for rows in (x, x[:5].detach().requires_grad_()):
+        torch.manual_seed(1)
+        ours, theirs = run(rows), twin[:2](rows)
+        kept = ours != 0
+        assert kept.float().mean().item() == pytest.approx(0.75, abs=0.04)
+        torch.testing.assert_close(ours, theirs * kept / 0.75, atol=1e-4, rtol=1e-4)
+        gradients = [torch.autograd.grad((y * y).mean(), rows) for y in (ours, theirs * kept / 0.75)]
+        torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
+    assert_same(model, twin)
+    with torch.no_grad():
+        torch.testing.assert_close(run.eval()(x), twin.eval()(x))
+    torch.manual_seed(1)
+    again, other = run.train()(rows), run(rows)
+    assert (again.equal(ours), other.equal(ours)) == (True, False)
+    assert len(loaded) == 3
+
+
+def test_a_gan_with_two_optimisers_and_clipped_weights_follows_eager():
+    networks = nn.ModuleList([dense(2, 8, 3), dense(3, 8, 1)])
+    twins, noise, real = copy.deepcopy(networks), torch.randn(4, 6, 2), torch.randn(4, 6, 3)
+
+    def train(generator, critic):
+        first, second = (torch.optim.RMSprop(each.parameters(), 0.01) for each in (generator, critic))
+        for z, x in zip(noise, real, strict=True):
+            fake = generator(z)
+            second.zero_grad(), (critic(fake.detach()) - critic(x)).mean().backward(), second.step()
+            for weight in critic.parameters():
+                weight.data.clamp_(-0.3, 0.3)
+            first.zero_grad(), (-critic(fake).mean()).backward(), first.step()
+
+    train(*map(compiled, networks)), train(*twins)
+    assert_same(networks, twins)
+
+
+def test_only_what_has_changed_is_sent_and_nothing_saved_comes_back(loaded):
+    run, x = compiled(model := dense(16, 500, 2), "webgpu", "tvm"), torch.randn(7, 16)
+
+    def crossing():
+        before = loaded[0].passes.call(Passes.traffic)
+        (y := run(x)).sum().backward()
+        torch.testing.assert_close(y, model(x))
+        after = loaded[0].passes.call(Passes.traffic)
+        return after.uploaded - before.uploaded, after.downloaded - before.downloaded
+
+    run(x)
+    batch, results, weights = x.nbytes, 7 * 2 * 4, sum(each.nbytes for each in model.parameters())
+    assert crossing() == (batch + results, results + weights)
+    model[0].bias.data.mul_(2)
+    with torch.no_grad():
+        model[2].weight[1, 3] = 0.5
+    assert crossing()[0] == batch + results + model[0].bias.nbytes + model[2].weight.nbytes
+    assert not loaded[0].passes.call(lambda passes: passes._saved)
+
+
+def test_autograds_own_rules_hold():
+    run, x = compiled(model := dense(3, 4, 1)), torch.randn(2, 3, requires_grad=True)
+    (y := run(x).sum()).backward(retain_graph=True)
+    once = x.grad.clone()
+    y.backward()
+    torch.testing.assert_close(x.grad, 2 * once)
+    with pytest.raises(RuntimeError, match="a second time"):
+        y.backward()
+    with pytest.raises(accelc.InputError, match="gradient penalty"):
+        torch.autograd.grad(run(x).sum(), x, create_graph=True)
+    y = run(x).sum()
+    torch.optim.SGD(model.parameters()).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+def with_break(x):
+    return x.sin() if x.sum() > 0 else x.cos()
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "words"),
+    [
+        (with_break, torch.float32, r"test_torch_compile.py, line \d+ on the CPU.* Dynamo cannot capture it"),
+        (lambda x: Reversal.apply(x).exp(), torch.float32, r"the graph that begins at .*test_torch_compile.py"),
+        (lambda x: x.exp(), torch.float64, "float64"),
+    ],
+    ids=["a graph break", "a custom gradient", "doubles"],
+)
+def test_what_is_left_to_pytorch_is_right_and_is_named_or_refused(function, dtype, words):
+    x = torch.rand(3, dtype=dtype, requires_grad=True)
+    with pytest.warns(accelc.AccelcWarning, match=words):
+        y = compiled(function)(x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(function(x).sum(), x))
+    torch.compiler.reset()
+    with pytest.raises(accelc.UnavailableError, match="require_device refuses"):
+        compiled(function, require_device=True)(x)
+
+
+@pytest.mark.parametrize(("options", "words"), [({"budge": 1}, "'budget'"), ({"target": "gpu"}, "no target 'gpu'")])
+def test_a_wrong_option_is_an_error(options, words):
+    with pytest.raises(accelc.InputError, match=words):
+        torch.compile(dense(2, 2), backend="accelc", options=options)(torch.ones(2))
+
+
+def test_a_second_start_tunes_nothing_even_with_other_weights(monkeypatch):
+    compiled(dense(5, 2))(x := torch.randn(3, 5))
+    torch.compiler.reset()
+    monkeypatch.delattr(torch_passes, "tune_into")
+    torch.testing.assert_close(compiled(other := dense(5, 2))(x), other(x))
+
+
+def test_a_transformers_trainer_follows_eager(tmp_path):
+    sizes = {"vocab_size": 300, "n_layers": 1, "n_heads": 2, "dim": 16, "hidden_dim": 32}
+    config = transformers.DistilBertConfig(**sizes, dropout=0, attention_dropout=0, seq_classif_dropout=0)
+    twin = copy.deepcopy(model := transformers.DistilBertForSequenceClassification(config))
+    mask = torch.arange(6) < 5
+    rows = [
+        {"input_ids": torch.randint(9, (6,)) * mask, "attention_mask": mask.long(), "labels": row % 2}
+        for row in range(12)
+    ]
+    arguments = transformers.TrainingArguments(
+        tmp_path, per_device_train_batch_size=4, num_train_epochs=1, optim="sgd", learning_rate=0.5, use_cpu=True,
+        remove_unused_columns=False, save_strategy="no", disable_tqdm=True,
+    )  # fmt: skip
+    model.compile(backend="accelc", options={"target": "cpu", "engine": "ort", "budget": 0, "require_device": True})
+    for each in (model, twin):
+        transformers.Trainer(each, arguments, train_dataset=rows).train()
+    assert_same(model, twin)
