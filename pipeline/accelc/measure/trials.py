@@ -114,8 +114,16 @@ class Trials:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for trial in list(self._loaded):
-            self.unload(trial)
+        self._unload_all()
+
+    @property
+    def take_turns(self) -> bool:
+        return is_loaded_alone(self.export.graph.files)
+
+    def make_room(self) -> None:
+        """For a build, which holds the weights too."""
+        if self.take_turns:
+            self._unload_all()
 
     def start(
         self, route: Route, candidate: Candidate, label: str, plan: Plan, files: Files, not_after: float = math.inf
@@ -141,10 +149,14 @@ class Trials:
         if trial in self._loaded:
             self._loaded.pop(trial)[0].close()
 
+    def _unload_all(self) -> None:
+        for trial in list(self._loaded):
+            self.unload(trial)
+
     def _load(self, trial: Trial, not_after: float = math.inf) -> tuple[RemoteRunner, Timer]:
         export, route = self.export, trial.route
         needed = _MEMORY_FOR_EACH_BYTE_ON_DISK * size_of(trial.files) + export.working_bytes
-        room = 0 if is_loaded_alone(trial.files) else route.device.memory or physical_memory()
+        room = 0 if self.take_turns else route.device.memory or physical_memory()
         while self._loaded and needed * (len(self._loaded) + 1) > room:
             self.unload(next(iter(self._loaded)))
         files = {**trial.files, START: export.state} if export.state else trial.files

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from accelc import __version__
 from accelc.engines.base import Candidate
 from accelc.measure.rounds import Rounds, speedup
-from accelc.measure.trials import Trial, failure, is_loaded_alone, outcome_of
+from accelc.measure.trials import Trial, failure, outcome_of
 from accelc.precision.accuracy import PRECISIONS
 from accelc.runtime.errors import AccelcError, AccelcWarning
 from accelc.runtime.manifest import Difference, Measurements, Outcome, Ratio
@@ -192,7 +192,7 @@ class FinalComparison:
         progress.step(f"{search.spaces[0].route.target}: timing {names}")
         # With nothing to choose between, it is not worth a long wait.
         patience = search.patience(_SHARE_FOR_WAITING if sum(map(len, groups)) > 1 else _SHARE_FOR_WAITING / 20)
-        alternates = not any(is_loaded_alone(trial.files) for trial in trials)
+        alternates = not any(trial.trials.take_turns for trial in trials)
         rounds: Rounds[Any] = Rounds({trial: trial.time for trial in trials}, patience, alternates)
         if self._source:
             rounds.timers[_FRAMEWORK] = self._source.timer(search.trials.export.samples[0].inputs)

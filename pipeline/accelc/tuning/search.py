@@ -14,7 +14,7 @@ from functools import cached_property
 
 from accelc.engines.base import WHOLE, Candidate, KernelRecord, Share, Space, Tweak
 from accelc.measure.rounds import Rounds, percentile_ms, speedup
-from accelc.measure.trials import Trial, Trials, WrongResultError, is_loaded_alone
+from accelc.measure.trials import Trial, Trials, WrongResultError
 from accelc.runtime.errors import AccelcError, reason_of
 from accelc.support import progress
 from accelc.support.timing import Watch, is_busy
@@ -239,6 +239,7 @@ class Search:
         return self._options.budget / (max(1, len(self._compilers)) if space.compiler else 1)
 
     def _try(self, space: Space, blank: Result, search_until: float, not_after: float) -> Result:
+        self.trials.make_room()
         blank = self._search_kernels(space, blank, search_until, not_after, WHOLE)
         return self._time(self.builder.start(self.trials, space, blank.candidate, not_after), blank, not_after)
 
@@ -265,7 +266,7 @@ class Search:
             space, baseline = self.space_of(trial.candidate), self.baseline or trial
             # The baseline alone is compared with nothing, so nothing can mislead.
             patience = None if baseline is trial else self.patience(_SHARE_FOR_WAITING)
-            alternates = not is_loaded_alone(trial.files)
+            alternates = not self.trials.take_turns
             pair = (baseline, trial) if alternates else (trial, baseline)  # the one that is loaded goes first
             rounds = Rounds({each: each.time for each in pair}, patience, alternates)
             to_beat = max(_speed(self.best(space)), 0.9 * max(map(_speed, self.ranking()), default=0.0))

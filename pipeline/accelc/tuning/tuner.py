@@ -95,6 +95,7 @@ class Tuner:
         baseline = search.baseline.candidate if search.baseline else fallbacks[0]
         if baseline not in fallbacks and not search.space_of(baseline).compiler:
             fallbacks.insert(0, baseline)
+        search.trials.make_room()
         variants = []
         for winner, timed in zip(decision.winners, decision.measurements, strict=True):
             measurements = replace(timed, search_seconds=round(search.seconds, 1), eliminated=tuple(eliminated))
