@@ -351,3 +351,37 @@ def _(draw, name):
         ),
         {"ignore_index": ignored, "reduction": reduction},
     )
+
+
+def _recurrent(operator, function, gates, **attributes):
+    """In both directions, with rows of different lengths. `gates` has ONNX's in PyTorch's order."""
+
+    def make(draw, _):
+        steps, batch, width, size = draw.sizes(4)
+        lengths, rows = draw.random.integers(1, steps + 1, batch), len(gates) * size
+        shapes = [(steps, batch, width), (2, rows, width), (2, rows, size), (2, 2 * rows)]
+        shapes += [(2, batch, size)] * (1 + (operator == "LSTM"))
+        x, w, r, b, *starts = (draw.random.standard_normal(shape, np.float32) / 2 for shape in shapes)
+        result = int(draw.random.integers(1 + len(starts)))
+
+        def in_pytorch(x, w, r, b, *starts):
+            own = (each for way in range(2) for each in (w[way], r[way], *b[way].chunk(2)))
+            weights = [torch.cat([each.chunk(len(gates))[gate] for gate in gates]) for each in own]
+            outputs = []
+            for row, length in enumerate(lengths):
+                states = [each[:, row, None] for each in starts]
+                settings = True, 1, 0.0, True, True, False
+                y, *finals = function(x[:length, row, None], states if states[1:] else states[0], weights, *settings)
+                y = F.pad(y, (0, 0, 0, 0, 0, steps - length)).unflatten(2, (2, size)).transpose(1, 2)
+                outputs.append([y, *finals][result])
+            return torch.cat(outputs, -2)
+
+        settings = {"hidden_size": size, "direction": "bidirectional", **attributes}
+        return Case([x, w, r, b, Data(lengths.astype(np.int32)), *starts], in_pytorch, settings, result + 1)
+
+    case(operator)(make)
+
+
+_recurrent("LSTM", torch.lstm, (0, 2, 3, 1))
+_recurrent("GRU", torch.gru, (1, 0, 2), linear_before_reset=1)
+_recurrent("RNN", torch.rnn_relu, (0,), activations=["Relu", "Relu"])

@@ -111,3 +111,40 @@ def test_an_onnx_files_own_operators_find_a_wrong_gradient_out(tmp_path, monkeyp
     host = TrainingHost(locate(tmp_path / "net.onnx", SourceOptions()), None, SourceOptions(), TrainingOptions())
     with pytest.raises(CheckError, match="the file's own loss changes"):
         host.export_step(0)
+
+
+@pytest.mark.xdist_group("sources-tensorflow")
+@pytest.mark.parametrize(
+    ("optimizer", "loss"),
+    [
+        (lambda kinds: kinds.AdamW(0.02, beta_2=0.9, global_clipnorm=0.3), "sparse_categorical_crossentropy"),
+        (lambda kinds: kinds.SGD(0.2, 0.8, nesterov=True, gradient_accumulation_steps=2), "huber"),
+    ],
+    ids=["adamw", "sgd"],
+)
+def test_a_keras_model_trains_with_what_it_was_compiled_with(stepper_of, keras, tmp_path, optimizer, loss):
+    model, random = keras_dense(keras), np.random.default_rng(0)
+    model.compile(optimizer(keras.optimizers), loss, metrics=["mae"] * (loss == "huber"), run_eagerly=True)
+    stepper = stepper_of(model, options=SourceOptions(batch=(6,)), optimizer="model")
+    for number in range(1, 7):
+        x = random.standard_normal((6, 5), np.float32)
+        labels = random.random((6, 3), np.float32) if loss == "huber" else random.integers(3, size=6)
+        model.reset_metrics()
+        expected = float(np.ravel(model.train_on_batch(x, labels))[0])
+        assert stepper.step({"x": x, "labels": labels}, number, stepper.training.recipe.lr) == pytest.approx(
+            expected, rel=1e-4
+        )
+    with pytest.warns(AccelcWarning, match="--optimizer model uses them"):  # and it has been fitted by now
+        plain = stepper_of(model, options=SourceOptions(batch=(6,)))
+    weights = {name: 0 * array for name, array in plain.read(WEIGHT, [each.path for each in model.weights]).items()}
+    weights_writer(tmp_path / "trained.weights.h5", plain.training)(weights)
+    model.load_weights(tmp_path / "trained.weights.h5")
+    assert not any(map(np.any, model.get_weights()))
+
+
+@pytest.mark.xdist_group("sources-tensorflow")
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "SimpleRNN"])
+def test_a_recurrent_keras_model_with_class_weights_passes_its_check(stepper_of, keras, kind):
+    model = keras.Sequential([keras.Input((4, 5)), getattr(keras.layers, kind)(6), keras.layers.Dense(3)])
+    stepper = stepper_of(model, options=SourceOptions(batch=(4,)), class_weights=[1, 2, 3], label_smoothing=0.1)
+    assert len(stepper.training.trained) == len(model.weights)

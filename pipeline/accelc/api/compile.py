@@ -2,12 +2,13 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from accelc.api.load import Artifact
 from accelc.artifact.commit import earlier_manifest
@@ -70,13 +71,17 @@ def compile(
     metric: str | UserFunction | None = None,
     tolerance: float | None = None,
     train: bool = False,
-    loss: str | None = None,
-    optimizer: str | None = None,
+    loss: str | Callable[..., Any] | None = None,
+    optimizer: object = None,
     lr: float | None = None,
     momentum: float | None = None,
     weight_decay: float | None = None,
     freeze: str | Sequence[str] = (),
     clip: float | None = None,
+    clip_norm: float | None = None,
+    accumulate: int | None = None,
+    class_weights: str | Sequence[float] | None = None,
+    label_smoothing: float | None = None,
     generate: bool = False,
     context: int | None = None,
     fleet: str | None = None,
@@ -123,14 +128,20 @@ def compile(
         tolerance: The largest error allowed, relative to the scale of its channel; by default 1e-4 for fp32, 0.03
             for fp16, 0.25 for int8 and w8, and 0.75 for w4. With a reduced `precision`, it is the bound for that and
             not for fp32.
-        train: Compiles a whole training step, for `load_trainer`. The next seven arguments are its recipe.
-        loss: "cross-entropy" (the default), "mse", "bce", or "model" for the model's own scalar output.
-        optimizer: "sgd", "adam" (the default), "adamw" or "rmsprop", with the source framework's formulas.
+        train: Compiles a whole training step, for `load_trainer`. The next eleven arguments are its recipe.
+        loss: "cross-entropy" (the default), "mse", "bce", or "model" for the model's own scalar output. Or a
+            function or module of the first output and the labels, or "FILE.py:NAME" for one.
+        optimizer: "sgd", "adam" (the default), "adamw" or "rmsprop", with the source framework's formulas. Or one of
+            those as the framework's own object, with its groups and settings, or "model" for a Keras model's own.
         lr: The learning rate of a step that is given none; 0.001 by default, and 0.01 for SGD.
         momentum: For Adam and AdamW, the first beta.
         weight_decay: As the source framework's optimiser applies it.
         freeze: Patterns such as "layer1.*", for weights that stay as they are.
-        clip: Keeps each trained weight between minus and plus this.
+        clip: Keeps each trained weight between minus and plus this. It does not clip gradients.
+        clip_norm: Scales all the gradients down together, to at most this length.
+        accumulate: Updates the weights only every so many steps, by the mean of their gradients.
+        class_weights: For cross-entropy, one number for each class.
+        label_smoothing: For cross-entropy, the share of each label that is spread over all classes.
         generate: Compiles a Transformers model or a diffusers pipeline for `load_generator`. It needs no example.
         context: The most tokens of a prompt and its reply together. By default the model's own, up to 4,096.
         fleet: The address of a Dask scheduler, whose machines then run the trials in place of this one.
@@ -153,7 +164,19 @@ def compile(
     options = tuning_options(
         engine, provider, budget, trial_timeout, logs, fresh, in_fp32, _several(arch), winograd, threads
     )
-    training = TrainingOptions(loss, optimizer, lr, momentum, weight_decay, _several(freeze), clip)
+    training = TrainingOptions(
+        loss,
+        optimizer,
+        lr,
+        momentum,
+        weight_decay,
+        _several(freeze),
+        clip,
+        class_weights,
+        label_smoothing,
+        clip_norm,
+        accumulate,
+    )
     if not train:
         training.require_none()
     open_model = partial(open_training, training=training) if train else open_source

@@ -147,12 +147,12 @@ def _source_of(model: ModelInfo, export: Export, stack: ExitStack) -> Source | A
     """An artifact names only models that need no file and run none of the user's code."""
     if model.spec is None or Path(model.spec.partition(":")[0]).suffix or Path(model.spec).is_file():
         return _NO_SOURCE
-    options, training = SourceOptions(random_weights=model.random_weights), None
+    options = SourceOptions(random_weights=model.random_weights)
     if export.training:
         own = [spec for spec in export.signature.inputs if spec != export.training.criterion.labels]
         options = replace(options, shapes=tuple(f"{spec.name}={'x'.join(map(str, spec.shape))}" for spec in own))
-        training = TrainingOptions.of(export.training.recipe)
     try:
+        training = TrainingOptions.of(export.training.recipe) if export.training else None
         return _open(model.spec, options, training, stack)
     except AccelcError as error:
         return UnavailableError(error.message)

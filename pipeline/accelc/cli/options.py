@@ -142,14 +142,20 @@ class RecipeFlags(Flags):
 
     loss: Annotated[
         str | None,
-        Option(metavar="NAME", help=f"{LOSS_NAMES} (its own output).", show_default="cross-entropy"),
+        Option(metavar="NAME", help=f"{LOSS_NAMES} (its own output), or FILE.py:NAME.", show_default="cross-entropy"),
     ] = None
-    optimizer: Annotated[str | None, Option(metavar="NAME", help=f"{OPTIMIZER_NAMES}.", show_default="adam")] = None
+    optimizer: Annotated[
+        str | None, Option(metavar="NAME", help=f"{OPTIMIZER_NAMES}; model takes a Keras model's.", show_default="adam")
+    ] = None
     lr: Annotated[float | None, Option(metavar="X", help="Learning rate.", show_default="0.001; 0.01 for sgd")] = None
     momentum: Annotated[float | None, Option(metavar="X", help="Momentum, or Adam's first beta.")] = None
     weight_decay: Annotated[float | None, Option(metavar="X", help="As the source framework applies it.")] = None
     freeze: Annotated[list[str] | None, Option(metavar="GLOB", help="Weights not to train. Repeatable.")] = None
-    clip: Annotated[float | None, Option(metavar="X", help="Keep trained weights between -X and X.")] = None
+    clip: Annotated[float | None, Option(metavar="X", help="Keep weights, not gradients, between -X and X.")] = None
+    clip_norm: Annotated[float | None, Option(metavar="X", help="Scale the gradients down to this length.")] = None
+    accumulate: Annotated[int | None, Option(metavar="N", help="Update by the mean gradient of N steps.")] = None
+    class_weights: Annotated[str | None, Option(metavar="W,W,...", help="One for each class.")] = None
+    label_smoothing: Annotated[float | None, Option(metavar="X", help="The share to spread over all classes.")] = None
 
 
 @dataclass(frozen=True)

@@ -27,11 +27,18 @@ class ScheduleFlags(Flags):
 
     epochs: Annotated[int, Option(metavar="N", min=1, help="How many in all, those before --resume included.")] = 1
     lr: Annotated[float | None, Option(metavar="X", help="Learning rate.", show_default="as compiled")] = None
+    schedule: Annotated[
+        str, Option(metavar="NAME", help="How it changes: constant, linear, cosine, step or one-cycle.")
+    ] = "constant"
+    warmup: Annotated[int, Option(metavar="N", min=0, help="Steps over which it first rises.")] = 0
+    augment: Annotated[str | None, Option(metavar="KINDS", help="Vary images at random: flip, crop or flip,crop.")] = (
+        None
+    )
     batch: Annotated[
         int | None, Option(metavar="N", help="Which of the artifact's batch sizes.", show_default="the largest")
     ] = None
     shuffle: Annotated[bool, Option(help="Take the rows in a new order each epoch.")] = True
-    seed: Annotated[int, Option(metavar="N", min=0, help="Settles that order.")] = 0
+    seed: Annotated[int, Option(metavar="N", min=0, help="Settles that order, and --augment.")] = 0
     resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint beside the weights.")] = False
     checkpoint_every: Annotated[str, Option(metavar="TIME", help="Time between checkpoints within an epoch.")] = "60s"
 
@@ -61,12 +68,14 @@ def train(
         accelc train artifacts/resnet-train --data photos/ -o weights.npz --epochs 5 --resume
     """
     from accelc.artifact.archives import artifact_folder, manifest_of
+    from accelc.data.augment import Augmenter
     from accelc.data.datasets import open_data
     from accelc.data.scaling import Scaling
     from accelc.runtime.records import to_json
     from accelc.runtime.training.recipe import LABELS
     from accelc.runtime.training.step import has_rows
     from accelc.training.epochs import Fit, RunIdentity
+    from accelc.training.schedules import Schedule
     from accelc.training.weights_files import weights_writer
     from accelc.tuning.options import parse_duration
 
@@ -74,6 +83,8 @@ def train(
     with output.working(), ExitStack() as stack:
         every = parse_duration(schedule.checkpoint_every, "--checkpoint-every")
         scaling = Scaling.of(**vars(images))
+        rates = Schedule(schedule.schedule.lower().replace("_", "-"), schedule.warmup)
+        kinds = tuple(sorted({*(schedule.augment or "").lower().replace(",", " ").split()}))
         if (lr := schedule.lr) is not None and not 0 <= lr < math.inf:
             raise accelc.InputError(f"--lr cannot be {lr}.")
         if any(out.exists() and path.exists() and out.samefile(path) for path in filter(None, [data, validate])):
@@ -97,8 +108,11 @@ def train(
             rows.fingerprint(),
             training.batch,
             schedule.seed if schedule.shuffle else None,
+            rates,
+            kinds,
         )
-        fit = Fit(trainer, rows, held_out, course, checkpoint, every)
+        augmenter = Augmenter.of(kinds, trainer.inputs, model.preprocessing) if kinds else None
+        fit = Fit(trainer, rows, held_out, course, checkpoint, every, augmenter)
         (fit.resume if schedule.resume else fit.start)(lr)
         tell = partial(say, stderr=output.as_json)
         where = f"{trainer.engine} on {trainer.target} ({trainer.device})"

@@ -8,7 +8,7 @@ import numpy as np
 
 from accelc.graph.analysis import index_limits
 from accelc.precision.accuracy import ANY_FINITE_ERROR, Bound, bound_for
-from accelc.precision.user_metric import UserFunction, UserMetric, load_function
+from accelc.precision.user_metric import UserFunction, UserMetric, load_metric
 from accelc.runtime.boxes import detection_outputs
 from accelc.runtime.errors import InputError, did_you_mean
 from accelc.runtime.metrics import BOUNDS, Metric
@@ -48,7 +48,7 @@ class MetricRequest:
         least, most = (-np.inf, np.inf) if is_file else (0, np.inf if plain == "kl" else 1)
         if bound is not None and not (np.isfinite(bound) and least < bound <= most):
             raise InputError(f"--metric {given!r} has no possible bound.", "Write it like cosine=0.995 or kl=0.01.")
-        return cls(name, bound, load_function(name)) if is_file else cls(plain, bound)
+        return cls(name, bound, load_metric(name)) if is_file else cls(plain, bound)
 
 
 def chosen_bound(

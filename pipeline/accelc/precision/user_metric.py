@@ -1,19 +1,16 @@
 """A metric that is the user's own function."""
 
 import math
-import runpy
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from accelc.runtime.errors import InputError, did_you_mean, message_of
+from accelc.runtime.errors import InputError, message_of
 from accelc.runtime.metrics import Figure, Metric
 from accelc.runtime.tensors import Array, Arrays, Sample
-from accelc.sources.scripts import script_errors
+from accelc.sources.scripts import load_function
 
 UserFunction = Callable[[Any, Any], object]
 
@@ -63,23 +60,8 @@ class UserMetric(Metric):
         return given
 
 
-def load_function(spec: str) -> UserFunction:
-    """From `FILE.py:NAME`. The file can import its neighbours."""
-    file, _, name = spec.rpartition(":") if not spec.lower().endswith(".py") else (spec, "", "")
-    if not (path := Path(file).expanduser().absolute()).is_file():
-        raise InputError(f"--metric: {file} does not exist.")
-    sys.path.insert(0, folder := str(path.parent))
-    try:
-        with script_errors(path):
-            defined = runpy.run_path(str(path), run_name="accelc_metric")
-    finally:
-        sys.path.remove(folder)
-    if not callable(function := defined.get(name)):
-        own = [key for key, value in defined.items() if getattr(value, "__module__", None) == "accelc_metric"]
-        problem = f"{file} has no function named {name!r}." if name else f"Say which function, as {file}:NAME."
-        raise InputError(problem, did_you_mean(name, own) if own else _CONTRACT)
-    found: UserFunction = function
-    return found
+def load_metric(spec: str) -> UserFunction:
+    return load_function(spec, "--metric", _CONTRACT)
 
 
 def _joined(outputs: Sequence[Arrays], samples: Sequence[Sample]) -> dict[str, Array | list[Array]]:

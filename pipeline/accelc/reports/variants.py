@@ -233,5 +233,13 @@ def _narrowing(precision: str, narrowing: Narrowing) -> str:
 def _recipe(training: Training) -> str:
     recipe = training.recipe
     numbers = {"lr": recipe.lr, "momentum": recipe.momentum, "weight decay": recipe.weight_decay, "clip": recipe.clip}
-    parts = [f"loss {recipe.loss}", recipe.optimizer, *(f"{name} {x:g}" for name, x in numbers.items() if x)]
+    numbers |= {"clip norm": recipe.clip_norm, "label smoothing": recipe.label_smoothing}
+    numbers |= {
+        name: count for name, count in (("accumulate", recipe.accumulate), ("groups", len(recipe.groups))) if count > 1
+    }
+    parts = [
+        f"loss {recipe.loss}{' with class weights' * bool(recipe.class_weights)}",
+        recipe.optimizer,
+        *(f"{name} {x:g}" for name, x in numbers.items() if x),
+    ]
     return f"A training step of {len(training.trained)} weights: {', '.join(parts)}."

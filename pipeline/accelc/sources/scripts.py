@@ -5,13 +5,15 @@ import importlib
 import importlib.util
 import inspect
 import random
+import runpy
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -114,3 +116,22 @@ def script_errors(path: Path) -> Iterator[None]:
         raise InputError(
             f"{where}: {type(error).__name__}: {message_of(error)}", hint if isinstance(error, SystemExit) else None
         ) from error
+
+
+def load_function(spec: str, option: str, contract: str) -> Callable[..., Any]:
+    """From `FILE.py:NAME`. The file can import its neighbours."""
+    file, _, name = spec.rpartition(":") if not spec.lower().endswith(".py") else (spec, "", "")
+    if not (path := Path(file).expanduser().absolute()).is_file():
+        raise InputError(f"{option}: {file} does not exist.")
+    sys.path.insert(0, folder := str(path.parent))
+    try:
+        with script_errors(path):
+            defined = runpy.run_path(str(path), run_name="accelc_function")
+    finally:
+        sys.path.remove(folder)
+    if not callable(function := defined.get(name)):
+        own = [key for key, value in defined.items() if getattr(value, "__module__", None) == "accelc_function"]
+        problem = f"{file} has no function named {name!r}." if name else f"Say which function, as {file}:NAME."
+        raise InputError(problem, did_you_mean(name, own) if own else contract)
+    found: Callable[..., Any] = function
+    return found

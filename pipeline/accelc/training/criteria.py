@@ -9,27 +9,31 @@ from accelc.graph.edits import attribute, operand, static_shape
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import TensorSpec, format_shape
 from accelc.runtime.training.recipe import LABELS, Classes, Criterion, Recipe
-from accelc.training.algebra import total
-from accelc.training.network import PENALTY
+from accelc.training.algebra import along, total
+from accelc.training.autodiff import trace
+from accelc.training.network import OUTPUT, PENALTY, OwnLoss
 from accelc.training.rules.activations import log_softmax, softplus
 from accelc.training.rules.base import StepContext
 from accelc.training.rules.reductions import negative_likelihood, one_hot, real_mean
-from accelc.training.symbols import FLOAT, Tensor, first, reshape, transpose
+from accelc.training.symbols import FLOAT, Tensor, constant, first, reshape, transpose
 
 _LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 _KEEP_VALUES = ("Cast", "Flatten", "Identity", "Pad", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def choose_criterion(
-    recipe: Recipe, inputs: Sequence[TensorSpec], outputs: Mapping[str, Tensor], batch: int
+    recipe: Recipe, inputs: Sequence[TensorSpec], outputs: Mapping[str, Tensor], batch: int, loss: OwnLoss | None
 ) -> Criterion:
     """A built-in loss reads the model's first output."""
     if recipe.loss == "model":
-        return _own_loss(outputs)
+        return _models_loss(outputs)
     name, output = next(iter(outputs.items()))
     own = "If the model computes its own loss, give --loss model."
     if any(spec.name == LABELS for spec in inputs):
         raise InputError(f"--loss {recipe.loss} takes its own {LABELS!r}, and the model has an input so named.", own)
+    if loss:
+        classes = None if loss.class_axis is None else output.shape[loss.class_axis]
+        return Criterion(name, loss.labels, classes, loss.class_axis)
     is_classes = recipe.loss == "cross-entropy"
     if output.dtype != FLOAT or output.rank < 1 + is_classes or output.shape[0] % batch:
         wanted = "scores of the classes" if is_classes else "values"
@@ -47,14 +51,23 @@ def choose_criterion(
     axis = output.rank - 1 if recipe.keras or is_sequence else 1
     if output.shape[axis] < 2:
         raise InputError(f"Output {name!r} has one class, so its cross-entropy is always zero.", "Give --loss bce.")
+    if recipe.class_weights and len(recipe.class_weights) != output.shape[axis]:
+        given = len(recipe.class_weights)
+        raise InputError(f"--class-weights has {given} numbers, and the model has {output.shape[axis]} classes.")
     place = axis + len(shape) - output.rank
     labels = TensorSpec(LABELS, shape[:place] + shape[place + 1 :], np.dtype(np.int64))
     probabilities = output.operator == "Softmax" and output.attributes.get("axis", -1) % output.rank == axis
     return Criterion(name, labels, output.shape[axis], axis, probabilities)
 
 
-def loss_of(recipe: Recipe, criterion: Criterion, outputs: Mapping[str, Tensor], context: StepContext) -> Tensor:
-    loss = _measured(recipe, criterion, outputs[criterion.output], context)
+def loss_of(
+    recipe: Recipe, criterion: Criterion, outputs: Mapping[str, Tensor], context: StepContext, own: OwnLoss | None
+) -> Tensor:
+    output = outputs[criterion.output]
+    if own:
+        loss = reshape(trace(own.model, {OUTPUT: output}, context)["loss"], ())
+    else:
+        loss = _measured(recipe, criterion, output, context)
     return loss + outputs[PENALTY] if PENALTY in outputs else loss
 
 
@@ -66,8 +79,7 @@ def _measured(recipe: Recipe, criterion: Criterion, output: Tensor, context: Ste
     if (axis := criterion.class_axis) is not None:
         scores = first(output) if criterion.probabilities else output
         chosen = one_hot(labels, scores, axis) * (rows or 1)
-        losses = negative_likelihood(log_softmax(scores, axis), chosen, axis)
-        return reshape(total(losses, axes) / total(chosen, axes), ())
+        return _cross_entropy(recipe, log_softmax(scores, axis), chosen, axis)
     wanted = reshape(labels, output.shape)
     if recipe.loss == "mse":
         losses = (output - wanted) * (output - wanted)
@@ -77,7 +89,18 @@ def _measured(recipe: Recipe, criterion: Criterion, output: Tensor, context: Ste
     return reshape(real_mean(losses, axes, rows), ())
 
 
-def _own_loss(outputs: Mapping[str, Tensor]) -> Criterion:
+def _cross_entropy(recipe: Recipe, log_scores: Tensor, chosen: Tensor, axis: int) -> Tensor:
+    """PyTorch weighs each class's term, and divides by the labels' weights. Keras weighs labels, and counts them."""
+    axes, smoothing, wanted = range(chosen.rank), recipe.label_smoothing, chosen
+    weights = along(constant(recipe.class_weights), axis, chosen.rank) if recipe.class_weights else 1
+    if smoothing:
+        wanted = chosen * (1 - smoothing) + total(chosen, [axis]) * (smoothing / chosen.shape[axis])
+    wanted *= total(chosen * weights, [axis]) if recipe.keras and recipe.class_weights else weights
+    count = total(chosen if recipe.keras else chosen * weights, axes)
+    return reshape(total(negative_likelihood(log_scores, wanted, axis), axes) / count, ())
+
+
+def _models_loss(outputs: Mapping[str, Tensor]) -> Criterion:
     scalars = [name for name, output in outputs.items() if output.size == 1 and name != PENALTY]
     if not scalars:
         given = ", ".join(f"{name} {format_shape(output.shape)}" for name, output in outputs.items())

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from accelc.data.augment import Augmenter
 from accelc.data.datasets import Dataset
 from accelc.runtime.errors import AccelcWarning, CheckError, InputError
 from accelc.runtime.records import from_json, to_json
@@ -20,6 +21,7 @@ from accelc.runtime.training.recipe import IGNORED_LABEL, LABELS, Recipe, Traini
 from accelc.runtime.training.step import rows_in
 from accelc.runtime.training.trainer import DIVERGED, Trainer
 from accelc.support import progress
+from accelc.training.schedules import Schedule
 
 _SECONDS_BETWEEN_REPORTS = 2.0
 _DIFFERENCES = {
@@ -28,6 +30,8 @@ _DIFFERENCES = {
     "data": "other data",
     "batch": "another batch size",
     "seed": "another --seed or --shuffle",
+    "schedule": "another --schedule or --warmup",
+    "augment": "another --augment",
 }
 
 
@@ -52,6 +56,8 @@ class RunIdentity:
     batch: int
     seed: int | None
     """None keeps the rows in their order."""
+    schedule: Schedule = field(default_factory=Schedule)
+    augment: tuple[str, ...] = ()
 
 
 @dataclass
@@ -78,12 +84,13 @@ class Fit:
         identity: RunIdentity,
         checkpoint: Path,
         every: float,
+        augmenter: Augmenter | None = None,
     ) -> None:
         """A checkpoint is written after each epoch, and within one `every` so many seconds."""
         training = trainer.training
         self.record = RunState(identity)
         self._trainer, self._data, self._held_out = trainer, data, held_out
-        self._checkpoint, self._every = checkpoint, every
+        self._checkpoint, self._every, self._augmenter = checkpoint, every, augmenter
         self._rows = _usable_rows(data, training.batch, training.smallest_batch)
         self._held_out_rows = _usable_rows(held_out, training.batch, training.smallest_evaluation) if held_out else 0
         self._steps = math.ceil(self._rows / training.batch)
@@ -143,8 +150,12 @@ class Fit:
         for number, batch in enumerate(self._data.batches(parts), first + 1):
             if must_stop():
                 raise KeyboardInterrupt
+            lr = trainer.training.recipe.lr if record.lr is None else record.lr
+            lr *= record.course.schedule.share(trainer.steps, epochs * self._steps)
+            random = np.random.default_rng([seed or 0, done, number])
             try:
-                record.loss_sum += trainer.step(batch, record.lr) * rows_in(batch)
+                varied = self._augmenter.varied(batch, random) if self._augmenter else batch
+                record.loss_sum += trainer.step(varied, lr) * rows_in(batch)
             except CheckError as error:
                 raise CheckError(
                     error.message, self._bad_row(batch, order[(number - 1) * size :]) or error.hint

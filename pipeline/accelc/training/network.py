@@ -11,12 +11,25 @@ from accelc.graph.attention import replace_nan_guards
 from accelc.graph.canonical import make_canonical
 from accelc.graph.edits import nodes_of, set_constant
 from accelc.runtime.errors import InputError, did_you_mean, engine_errors
-from accelc.runtime.tensors import Array
+from accelc.runtime.tensors import Array, TensorSpec
+from accelc.runtime.training.recipe import Recipe
 
 DETACH = "accelc::Detach"
 """An operator that gives its input, and lets no gradient through."""
 PENALTY = "step/penalty"
 """An output that is added to the loss, from the regularisers of Keras layers."""
+
+
+OUTPUT = "step/output"
+"""The input of a loss that stands for the model's first output."""
+
+
+@dataclass(frozen=True)
+class OwnLoss:
+    model: ir.Model
+    """From `OUTPUT` and the labels to one number."""
+    labels: TensorSpec
+    class_axis: int | None
 
 
 @dataclass(frozen=True)
@@ -37,10 +50,12 @@ class Network:
     """For each further name of a shared weight, its first."""
     padding_rows: dict[str, int] = field(default_factory=dict)
     keras_datasets: dict[str, str] = field(default_factory=dict)
+    loss: OwnLoss | None = None
 
-    def unfrozen(self, patterns: tuple[str, ...]) -> list[str]:
-        frozen = set()
-        for pattern in patterns:
+    def unfrozen(self, recipe: Recipe) -> list[str]:
+        grouped = {name for group in recipe.groups for name in group.weights}
+        frozen = set(self.parameters) - grouped if recipe.groups else set()
+        for pattern in recipe.freeze:
             matches = [name for name in self.weights if name == pattern or fnmatchcase(name, pattern)]
             if not matches:
                 has_children = any(name.startswith((f"{pattern}.", f"{pattern}/")) for name in self.weights)

@@ -39,7 +39,7 @@ from accelc.support import progress
 from accelc.support.files import File
 from accelc.training.criteria import own_labels
 from accelc.training.frameworks.onnx_file import OnnxTraining
-from accelc.training.network import Network
+from accelc.training.network import Network, OwnLoss
 from accelc.training.options import TrainingOptions
 from accelc.training.reference import Reference, StepPlan, labelled, step_samples
 from accelc.training.step import Step, build_forward, build_step
@@ -58,6 +58,12 @@ def open_training(
     """`model` is a MODEL argument, which is loaded in a worker, or a live model, which is left as it was."""
     if options.dynamic:
         raise InputError("--dynamic cannot be used with --train.", "A step has fixed shapes, and takes short batches.")
+    if isinstance(model, str | Path) and not all(
+        isinstance(each, str | None) for each in (training.loss, training.optimizer)
+    ):
+        raise InputError(
+            "A loss or an optimiser can be an object only if the model is one.", "Give a loss as FILE.py:NAME."
+        )
     return open_hosted(model, example_inputs, options, partial(TrainingHost, training=training), _checked_step)
 
 
@@ -68,6 +74,12 @@ def _checked_step(host: HostHandle["TrainingHost"], info: ModelInfo, index: int)
 
 
 class Trainable(Protocol):
+    def completed(self, options: TrainingOptions) -> TrainingOptions:
+        """With the groups of the framework's own optimiser, if one is asked for."""
+
+    def own_loss(self, loss: Callable[..., Any], shape: tuple[int, ...]) -> OwnLoss:
+        """For a first output of this shape. The reference then uses it too."""
+
     def network(self, layout: Layout, example: Arrays) -> Network: ...
 
     def reference(self, network: Network, plan: StepPlan) -> Reference: ...
@@ -78,7 +90,7 @@ class TrainingHost(ModelHost):
         super().__init__(origin, example, options)
         self._layouts = [_for_training(layout, options) for layout in self._layouts]
         self._trainable = _trainable(self._model, self._cache.folder)
-        self._training = training
+        self._training = training.with_loss_loaded()
         self._references: dict[int, tuple[Reference, Arrays]] = {}
         self._timed: dict[int, Callable[[], object]] = {}
 
@@ -87,9 +99,13 @@ class TrainingHost(ModelHost):
         unchecked, framework = self.export(index, may_reuse), self._model.framework
         inference, layout = unchecked.export, unchecked.layout
         gives_loss = any(not spec.shape and spec.dtype.kind == "f" for spec in inference.signature.outputs)
-        recipe = self._training.recipe(framework == "Keras", gives_loss)
+        options = self._trainable.completed(self._training)
+        recipe = options.recipe(framework == "Keras", gives_loss)
         inputs = [self._complete(sample.inputs) for sample in inference.samples]
         network = self._trainable.network(layout, {item.name: inputs[0][item.name] for item in layout.inputs})
+        if callable(options.loss):
+            scores = inference.signature.outputs[0]
+            network = replace(network, loss=self._trainable.own_loss(options.loss, tuple(map(int, scores.shape))))
         step = build_step(network, recipe, rows_in(inputs[0]))
         batches = [labelled(feeds, recipe, step.criterion, seed) for seed, feeds in enumerate(inputs)]
         export = self._stored(layout, network, step, inference, batches)
@@ -100,8 +116,8 @@ class TrainingHost(ModelHost):
         if verdict.problem:
             hint = "Compiling without --train shows the first node that diverges."
             raise CheckError(f"The export does not match {framework}: {verdict.problem}.", hint)
-        unreached = tuple(sorted({*network.unfrozen(recipe.freeze)} - {*step.trained}))
-        plan = StepPlan(_training_of(export), step.draws, unreached)
+        unreached = tuple(sorted({*network.unfrozen(recipe)} - {*step.trained}))
+        plan = StepPlan(_training_of(export).as_checked, step.draws, unreached)
         self._references[step.batch] = self._trainable.reference(network, plan), weights
         # Generated batches come first, since the example's one row may have been repeated to fill its own.
         export = self._with_samples(export, batches if self._options.inputs else batches[::-1])

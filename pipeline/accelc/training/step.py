@@ -37,9 +37,9 @@ def build_step(network: Network, recipe: Recipe, batch: int, patches: bool = Fal
     inputs = [
         TensorSpec(str(value.name), value.shape.numpy(), FLOAT) for value in network.model.graph.inputs if value.shape
     ]
-    criterion = choose_criterion(recipe, inputs, outputs, batch)
-    loss = loss_of(recipe, criterion, outputs, context)
-    names = {weights[name]: name for name in network.unfrozen(recipe.freeze) if name in weights}
+    criterion = choose_criterion(recipe, inputs, outputs, batch, network.loss)
+    loss = loss_of(recipe, criterion, outputs, context, network.loss)
+    names = {weights[name]: name for name in network.unfrozen(recipe) if name in weights}
     found = gradients(loss, optimizers.gradient_of_loss(recipe), list(names))
     if not found:
         raise InputError(
@@ -47,8 +47,7 @@ def build_step(network: Network, recipe: Recipe, batch: int, patches: bool = Fal
             "Look at --freeze, and at what the model itself freezes.",
         )
     state = {name: updates[-1] for name, updates in context.statistics.items()}
-    for weight, gradient in found.items():
-        state |= optimizers.update(recipe, names[weight], weight, gradient)
+    state |= optimizers.updates(recipe, {names[weight]: (weight, gradient) for weight, gradient in found.items()})
     return Step(
         emit({LOSS: reshape(loss, (1,)), **{NEXT + name: tensor for name, tensor in state.items()}}),
         recipe,
@@ -67,7 +66,7 @@ def build_forward(network: Network, recipe: Recipe, batch: int, criterion: Crite
     outputs = trace(network.model, _weights(network), context, for_gradients=False)
     if criterion.output not in outputs:  # a model may give its loss only while it trains
         return emit(outputs)
-    return emit({LOSS: reshape(loss_of(recipe, criterion, outputs, context), (1,)), **outputs})
+    return emit({LOSS: reshape(loss_of(recipe, criterion, outputs, context, network.loss), (1,)), **outputs})
 
 
 def _weights(network: Network) -> dict[str, Tensor]:

@@ -48,7 +48,7 @@ class StepDriver(Driver):
 
     def check(self, function: Stateful, start: Arrays, samples: Sequence[Sample], tolerance: float) -> Verdict:
         steps = [(batch_of(sample.inputs), sample.inputs[LR].item()) for sample in samples]
-        return judge(follow(Stepper(self.training, function), start, steps), samples, tolerance)
+        return judge(follow(Stepper(self.training.as_checked, function), start, steps), samples, tolerance)
 
 
 @dataclass(frozen=True)
@@ -98,10 +98,14 @@ def probe_gradients(stepper: Stepper, weights: Arrays, batch: Arrays) -> dict[st
     """Reads the gradients off the very graph that ships, from a first step so long that no digit is lost in it."""
     training = stepper.training
     stepper.start(weights)
-    stepper.step(batch, 1, _PROBING_LR, replace(training.recipe, weight_decay=0.0, clip=None))
+    groups = tuple(replace(group, lr=training.recipe.lr, weight_decay=0.0) for group in training.recipe.groups)
+    bare = replace(training.recipe, weight_decay=0.0, clip=None, clip_norm=None, accumulate=1, groups=groups)
+    stepper.step(batch, 1, _PROBING_LR, bare)
     moves = {name: weights[name] - moved for name, moved in stepper.read(WEIGHT, training.trained).items()}
     if training.recipe.optimizer == "sgd":
-        return {name: move / np.float32(_PROBING_LR) for name, move in moves.items()}
+        parts = training.recipe.parts().values()
+        lengths = {name: 1 + part.momentum * part.nesterov for part, weights in parts for name in weights or moves}
+        return {name: move / np.float32(_PROBING_LR * lengths[name]) for name, move in moves.items()}
     return {name: np.copysign(np.sqrt(sums), moves[name]) for name, sums in stepper.read(SQUARES, moves).items()}
 
 

@@ -1,14 +1,15 @@
 """How a model is trained, as a manifest records it, and the numbers that the host gives each step."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 
 from ..tensors import Array, TensorSpec
 
-Loss = Literal["cross-entropy", "mse", "bce", "model"]
+Loss = Literal["cross-entropy", "mse", "bce", "model", "own"]
+"""The last is a function of the user's own."""
 Optimizer = Literal["sgd", "adam", "adamw", "rmsprop"]
 
 # The inputs and outputs of a step, beside the model's own inputs.
@@ -21,15 +22,35 @@ EPSILON = "step/epsilon"
 DECAY = "step/decay"
 SHRINK = "step/shrink"
 CLIP = "step/clip"
+CLIP_NORM = "step/clip-norm"
+EARLIER = "step/earlier"
+SHARE = "step/share"
+UPDATES = "step/updates"
 # Before a weight's name: the weight, and the optimiser's decaying sums of its gradients and of their squares.
 WEIGHT = "weight/"
 MOMENTUM = "momentum/"
 SQUARES = "squares/"
+ACCUMULATED = "accumulated/"
+"""The gradients of the steps since the last update."""
 
 IGNORED_LABEL = -100
 SEED_LENGTH = 4
 SEED_MODULUS = 2048
 _NO_LIMIT = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Weights whose settings take the places of the recipe's own."""
+
+    weights: tuple[str, ...]
+    optimizer: Optimizer
+    lr: float
+    momentum: float
+    weight_decay: float
+    beta: float
+    epsilon: float
+    nesterov: bool
 
 
 @dataclass(frozen=True)
@@ -44,6 +65,24 @@ class Recipe:
     clip: float | None = None
     keras: bool = False
     """Whether the optimiser follows Keras's formulas and defaults, and not PyTorch's."""
+    beta: float | None = None
+    """How much of the sum of squares a step keeps. Like `epsilon`, it is the framework's by default."""
+    epsilon: float | None = None
+    nesterov: bool = False
+    groups: tuple[Group, ...] = ()
+    """If there are any, only their weights are trained. A step's learning rate scales theirs in proportion."""
+    class_weights: tuple[float, ...] = ()
+    label_smoothing: float = 0.0
+    clip_norm: float | None = None
+    accumulate: int = 1
+
+    def parts(self) -> dict[str, tuple["Recipe", tuple[str, ...] | None]]:
+        """By what follows the names of its numbers, each group as a recipe, with its weights or None for all."""
+        parts = {}
+        for number, group in enumerate(self.groups):
+            settings = {name: value for name, value in vars(group).items() if name != "weights"}
+            parts[f"/{number}"] = replace(self, **settings), group.weights
+        return dict(parts) or {"": (self, None)}
 
     @property
     def is_adam(self) -> bool:
@@ -51,7 +90,9 @@ class Recipe:
 
     @property
     def is_plain_descent(self) -> bool:
-        return self.optimizer == "sgd" and not self.momentum
+        """Whether all gradients need only be multiplied by one rate."""
+        is_alone = not (self.groups or self.clip_norm) and self.accumulate == 1
+        return self.optimizer == "sgd" and not self.momentum and is_alone
 
     @property
     def decays_apart(self) -> bool:
@@ -60,15 +101,27 @@ class Recipe:
 
     @property
     def memory(self) -> float:
-        """How much of the sum of squares a step keeps."""
+        if self.beta is not None:
+            return self.beta
         return 0.999 if self.is_adam else 0.9 if self.keras else 0.99
 
     def hyperparameters(self, step: int, lr: float) -> dict[str, Array]:
-        """For the step of this number, counted from one.
+        """For the step of this number, counted from one."""
+        updates, place = divmod(step - 1, self.accumulate)
+        numbers = {
+            CLIP_NORM: self.clip_norm or _NO_LIMIT,
+            EARLIER: place > 0,
+            SHARE: 1 / self.accumulate,
+            UPDATES: place == self.accumulate - 1,
+        }
+        for suffix, (part, _) in self.parts().items():
+            own = part._numbers(updates + 1, lr * (part.lr / self.lr))
+            numbers |= {name + suffix: number for name, number in own.items()}
+        return {name: np.array([number], np.float32) for name, number in numbers.items()} | {SEED: seed_of(step)}
 
-        The device keeps plain decaying sums, and the factors that make them unbiased means are applied here.
-        """
-        rate, epsilon = lr, 1e-7 if self.keras else 1e-8
+    def _numbers(self, step: int, lr: float) -> dict[str, float]:
+        """The device keeps plain decaying sums, and the factors that make them unbiased means are applied here."""
+        rate, epsilon = lr, (1e-7 if self.keras else 1e-8) if self.epsilon is None else self.epsilon
         root = math.sqrt(1 - self.memory)
         if self.is_adam:
             unbiased_root = root / math.sqrt(1 - self.memory**step)
@@ -77,14 +130,13 @@ class Recipe:
         elif self.optimizer == "rmsprop":
             rate /= root
             epsilon /= root**2 if self.keras else root
-        numbers = {
+        return {
             RATE: rate,
             EPSILON: epsilon,
             DECAY: self.weight_decay,
             SHRINK: 1 - lr * self.weight_decay,
             CLIP: self.clip or _NO_LIMIT,
         }
-        return {name: np.array([number], np.float32) for name, number in numbers.items()} | {SEED: seed_of(step)}
 
 
 def seed_of(step: int) -> Array:
@@ -140,7 +192,12 @@ class Training:
 
     @property
     def state_names(self) -> tuple[str, ...]:
-        return tuple(name for name in self.step_inputs if name.startswith((WEIGHT, MOMENTUM, SQUARES)))
+        return tuple(name for name in self.step_inputs if name.startswith((WEIGHT, MOMENTUM, SQUARES, ACCUMULATED)))
+
+    @property
+    def as_checked(self) -> "Training":
+        """A check has few steps, and must see an update. How often one comes is no part of the graph."""
+        return replace(self, recipe=replace(self.recipe, accumulate=min(2, self.recipe.accumulate)))
 
     def classes_of(self, name: str) -> Classes | None:
         if name == LABELS and self.criterion.classes:

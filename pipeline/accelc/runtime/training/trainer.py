@@ -124,6 +124,28 @@ class Trainer:
             outputs["loss"] = _joined([part[LOSS].reshape(()) for part in parts], shares, size)
         return outputs
 
+    def predict(self, inputs: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
+        """As `evaluate`, without a loss, and so without the labels that the model's own loss would read."""
+        lacking = [spec for spec in self.inputs if spec.name in self.training.own_labels and spec.name not in inputs]
+        rows = rows_in({name: np.asarray(array) for name, array in inputs.items()})
+        outputs = self.evaluate(
+            {**inputs, **{spec.name: np.zeros((rows, *map(int, spec.shape[1:])), spec.dtype) for spec in lacking}}
+        )
+        losses = ("loss", self.training.criterion.output * (self.training.recipe.loss == "model"))
+        return {name: array for name, array in outputs.items() if name not in losses}
+
+    def write_back(self, model: Any) -> None:
+        """Copies the whole state into the PyTorch or Keras model that was compiled, or into one that is like it."""
+        weights, is_pytorch = self.weights(), hasattr(model, "state_dict")
+        own = model.state_dict() if is_pytorch else dict(zip(weights, model.weights, strict=False))
+        shapes = {name: tuple(weight.shape) for name, weight in own.items()}
+        if len(own) != len(own if is_pytorch else model.weights) or shapes != {
+            name: x.shape for name, x in weights.items()
+        }:
+            raise InputError("This model's weights have other names or shapes than those that were trained.")
+        for name, weight in own.items():
+            weight.copy_(weight.new_tensor(weights[name])) if is_pytorch else weight.assign(weights[name])
+
     def weights(self) -> dict[str, Array]:
         """Copies of the source model's whole state, under its own names and in its own layouts."""
         own = [name for name in self._specs if name not in self._on_host and name not in self.training.aliases]

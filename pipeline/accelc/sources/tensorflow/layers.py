@@ -83,7 +83,8 @@ def _recurrence(
 ) -> Any:
     cell, op_type = layer.cell, _RECURRENT_OPERATORS[type(layer)]
     functions = [cell.activation] if op_type == "RNN" else [cell.recurrent_activation, cell.activation]
-    if training or mask is not None or sequences.dtype != tf.float32 or not set(functions) <= set(_ACTIVATIONS):
+    drops = training and (cell.dropout or cell.recurrent_dropout)
+    if drops or mask is not None or sequences.dtype != tf.float32 or not set(functions) <= set(_ACTIVATIONS):
         return plain(sequences, initial_state, mask, training)
     names = [_ACTIVATIONS[function] for function in functions]
     settings: dict[str, Any] = {"hidden_size": cell.units, "activations": names + names[1:] * (op_type == "LSTM")}

@@ -1,11 +1,14 @@
 """A Keras model as it trains, and its steps with Keras's own losses and optimisers."""
 
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
+from unittest.mock import patch
 
 import h5py
 import keras
@@ -13,22 +16,26 @@ import numpy as np
 import tensorflow as tf
 
 from accelc.graph.edits import attribute, nodes_of
-from accelc.runtime.errors import InputError
+from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.check import TIMING_LR, WATCHED_STEP, Observations, Steps, observe
-from accelc.runtime.training.recipe import LABELS
+from accelc.runtime.training.recipe import LABELS, Recipe
 from accelc.sources.layouts import Layout
 from accelc.sources.tensorflow.exporter import convert_function
 from accelc.sources.tensorflow.layers import as_whole_operators, batch_norm_operator, wrapped
 from accelc.sources.tensorflow.model import KerasModel, variables_of
 from accelc.sources.tensorflow.operators import onnx_operator
-from accelc.training.network import PENALTY, Network, as_for_training
+from accelc.training.frameworks.keras_objects import loss_of, optimizer_for, own_loss, with_optimizer
+from accelc.training.network import PENALTY, Network, OwnLoss, as_for_training
+from accelc.training.options import TrainingOptions
 from accelc.training.reference import StepPlan, fitted
 
 _FIRST_MARK = 7_000_000
 
 Draw = Callable[[Any], Any]
 """Gives uniform random numbers in the shape of a tensor."""
+_Optimizers = Sequence[tuple[Recipe, Any, Sequence[str]]]
+"""One for each group, with its weights."""
 
 
 class KerasTraining:
@@ -36,10 +43,32 @@ class KerasTraining:
 
     def __init__(self, source: KerasModel) -> None:
         self._source = source
+        self.loss: Callable[[Any, Any], Any] | None = None
         self._variables = variables_of(source.model)
         self._layers = list(source.model._flatten_layers(include_self=False))
         if bound := [name for name, item in self._variables.items() if item.trainable and item.constraint]:
             raise InputError(f"accelc cannot keep the constraint on {bound[0]!r}.", "--clip bounds every weight.")
+        for layer in (layer for layer in self._layers if isinstance(layer, keras.layers.RNN)):
+            if getattr(layer.cell, "dropout", 0) or getattr(layer.cell, "recurrent_dropout", 0):
+                raise InputError(f"accelc cannot train the dropout inside {layer.name!r}.", "Put a Dropout before it.")
+
+    def completed(self, options: TrainingOptions) -> TrainingOptions:
+        model = self._source.model
+        if options.has_own_optimizer:
+            options = replace(options, loss=options.loss or loss_of(model)) if options.optimizer == "model" else options
+            optimizer = getattr(model, "optimizer", None) if isinstance(options.optimizer, str) else options.optimizer
+            return with_optimizer(options, optimizer, self._variables)
+        if getattr(model, "optimizer", None) and not (options.optimizer and options.loss):
+            message = (
+                "The optimiser and loss that the model was compiled with are not used. --optimizer model uses them."
+            )
+            warnings.warn(message, AccelcWarning, 2)
+        return options
+
+    def own_loss(self, loss: Callable[..., Any], shape: tuple[int, ...]) -> OwnLoss:
+        # A new tensor has no logits attached, for Keras's losses to find where the graph does not.
+        self.loss = lambda output, labels: tf.reduce_mean(loss(labels, tf.identity(output)))
+        return own_loss(self.loss, shape, is_sparse="sparse" in getattr(loss, "name", getattr(loss, "__name__", "")))
 
     def network(self, layout: Layout, example: Arrays) -> Network:
         names = {id(variable): name for name, variable in self._variables.items()}
@@ -102,7 +131,8 @@ class KerasTraining:
                 found[path] = name
 
         with tempfile.TemporaryDirectory(prefix="accelc-") as folder:
-            with keras.StatelessScope([(item, tf.cast(value, item.dtype)) for item, value in marked]):
+            scope = keras.StatelessScope([(item, tf.cast(value, item.dtype)) for item, value in marked])
+            with scope, patch.dict(vars(self._source.model), optimizer=None):  # saving would have that make variables
                 self._source.model.save_weights(path := f"{folder}/marked.weights.h5")
             with h5py.File(path) as file:
                 file.visititems(note)
@@ -116,11 +146,12 @@ class KerasReference:
 
     def follow(self, weights: Arrays, steps: Steps) -> Observations:
         training, losses, after = self._training, [], {}
-        variables, optimizer = self._start(weights)
+        variables, optimizers = self._start(weights)
         for number, (batch, lr) in enumerate(steps, 1):
-            optimizer.learning_rate = lr
+            for part, optimizer, _ in optimizers:
+                optimizer.learning_rate = lr * (part.lr / training.recipe.lr)
             with self._model.drawing(self._given_noise(number)):
-                loss, found = self._step(variables, optimizer, {name: tf.constant(batch[name]) for name in batch})
+                loss, found = self._step(variables, optimizers, {name: tf.constant(batch[name]) for name in batch})
             losses.append(float(loss))
             if number == 1:
                 gradients = {name: found[name].numpy() for name in training.trained}
@@ -131,26 +162,21 @@ class KerasReference:
 
     def stepping(self, weights: Arrays, batch: Arrays) -> Callable[[], float]:
         """Compiled into one TensorFlow graph, as `fit` has it."""
-        variables, optimizer = self._start(weights)
-        step = tf.function(lambda tensors: self._step(variables, optimizer, tensors)[0], autograph=False)
+        variables, optimizers = self._start(weights)
+        step = tf.function(lambda tensors: self._step(variables, optimizers, tensors)[0], autograph=False)
         return lambda: float(step(dict(batch)))
 
-    def _start(self, weights: Arrays) -> tuple[dict[str, Any], Any]:
-        recipe = self._training.recipe
-        kinds = {
-            "sgd": partial(keras.optimizers.SGD, momentum=float(recipe.momentum)),
-            "rmsprop": partial(keras.optimizers.RMSprop, momentum=recipe.momentum),
-            "adam": partial(keras.optimizers.Adam, beta_1=recipe.momentum),
-            "adamw": partial(keras.optimizers.AdamW, beta_1=recipe.momentum),
-        }
-        decay = recipe.weight_decay if recipe.optimizer == "adamw" else recipe.weight_decay or None
-        optimizer = kinds[recipe.optimizer](TIMING_LR, weight_decay=decay)
+    def _start(self, weights: Arrays) -> tuple[dict[str, Any], _Optimizers]:
         variables = {name: keras.Variable(array, dtype=array.dtype.name) for name, array in weights.items()}
-        optimizer.build([variables[name] for name in self._training.trained])
-        return variables, optimizer
+        optimizers = []
+        for part, own in self._training.recipe.parts().values():
+            if names := [name for name in self._training.trained if own is None or name in own]:
+                optimizers.append((part, optimizer := optimizer_for(part, TIMING_LR), names))
+                optimizer.build([variables[name] for name in names])
+        return variables, optimizers
 
     def _step(
-        self, variables: Mapping[str, Any], optimizer: Any, batch: Mapping[str, Any]
+        self, variables: Mapping[str, Any], optimizers: _Optimizers, batch: Mapping[str, Any]
     ) -> tuple[Any, dict[str, Any]]:
         training = self._training
         trained = [variables[name] for name in training.trained]
@@ -161,7 +187,8 @@ class KerasReference:
         free = {name: variables[name] for name in (*training.trained, *self._plan.unreached)}
         found = tape.gradient(loss, list(free.values()), unconnected_gradients=tf.UnconnectedGradients.ZERO)
         gradients = dict(zip(free, map(tf.convert_to_tensor, found), strict=True))
-        optimizer.apply([gradients[name] for name in training.trained], trained)
+        for _, optimizer, names in optimizers:
+            optimizer.apply([gradients[name] for name in names], [variables[name] for name in names])
         for name in training.statistics:
             variables[name].assign(after[name])
         if clip := training.recipe.clip:
@@ -173,9 +200,15 @@ class KerasReference:
         kind, from_logits = self._training.recipe.loss, not self._training.criterion.probabilities
         if kind == "model":
             return tf.reshape(output, ())
+        if self._model.loss:
+            return self._model.loss(output, labels)
         if kind == "cross-entropy":
-            labels = tf.reshape(labels, output.shape[:-1])
-            return keras.losses.SparseCategoricalCrossentropy(from_logits)(labels, output)
+            recipe, labels = self._training.recipe, tf.reshape(labels, output.shape[:-1])
+            shares = tf.gather(tf.constant(recipe.class_weights, tf.float32), labels) if recipe.class_weights else None
+            if recipe.label_smoothing:
+                chosen = tf.one_hot(labels, output.shape[-1])
+                return keras.losses.CategoricalCrossentropy(from_logits, recipe.label_smoothing)(chosen, output, shares)
+            return keras.losses.SparseCategoricalCrossentropy(from_logits)(labels, output, shares)
         loss = keras.losses.MeanSquaredError() if kind == "mse" else keras.losses.BinaryCrossentropy(from_logits)
         return loss(tf.reshape(labels, output.shape), output)
 

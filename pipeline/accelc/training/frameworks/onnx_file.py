@@ -12,7 +12,7 @@ import onnx_ir as ir
 from accelc.graph.edits import attribute, nodes_of, operand
 from accelc.graph.reference import in_this_process
 from accelc.graph.store import save_graph
-from accelc.runtime.errors import AccelcWarning, CheckError
+from accelc.runtime.errors import AccelcWarning, CheckError, InputError
 from accelc.runtime.functions import Resident, only
 from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.check import TIMING_LR, Observations, Steps, follow, probe_gradients
@@ -20,7 +20,8 @@ from accelc.runtime.training.recipe import LOSS, ROWS, SEED, WEIGHT, seed_of
 from accelc.runtime.training.step import Stepper, filled
 from accelc.sources.layouts import Layout
 from accelc.sources.onnx.model import OnnxFile
-from accelc.training.network import Network, as_for_training
+from accelc.training.network import Network, OwnLoss, as_for_training
+from accelc.training.options import TrainingOptions
 from accelc.training.reference import StepPlan
 from accelc.training.step import build_forward, build_step
 
@@ -34,6 +35,14 @@ _LAYERS = ("Conv", "ConvTranspose", "Einsum", "Gather", "Gemm", "MatMul", "PRelu
 class OnnxTraining:
     def __init__(self, source: OnnxFile, folder: Path) -> None:
         self._source, self._folder = source, folder
+
+    def completed(self, options: TrainingOptions) -> TrainingOptions:
+        if options.has_own_optimizer:
+            raise InputError("An ONNX file has no framework, and so takes an optimiser only by name.")
+        return options
+
+    def own_loss(self, loss: object, shape: tuple[int, ...]) -> OwnLoss:
+        raise InputError("An ONNX file has no framework, and so takes a loss only by name.")
 
     def network(self, layout: Layout, example: Arrays) -> Network:
         conversion = self._source.convert(layout, example)

@@ -23,9 +23,11 @@ from accelc.sources.layouts import BATCH, Layout
 from accelc.sources.pytorch.model import TorchModel
 from accelc.sources.samples import plain_inputs
 from accelc.training.frameworks.torch_devices import steady_loss
+from accelc.training.frameworks.torch_objects import Loss, groups_of, own_loss
 from accelc.training.frameworks.torch_steps import TorchReference
 from accelc.training.frameworks.traced import Traced
-from accelc.training.network import DETACH, Network, as_for_training
+from accelc.training.network import DETACH, Network, OwnLoss, as_for_training
+from accelc.training.options import TrainingOptions
 from accelc.training.reference import StepPlan
 
 
@@ -34,6 +36,8 @@ class TorchTraining:
 
     def __init__(self, source: TorchModel) -> None:
         self.source = copy.copy(source)
+        self._loss: Loss | None = None
+        self._live_names = {id(weight): name for name, weight in source.module.named_parameters()}
         with model_errors("The model cannot be copied for training"):
             self.source.module = self._module = _copy_of(source.module)
         if isinstance(self._module, torch.fx.GraphModule | TopLevelTracedModule):
@@ -44,6 +48,19 @@ class TorchTraining:
         state = self._module.state_dict()
         self._weights = {name: tensor.numpy(force=True).copy() for name, tensor in state.items()}
         self._parameters = tuple(name for name, item in self._module.named_parameters() if item.requires_grad)
+
+    def completed(self, options: TrainingOptions) -> TrainingOptions:
+        if isinstance(options.optimizer, str) and options.has_own_optimizer:
+            raise InputError("--optimizer model is for Keras, whose models hold their optimiser.")
+        return (
+            replace(options, groups=groups_of(options.optimizer, self._live_names))
+            if options.has_own_optimizer
+            else options
+        )
+
+    def own_loss(self, loss: Loss, shape: tuple[int, ...]) -> OwnLoss:
+        self._loss = loss
+        return own_loss(loss, shape)
 
     def network(self, layout: Layout, example: Arrays) -> Network:
         module = self._module
@@ -75,7 +92,7 @@ class TorchTraining:
         )
 
     def reference(self, network: Network, plan: StepPlan) -> TorchReference:
-        return TorchReference(self._module.state_dict(keep_vars=True), self.source.outputs, plan)
+        return TorchReference(self._module.state_dict(keep_vars=True), self.source.outputs, plan, own_loss=self._loss)
 
     def _marked_outputs(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         is_scripted = any(isinstance(part, torch.jit.ScriptModule) for part in self._module.modules())

@@ -4,7 +4,7 @@ docs/gradients.md says how to add one.
 """
 
 # Each enters its rules in the two tables.
-from . import activations, arithmetic, dropout, movement, norms, products, reductions, windows  # noqa: F401
+from . import activations, arithmetic, dropout, movement, norms, products, recurrent, reductions, windows  # noqa: F401
 from .base import DEFINITIONS, GRADIENTS
 
 __all__ = ["DEFINITIONS", "GRADIENTS"]
