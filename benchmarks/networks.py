@@ -51,3 +51,24 @@ def _seeded(model):
         if isinstance(layer, nn.Conv2d | nn.Linear):
             nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
     return model.eval()
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.cells, self.head = kind(128, 256, num_layers=2, batch_first=True), nn.Linear(256, 10)
+
+    def forward(self, x):
+        return self.head(self.cells(x)[0][:, -1])
+
+
+def lstm():
+    return Recurrent(nn.LSTM), torch.randn(1, 50, 128)
+
+
+def gru():
+    return Recurrent(nn.GRU), torch.randn(1, 50, 128)
+
+
+def rnn():
+    return Recurrent(nn.RNN), torch.randn(1, 50, 128)

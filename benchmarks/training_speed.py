@@ -18,6 +18,10 @@ from training_contenders import Loop, Workload
 WORKLOADS = {
     "mlp": Workload("mlp", ("1000x100",), "adam", 1e-4),
     "resnet18": Workload("resnet18", ("32x3x64x64",), "sgd", 1e-4),
+    **{
+        kind: Workload(f"{Path(__file__).with_name('networks.py')}:{kind}", ("32x50x128",), "adam", 1e-4)
+        for kind in ("lstm", "gru", "rnn")
+    },
 }
 ROUNDS = 9
 

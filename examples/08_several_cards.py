@@ -1,6 +1,6 @@
 """Trains one model on several devices, of any mix of vendors. Give a target for each process:
 
-torchrun --standalone --nproc-per-node 2 08_several_cards.py rocm:0 dml:1
+torchrun --standalone --nproc-per-node 2 08_several_cards.py rocm:0 webgpu:1
 """
 
 import sys

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, cast, get_args
 
 from accelc.runtime.errors import InputError, did_you_mean
-from accelc.runtime.training.recipe import Group, Loss, Optimizer, Recipe
+from accelc.runtime.training.recipe import AnyLoss, Group, Loss, Optimizer, Recipe
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class TrainingOptions:
         recipe = self.recipe()
         if self.has_own_optimizer and (self.lr, self.momentum, self.weight_decay) != (None, None, None):
             raise InputError("The optimiser has its own lr, momentum and weight_decay, so none can be given beside it.")
-        losses = [name for name in get_args(Loss) if name != "own"]
+        losses = get_args(Loss)
         if recipe.loss not in losses and not self._has_own_loss:
             raise InputError(f"--loss cannot be {recipe.loss!r}.", did_you_mean(recipe.loss, [*losses, "FILE.py:NAME"]))
         if recipe.optimizer not in (known := get_args(Optimizer)):
@@ -79,7 +79,7 @@ class TrainingOptions:
         usual_decay = 0.0 if optimizer != "adamw" else 0.004 if keras else 0.01
         loss = "own" if self._has_own_loss else str(self.loss or ("model" if gives_loss else "cross-entropy"))
         recipe = Recipe(
-            loss=cast(Loss, loss.lower().replace("_", "-")),
+            loss=cast(AnyLoss, loss.lower().replace("_", "-")),
             optimizer=cast(Optimizer, optimizer),
             lr=self.lr or (0.01 if optimizer == "sgd" else 0.001),
             momentum=0.9 * optimizer.startswith("adam") if self.momentum is None else self.momentum,

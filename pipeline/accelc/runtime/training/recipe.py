@@ -8,7 +8,8 @@ import numpy as np
 
 from ..tensors import Array, TensorSpec
 
-Loss = Literal["cross-entropy", "mse", "bce", "model", "own"]
+Loss = Literal["cross-entropy", "mse", "bce", "model"]
+AnyLoss = Literal[Loss, "own"]
 """The last is a function of the user's own."""
 Optimizer = Literal["sgd", "adam", "adamw", "rmsprop"]
 
@@ -55,7 +56,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Recipe:
-    loss: Loss
+    loss: AnyLoss
     optimizer: Optimizer
     lr: float
     momentum: float
