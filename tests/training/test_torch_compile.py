@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error::accelc.AccelcWarning")
 @pytest.fixture(autouse=True)
 def _fresh():
     torch.compiler.reset()
+    torch_backend.listener.listen()
     torch.manual_seed(0)
 
 
@@ -177,6 +178,46 @@ def test_what_is_left_to_pytorch_is_right_and_is_named_or_refused(function, dtyp
     torch.compiler.reset()
     with pytest.raises(accelc.UnavailableError, match="require_device refuses"):
         compiled(function, require_device=True)(x)
+
+
+def test_a_function_that_dynamo_gives_up_whole_is_named_or_refused():
+    def looping(x):
+        for _ in range(2):
+            x = x + 1
+            print(end="")
+        return x
+
+    torch.compile(looping, backend="eager")(torch.ones(2))  # another backend's is none of accelc's business
+    torch.compiler.reset()
+    torch_backend.listener.listen()
+    with pytest.warns(accelc.AccelcWarning, match=r"runs all of .*looping \(.*test_torch_compile.py, line"):
+        compiled(looping)(torch.ones(2))
+    for model in (nn.LSTM(2, 2), nn.Sequential(nn.LSTM(2, 2))):
+        with pytest.raises(Exception, match=r"require_device refuses.*LSTM"):
+            compiled(model, require_device=True)(torch.ones(1, 2))
+        torch.compiler.reset()
+        torch_backend.listener.listen()
+
+
+@torch._dynamo.config.patch(allow_rnn=True)
+def test_an_lstm_and_spectral_norm_follow_eager():
+    parts = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 4)), nn.LSTM(4, 2)
+    twin, x = copy.deepcopy(model := nn.Sequential(*parts)), torch.randn(3, 2, 3)
+    for run, module in ((compiled(model), model), (twin, twin)):
+        for _ in range(2):
+            run(x)[0].sum().backward()
+            torch.optim.SGD(module.parameters(), 0.5).step()
+    assert_same(model, twin)
+
+
+def test_directml_runs_both_passes_in_its_own_environment(directml, loaded):
+    twin = copy.deepcopy(model := nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 3)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch_backend, "_surveys", torch_backend._surveys.__wrapped__)
+        for run in (compiled(model, "dml", require_device=True), twin):
+            run(torch.ones(2, 5)).square().sum().backward()
+    torch.testing.assert_close([each.grad for each in model.parameters()], [each.grad for each in twin.parameters()])
+    assert loaded[0].variant.provider == "dml"
 
 
 @pytest.mark.parametrize(("options", "words"), [({"budge": 1}, "'budget'"), ({"target": "gpu"}, "no target 'gpu'")])

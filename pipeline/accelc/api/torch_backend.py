@@ -2,20 +2,20 @@
 
 import itertools
 import threading
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from accelc.api import torch_gaps
 from accelc.api.torch_passes import LoadedPasses, load_passes
-from accelc.runtime.errors import AccelcError, AccelcWarning, InputError, UnavailableError, did_you_mean, file_errors
+from accelc.runtime.errors import AccelcError, InputError, UnavailableError, did_you_mean, file_errors
 from accelc.runtime.tensors import Array
 from accelc.runtime.training.passes import GRADIENT, Passes
 from accelc.runtime.training.recipe import SEED, WEIGHT, seed_of
@@ -38,13 +38,16 @@ Call = Callable[..., Sequence[Any]]
 
 def backend(module: torch.fx.GraphModule, _: Sequence[Any], options: Mapping[str, Any] | None = None) -> Call:
     """Nothing is compiled until the first call, which brings real tensors, and whose errors Dynamo does not wrap."""
+    listener.listen()
     return _AnySizes(module, dict(options or {}))
+
+
+listener = torch_gaps.Listener(backend)
 
 
 @dataclass(frozen=True)
 class _Request:
     targets: tuple[str, ...]
-    requires_device: bool
     tuning: TuningOptions
 
     @classmethod
@@ -56,7 +59,7 @@ class _Request:
         targets = (target,) if isinstance(target, str) else tuple(target)
         list(map(parse_target, targets))
         tuning = tuning_options(**{name: options.get(name, default) for name, default in _TUNING.items()})
-        return cls(targets, bool(options.get("require_device")), tuning)
+        return cls(targets, tuning)
 
 
 @cache
@@ -82,27 +85,26 @@ class _AnySizes:
 
     def _compiled(self, arguments: Sequence[Any]) -> Call:
         request = self._request = self._request or _Request.of(self._options)
+        leave = partial(torch_gaps.leave, self._options)
         reason = getattr(self._module, "compile_subgraph_reason", None)
         if reason and reason.graph_break:
-            frame = reason.user_stack[-1]
-            why = reason.reason.strip().splitlines()[0].rstrip(".")
-            self._leave(f"{frame.filename}, line {frame.lineno}", f"Dynamo cannot capture it: {why}.")
+            torch_gaps.leave_break(self._options, reason)
         if len(self._by_sizes) >= _MOST_SIZES:
-            self._leave(self._description, f"It has been compiled for {_MOST_SIZES} sets of sizes. Pad to fewer.")
+            leave(self._description, f"It has been compiled for {_MOST_SIZES} sets of sizes. Pad to fewer.")
             return self._module
         try:
             surveys = _surveys(request.targets, request.tuning.engine, request.tuning.provider)
         except UnavailableError as error:
-            self._leave("the model", str(error), error)
+            leave("the model", str(error))
             return self._module
         try:
             with file_errors():
                 loaded = load_passes(graph := CapturedGraph(self._module, arguments), surveys, request.tuning)
         except AccelcError as error:
-            self._leave(self._description, error.message, error)
+            leave(self._description, error.message)
             return self._module
         if left := loaded.variant.cpu_nodes:
-            self._leave(", ".join(left), f"{loaded.variant.target} lacks that.", by="ONNX Runtime")
+            leave(", ".join(left), f"{loaded.variant.target} lacks that.", by="ONNX Runtime")
         won = replace(request.tuning, engine=loaded.variant.engine, provider=loaded.variant.provider, budget=0)
         self._request = replace(request, tuning=won, targets=request.targets or (loaded.variant.target,))
         return _OnDevice(graph, loaded)
@@ -112,11 +114,6 @@ class _AnySizes:
         traces = (node.stack_trace for node in self._module.graph.nodes if node.op.startswith("call"))
         start = next(filter(None, traces), "").strip().partition("\n")[0].removeprefix("File ")
         return f"the graph that begins at {start}" if start else "a graph"
-
-    def _leave(self, what: str, why: str, cause: Exception | None = None, by: str = "PyTorch") -> None:
-        if self._request and self._request.requires_device:
-            raise UnavailableError(f"{by} would run {what} on the CPU, which require_device refuses. {why}") from cause
-        warnings.warn(f"{by} runs {what} on the CPU. {why}", AccelcWarning, stacklevel=2)
 
 
 class _OnDevice:
@@ -129,7 +126,10 @@ class _OnDevice:
     def __call__(self, *arguments: Any) -> Sequence[Any]:
         given = [arguments[place] for place in self.names]
         made = iter(_Differentiable.apply(self, *given) if self.wanted else self.forward(given)[1])
-        results = [next(made) if result.name else result.value for result in self.results]
+        results = [
+            next(made) if own.name else own.value if own.argument is None else arguments[own.argument]
+            for own in self.results
+        ]
         by_name = dict(zip(self.names.values(), given, strict=True))
         with torch.no_grad():
             for name, new in zip(self.changed, made, strict=True):

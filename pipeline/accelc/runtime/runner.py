@@ -82,8 +82,13 @@ class Runner(ABC):
         """As `download`, for a buffer that nothing else will use."""
         return self.download(buffer)
 
+    @property
+    def shares_buffers(self) -> bool:
+        """Whether a `sibling` can be fed this one's buffers."""
+        return True
+
     def sibling(self, root: Path, plan: Plan) -> "Runner":
-        """Another graph on the same device. Each can be fed the other's buffers."""
+        """Another graph on the same device."""
         return type(self)(root, plan)
 
     def upload_cache(self, array: Array) -> Buffer:

@@ -84,6 +84,10 @@ class OrtRunner(Runner):
         with self._failures("failed while running"), self._turn:
             return self._binding.run(feeds)
 
+    @property
+    def shares_buffers(self) -> bool:
+        return self._provider.sessions_share_device
+
     def upload_cache(self, array: Array) -> Buffer:
         with self._failures("cannot make room for the cache"):
             return self._provider.allocate(self._session, np.array(array, order="C"))

@@ -66,6 +66,8 @@ class Passes:
         self._weights |= self._forward.borrowed(changed)
         results, saved = self._forward.run_on(self._weights, feeds)
         if self._backward:
+            if not self._forward.runner.shares_buffers:
+                saved = self._backward.borrowed(self._forward.handed_over(saved))
             self._saved[call] = self._weights | saved
         return results
 
@@ -96,14 +98,16 @@ class _Pass(Guarded):
         self._uploaded += sum(array.nbytes for array in arrays.values())
         return {name: self.runner.borrow(array) for name, array in arrays.items()}
 
+    def handed_over(self, buffers: Mapping[str, Buffer]) -> dict[str, Array]:
+        arrays = {name: self.runner.hand_over(buffer) for name, buffer in buffers.items()}
+        self._downloaded += sum(array.nbytes for array in arrays.values())
+        return arrays
+
+    _download = handed_over
+
     @property
     def _has_state(self) -> bool:
         return True
 
     def _may_advance(self, results: Arrays) -> bool:
         return True
-
-    def _download(self, buffers: Mapping[str, Buffer]) -> dict[str, Array]:
-        arrays = {name: self.runner.hand_over(buffer) for name, buffer in buffers.items()}
-        self._downloaded += sum(array.nbytes for array in arrays.values())
-        return arrays

@@ -1,7 +1,7 @@
 """A graph that `torch.compile` has captured, as an export. Its weights are among its arguments, and so can change."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -48,11 +48,19 @@ _DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, fun
 
 @dataclass(frozen=True)
 class Result:
-    """One of the graph's. It has a name if it is a tensor, and otherwise a value, which the arguments' sizes fix."""
+    """One of the graph's: a new tensor, which has a name; or else an argument, or a value that the sizes fix."""
 
     name: str = ""
     value: object = None
     has_gradient: bool = False
+    argument: int | None = None
+
+    @classmethod
+    def of(cls, number: int, result: object, arguments: Mapping[int, Tensor]) -> "Result":
+        if not isinstance(result, Tensor):
+            return cls(value=result)
+        place = next((place for place, each in arguments.items() if each is result), None)
+        return cls(f"result {number}", has_gradient=result.requires_grad) if place is None else cls(argument=place)
 
 
 class CapturedGraph:
@@ -86,12 +94,7 @@ class CapturedGraph:
         placeholders = module.graph.find_nodes(op="placeholder")
         self.names = {place: _name(placeholders[place], given[place], place in changed) for place in given}
         self.changed = [self.names[place] for place in sorted(changed)]
-        self.results = [
-            Result(f"result {number}", has_gradient=each.requires_grad)
-            if isinstance(each, Tensor)
-            else Result("", each)
-            for number, each in enumerate(results)
-        ]
+        self.results = [Result.of(number, each, copies) for number, each in enumerate(results)]
         is_trained = any(result.has_gradient for result in self.results)
         self.wanted = [self.names[place] for place in sorted(self._differentiable) if is_trained]
         self._given = {self.names[place]: tensor.numpy(force=True) for place, tensor in given.items()}
@@ -219,7 +222,7 @@ class CapturedGraph:
 
     @staticmethod
     def _require_supported(given: Sequence[Tensor], results: Sequence[Any]) -> None:
-        tensors = [each for each in results if isinstance(each, Tensor)]
+        tensors = [each for each in results if isinstance(each, Tensor) and all(each is not own for own in given)]
         if odd := next((each.dtype for each in (*given, *tensors) if each.dtype not in _TYPES), None):
             raise InputError(f"It takes or gives {odd}, and accelc's backend computes floats in float32.")
         if not all(each.numel() for each in (*given, *tensors)):

@@ -104,6 +104,10 @@ class Provider(ABC):
         return entries | ({} if self.settings["spinning"] else {"session.intra_op.allow_spinning": "0"})
 
     @property
+    def sessions_share_device(self) -> bool:
+        return True
+
+    @property
     def plans_memory(self) -> bool:
         return True
 

@@ -1,5 +1,6 @@
 """DirectML."""
 
+import ctypes
 import sys
 from functools import cached_property
 from typing import Any, ClassVar
@@ -69,6 +70,11 @@ class DirectMl(Provider):
     @property
     def plans_memory(self) -> bool:
         return False
+
+    @property
+    def sessions_share_device(self) -> bool:
+        """Windows gives all who ask for an adapter the same Direct3D device. Wine gives each its own."""
+        return sys.platform != "win32" or not hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
 
     @cached_property
     def memory(self) -> Memory:
