@@ -37,13 +37,17 @@ def with_the_backend(model, loss, optimizer, batches, options):
     in_a_loop(torch.compile(model, backend="accelc", options=options), loss, optimizer, batches)
 
 
-def as_a_compiled_step(model, loss, optimizer, batches, options):
+def as_a_compiled_step(model, loss, optimizer, batches, options, precision="fp32"):
     with tempfile.TemporaryDirectory() as out:
-        step = accelc.compile(model, batches[0][0], train=True, loss=loss, optimizer=optimizer, out=out, **options)
-        with step.load_trainer() as trainer:
+        step = accelc.compile(model, batches[0][0], train=True, loss=loss, optimizer=optimizer, out=out, precision=precision, **options)
+        with step.load_trainer(precision=precision) as trainer:
             for x, y in batches:
                 trainer.step({"input": x, "labels": y})
             trainer.write_back(model)
+
+
+def in_fp16(*arguments):
+    as_a_compiled_step(*arguments, precision="fp16")
 
 
 def main():
@@ -56,7 +60,7 @@ def main():
     training, held_out = np.split(random.permutation(len(labels)), [TRAINING_ROWS])
     orders = (torch.tensor(random.permutation(training)) for _ in range(EPOCHS))
     batches = [(images[rows], labels[rows]) for order in orders for rows in order.split(BATCH)]
-    for train in (eager, with_the_backend, as_a_compiled_step):
+    for train in (eager, with_the_backend, as_a_compiled_step, *[in_fp16] * (options["target"] != "cpu")):
         optimizer = torch.optim.AdamW((model := network()).parameters(), lr=0.003)
         train(model, nn.CrossEntropyLoss(label_smoothing=0.1), optimizer, batches, options)
         hits = model.eval()(images[held_out]).argmax(1) == labels[held_out]

@@ -121,6 +121,7 @@ def compile(
         tokenizer: A `tokenizer.json` or its folder, for a model that does not come with its own.
         precision: "fp16", "int8", "w8" or "w4" adds a variant in that precision, which `load` takes if it is faster
             than fp32. "auto" tries fp16 and int8, or w8 in the place of int8 for a generator, and keeps those that are.
+            A training step takes only "fp16", for its products.
         calibration: A file or folder of real samples, which int8 needs and w8 and w4 gain from. Some of them only
             judge the result. For a generator, it is text or sound.
         metric: What judges a reduced precision: "top1", "cosine", "kl", "detections", "FILE.py:NAME", or a function
@@ -157,9 +158,7 @@ def compile(
     from accelc.training.source import open_training
 
     real_samples = None if calibration is None else Path(calibration)
-    request = PrecisionRequest.of(precision, real_samples, tolerance, metric, generate)
-    if train and request.reduced:
-        raise InputError(f"A training step is computed in fp32, and cannot take --precision {precision}.")
+    request = PrecisionRequest.of(precision, real_samples, tolerance, metric, generate, train)
     in_fp32 = None if request.reduced else tolerance  # a bound that suits int8 would let anything pass in fp32
     options = tuning_options(
         engine, provider, budget, trial_timeout, logs, fresh, in_fp32, _several(arch), winograd, threads
@@ -179,7 +178,7 @@ def compile(
     )
     if not train:
         training.require_none()
-    open_model = partial(open_training, training=training) if train else open_source
+    open_model = partial(open_training, training=training, in_fp16=bool(request.reduced)) if train else open_source
     if generate:
         if train:
             raise InputError("--train and --generate cannot be used together.", "Each makes an artifact of its own.")

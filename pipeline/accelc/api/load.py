@@ -54,20 +54,23 @@ def load(
         )
 
 
-def load_trainer(path: str | os.PathLike[str], target: str | None = None, batch: int | None = None) -> Trainer:
+def load_trainer(
+    path: str | os.PathLike[str], target: str | None = None, batch: int | None = None, precision: str | None = None
+) -> Trainer:
     """Loads an artifact that was compiled with `train=True`, as `load` does any other. No framework is imported.
 
     Args:
         path: The artifact's folder, or its zip.
         target: Exactly this target. By default the best that works here.
         batch: Which of the artifact's batch sizes, by default the largest.
+        precision: "fp32" or "fp16". By default fp16, if the artifact has that and it was the faster.
 
     Raises:
         AccelcError: The artifact is damaged, is not for training, has no such variant, or cannot run here.
     """
     target, index = _parsed(target)
     with artifact_folder(path) as folder:
-        return training.load_trainer(folder, target, batch, device_index=index, hosts=_hosts)
+        return training.load_trainer(folder, target, batch, precision, device_index=index, hosts=_hosts)
 
 
 def load_generator(
@@ -133,9 +136,11 @@ class Artifact(os.PathLike[str]):
         """The same as `accelc.load`."""
         return load(self.path, target, precision, threads=threads, strict=strict)
 
-    def load_trainer(self, target: str | None = None, batch: int | None = None) -> Trainer:
+    def load_trainer(
+        self, target: str | None = None, batch: int | None = None, precision: str | None = None
+    ) -> Trainer:
         """The same as `accelc.load_trainer`."""
-        return load_trainer(self.path, target, batch)
+        return load_trainer(self.path, target, batch, precision)
 
     def load_generator(
         self,

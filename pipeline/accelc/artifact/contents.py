@@ -14,6 +14,7 @@ from accelc.runtime.errors import InputError
 from accelc.runtime.functions import MAIN
 from accelc.runtime.manifest import Checksum, Manifest, Variant
 from accelc.runtime.records import to_json
+from accelc.runtime.training.recipe import EVALUATION
 from accelc.support.files import File
 from accelc.tuning.variants import VARIANTS
 
@@ -51,9 +52,11 @@ def keeping_only(manifest: Manifest, variants: Sequence[Variant]) -> Manifest:
         own = [variant for variant in variants if manifest.export_of(variant) is export]
         if own and (kept := own[0].reduction) and all(variant.precision == own[0].precision for variant in own):
             main = replace(export.functions[MAIN], graph=kept.graph, samples=kept.samples, forms={})
+            step = export.training and replace(export.training, graphs={EVALUATION: export.functions[EVALUATION].graph})
             export = replace(
-                export, graph=kept.graph, samples=kept.samples, functions={MAIN: main}, precision=own[0].precision
-            )
+                export, graph=kept.graph, samples=kept.samples, functions=export.functions | {MAIN: main},
+                precision=own[0].precision, training=step,
+            )  # fmt: skip
         exports += [export] if own else []
     signature = merged_signature(exports)
     return replace(

@@ -54,7 +54,7 @@ def with_made_up_samples(folder: Path, manifest: Manifest, workspace: Path) -> t
             return variant
         # A metric would judge how near it is to fp32, which says nothing on made-up inputs.
         narrowing = replace(kept.narrowing, recheck=replace(kept.narrowing.recheck, metric=None))
-        samples = remade(kept.graph, kept.samples, variant.tolerance, is_possible=True)
+        samples = remade(kept.graph, kept.samples, variant.tolerance, is_possible=not manifest.trains)
         return replace(variant, reduction=replace(kept, samples=samples, narrowing=narrowing))
 
     exports, variants = tuple(map(of_export, manifest.exports)), tuple(map(of_variant, manifest.variants))

@@ -99,7 +99,7 @@ def _profile(folder: Path, manifest: Manifest, variant: Variant, route: Route, p
     plan = variant.plan_for(route.device)
     verify_files(folder, manifest, {plan.graph, *plan.needs})
     export, graph = read_export(folder, manifest, manifest.export_of(variant)), open_graph(folder / plan.graph)
-    driver, start = export.main().driver, read_weights(export.state.path) if export.state else {}
+    driver, start = export.driver_in(variant.precision), read_weights(export.state.path) if export.state else {}
     feeds = {**dict(driver.state(start)), **driver.feeds(export.samples[0].inputs)}  # as the tuner timed it
     if has_cache(export.signature):  # a chunk of a prompt
         feeds = {name: np.array(array) for name, array in export.example.items()}

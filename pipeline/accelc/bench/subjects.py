@@ -70,9 +70,11 @@ class Subject:
     def narrowed(self, surveys: Sequence[Survey], workspace: Path, timeout: float) -> "Subject":
         """With the precisions that were asked for, where they pass their check."""
         case = self.case
-        if case.stored or case.mode == "train":
+        if case.stored:
             return self
         request = PrecisionRequest(case.precisions, case.calibration, case.tolerance, generates=bool(self.export.part))
+        if case.mode == "train":
+            request = PrecisionRequest(("fp16",) * bool(self.export.scaled), tolerance=case.tolerance, trains=True)
         with warnings.catch_warnings(record=True, action="always", category=AccelcWarning) as caught:
             export = request.applied_to(self.export, surveys, self.model, workspace, timeout)
         notices = tuple(str(item.message) for item in caught if item.category is AccelcWarning)
@@ -81,8 +83,8 @@ class Subject:
         return replace(self, export=export, notices=notices)
 
     def why_not(self, precision: str, target: str) -> UnavailableError:
-        if self.case.mode == "train":
-            return UnavailableError("A training step is computed in fp32.")
+        if self.case.mode == "train" and precision != "fp16":
+            return UnavailableError("A training step is computed in fp32 or fp16.")
         if self.case.stored:
             return UnavailableError(f"This artifact has no {target} variant in {precision}.")
         causes = (notice for notice in self.notices if notice.startswith(precision))
@@ -96,7 +98,8 @@ def open_subjects(case: Case, stack: ExitStack) -> list[Subject]:
     if case.stored:
         return [_of_artifact(case, case.stored, stack)]
     options = replace(case.options, batch=(case.batch,)) if case.batch else case.options
-    source = _open(case.model, options, case.training if case.mode == "train" else None, stack)
+    in_fp16 = not {"fp16", "auto"}.isdisjoint(case.precisions)
+    source = _open(case.model, options, case.training if case.mode == "train" else None, stack, in_fp16)
     return [Subject(case, source.info, source.exports[0], source, options.tolerance, (case.model, options))]
 
 
@@ -158,9 +161,11 @@ def _source_of(model: ModelInfo, export: Export, stack: ExitStack) -> Source | A
         return UnavailableError(error.message)
 
 
-def _open(name: str, options: SourceOptions, training: TrainingOptions | None, stack: ExitStack) -> Source:
+def _open(
+    name: str, options: SourceOptions, training: TrainingOptions | None, stack: ExitStack, in_fp16: bool = False
+) -> Source:
     from accelc.sources.source import open_source
     from accelc.training.source import open_training
 
-    source = open_training(name, None, options, training) if training else open_source(name, None, options)
+    source = open_training(name, None, options, training, in_fp16) if training else open_source(name, None, options)
     return stack.enter_context(closing(source))

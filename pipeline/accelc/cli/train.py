@@ -14,7 +14,7 @@ from typer import Option
 
 import accelc
 from accelc.cli.command import Flags
-from accelc.cli.options import ArtifactPath, ImageFlags, OneTarget
+from accelc.cli.options import ArtifactPath, ImageFlags, OnePrecision, OneTarget
 from accelc.cli.output import OutputFlags, say
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ def train(
     ],
     validate: Annotated[Path | None, Option(metavar="PATH", help="Held-out data, evaluated after each epoch.")] = None,
     target: OneTarget = None,
+    precision: OnePrecision = None,
     schedule: ScheduleFlags,
     images: ImageFlags,
     output: OutputFlags,
@@ -89,7 +90,7 @@ def train(
             raise accelc.InputError(f"--lr cannot be {lr}.")
         if any(out.exists() and path.exists() and out.samefile(path) for path in filter(None, [data, validate])):
             raise accelc.InputError(f"The weights would overwrite the data in {out}.", "Choose another file with -o.")
-        trainer = stack.enter_context(accelc.load_trainer(folder, target, schedule.batch))
+        trainer = stack.enter_context(accelc.load_trainer(folder, target, schedule.batch, precision))
         training, model = trainer.training, manifest_of(folder).model
         if not has_rows(trainer.inputs, training.batch):
             raise accelc.InputError(
@@ -115,7 +116,7 @@ def train(
         fit = Fit(trainer, rows, held_out, course, checkpoint, every, augmenter)
         (fit.resume if schedule.resume else fit.start)(lr)
         tell = partial(say, stderr=output.as_json)
-        where = f"{trainer.engine} on {trainer.target} ({trainer.device})"
+        where = f"{trainer.engine} on {trainer.target} ({trainer.device})" + ", in fp16" * (trainer.precision == "fp16")
         tell(f"Training {model.name} with {where}: {rows.rows:,} rows, in batches of {training.batch}.")
         if schedule.resume:
             tell(f"Going on after step {trainer.steps:,}.")
@@ -128,6 +129,7 @@ def train(
             say(f"The run is not finished. --resume goes on from {checkpoint}.", stderr=True)
             raise
     facts = {"target": trainer.target, "engine": trainer.engine, "device": trainer.device, "steps": trainer.steps}
+    facts["precision"] = trainer.precision
     files = {"weights": str(out), "checkpoint": str(checkpoint)}
     document = {"format_version": 1, **facts, **files, "classes": rows.classes, "epochs": to_json(fit.record.epochs)}
     classes = [f"Classes, from 0: {', '.join(rows.classes)}"] if rows.classes else []

@@ -162,7 +162,10 @@ class Trials:
         files = {**trial.files, START: export.state} if export.state else trial.files
         runner = RemoteRunner(trial.plan, files, route.interpreter, self._timeout, not_after)
         try:
-            self._loaded[trial] = runner, runner.timer(export.main().driver, export.samples[0].inputs)
+            self._loaded[trial] = (
+                runner,
+                runner.timer(export.driver_in(trial.candidate.precision), export.samples[0].inputs),
+            )
         except BaseException:
             runner.close()
             raise

@@ -46,16 +46,20 @@ class Half:
 
     def narrowed(self, layers: Collection[str]) -> ir.Model:
         model, names = self._graph.load(), {name for layer in layers for name in self._nodes_in[layer]}
-        halves: dict[ir.Value, ir.Value] = {}
-        for node in [node for node in model.graph if node.name in names]:
-            _narrow(node, model, halves)
-        sweep(model)
+        narrow(model, [node for node in model.graph if node.name in names])
         return model
 
     def run(self, layers: Collection[str], batches: Iterable[Arrays]) -> list[dict[str, Array]]:
         model = self.narrowed(layers)
-        _emulate(model)
+        emulate(model)
         return list(self._probe.run(model, batches, fuse=False))
+
+
+def narrow(model: ir.Model, nodes: Iterable[ir.Node]) -> None:
+    halves: dict[ir.Value, ir.Value] = {}
+    for node in nodes:
+        _narrow(node, model, halves)
+    sweep(model)
 
 
 def _on_stored_keys(model: ir.Model) -> Iterator[ir.Node]:
@@ -142,7 +146,7 @@ def _as_half(value: ir.Value, user: ir.Node, model: ir.Model) -> ir.Value:
     return half
 
 
-def _emulate(model: ir.Model) -> None:
+def emulate(model: ir.Model) -> None:
     """Computes in fp32 and rounds after every node. Given fp16 itself, the CPU would skip the rounding."""
     for value in model.graph.initializers.values():
         if value.dtype == HALF and (array := constant(value)) is not None:

@@ -73,7 +73,9 @@ def _section(manifest: Manifest, variant: Variant) -> Iterator[RenderableType]:
         steps = Steps(signature)
         yield lines(f"A context of {steps.context:,} tokens, whose cache takes {steps.cache_bytes / 1e6:,.1f} MB.")
         yield lines("What is timed is a short prompt and a few steps after it. `accelc bench` gives tokens a second.")
-    if variant.reduction:
+    if variant.reduction and step:
+        yield lines(f"Its {variant.reduction.narrowing.narrow_layers} products are in fp16, and its weights in fp32.")
+    elif variant.reduction:
         yield lines(_narrowing(variant.precision, variant.reduction.narrowing))
     if variant.architectures:
         yield lines(f"Holds accelc's own kernels for: {', '.join(variant.architectures)}.")

@@ -20,6 +20,8 @@ MAIN = "main"
 """The function that every export has, and that is tuned: a forward pass, or a training step."""
 ROWS = "rows of the cache"
 """Among the feeds of a function that has a cache, how much of that the call uses."""
+HEADROOM = "step/headroom"
+"""An output that is above zero unless the call has overflowed."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Resident:
         return self._download({name: self._state[name] for name in names})
 
     def run(self, feeds: Arrays) -> dict[str, Array]:
-        """Gives the outputs that are not state. If any of them is not finite, all state but a cache stays as it was."""
+        """Gives the outputs that are not state. After an overflow or a NaN, all state but a cache is as it was."""
         if not self._has_state:
             return self._checked(self.runner.run(feeds))
         if ROWS in feeds:
@@ -82,7 +84,7 @@ class Resident:
         return bool(self._state)
 
     def _may_advance(self, results: Arrays) -> bool:
-        return all(np.isfinite(result).all() for result in results.values())
+        return all(np.isfinite(result).all() for result in results.values()) and bool(results.get(HEADROOM, 1) > 0)
 
     def _checked(self, results: dict[str, Array]) -> dict[str, Array]:
         """May raise, in which case the state stays as it was."""

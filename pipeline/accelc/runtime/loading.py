@@ -166,12 +166,11 @@ class Opener:
     def verdict(self, function: Stateful, variant: Variant) -> Verdict | None:
         """None if it was packed with no samples at all."""
         export = self.manifest.export_of(variant)
-        if not (
-            samples := read_samples(self._verified((variant.reduction or export.functions[self.function]).samples))
-        ):
+        reduction = variant.reduction if self.function == MAIN else None
+        if not (samples := read_samples(self._verified((reduction or export.functions[self.function]).samples))):
             return None
         driver = export.driver(self.function)
-        driver = variant.reduction.driver(driver) if variant.reduction else driver
+        driver = reduction.driver(driver) if reduction else driver
         return driver.check(function, self.start(variant), samples, variant.tolerance)
 
     def _warning_of_nan(self, function: Stateful, plan: Plan) -> Stateful:

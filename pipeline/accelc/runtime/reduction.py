@@ -7,6 +7,7 @@ from .compare import Verdict, compare
 from .functions import Driver, Stateful, only
 from .metrics import Agreement, Figure, Metric
 from .tensors import Arrays, Sample
+from .training.check import StepDriver
 
 BLOCK_BITS = {"w8": 8, "w4": 4}
 """The precisions that store weights in blocks, and leave activations to the kernel."""
@@ -78,5 +79,7 @@ class StoredReduction:
     samples: str
     narrowing: Narrowing
 
-    def driver(self, in_fp32: Driver) -> Reduced:
+    def driver(self, in_fp32: Driver) -> Driver:
+        if isinstance(in_fp32, StepDriver):
+            return StepDriver(in_fp32.training.scaled)
         return Reduced(self.narrowing.recheck, in_fp32, unordered=in_fp32.unordered)

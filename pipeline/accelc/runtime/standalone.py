@@ -60,9 +60,11 @@ def load(
     )
 
 
-def load_trainer(folder: Path, target: str | None = None, batch: int | None = None) -> Trainer:
+def load_trainer(
+    folder: Path, target: str | None = None, batch: int | None = None, precision: str | None = None
+) -> Trainer:
     name, index = _split(target)
-    return training.load_trainer(folder, name, batch, device_index=index)
+    return training.load_trainer(folder, name, batch, precision, device_index=index)
 
 
 def load_generator(

@@ -68,6 +68,8 @@ class Export:
     """Which of a generator's networks it is."""
     calibration: Calibration | None = None
     """Where only the source can make inputs of the user's data. It is not stored."""
+    scaled: Function | None = None
+    """A training step that multiplies its loss, from which the one in fp16 is made. It is not stored."""
     pieces: tuple[str, ...] = ()
     """Rewrites that each cut a part out of the main graph. A variant has each as a function, built as its winner is."""
 
@@ -92,6 +94,10 @@ class Export:
 
     def main(self, precision: str = "fp32") -> Function:
         return self.functions[MAIN] if precision == "fp32" else self.reduced[precision]
+
+    def driver_in(self, precision: str) -> Driver:
+        """What feeds it. A reduced function's own driver only judges, but for a step's, which scales the loss."""
+        return self.main(precision if self.training else "fp32").driver
 
     def with_main(self, function: Function) -> "Export":
         return replace(self, functions=self.functions | {MAIN: function})

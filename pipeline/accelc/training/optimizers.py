@@ -1,7 +1,7 @@
 """The optimisers' updates, in few passes over the weights. `Recipe.hyperparameters` gives their scalars."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import reduce
 
 from accelc.runtime.training.recipe import (
@@ -28,7 +28,7 @@ _TINY = 1e-30
 
 def gradient_of_loss(recipe: Recipe) -> Tensor:
     """Plain descent starts from minus its rate, so that each gradient arrives as the finished change."""
-    return -_scalar(RATE) if recipe.is_plain_descent else constant(1.0)
+    return -scalar(RATE) if recipe.is_plain_descent else constant(1.0)
 
 
 def updates(recipe: Recipe, trained: Mapping[str, tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
@@ -36,25 +36,29 @@ def updates(recipe: Recipe, trained: Mapping[str, tuple[Tensor, Tensor]]) -> dic
     gradients, state = {name: gradient for name, (_, gradient) in trained.items()}, {}
     if recipe.accumulate > 1:
         for name, gradient in gradients.items():
-            earlier = Tensor(gradient.shape, name=ACCUMULATED + name) * _scalar(EARLIER)
-            state[ACCUMULATED + name] = gradients[name] = gradient * _scalar(SHARE) + earlier
+            earlier = Tensor(gradient.shape, name=ACCUMULATED + name) * scalar(EARLIER)
+            state[ACCUMULATED + name] = gradients[name] = gradient * scalar(SHARE) + earlier
     if recipe.clip_norm:
-        squares = (reshape(total(each * each, range(each.rank)), ()) for each in gradients.values())
-        norm = elementwise("Sqrt", reduce(operator.add, squares)) + 1e-6 * (not recipe.keras)
-        factor = elementwise("Min", _scalar(CLIP_NORM), norm + _TINY) / (norm + _TINY)
+        norm = length_of(gradients.values()) + 1e-6 * (not recipe.keras)
+        factor = elementwise("Min", scalar(CLIP_NORM), norm + _TINY) / (norm + _TINY)
         gradients = {name: gradient * factor for name, gradient in gradients.items()}
     for suffix, (part, weights) in recipe.parts().items():
         for name in (name for name in trained if weights is None or name in weights):
             for key, new in _update(part, suffix, name, trained[name][0], gradients[name]).items():
-                is_due = elementwise("Greater", _scalar(UPDATES), 0)
+                is_due = elementwise("Greater", scalar(UPDATES), 0)
                 state[key] = (
                     elementwise("Where", is_due, new, Tensor(new.shape, name=key)) if recipe.accumulate > 1 else new
                 )
     return state
 
 
+def length_of(gradients: Iterable[Tensor]) -> Tensor:
+    squares = (reshape(total(each * each, range(each.rank)), ()) for each in gradients)
+    return elementwise("Sqrt", reduce(operator.add, squares))
+
+
 def _update(recipe: Recipe, suffix: str, name: str, weight: Tensor, gradient: Tensor) -> dict[str, Tensor]:
-    rate, epsilon, decay, shrink, clip = (_scalar(each + suffix) for each in (RATE, EPSILON, DECAY, SHRINK, CLIP))
+    rate, epsilon, decay, shrink, clip = (scalar(each + suffix) for each in (RATE, EPSILON, DECAY, SHRINK, CLIP))
     state: dict[str, Tensor] = {}
 
     def accumulated(kind: str, kept: float, added: Tensor) -> Tensor:
@@ -90,5 +94,5 @@ def _spread(recipe: Recipe, squares: Tensor, epsilon: Tensor) -> Tensor:
     return elementwise("Sqrt", squares) + epsilon
 
 
-def _scalar(name: str) -> Tensor:
+def scalar(name: str) -> Tensor:
     return reshape(Tensor((1,), name=name), ())

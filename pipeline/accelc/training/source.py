@@ -22,7 +22,7 @@ from accelc.runtime.functions import MAIN, only
 from accelc.runtime.manifest import Difference, Findings, ModelInfo
 from accelc.runtime.memory import require_memory
 from accelc.runtime.tensors import Arrays, Sample, Signature
-from accelc.runtime.training.check import batch_of, drivers_of
+from accelc.runtime.training.check import StepDriver, batch_of, drivers_of
 from accelc.runtime.training.recipe import EVALUATION, SEED, Training
 from accelc.runtime.training.step import has_rows, rows_in
 from accelc.sources.export import Export, Function
@@ -53,7 +53,11 @@ _RATES = (0.001, 1.0, 0.5)
 
 
 def open_training(
-    model: object, example_inputs: object | None, options: SourceOptions, training: TrainingOptions
+    model: object,
+    example_inputs: object | None,
+    options: SourceOptions,
+    training: TrainingOptions,
+    in_fp16: bool = False,
 ) -> Source:
     """`model` is a MODEL argument, which is loaded in a worker, or a live model, which is left as it was."""
     if options.dynamic:
@@ -64,7 +68,9 @@ def open_training(
         raise InputError(
             "A loss or an optimiser can be an object only if the model is one.", "Give a loss as FILE.py:NAME."
         )
-    return open_hosted(model, example_inputs, options, partial(TrainingHost, training=training), _checked_step)
+    return open_hosted(
+        model, example_inputs, options, partial(TrainingHost, training=training, in_fp16=in_fp16), _checked_step
+    )
 
 
 def _checked_step(host: HostHandle["TrainingHost"], info: ModelInfo, index: int) -> Export:
@@ -86,11 +92,13 @@ class Trainable(Protocol):
 
 
 class TrainingHost(ModelHost):
-    def __init__(self, origin: Origin, example: object, options: SourceOptions, training: TrainingOptions) -> None:
+    def __init__(
+        self, origin: Origin, example: object, options: SourceOptions, training: TrainingOptions, in_fp16: bool = False
+    ) -> None:
         super().__init__(origin, example, options)
         self._layouts = [_for_training(layout, options) for layout in self._layouts]
         self._trainable = _trainable(self._model, self._cache.folder)
-        self._training = training.with_loss_loaded()
+        self._training, self._in_fp16 = training.with_loss_loaded(), in_fp16
         self._references: dict[int, tuple[Reference, Arrays]] = {}
         self._timed: dict[int, Callable[[], object]] = {}
 
@@ -126,6 +134,9 @@ class TrainingHost(ModelHost):
         steps = dict(unusual_steps(unusual, step.batch, partial(self._step_on, export)))
         agreed = {kind: each for kind, each in steps.items() if isinstance(each, Sample)}
         differences = tuple(Difference(kind, each) for kind, each in steps.items() if isinstance(each, str))
+        if self._in_fp16:
+            graph = self._saved(build_step(network, recipe, step.batch, scaled=True).model)
+            export = replace(export, scaled=Function(graph, export.samples, StepDriver(_training_of(export).scaled)))
         return export.with_main(replace(export.main(), unusual=agreed).with_findings(Findings(differences=differences)))
 
     @contextmanager

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from accelc.runtime.errors import InputError
+from accelc.runtime.functions import HEADROOM
 from accelc.runtime.runner import NEXT
 from accelc.runtime.tensors import TensorSpec
 from accelc.runtime.training.recipe import LOSS, ROWS, WEIGHT, Criterion, Recipe
+from accelc.runtime.training.scaling import LONGEST_GRADIENT, LOSS_SCALE
 from accelc.training import optimizers
 from accelc.training.autodiff import gradients, trace
 from accelc.training.criteria import choose_criterion, loss_of
@@ -29,7 +31,7 @@ class Step:
     fewest_rows: int
 
 
-def build_step(network: Network, recipe: Recipe, batch: int, patches: bool = False) -> Step:
+def build_step(network: Network, recipe: Recipe, batch: int, patches: bool = False, scaled: bool = False) -> Step:
     """Raises `InputError`, naming the operators, if some have no gradient rule."""
     weights, context = _weights(network), _context(network, recipe, batch)
     context.patches = patches
@@ -40,16 +42,20 @@ def build_step(network: Network, recipe: Recipe, batch: int, patches: bool = Fal
     criterion = choose_criterion(recipe, inputs, outputs, batch, network.loss)
     loss = loss_of(recipe, criterion, outputs, context, network.loss)
     names = {weights[name]: name for name in network.unfrozen(recipe) if name in weights}
-    found = gradients(loss, optimizers.gradient_of_loss(recipe), list(names))
+    seed, scale = optimizers.gradient_of_loss(recipe), optimizers.scalar(LOSS_SCALE)
+    found, results = gradients(loss, scale if scaled else seed, list(names)), {LOSS: reshape(loss, (1,))}
     if not found:
         raise InputError(
             "There is nothing to train: the loss depends on no float32 weight that is free to change.",
             "Look at --freeze, and at what the model itself freezes.",
         )
+    if scaled:
+        results[HEADROOM] = reshape(LONGEST_GRADIENT - optimizers.length_of(found.values()), (1,))
+        found = {weight: gradient * (seed / scale) for weight, gradient in found.items()}
     state = {name: updates[-1] for name, updates in context.statistics.items()}
     state |= optimizers.updates(recipe, {names[weight]: (weight, gradient) for weight, gradient in found.items()})
     return Step(
-        emit({LOSS: reshape(loss, (1,)), **{NEXT + name: tensor for name, tensor in state.items()}}),
+        emit(results | {NEXT + name: tensor for name, tensor in state.items()}),
         recipe,
         batch,
         criterion,

@@ -69,7 +69,7 @@ class Builder:
     def graph(self, rewrites: tuple[str, ...], not_after: float = math.inf) -> Graph:
         """A rewrite that names one of the export's graphs starts from that, and not from the main one."""
         start = next((name for name in rewrites if name in self._starts), MAIN)
-        steps = (start, *(name for name in rewrites if name != start))
+        steps = (start, *(name for name in rewrites if name not in self._starts))
         with self._rewriting:
             if steps not in self._graphs:
                 done = max((made for made in self._graphs if steps[: len(made)] == made), key=len)

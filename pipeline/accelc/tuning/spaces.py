@@ -26,9 +26,8 @@ _ALIASES = {"float32": "fp32", "f32": "fp32", "float16": "fp16", "f16": "fp16", 
 
 def spaces_of(survey: Survey, export: Export, options: TuningOptions) -> list[Space]:
     """The target's default comes first, and reduced precisions last."""
-    spaces = []
-    for route in survey.working:
-        space = space_for(route, export, options)
+    spaces, plain = [], [space_for(route, export, options) for route in survey.working]
+    for space in plain:
         # A compiler is given one form of the graph, since its search goes kernel by kernel.
         forms = [] if space.compiler else [Tweak(rewrites=(form,)) for form in export.main().forms]
         spaces.append(replace(space, tweaks=(*forms, *space.tweaks)))
@@ -37,7 +36,7 @@ def spaces_of(survey: Survey, export: Export, options: TuningOptions) -> list[Sp
             space, default=space.default.in_precision(precision), remedy=space.remedy if precision == "fp16" else None
         )
         for precision in export.reduced
-        for space in spaces
+        for space in plain
         if gains_from(precision, space.route)
     ]
 
@@ -96,11 +95,18 @@ class PrecisionRequest:
     tolerance: float | None = None
     metric: MetricRequest | None = None
     generates: bool = False
+    trains: bool = False
 
     def __post_init__(self) -> None:
         for name in self.names:
             if name not in (*PRECISIONS, "auto"):
                 raise InputError(f"--precision cannot be {name!r}.", did_you_mean(name, (*PRECISIONS, "auto")))
+        if self.trains and (others := {*self.names} - {"fp32", "fp16", "auto"}):
+            raise InputError(f"A training step is computed in fp32 or fp16, and cannot take --precision {min(others)}.")
+        if self.trains and (self.calibration or self.metric):
+            raise InputError(
+                "--calibration and --metric cannot be used with --train.", "A step is judged by its gradients."
+            )
         if "int8" in self.names and self.generates:
             raise InputError("--precision int8 cannot be used with --generate.", "w8 has its weights in 8 bits.")
         if "int8" in self.names and self.calibration is None:
@@ -119,15 +125,16 @@ class PrecisionRequest:
     @classmethod
     def of(
         cls, precision: str, calibration: Path | None, tolerance: float | None,
-        metric: str | UserFunction | None = None, generates: bool = False,
+        metric: str | UserFunction | None = None, generates: bool = False, trains: bool = False,
     ) -> "PrecisionRequest":  # fmt: skip
         name, request = precision.strip().lower(), None if metric is None else MetricRequest.of(metric)
-        return cls((_ALIASES.get(name, name),), calibration, tolerance, request, generates)
+        return cls((_ALIASES.get(name, name),), calibration, tolerance, request, generates, trains)
 
     @property
     def reduced(self) -> list[str]:
         """w4 changes what a model says, so it is never chosen for the user."""
-        automatic = ("fp16", "w8" if self.generates else "int8") * ("auto" in self.names)
+        suitable = ("fp16",) if self.trains else ("fp16", "w8" if self.generates else "int8")
+        automatic = suitable * ("auto" in self.names)
         return [name for name in PRECISIONS[1:] if name in (*self.names, *automatic)]
 
     def keeps(self, variant: Variant) -> bool:
@@ -148,6 +155,7 @@ class PrecisionRequest:
         if not self.reduced:
             return export
         from accelc.precision.calibration import read_calibration
+        from accelc.precision.mixed import mixed
         from accelc.precision.reduce import reduce
 
         calibration, metric = export.calibration, self.metric
@@ -164,12 +172,15 @@ class PrecisionRequest:
                 _warn("int8 is not tried, since it needs real data. Give that with --calibration.")
             elif gaining:
                 try:
-                    bound = chosen_bound(name, self.tolerance, export.main(), model.classes, metric)
-                    reduced[name] = reduce(export, name, bound, calibration, workspace, timeout)
+                    if export.scaled:
+                        reduced[name] = mixed(export, self.tolerance, workspace, timeout)
+                    else:
+                        bound = chosen_bound(name, self.tolerance, export.main(), model.classes, metric)
+                        reduced[name] = reduce(export, name, bound, calibration, workspace, timeout)
                 except (CheckError, EngineError) as error:
                     where = f" of the {export.part}" * bool(export.part)
                     _warn(f"{name} is left out{where}, and fp32 stands. {error.message}")
-        return replace(export, reduced=reduced, calibration=None)
+        return replace(export, reduced=reduced, calibration=None, scaled=None)
 
 
 def judged_by(request: MetricRequest, export: Export, model: ModelInfo, timeout: float) -> Export:
@@ -178,6 +189,8 @@ def judged_by(request: MetricRequest, export: Export, model: ModelInfo, timeout:
 
     if export.part:
         raise InputError("A generator keeps no real text for --metric to judge it on.", "Give --metric to `compile`.")
+    if export.training:
+        raise InputError("A training step is judged by its gradients, and not by --metric.")
     metric, reduced = named_metric(request, export.main(), model.classes), {}
     if not export.reduced:
         _warn("--metric has nothing to judge, since the artifact has no reduced precision. Compile with --precision.")

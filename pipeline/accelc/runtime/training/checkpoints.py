@@ -14,6 +14,7 @@ from ..errors import UPGRADE, InputError, file_errors, message_of
 from ..files import write_arrays, write_output
 from ..records import from_json, to_json
 from ..tensors import Array, Arrays, TensorSpec
+from .scaling import LossScale
 
 _HEADER = "checkpoint"
 _FORMAT_VERSION = 1
@@ -25,6 +26,7 @@ class Checkpoint:
     steps: int
     notes: dict[str, Any]
     format_version: int = _FORMAT_VERSION
+    loss_scale: float = LossScale.value
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint, state: Arrays) -> None:

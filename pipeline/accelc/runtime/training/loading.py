@@ -16,6 +16,7 @@ def load_trainer(
     path: str | os.PathLike[str],
     target: str | None = None,
     batch: int | None = None,
+    precision: str | None = None,
     *,
     device_index: int | None = None,
     hosts: Hosts = in_this_process,
@@ -28,14 +29,15 @@ def load_trainer(
                 f"{path} was not compiled for training.", advice("Compile the model with --train.", "Use load.")
             )
         opener = Opener(Path(path).absolute(), manifest, hosts, device_index)
-        variants = matching(manifest, target, None)
+        variants = matching(manifest, target, precision and precision.lower())
         steps = {item.name: step.training for item in variants if (step := manifest.export_of(item).training)}
         sizes = {name: training.batch for name, training in steps.items()}
         if batch is not None and batch not in sizes.values():
             held = ", ".join(map(str, sorted(set(sizes.values()))))
             raise InputError(f"{path} has no variant for batches of {batch}; it has {held}.")
-        largest = {(item.target, item.device): item for item in sorted(variants, key=lambda item: sizes[item.name])}
-        wanted = [item for item in variants if (sizes[item.name] == batch if batch else item in largest.values())]
+        by_size = sorted(variants, key=lambda item: sizes[item.name])
+        largest = {(item.target, item.device): sizes[item.name] for item in by_size}
+        wanted = [item for item in variants if sizes[item.name] == (batch or largest[item.target, item.device])]
         (opened,) = open_best(opener, wanted, any_target=target is None)
 
         def open_evaluation() -> Stateful:

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from ..tensors import Array, TensorSpec
+from .scaling import LOSS_SCALE
 
 Loss = Literal["cross-entropy", "mse", "bce", "model"]
 AnyLoss = Literal[Loss, "own"]
@@ -199,6 +200,11 @@ class Training:
     def as_checked(self) -> "Training":
         """A check has few steps, and must see an update. How often one comes is no part of the graph."""
         return replace(self, recipe=replace(self.recipe, accumulate=min(2, self.recipe.accumulate)))
+
+    @property
+    def scaled(self) -> "Training":
+        """As the step in fp16 takes it."""
+        return replace(self, step_inputs=(*self.step_inputs, LOSS_SCALE))
 
     def classes_of(self, name: str) -> Classes | None:
         if name == LABELS and self.criterion.classes:

@@ -1,21 +1,24 @@
 """Feeds a training step, and refuses a batch that a device would get wrong without a word."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import numpy.typing as npt
 
 from ..errors import InputError
-from ..functions import Stateful, only
+from ..functions import HEADROOM, Stateful, only
 from ..tensors import Array, Arrays, TensorSpec, format_shape
 from .recipe import LABELS, LOSS, ROWS, WEIGHT, Recipe, Training
+from .scaling import LONGEST_GRADIENT, LOSS_SCALE, LossScale
 
 
 @dataclass(frozen=True)
 class Stepper:
     training: Training
     device: Stateful
+    scale: LossScale = field(default_factory=LossScale)
 
     def start(self, weights: Arrays) -> None:
         """From these weights, with an optimiser that has seen nothing."""
@@ -23,8 +26,17 @@ class Stepper:
             self.device.put({name: array})
 
     def step(self, batch: Arrays, number: int, lr: float, recipe: Recipe | None = None) -> float:
-        feeds = step_feeds(self.training, self.filled(batch), number, lr, recipe)
-        return float(self.device.run(feeds)[LOSS].item())
+        """A step whose gradients overflow is taken again at a lower scale, so no batch is lost."""
+        batch, scale = self.filled(batch), self.scale
+        while True:
+            results = self.device.run(step_feeds(self.training, batch, number, lr, recipe, scale))
+            loss = float(results[LOSS].item())
+            if HEADROOM not in results or not math.isfinite(loss):
+                return loss
+            if 0 < (headroom := results[HEADROOM].item()) < math.inf:
+                self.scale.follow(number, scale, LONGEST_GRADIENT - headroom)
+                return loss
+            scale = scale.lowered()
 
     def filled(self, batch: Arrays) -> dict[str, Array]:
         return filled(batch, self.training.batch)
@@ -40,9 +52,18 @@ def first_state(training: Training, weights: Arrays) -> Iterator[tuple[str, Arra
         yield name, weight if name.startswith(WEIGHT) else np.zeros_like(weight)
 
 
-def step_feeds(training: Training, batch: Arrays, number: int, lr: float, recipe: Recipe | None = None) -> Arrays:
+def step_feeds(
+    training: Training,
+    batch: Arrays,
+    number: int,
+    lr: float,
+    recipe: Recipe | None = None,
+    scale: LossScale | None = None,
+) -> Arrays:
     """`batch` has been `filled`."""
-    return only({**batch, **(recipe or training.recipe).hyperparameters(number, lr)}, training.step_inputs)
+    numbers = (recipe or training.recipe).hyperparameters(number, lr)
+    numbers[LOSS_SCALE] = np.array([(scale or LossScale()).value], np.float32)
+    return only({**batch, **numbers}, training.step_inputs)
 
 
 def rows_in(batch: Arrays) -> int:

@@ -29,7 +29,7 @@ class Trainer:
         inputs: What a step takes, each with `name`, `shape` and `dtype`: the model's inputs, and `labels`.
         training: The recipe, the size of a batch, and the names of the weights that are trained.
         steps: How many steps have been taken.
-        target, engine, provider, device: What really runs.
+        target, engine, provider, precision, device: What really runs.
         tuned: False if it runs with default settings, having been tuned for something else or not at all.
     """
 
@@ -46,10 +46,13 @@ class Trainer:
         self.target = opened.variant.target
         self.engine = opened.plan.engine
         self.provider = opened.plan.provider
+        self.precision = opened.variant.precision
         self.device = opened.device.label
         self.tuned = opened.untuned_because is None
         self._specs = {name: TensorSpec(name, array.shape, array.dtype) for name, array in weights.items()}
-        self._stepper: Stepper | None = Stepper(training, opened.function)
+        self._stepper: Stepper | None = Stepper(
+            training.scaled if opened.variant.reduction else training, opened.function
+        )
         self._stepper.start(weights)
         self._on_host = {
             name: array
@@ -83,7 +86,7 @@ class Trainer:
 
         Raises:
             InputError: A name, type, shape or label is wrong. Nothing is cast or reshaped to fit.
-            CheckError: The loss is not finite. The step is then not taken.
+            CheckError: The loss is not finite, or the gradients do not fit in fp16. The step is then not taken.
         """
         lr = self.training.recipe.lr if lr is None else lr
         if not 0 <= lr < math.inf:
@@ -94,7 +97,7 @@ class Trainer:
         if not math.isfinite(loss):
             raise CheckError(
                 f"The loss of step {self.steps + 1} is {loss}, which is not finite, so that step was not taken.",
-                DIVERGED,
+                DIVERGED + " A value may also have passed 65,504, the largest fp16." * (self.precision == "fp16"),
             )
         self.steps += 1
         self._evaluation_is_stale = True
@@ -168,7 +171,8 @@ class Trainer:
         """Writes, atomically, all that it takes to go on exactly from here. `notes` may hold any JSON of yours."""
         state = self._open.device.get(self.training.state_names)
         state |= {WEIGHT + name: array for name, array in self._on_host.items()}
-        write_checkpoint(Path(path), Checkpoint(self.training.recipe.optimizer, self.steps, dict(notes)), state)
+        header = Checkpoint(self.training.recipe.optimizer, self.steps, dict(notes), loss_scale=self._open.scale.value)
+        write_checkpoint(Path(path), header, state)
 
     def restore(self, path: PathLike) -> dict[str, Any]:
         """Goes back to where `save` was called, on this target or any other, and gives the notes."""
@@ -176,7 +180,7 @@ class Trainer:
         specs = {name: self._specs[name.partition("/")[2]] for name in names}
         checkpoint, state = read_checkpoint(Path(path), self.training.recipe.optimizer, specs)
         self._set(state)
-        self.steps = checkpoint.steps
+        self.steps, self._open.scale.value = checkpoint.steps, checkpoint.loss_scale
         return checkpoint.notes
 
     def close(self) -> None:
