@@ -23,7 +23,7 @@ from ..kernels.machine_code import MachineCode, load_code
 from ..kernels.pool import MOST_TASKS, Crew, Phases, Pool, aligned, allocate
 from ..kernels.recipes import write_constants
 from ..records import from_json
-from ..runner import Buffer, Plan, Runner, first_rows
+from ..runner import CACHE, Buffer, Plan, Runner
 from ..tensors import Array, Arrays
 from .arguments import index_error, require_type
 
@@ -43,6 +43,7 @@ class TvmRunner(Runner):
         self._sized = lru_cache(_SIZES_REMEMBERED)(partial(_Sized.of, program, np.array(program.offsets, np.int64)))
         self._crew = Crew(code, int(plan.settings.get("threads") or usable_cores()))
         self._desks: list[_Desk] = []
+        self._cache_addresses: dict[int, int] = {}
         self._spare: dict[int, deque[Array]] = defaultdict(lambda: deque(maxlen=2 * len(program.outputs)))
 
     @classmethod
@@ -80,8 +81,15 @@ class TvmRunner(Runner):
     def run_on_device(self, feeds: Mapping[str, Buffer]) -> dict[str, Buffer]:
         return self._run(feeds, self._recycled)
 
+    def upload_cache(self, array: Array) -> Buffer:
+        """A decoder has dozens, and to ask NumPy where each lies would take a small model 2% of every step."""
+        buffer = aligned(array)
+        self._cache_addresses[id(buffer)] = buffer.ctypes.data
+        weakref.finalize(buffer, self._cache_addresses.pop, id(buffer))
+        return buffer
+
     def run_in_place(self, feeds: Mapping[str, Buffer], rows: int) -> dict[str, Buffer]:
-        return self._run(first_rows(feeds, rows), np.empty)
+        return self._run(feeds, np.empty, rows)
 
     def download(self, buffer: Buffer) -> Array:
         return np.array(buffer)
@@ -89,8 +97,8 @@ class TvmRunner(Runner):
     def close(self) -> None:
         self._crew.close()
 
-    def _run(self, feeds: Arrays, new: Callable[[_Shape, Any], Array]) -> dict[str, Array]:
-        with self._set_up(feeds, new) as (pool, desk, sized, outputs):
+    def _run(self, feeds: Arrays, new: Callable[[_Shape, Any], Array], rows: int | None = None) -> dict[str, Array]:
+        with self._set_up(feeds, new, rows) as (pool, desk, sized, outputs):
             pool.run(desk.phases, sized.workspace)
             for offset, operator, size in sized.guards:
                 if stray := np.ndarray((), np.int64, desk.arena, offset).item():
@@ -99,7 +107,7 @@ class TvmRunner(Runner):
 
     @contextmanager
     def _set_up(
-        self, feeds: Arrays, new: Callable[[_Shape, Any], Array]
+        self, feeds: Arrays, new: Callable[[_Shape, Any], Array], rows: int | None = None
     ) -> Iterator[tuple[Pool, "_Desk", "_Sized", dict[str, Array]]]:
         program = self._program
         inputs = [
@@ -107,12 +115,13 @@ class TvmRunner(Runner):
         ]
         pool, desk = self._crew.take(), None
         try:
-            sized = self._sized(tuple([array.shape for array in inputs]), pool.threads)
+            sized = self._sized(tuple([array.shape for array in inputs]), pool.threads, rows)
             outputs = {
                 port.name: new(shape, port.dtype) for port, shape in zip(program.outputs, sized.outputs, strict=True)
             }
             desk = self._free_desk()
-            desk.lay_out(sized, self._memories, [*inputs, *outputs.values()])
+            known, tensors = self._cache_addresses.get, (*inputs, *outputs.values())
+            desk.lay_out(sized, self._memories, [known(id(tensor)) or tensor.ctypes.data for tensor in tensors])
             yield pool, desk, sized, outputs
         finally:
             self._desks += [desk] if desk else []
@@ -153,7 +162,14 @@ class _Sized:
     guards: list[tuple[int, str, int]]
 
     @classmethod
-    def of(cls, program: CpuProgram, offsets: Array, shapes: tuple[_Shape, ...], threads: int) -> "_Sized":
+    def of(
+        cls, program: CpuProgram, offsets: Array, shapes: tuple[_Shape, ...], threads: int, rows: int | None
+    ) -> "_Sized":
+        """`rows` is how much of each cache is used."""
+        shapes = tuple(
+            (min(rows, shape[0]), *shape[1:]) if rows and port.name.startswith(CACHE) else shape
+            for port, shape in zip(program.inputs, shapes, strict=True)
+        )
         value = program.formulas.for_inputs(program.inputs, shapes, threads)
         tasks = np.array([value(call.tasks) for call in program.calls])
         if tasks.max() > MOST_TASKS:
@@ -173,12 +189,12 @@ class _Desk:
         self._starts = np.zeros(FIRST_PORT + ports, np.int64)
         self._starts[WEIGHTS] = weights.ctypes.data
 
-    def lay_out(self, sized: _Sized, memories: Array, tensors: Sequence[Array]) -> None:
+    def lay_out(self, sized: _Sized, memories: Array, addresses: Sequence[int]) -> None:
         if sized.arena > self.arena.size:
             self.arena = allocate(0)  # so that both are never held
             self.arena = allocate(sized.arena)
             self._starts[ARENA] = self.arena.ctypes.data
-        self._starts[FIRST_PORT:] = [tensor.ctypes.data for tensor in tensors]
+        self._starts[FIRST_PORT:] = addresses
         np.add(self._starts[memories], sized.offsets, out=self.phases.table)
         self.phases.tasks[:] = sized.tasks
 
