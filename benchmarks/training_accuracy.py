@@ -39,7 +39,9 @@ def with_the_backend(model, loss, optimizer, batches, options):
 
 def as_a_compiled_step(model, loss, optimizer, batches, options, precision="fp32"):
     with tempfile.TemporaryDirectory() as out:
-        step = accelc.compile(model, batches[0][0], train=True, loss=loss, optimizer=optimizer, out=out, precision=precision, **options)
+        step = accelc.compile(
+            model, batches[0][0], train=True, loss=loss, optimizer=optimizer, out=out, precision=precision, **options
+        )
         with step.load_trainer(precision=precision) as trainer:
             for x, y in batches:
                 trainer.step({"input": x, "labels": y})

@@ -148,3 +148,34 @@ def test_a_recurrent_keras_model_with_class_weights_passes_its_check(stepper_of,
     model = keras.Sequential([keras.Input((4, 5)), getattr(keras.layers, kind)(6), keras.layers.Dense(3)])
     stepper = stepper_of(model, options=SourceOptions(batch=(4,)), class_weights=[1, 2, 3], label_smoothing=0.1)
     assert len(stepper.training.trained) == len(model.weights)
+
+
+@pytest.mark.xdist_group("sources-tensorflow")
+@pytest.mark.parametrize("fill_mode", ["constant", "nearest", "reflect", "wrap"])
+@pytest.mark.parametrize("interpolation", ["bilinear", "nearest"])
+def test_images_are_warped_as_tensorflow_warps_them(keras, fill_mode, interpolation):
+    from accelc.training.frameworks.keras_chance import warping_in_plain_operators
+
+    random = np.random.default_rng(0)
+    images = keras.ops.array(random.random((4, 7, 9, 2), np.float32))
+    spread = random.standard_normal((4, 8)) * [0.3, 0.3, 4, 0.3, 0.3, 4, 0.01, 0.01]
+    arguments = images, keras.ops.array(spread + np.eye(3).ravel()[:8], "float32"), interpolation, fill_mode, 0.5
+    with warping_in_plain_operators():
+        found = keras.ops.image.affine_transform(*arguments)
+    np.testing.assert_allclose(found, keras.ops.image.affine_transform(*arguments), atol=1e-4)
+
+
+@pytest.mark.xdist_group("sources-tensorflow")
+def test_augmentation_layers_vary_each_step_and_follow_keras(stepper_of, keras):
+    layers = keras.layers
+    varying = [
+        layers.RandomFlip(), layers.RandomRotation(0.1), layers.RandomZoom(0.2), layers.RandomTranslation(0.1, 0.1),
+        layers.RandomContrast(0.2), layers.RandomBrightness(0.1, (0, 1)), layers.GaussianNoise(0.1),
+    ]  # fmt: skip
+    learning = layers.Conv2D(2, 3), layers.Flatten(), layers.Dense(3)
+    model = keras.Sequential([keras.Input((6, 6, 3), name="x"), keras.Sequential(varying), *learning])
+    stepper = stepper_of(model, options=SourceOptions(batch=(4,)), optimizer="sgd")
+    batch = {"x": np.random.default_rng(0).random((4, 6, 6, 3), np.float32), "labels": np.arange(4) % 3}
+    first, second, first_again = (stepper.step(batch, number, 0.0) for number in (1, 2, 1))
+    assert first == first_again != second
+    assert stepper.training.smallest_batch == 1

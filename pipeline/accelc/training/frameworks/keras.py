@@ -2,8 +2,8 @@
 
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -25,6 +25,7 @@ from accelc.sources.tensorflow.exporter import convert_function
 from accelc.sources.tensorflow.layers import as_whole_operators, batch_norm_operator, wrapped
 from accelc.sources.tensorflow.model import KerasModel, variables_of
 from accelc.sources.tensorflow.operators import onnx_operator
+from accelc.training.frameworks.keras_chance import Draw, drawing, warping_in_plain_operators
 from accelc.training.frameworks.keras_objects import loss_of, optimizer_for, own_loss, with_optimizer
 from accelc.training.network import PENALTY, Network, OwnLoss, as_for_training
 from accelc.training.options import TrainingOptions
@@ -32,8 +33,6 @@ from accelc.training.reference import StepPlan, fitted
 
 _FIRST_MARK = 7_000_000
 
-Draw = Callable[[Any], Any]
-"""Gives uniform random numbers in the shape of a tensor."""
 _Optimizers = Sequence[tuple[Recipe, Any, Sequence[str]]]
 """One for each group, with its weights."""
 
@@ -45,10 +44,10 @@ class KerasTraining:
         self._source = source
         self.loss: Callable[[Any, Any], Any] | None = None
         self._variables = variables_of(source.model)
-        self._layers = list(source.model._flatten_layers(include_self=False))
+        self.layers = list(source.model._flatten_layers(include_self=False))
         if bound := [name for name, item in self._variables.items() if item.trainable and item.constraint]:
             raise InputError(f"accelc cannot keep the constraint on {bound[0]!r}.", "--clip bounds every weight.")
-        for layer in (layer for layer in self._layers if isinstance(layer, keras.layers.RNN)):
+        for layer in (layer for layer in self.layers if isinstance(layer, keras.layers.RNN)):
             if getattr(layer.cell, "dropout", 0) or getattr(layer.cell, "recurrent_dropout", 0):
                 raise InputError(f"accelc cannot train the dropout inside {layer.name!r}.", "Put a Dropout before it.")
 
@@ -85,13 +84,13 @@ class KerasTraining:
 
         def outputs(tensors: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
             numbers = count()
-            with self.drawing(
-                lambda x: onnx_operator("RandomUniformLike", [x], [x.shape], seed=float(next(numbers)))[0]
+            with drawing(
+                self.layers, lambda x: onnx_operator("RandomUniformLike", [x], [x.shape], seed=float(next(numbers)))[0]
             ):
                 return self.outputs(tensors, given)[0]
 
-        with as_whole_operators(self._layers), ExitStack() as stack:
-            for layer in self._layers:
+        with as_whole_operators(self.layers), warping_in_plain_operators(), ExitStack() as stack:
+            for layer in self.layers:
                 if type(layer) is keras.layers.BatchNormalization:
                     stack.enter_context(wrapped(layer, "call", partial(batch_norm, layer)))
             conversion = convert_function(outputs, layout, weights, lambda _: "")
@@ -111,14 +110,6 @@ class KerasTraining:
             if penalties := self._source.model.losses:
                 outputs[PENALTY] = tf.add_n([tf.reduce_sum(penalty) for penalty in penalties])
         return outputs, {name: scope.get_current_value(self._variables[name]) for name in weights}
-
-    @contextmanager
-    def drawing(self, draw: Draw) -> Iterator[None]:
-        with ExitStack() as stack:
-            for layer in self._layers:
-                if type(layer).call is keras.layers.Dropout.call and layer.rate:
-                    stack.enter_context(wrapped(layer, "call", partial(_dropout, layer, draw)))
-            yield
 
     def _datasets(self) -> dict[str, str]:
         """Keras does not say where it puts each weight in a file, so one is saved with marks in their place."""
@@ -150,7 +141,7 @@ class KerasReference:
         for number, (batch, lr) in enumerate(steps, 1):
             for part, optimizer, _ in optimizers:
                 optimizer.learning_rate = lr * (part.lr / training.recipe.lr)
-            with self._model.drawing(self._given_noise(number)):
+            with drawing(self._model.layers, self._given_noise(number)):
                 loss, found = self._step(variables, optimizers, {name: tf.constant(batch[name]) for name in batch})
             losses.append(float(loss))
             if number == 1:
@@ -217,11 +208,3 @@ class KerasReference:
         turns = count()
         # What the graph does not draw reaches no output.
         return lambda like: tf.constant(fitted(noise.get(next(turns), np.zeros(1, np.float32)), tuple(like.shape)))
-
-
-def _dropout(layer: Any, draw: Draw, _plain: object, inputs: Any, training: Any = False) -> Any:
-    if not training:
-        return inputs
-    sizes = layer.noise_shape or ()
-    noise = draw(inputs[(..., *(slice(1 if size == 1 else None) for size in sizes))] if 1 in sizes else inputs)
-    return inputs * (tf.cast(noise < 1 - layer.rate, inputs.dtype) / (1 - layer.rate))
