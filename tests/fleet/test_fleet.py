@@ -117,6 +117,15 @@ def test_a_single_machine_imports_none_of_it():
 
 
 @two_cores
+def test_a_generator_is_tuned_on_the_fleet(cluster):
+    from generative_models import decoder, greedy, some_tokens
+
+    model, prompt = decoder(num_hidden_layers=1), some_tokens(9)
+    with cluster.compile(model, generate=True, budget=0, out="generator").load_generator() as generator:
+        assert generator.generate(prompt, max_tokens=5).tokens == greedy(model, prompt, 5)
+
+
+@two_cores
 def test_status_lists_machines_and_each_process_listens_on_its_own_port_alone(cluster):
     machines = json.loads(cli("fleet", "status", cluster.address, "--credentials", cluster.keys, "--json").stdout)
     assert {machine["id"] for machine in machines["machines"]} == set(cluster.workers)

@@ -1,5 +1,6 @@
 """w8 and w4: how weights are rounded, the kernels that multiply by them, and the variants that hold them."""
 
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +81,20 @@ def test_every_kind_of_device_multiplies_by_blocks(tmp_path, provider, rows, bit
         result = workshop.load(workshop.link(network, schedules, device)).run({"x": x})["y"]
         # A processor rounds the rows to bytes too.
         assert (abs(result - wanted) <= 0.02 * abs(wanted).max(axis=1, keepdims=True)).all()
+
+
+@pytest.mark.parametrize("provider", ["llvm", "vulkan"])
+def test_a_search_gives_kernels_all_of_their_weights(tmp_path, provider):
+    workshop = workshop_on(provider, tmp_path)
+    graph, _ = blocked(workshop, workshop.floats(3, 96), 8)
+    (weights,) = (
+        each.weights
+        for each in workshop.lower(graph, Processor.here(2) if provider == "llvm" else workshop.gpu).launches
+        if each.weights
+    )
+    assert weights.array().nbytes == 70 * 96
+    records = list(islice(workshop.space.compiler.search(graph, workshop.space.default, [], 300), 2))
+    assert [record.problem for record in records] == ["", ""]
 
 
 @pytest.mark.parametrize(("precision", "most"), [("w8", 0.002), ("w4", 0.2)])

@@ -83,7 +83,8 @@ class View:
         """The values of a constant."""
         assert self.block.content is not None
         strides = [stride * self.dtype.itemsize for stride in self.strides]
-        return np.lib.stride_tricks.as_strided(self.block.content.reshape(-1)[self.offset :], self.shape, strides)
+        elements = self.block.content.reshape(-1).view(self.dtype)  # bytes may be seen as words
+        return np.lib.stride_tricks.as_strided(elements[self.offset :], self.shape, strides)
 
     def permuted(self, axes: Sequence[int]) -> "View":
         return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
