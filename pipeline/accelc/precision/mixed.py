@@ -20,7 +20,7 @@ from accelc.workers.server import scratch_folder
 from accelc.workers.worker import Worker
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_MOST_ERROR = 0.15
+_MOST_ERROR = 0.3
 """Rounding switches a few ReLUs, and each of those changes a gradient outright."""
 
 

@@ -6,7 +6,7 @@ nudged either way by a little more than rounding, and each result gets room for 
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -79,6 +79,13 @@ def step_samples(reference: Reference, weights: Arrays, trained: Collection[str]
         scales = scales_for(seen, [other[index] for other in others], weights, _GROWTH_A_STEP**index)
         samples.append(Sample({**batch, LR: np.array(lr)}, seen | scales))
     return tuple(samples)
+
+
+def without_room(samples: Sequence[Sample], weights: Arrays) -> Iterator[Sample]:
+    """For a bound far above fp32's, with which the room would grow until any gradient passed."""
+    for index, sample in enumerate(samples):
+        seen = {what: digest for what, digest in sample.outputs.items() if not what.startswith(SCALE)}
+        yield Sample(sample.inputs, seen | scales_for(seen, [seen], weights, _GROWTH_A_STEP**index))
 
 
 def scales_for(seen: Arrays, when_nudged: Sequence[Arrays], weights: Arrays, growth: float = 1) -> dict[str, Array]:

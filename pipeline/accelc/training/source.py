@@ -41,7 +41,7 @@ from accelc.training.criteria import own_labels
 from accelc.training.frameworks.onnx_file import OnnxTraining
 from accelc.training.network import Network, OwnLoss
 from accelc.training.options import TrainingOptions
-from accelc.training.reference import Reference, StepPlan, labelled, step_samples
+from accelc.training.reference import Reference, StepPlan, labelled, step_samples, without_room
 from accelc.training.step import Step, build_forward, build_step
 from accelc.training.unusual import unusual_steps
 
@@ -136,7 +136,8 @@ class TrainingHost(ModelHost):
         differences = tuple(Difference(kind, each) for kind, each in steps.items() if isinstance(each, str))
         if self._in_fp16:
             graph = self._saved(build_step(network, recipe, step.batch, scaled=True).model)
-            export = replace(export, scaled=Function(graph, export.samples, StepDriver(_training_of(export).scaled)))
+            samples = tuple(without_room(export.samples, weights))
+            export = replace(export, scaled=Function(graph, samples, StepDriver(_training_of(export).scaled)))
         return export.with_main(replace(export.main(), unusual=agreed).with_findings(Findings(differences=differences)))
 
     @contextmanager
