@@ -4,6 +4,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,7 +27,8 @@ def leave(options: Mapping[str, Any], what: str, why: str, by: str = "PyTorch") 
 
 def leave_break(options: Mapping[str, Any], reason: GraphCompileReason) -> None:
     frame = reason.user_stack[-1]
-    leave(options, f"{frame.filename}, line {frame.lineno}", _not_captured(reason.reason))
+    if not _is_bookkeeping(frame.filename):
+        leave(options, f"{frame.filename}, line {frame.lineno}", _not_captured(reason.reason))
 
 
 class Listener:
@@ -52,7 +54,7 @@ class Listener:
             return
         options, code = wrapper.kwargs.get("options", {}), names["code"]
         try:
-            if isinstance(error := sys.exception(), Unsupported):
+            if isinstance(error := sys.exception(), Unsupported) and not _is_bookkeeping(code.co_filename):
                 is_wrapper = "_dynamo" in code.co_filename  # which it puts around a module of PyTorch's own
                 what = f"{code.co_qualname} ({code.co_filename}, line {code.co_firstlineno})"
                 leave(options, f"all of {'the model' if is_wrapper else what}", _not_captured(str(error)))
@@ -61,6 +63,13 @@ class Listener:
         except (UnavailableError, AccelcWarning):
             vars(callback_handler)[_PENDING] -= 1  # or Dynamo would never call back again
             raise
+
+
+def _is_bookkeeping(filename: str) -> bool:
+    """`DistributedDataParallel` breaks the graph around the model, and computes nothing of it."""
+    return any(
+        Path(filename).is_relative_to(Path(torch.__file__).parent / own) for own in ("nn/parallel", "distributed")
+    )
 
 
 def _not_captured(reason: str) -> str:

@@ -81,5 +81,5 @@ class StoredReduction:
 
     def driver(self, in_fp32: Driver) -> Driver:
         if isinstance(in_fp32, StepDriver):
-            return StepDriver(in_fp32.training.scaled)
+            return StepDriver(in_fp32.training.with_loss_scale())
         return Reduced(self.narrowing.recheck, in_fp32, unordered=in_fp32.unordered)

@@ -125,7 +125,7 @@ class TrainingHost(ModelHost):
             hint = "Compiling without --train shows the first node that diverges."
             raise CheckError(f"The export does not match {framework}: {verdict.problem}.", hint)
         unreached = tuple(sorted({*network.unfrozen(recipe)} - {*step.trained}))
-        plan = StepPlan(_training_of(export).as_checked, step.draws, unreached)
+        plan = StepPlan(_training_of(export).as_checked(), step.draws, unreached)
         self._references[step.batch] = self._trainable.reference(network, plan), weights
         # Generated batches come first, since the example's one row may have been repeated to fill its own.
         export = self._with_samples(export, batches if self._options.inputs else batches[::-1])
@@ -137,7 +137,9 @@ class TrainingHost(ModelHost):
         if self._in_fp16:
             graph = self._saved(build_step(network, recipe, step.batch, scaled=True).model)
             samples = tuple(without_room(export.samples, weights))
-            export = replace(export, scaled=Function(graph, samples, StepDriver(_training_of(export).scaled)))
+            export = replace(
+                export, scaled=Function(graph, samples, StepDriver(_training_of(export).with_loss_scale()))
+            )
         return export.with_main(replace(export.main(), unusual=agreed).with_findings(Findings(differences=differences)))
 
     @contextmanager

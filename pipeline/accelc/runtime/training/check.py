@@ -48,7 +48,7 @@ class StepDriver(Driver):
 
     def check(self, function: Stateful, start: Arrays, samples: Sequence[Sample], tolerance: float) -> Verdict:
         steps = [(batch_of(sample.inputs), sample.inputs[LR].item()) for sample in samples]
-        return judge(follow(Stepper(self.training.as_checked, function), start, steps), samples, tolerance)
+        return judge(follow(Stepper(self.training.as_checked(), function), start, steps), samples, tolerance)
 
 
 @dataclass(frozen=True)

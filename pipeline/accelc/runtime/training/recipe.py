@@ -196,13 +196,11 @@ class Training:
     def state_names(self) -> tuple[str, ...]:
         return tuple(name for name in self.step_inputs if name.startswith((WEIGHT, MOMENTUM, SQUARES, ACCUMULATED)))
 
-    @property
     def as_checked(self) -> "Training":
         """A check has few steps, and must see an update. How often one comes is no part of the graph."""
         return replace(self, recipe=replace(self.recipe, accumulate=min(2, self.recipe.accumulate)))
 
-    @property
-    def scaled(self) -> "Training":
+    def with_loss_scale(self) -> "Training":
         """As the step in fp16 takes it."""
         return replace(self, step_inputs=(*self.step_inputs, LOSS_SCALE))
 

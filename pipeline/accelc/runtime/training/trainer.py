@@ -51,7 +51,7 @@ class Trainer:
         self.tuned = opened.untuned_because is None
         self._specs = {name: TensorSpec(name, array.shape, array.dtype) for name, array in weights.items()}
         self._stepper: Stepper | None = Stepper(
-            training.scaled if opened.variant.reduction else training, opened.function
+            training.with_loss_scale() if opened.variant.reduction else training, opened.function
         )
         self._stepper.start(weights)
         self._on_host = {
