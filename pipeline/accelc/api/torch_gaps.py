@@ -1,5 +1,6 @@
 """Says what `torch.compile` leaves to PyTorch, which includes code that no backend is ever shown."""
 
+import contextlib
 import sys
 import traceback
 import warnings
@@ -66,10 +67,9 @@ class Listener:
 
 
 def _is_bookkeeping(filename: str) -> bool:
-    """`DistributedDataParallel` breaks the graph around the model, and computes nothing of it."""
-    return any(
-        Path(filename).is_relative_to(Path(torch.__file__).parent / own) for own in ("nn/parallel", "distributed")
-    )
+    """`DistributedDataParallel` and its context managers break the graph around the model, and compute nothing."""
+    folders = (Path(torch.__file__).parent / own for own in ("nn/parallel", "distributed", "autograd"))
+    return filename == contextlib.__file__ or any(map(Path(filename).is_relative_to, folders))
 
 
 def _not_captured(reason: str) -> str:
