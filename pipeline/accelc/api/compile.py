@@ -161,7 +161,7 @@ def compile(
     request = PrecisionRequest.of(precision, real_samples, tolerance, metric, generate, train)
     in_fp32 = None if request.reduced else tolerance  # a bound that suits int8 would let anything pass in fp32
     options = tuning_options(
-        engine, provider, budget, trial_timeout, logs, fresh, in_fp32, _several(arch), winograd, threads
+        engine, provider, budget, trial_timeout, logs, fresh, in_fp32, several(arch), winograd, threads
     )
     training = TrainingOptions(
         loss,
@@ -169,7 +169,7 @@ def compile(
         lr,
         momentum,
         weight_decay,
-        _several(freeze),
+        several(freeze),
         clip,
         class_weights,
         label_smoothing,
@@ -190,11 +190,11 @@ def compile(
         weights=None if weights is None else Path(weights),
         random_weights=random_weights,
         trust=trust,
-        shapes=_several(shape),
+        shapes=several(shape),
         batch=()
         if batch is None
         else parse_batch(str(batch) if isinstance(batch, int | str) else ",".join(map(str, batch))),
-        dynamic=_several(dynamic),
+        dynamic=several(dynamic),
         inputs=None if inputs is None else Path(inputs),
         tolerance=options.tolerance,
         # A short deadline is meant for trials, and should not cut off a download or an export.
@@ -205,7 +205,7 @@ def compile(
     with file_errors(), open_site(fleet, credentials) as site, ThreadPoolExecutor(1) as background:
         if out is not None:
             earlier_manifest(Path(out), options.logs)
-        names = _several(target or ())
+        names = several(target or ())
         progress.step("Looking for devices")
         surveys = background.submit(select_targets, names, options, require_device, site)
         if (
@@ -252,11 +252,11 @@ def tune(
         if winograd is None and any(old.winograd_allowed is False for old in manifest.variants):
             winograd = False
         options = tuning_options(
-            engine, provider, budget, trial_timeout, logs, fresh, tolerance, _several(arch), winograd, threads
+            engine, provider, budget, trial_timeout, logs, fresh, tolerance, several(arch), winograd, threads
         )
         progress.step("Looking for devices")
         if target:
-            surveys = select_targets(_several(target), options, require_device, site)
+            surveys = select_targets(several(target), options, require_device, site)
         else:
             surveys = select_for_artifact(manifest, options, require_device, site)
         options = replace(options, architectures=_further_architectures(manifest) | dict(options.architectures))
@@ -325,7 +325,7 @@ def _further_architectures(manifest: Manifest) -> dict[str, tuple[str, ...]]:
     return by_target(names)
 
 
-def _several(value: str | Sequence[str]) -> tuple[str, ...]:
+def several(value: str | Sequence[str]) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(value)
 
 

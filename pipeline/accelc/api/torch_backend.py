@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from accelc.api import torch_gaps
+from accelc.api.compile import several
 from accelc.api.torch_passes import LoadedPasses, load_passes
 from accelc.runtime.errors import AccelcError, InputError, UnavailableError, did_you_mean, file_errors
 from accelc.runtime.tensors import Array
@@ -55,8 +56,7 @@ class _Request:
         known = ("target", "require_device", *_TUNING)
         if stray := next((name for name in options if name not in known), None):
             raise InputError(f"accelc's backend has no option {stray!r}.", did_you_mean(stray, known))
-        target = options.get("target") or ()
-        targets = (target,) if isinstance(target, str) else tuple(target)
+        targets = several(options.get("target") or ())
         list(map(parse_target, targets))
         tuning = tuning_options(**{name: options.get(name, default) for name, default in _TUNING.items()})
         return cls(targets, tuning)

@@ -152,10 +152,10 @@ class Fit:
                 raise KeyboardInterrupt
             lr = trainer.training.recipe.lr if record.lr is None else record.lr
             lr *= record.course.schedule.share(trainer.steps, epochs * self._steps)
-            random = np.random.default_rng([seed or 0, done, number])
+            if self._augmenter:
+                batch = self._augmenter.varied(batch, np.random.default_rng([seed or 0, done, number]))
             try:
-                varied = self._augmenter.varied(batch, random) if self._augmenter else batch
-                record.loss_sum += trainer.step(varied, lr) * rows_in(batch)
+                record.loss_sum += trainer.step(batch, lr) * rows_in(batch)
             except CheckError as error:
                 raise CheckError(
                     error.message, self._bad_row(batch, order[(number - 1) * size :]) or error.hint

@@ -42,14 +42,14 @@ def updates(recipe: Recipe, trained: Mapping[str, tuple[Tensor, Tensor]]) -> dic
         norm = length_of(gradients.values()) + 1e-6 * (not recipe.keras)
         factor = elementwise("Min", scalar(CLIP_NORM), norm + _TINY) / (norm + _TINY)
         gradients = {name: gradient * factor for name, gradient in gradients.items()}
+    updated: dict[str, Tensor] = {}
     for suffix, (part, weights) in recipe.parts().items():
         for name in (name for name in trained if weights is None or name in weights):
-            for key, new in _update(part, suffix, name, trained[name][0], gradients[name]).items():
-                is_due = elementwise("Greater", scalar(UPDATES), 0)
-                state[key] = (
-                    elementwise("Where", is_due, new, Tensor(new.shape, name=key)) if recipe.accumulate > 1 else new
-                )
-    return state
+            updated |= _update(part, suffix, name, trained[name][0], gradients[name])
+    if recipe.accumulate > 1:
+        is_due = elementwise("Greater", scalar(UPDATES), 0)
+        updated = {key: elementwise("Where", is_due, new, Tensor(new.shape, name=key)) for key, new in updated.items()}
+    return state | updated
 
 
 def length_of(gradients: Iterable[Tensor]) -> Tensor:
