@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from accelc import __version__
-from accelc.cli import artifact, bench, compile, fleet, generate, setup, train
+from accelc.cli import artifact, bench, compile, doctor, fleet, generate, setup, train
 from accelc.cli.command import application
 
 app = application(
@@ -32,7 +32,7 @@ app = application(
             artifact.pack,
         ],
         "Measure": [bench.bench, bench.report, bench.compare],
-        "Set up machines": [setup.doctor, setup.setup],
+        "Set up machines": [doctor.doctor, setup.setup],
     },
 )
 app.add_typer(fleet.app, name="fleet", rich_help_panel="Set up machines")

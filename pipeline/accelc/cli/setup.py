@@ -1,4 +1,4 @@
-"""`accelc doctor`, `accelc setup`, and the offer to set up that `compile` makes."""
+"""`accelc setup`, and the offer to set up that `compile` makes."""
 
 import sys
 import warnings
@@ -15,22 +15,6 @@ from accelc.support import progress
 if TYPE_CHECKING:
     from accelc.targets.registry import Target
     from accelc.targets.vendor_builds import VendorBuild
-
-
-def doctor(output: OutputFlags) -> None:
-    """Test each device, and say how to mend those that do not work.
-
-    Examples:
-        accelc doctor
-        accelc doctor --verbose  # also why each absent target cannot run
-    """
-    with output.working():
-        from accelc.reports.doctor import checkup_json, doctor_report
-        from accelc.targets.doctor import examine
-
-        progress.step("Computing on each device")
-        checkup = examine()
-    output.result(checkup_json(checkup), doctor_report(checkup, output.verbose))
 
 
 def setup(

@@ -71,7 +71,7 @@ def _findings(diagnosis: Diagnosis) -> Iterator[str]:
             facts += [f"{package} {version}" for package, version in device.versions.items()]
             facts += [f"in {finding.python}"] if finding.python else []
             state = "Computes correctly" if finding.computed else "Fails" if said else "Installed"
-            said = f"{state} ({', '.join(facts)}). {said}".strip()
+            said = (f"{state} ({', '.join(facts)}). {said}" if facts else f"{state}. {said}").strip()
         yield f"{engine_name(finding.engine, finding.provider)}: {said}"
 
 
