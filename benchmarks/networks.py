@@ -72,3 +72,31 @@ def gru():
 
 def rnn():
     return Recurrent(nn.RNN), torch.randn(1, 50, 128)
+
+
+def densenet121():
+    return _classifier(torchvision.models.densenet121)
+
+
+def resnext50():
+    return _classifier(torchvision.models.resnext50_32x4d)
+
+
+def mobilenet_v2():
+    return _classifier(torchvision.models.mobilenet_v2)
+
+
+def efficientnet_b0():
+    return _classifier(torchvision.models.efficientnet_b0)
+
+
+def _classifier(make):
+    """Its batch norms have seen a few images, as a trained model's have."""
+    torch.manual_seed(0)
+    model = make()
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = None
+    with torch.no_grad():
+        model(torch.randn(4, 3, 224, 224))
+    return model.eval(), (torch.randn(1, 3, 224, 224),)

@@ -119,16 +119,16 @@ def compile(
         mean: One number, or one for each channel.
         std: The same.
         tokenizer: A `tokenizer.json` or its folder, for a model that does not come with its own.
-        precision: "fp16", "int8", "w8" or "w4" adds a variant in that precision, which `load` takes if it is faster
-            than fp32. "auto" tries fp16 and int8, or w8 in the place of int8 for a generator, and keeps those that are.
-            A training step takes only "fp16", for its products.
+        precision: "fp16", "bf16", "int8", "w8" or "w4" adds a variant in that precision, which `load` takes if it is
+            faster than fp32. "auto" tries the first three, or fp16 and w8 for a generator, and keeps those that are.
+            A training step takes only "fp16" and "bf16", for its products.
         calibration: A file or folder of real samples, which int8 needs and w8 and w4 gain from. Some of them only
             judge the result. For a generator, it is text or sound.
         metric: What judges a reduced precision: "top1", "cosine", "kl", "detections", "FILE.py:NAME", or a function
             of fp32's outputs and its own. "cosine=0.995" sets the bound. By default, the one that fits the outputs.
         tolerance: The largest error allowed, relative to the scale of its channel; by default 1e-4 for fp32, 0.03
-            for fp16, 0.25 for int8 and w8, and 0.75 for w4. With a reduced `precision`, it is the bound for that and
-            not for fp32.
+            for fp16, 0.1 for bf16, 0.25 for int8 and w8, and 0.75 for w4. With a reduced `precision`, it is the bound
+            for that and not for fp32.
         train: Compiles a whole training step, for `load_trainer`. The next eleven arguments are its recipe.
         loss: "cross-entropy" (the default), "mse", "bce", or "model" for the model's own scalar output. Or a
             function or module of the first output and the labels, or "FILE.py:NAME" for one.
@@ -178,7 +178,7 @@ def compile(
     )
     if not train:
         training.require_none()
-    open_model = partial(open_training, training=training, in_fp16=bool(request.reduced)) if train else open_source
+    open_model = partial(open_training, training=training, reduced=request.reduced) if train else open_source
     if generate:
         if train:
             raise InputError("--train and --generate cannot be used together.", "Each makes an artifact of its own.")

@@ -63,7 +63,7 @@ def load_trainer(
         path: The artifact's folder, or its zip.
         target: Exactly this target. By default the best that works here.
         batch: Which of the artifact's batch sizes, by default the largest.
-        precision: "fp32" or "fp16". By default fp16, if the artifact has that and it was the faster.
+        precision: "fp32", "fp16" or "bf16". By default the reduced one, if the artifact has that and it was the faster.
 
     Raises:
         AccelcError: The artifact is damaged, is not for training, has no such variant, or cannot run here.

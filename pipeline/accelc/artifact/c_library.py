@@ -16,7 +16,7 @@ from accelc.artifact.contents import Content, checksum_of
 from accelc.artifact.documents import rendered
 from accelc.artifact.single import Single
 from accelc.engines.tvm.shapes import dense_strides
-from accelc.runtime.devices import X86
+from accelc.runtime.devices import BF16, X86
 from accelc.runtime.errors import InputError
 from accelc.runtime.inputs.text import TOKENIZER, TOKENIZER_FILE
 from accelc.runtime.kernels.cpu_program import CODE, CpuProgram
@@ -31,10 +31,10 @@ from accelc.runtime.runner import Plan
 from accelc.support.files import File
 
 WEIGHTS = "weights.bin"
-_READ, _COPY, _SCALE, _MIX, _SIGNED_BYTES, _UNSIGNED_BYTES, _INTEGERS, _STORE, _END = range(9)
+_READ, _COPY, _SCALE, _MIX, _SIGNED_BYTES, _UNSIGNED_BYTES, _INTEGERS, _ROUND, _STORE, _END = range(10)
 """As `model.c` numbers the steps that make the weights."""
 _CASTS = {"int8": _SIGNED_BYTES, "uint8": _UNSIGNED_BYTES, "int32": _INTEGERS}
-_FEATURES = {"avx512vnni": "VNNI", "avx512f": "AVX512", "avx2": "AVX2", "asimd": "NEON", X86: "X86"}
+_FEATURES = {BF16: "BF16", "avx512vnni": "VNNI", "avx512f": "AVX512", "avx2": "AVX2", "asimd": "NEON", X86: "X86"}
 _LARGEST_SIZE = 2**31 - 1
 _COMMON_FILES = ("system.h", "kernels.inc", "example.c", "CMakeLists.txt")
 
@@ -138,6 +138,9 @@ class _Weights:
                 count = count if step.kind == "scale" else count // step.shape[1] * (step.floats.size // step.shape[1])
                 factors = self.offset_of(step.floats.tobytes()), step.floats.size
                 yield [_SCALE if step.kind == "scale" else _MIX, 4 * count, *step.shape, *factors]
+            elif step.kind == "round":
+                yield [_ROUND, 2 * count]
+                dtype = np.dtype(np.uint16)
             elif step.kind == "reinterpret":
                 count = count * item // (dtype := np.dtype(step.operand)).itemsize
             elif step.operand == "float32" and dtype.name in _CASTS:
@@ -166,7 +169,7 @@ def _described(plan: Plan, contents: Mapping[str, Content], weights: _Weights) -
     recipes = (step for constant in program.constants for step in weights.steps(constant, plan.files[CONSTANTS]))
     features = [word for feature, word in _FEATURES.items() if feature in plan.features]
     return {
-        "architecture": {"VNNI": "avx512", "X86": "baseline"}.get(features[0], features[0].lower()),
+        "architecture": {"BF16": "avx512", "VNNI": "avx512", "X86": "baseline"}.get(features[0], features[0].lower()),
         "features": " | ".join(features),
         "is_x86": "NEON" not in features,
         "formulas": replace(program.formulas, steps=()),

@@ -58,7 +58,7 @@ def read_export(folder: Path, manifest: Manifest, stored: StoredExport) -> Expor
     for variant in manifest.variants:
         if (kept := variant.reduction) and manifest.export_of(variant) is stored:
             verify_files(folder, manifest, (kept.graph, kept.samples))
-            samples, driver = read_samples(folder / kept.samples), kept.driver(stored.driver(MAIN))
+            samples, driver = read_samples(folder / kept.samples), kept.driver(stored.driver(MAIN), variant.precision)
             reduced[variant.precision] = Function(
                 graph(kept.graph), samples, driver, {}, variant.tolerance, kept.narrowing
             )

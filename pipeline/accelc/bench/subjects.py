@@ -11,6 +11,7 @@ from accelc.artifact.exports import read_export
 from accelc.bench.cases import Case, Stored, batch_size
 from accelc.generation.options import GenerationOptions
 from accelc.measure.flops import Work, graph_work
+from accelc.precision.accuracy import FLOATS
 from accelc.runtime.errors import AccelcError, AccelcWarning, EngineError, UnavailableError, engine_errors
 from accelc.runtime.generation.steps import has_cache
 from accelc.runtime.manifest import ModelInfo
@@ -74,7 +75,8 @@ class Subject:
             return self
         request = PrecisionRequest(case.precisions, case.calibration, case.tolerance, generates=bool(self.export.part))
         if case.mode == "train":
-            request = PrecisionRequest(("fp16",) * bool(self.export.scaled), tolerance=case.tolerance, trains=True)
+            names = tuple(name for name in case.precisions if name in (*FLOATS, "auto"))
+            request = PrecisionRequest(names, tolerance=case.tolerance, trains=True)
         with warnings.catch_warnings(record=True, action="always", category=AccelcWarning) as caught:
             export = request.applied_to(self.export, surveys, self.model, workspace, timeout)
         notices = tuple(str(item.message) for item in caught if item.category is AccelcWarning)
@@ -83,8 +85,8 @@ class Subject:
         return replace(self, export=export, notices=notices)
 
     def why_not(self, precision: str, target: str) -> UnavailableError:
-        if self.case.mode == "train" and precision != "fp16":
-            return UnavailableError("A training step is computed in fp32 or fp16.")
+        if self.case.mode == "train" and precision not in FLOATS:
+            return UnavailableError("A training step is in fp32, fp16 or bf16.")
         if self.case.stored:
             return UnavailableError(f"This artifact has no {target} variant in {precision}.")
         causes = (notice for notice in self.notices if notice.startswith(precision))
@@ -98,8 +100,8 @@ def open_subjects(case: Case, stack: ExitStack) -> list[Subject]:
     if case.stored:
         return [_of_artifact(case, case.stored, stack)]
     options = replace(case.options, batch=(case.batch,)) if case.batch else case.options
-    in_fp16 = not {"fp16", "auto"}.isdisjoint(case.precisions)
-    source = _open(case.model, options, case.training if case.mode == "train" else None, stack, in_fp16)
+    reduced = [name for name in FLOATS if not {name, "auto"}.isdisjoint(case.precisions)]
+    source = _open(case.model, options, case.training if case.mode == "train" else None, stack, reduced)
     return [Subject(case, source.info, source.exports[0], source, options.tolerance, (case.model, options))]
 
 
@@ -162,10 +164,10 @@ def _source_of(model: ModelInfo, export: Export, stack: ExitStack) -> Source | A
 
 
 def _open(
-    name: str, options: SourceOptions, training: TrainingOptions | None, stack: ExitStack, in_fp16: bool = False
+    name: str, options: SourceOptions, training: TrainingOptions | None, stack: ExitStack, reduced: Sequence[str] = ()
 ) -> Source:
     from accelc.sources.source import open_source
     from accelc.training.source import open_training
 
-    source = open_training(name, None, options, training, in_fp16) if training else open_source(name, None, options)
+    source = open_training(name, None, options, training, reduced) if training else open_source(name, None, options)
     return stack.enter_context(closing(source))

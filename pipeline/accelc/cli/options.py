@@ -14,7 +14,7 @@ ENGINE_NAMES = "ort, openvino, tinygrad, tvm"
 PROVIDER_NAMES = (
     "cpu, openvino, llvm, dml, d3d12, vulkan, rocm, migraphx, amd, hip, cuda, tensorrt, nvidia, webgpu, metal, opencl"
 )
-PRECISION_NAMES = "fp32, fp16, int8, w8, w4"
+PRECISION_NAMES = "fp32, fp16, bf16, int8, w8, w4"
 LOSS_NAMES = "cross-entropy, mse, bce, model"
 OPTIMIZER_NAMES = "sgd, adam, adamw, rmsprop"
 SAMPLE_FORMS = ".npz, .npy, .csv, .txt, images or ONNX test data"

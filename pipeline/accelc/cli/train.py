@@ -111,12 +111,15 @@ def train(
             schedule.seed if schedule.shuffle else None,
             rates,
             kinds,
+            schedule.seed if kinds else 0,
         )
         augmenter = Augmenter.of(kinds, trainer.inputs, model.preprocessing) if kinds else None
         fit = Fit(trainer, rows, held_out, course, checkpoint, every, augmenter)
         (fit.resume if schedule.resume else fit.start)(lr)
         tell = partial(say, stderr=output.as_json)
-        where = f"{trainer.engine} on {trainer.target} ({trainer.device})" + ", in fp16" * (trainer.precision == "fp16")
+        where = f"{trainer.engine} on {trainer.target} ({trainer.device}), in {trainer.precision}".removesuffix(
+            ", in fp32"
+        )
         tell(f"Training {model.name} with {where}: {rows.rows:,} rows, in batches of {training.batch}.")
         if schedule.resume:
             tell(f"Going on after step {trainer.steps:,}.")

@@ -1,1 +1,1 @@
-"""Makes fp16 and int8 exports from an fp32 one, keeping in float whatever accuracy needs."""
+"""Makes exports in reduced precisions from an fp32 one, keeping in float whatever accuracy needs."""

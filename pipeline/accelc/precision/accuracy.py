@@ -12,8 +12,10 @@ from accelc.runtime.metrics import Metric, agreement
 from accelc.runtime.reduction import SLACK_FOR_FEW, Judgement, Narrowing, Recheck
 from accelc.runtime.tensors import Arrays, Sample
 
-PRECISIONS = ("fp32", "fp16", "int8", "w8", "w4")
-TOLERANCES = {"fp16": 0.03, "int8": 0.25, "w8": 0.25, "w4": 0.75}
+PRECISIONS = ("fp32", "fp16", "bf16", "int8", "w8", "w4")
+FLOATS = ("fp16", "bf16")
+"""The reduced precisions that need no real data, and that a training step can have."""
+TOLERANCES = {"fp16": 0.03, "bf16": 0.1, "int8": 0.25, "w8": 0.25, "w4": 0.75}
 ANY_FINITE_ERROR = 1e6
 
 _STORED_BYTES = 4 << 20

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from accelc.graph.analysis import index_limits
-from accelc.precision.accuracy import ANY_FINITE_ERROR, Bound, bound_for
+from accelc.precision.accuracy import ANY_FINITE_ERROR, FLOATS, Bound, bound_for
 from accelc.precision.user_metric import UserFunction, UserMetric, load_metric
 from accelc.runtime.boxes import detection_outputs
 from accelc.runtime.errors import InputError, did_you_mean
@@ -57,7 +57,7 @@ def chosen_bound(
     """The bound on the largest error gives way to a metric that was named, and in int8 to one that surely fits."""
     outputs = _Outputs(function, classes)
     metric, is_sure = (outputs.named(request), True) if request else outputs.default()
-    if metric and not request and precision == "fp16":
+    if metric and not request and precision in FLOATS:
         is_sure = False
         if metric.name == "top1":  # the few samples that it may have hold near ties, which any rounding can break
             metric = replace(metric, bounds=(0.0, metric.bounds[1]))

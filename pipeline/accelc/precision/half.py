@@ -22,7 +22,7 @@ FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 _LARGEST = float(np.finfo(np.float16).max) / 4  # leaves room for inputs unlike the samples
 _SMALLEST = float(np.finfo(np.float16).smallest_normal)
-_MOST_LAYERS = 32
+MOST_LAYERS = 32
 # Their types are set by attributes, or they count, accumulate or rank, where rounding changes the answer outright.
 _NEVER = {
     "Cast", "CastLike", "CumSum", "DequantizeLinear", "DynamicQuantizeLinear", "EyeLike", "NonMaxSuppression",
@@ -41,7 +41,7 @@ class Half:
         nodes = [node for node in model.graph if node not in spared and _narrowable_inputs(node, model)]
         largest = _magnitudes(model, nodes, batches, probe)
         self.unfit = [str(node.name) for node in nodes if not _fits(node, largest)]
-        self._nodes_in = in_runs([str(node.name) for node in nodes if node.name not in self.unfit], _MOST_LAYERS)
+        self._nodes_in = in_runs([str(node.name) for node in nodes if node.name not in self.unfit], MOST_LAYERS)
         self.layers = list(self._nodes_in)
 
     def narrowed(self, layers: Collection[str]) -> ir.Model:

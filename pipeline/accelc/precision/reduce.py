@@ -10,6 +10,7 @@ import onnx_ir as ir
 from accelc.graph.fold import fold
 from accelc.graph.store import Graph, save_graph
 from accelc.precision.accuracy import ANY_FINITE_ERROR, Bound, bytes_of
+from accelc.precision.bf16 import Bf16
 from accelc.precision.blocks import Blocks
 from accelc.precision.half import Half
 from accelc.precision.integer import Integer
@@ -30,7 +31,7 @@ from accelc.workers.worker import Worker
 _NOISE_LEFT_BY_A_STEP = 0.6
 _BETWEEN_ENGINES = 0.5
 """Each rounds activations in its own way. The metric is the closer check."""
-_MOST_BATCHES_FOR_FP16 = 8
+_MOST_BATCHES_FOR_FLOATS = 8
 _BYTES_IN_A_TIMEOUT = 1 << 29
 """One step takes in the whole model, so a larger one gets more time."""
 _MOST_BYTES_HELD_OUT = 256 << 20
@@ -56,9 +57,8 @@ def reduce(
     export: Export, precision: str, bound: Bound, calibration: Calibration | None, workspace: Path, timeout: float
 ) -> Function:
     """Raises `CheckError` if no layer can stay narrow, and `EngineError` if the graph has none that could."""
-    progress.step(
-        f"{precision}: {'rounding the weights' if precision in BLOCK_BITS else 'finding the range of each value'}"
-    )
+    needs_ranges = precision in ("fp16", "int8")
+    progress.step(f"{precision}: {'finding the range of each value' if needs_ranges else 'rounding the weights'}")
     with Worker(timeout=timeout * max(1, size_of(export.graph.files) / _BYTES_IN_A_TIMEOUT)) as worker:
         portable = replace(bound, metric=None) if isinstance(bound.metric, UserMetric) else bound
         bench = worker.keep(_Workbench, export, precision, portable, calibration, workspace)
@@ -160,8 +160,9 @@ class _Workbench:
         else:
             real = calibration or Calibration([], [], [])
             self._ranking = [*export.samples[:2], *in_fp32(real.for_ranking[:2])]
-            self._held_out = [*export.samples, *in_fp32(real.held_out[:_MOST_BATCHES_FOR_FP16])]
-            self._scheme = Half(graph, [*(sample.inputs for sample in export.samples), *real.for_ranges], probe)
+            self._held_out = [*export.samples, *in_fp32(real.held_out[:_MOST_BATCHES_FOR_FLOATS])]
+            for_ranges = [*(sample.inputs for sample in export.samples), *real.for_ranges]
+            self._scheme = Half(graph, for_ranges, probe) if precision == "fp16" else Bf16(graph, probe)
 
     def layers(self) -> list[str]:
         return list(self._scheme.layers)
@@ -188,7 +189,7 @@ class _Workbench:
         for result, expected in zip(results, self._bound.recheck.exact(others), strict=True):
             if problem := compare([result], [expected], ANY_FINITE_ERROR).problem:
                 raise CheckError(f"At another size of its dynamic axes, {problem}.")
-        named = scheme.nodes_in if isinstance(scheme, Blocks) else list
+        named = scheme.nodes_in if isinstance(scheme, Blocks | Bf16) else list
         in_float = (*scheme.unfit, *named(layer for layer in scheme.layers if layer not in layers))
         return save_graph(scheme.narrowed(layers), self._workspace), Narrowing(len(named(layers)), in_float), results
 

@@ -74,7 +74,8 @@ def _section(manifest: Manifest, variant: Variant) -> Iterator[RenderableType]:
         yield lines(f"A context of {steps.context:,} tokens, whose cache takes {steps.cache_bytes / 1e6:,.1f} MB.")
         yield lines("What is timed is a short prompt and a few steps after it. `accelc bench` gives tokens a second.")
     if variant.reduction and step:
-        yield lines(f"Its {variant.reduction.narrowing.narrow_layers} products are in fp16, and its weights in fp32.")
+        count = variant.reduction.narrowing.narrow_layers
+        yield lines(f"Its {count} products are in {variant.precision}, and its weights in fp32.")
     elif variant.reduction:
         yield lines(_narrowing(variant.precision, variant.reduction.narrowing))
     if variant.architectures:

@@ -105,9 +105,10 @@ def cpu_name() -> str:
 
 
 # Names that every supported NumPy reports alike; its other names come and go between releases.
+BF16 = "avx512bf16"
 _INSTRUCTION_SETS = (
     *("AVX", "AVX2", "FMA3", "F16C", "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL", "AVX512VBMI", "AVX512VNNI"),
-    *("AVX512FP16", "ASIMD", "ASIMDHP", "ASIMDDP", "SVE"),
+    *("AVX512BF16", "AVX512FP16", "ASIMD", "ASIMDHP", "ASIMDDP", "SVE"),
 )
 
 

@@ -170,7 +170,7 @@ class Opener:
         if not (samples := read_samples(self._verified((reduction or export.functions[self.function]).samples))):
             return None
         driver = export.driver(self.function)
-        driver = reduction.driver(driver) if reduction else driver
+        driver = reduction.driver(driver, variant.precision) if reduction else driver
         return driver.check(function, self.start(variant), samples, variant.tolerance)
 
     def _warning_of_nan(self, function: Stateful, plan: Plan) -> Stateful:

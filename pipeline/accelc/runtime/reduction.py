@@ -79,7 +79,7 @@ class StoredReduction:
     samples: str
     narrowing: Narrowing
 
-    def driver(self, in_fp32: Driver) -> Driver:
+    def driver(self, in_fp32: Driver, precision: str) -> Driver:
         if isinstance(in_fp32, StepDriver):
-            return StepDriver(in_fp32.training.with_loss_scale())
+            return StepDriver(in_fp32.training.in_precision(precision))
         return Reduced(self.narrowing.recheck, in_fp32, unordered=in_fp32.unordered)

@@ -68,8 +68,8 @@ class Export:
     """Which of a generator's networks it is."""
     calibration: Calibration | None = None
     """Where only the source can make inputs of the user's data. It is not stored."""
-    scaled: Function | None = None
-    """A training step that multiplies its loss, from which the one in fp16 is made. It is not stored."""
+    to_narrow: dict[str, Function] = field(default_factory=dict)
+    """The training step from which that of each reduced precision is made. They are not stored."""
     pieces: tuple[str, ...] = ()
     """Rewrites that each cut a part out of the main graph. A variant has each as a function, built as its winner is."""
 
@@ -96,7 +96,7 @@ class Export:
         return self.functions[MAIN] if precision == "fp32" else self.reduced[precision]
 
     def driver_in(self, precision: str) -> Driver:
-        """What feeds it. A reduced function's own driver only judges, but for a step's, which scales the loss."""
+        """What feeds it. A reduced function's own driver only judges, but for a step's, which may scale the loss."""
         return self.main(precision if self.training else "fp32").driver
 
     def with_main(self, function: Function) -> "Export":

@@ -32,6 +32,7 @@ _DIFFERENCES = {
     "seed": "another --seed or --shuffle",
     "schedule": "another --schedule or --warmup",
     "augment": "another --augment",
+    "augment_seed": "another --seed",
 }
 
 
@@ -58,6 +59,7 @@ class RunIdentity:
     """None keeps the rows in their order."""
     schedule: Schedule = field(default_factory=Schedule)
     augment: tuple[str, ...] = ()
+    augment_seed: int = 0
 
 
 @dataclass
@@ -153,7 +155,7 @@ class Fit:
             lr = trainer.training.recipe.lr if record.lr is None else record.lr
             lr *= record.course.schedule.share(trainer.steps, epochs * self._steps)
             if self._augmenter:
-                batch = self._augmenter.varied(batch, np.random.default_rng([seed or 0, done, number]))
+                batch = self._augmenter.varied(batch, np.random.default_rng([record.course.augment_seed, done, number]))
             try:
                 record.loss_sum += trainer.step(batch, lr) * rows_in(batch)
             except CheckError as error:

@@ -24,6 +24,7 @@ from accelc.runtime.memory import require_memory
 from accelc.runtime.tensors import Arrays, Sample, Signature
 from accelc.runtime.training.check import StepDriver, batch_of, drivers_of
 from accelc.runtime.training.recipe import EVALUATION, SEED, Training
+from accelc.runtime.training.scaling import LOSS_SCALE
 from accelc.runtime.training.step import has_rows, rows_in
 from accelc.sources.export import Export, Function
 from accelc.sources.framework import FrameworkModel, model_errors
@@ -57,7 +58,7 @@ def open_training(
     example_inputs: object | None,
     options: SourceOptions,
     training: TrainingOptions,
-    in_fp16: bool = False,
+    reduced: Sequence[str] = (),
 ) -> Source:
     """`model` is a MODEL argument, which is loaded in a worker, or a live model, which is left as it was."""
     if options.dynamic:
@@ -69,7 +70,7 @@ def open_training(
             "A loss or an optimiser can be an object only if the model is one.", "Give a loss as FILE.py:NAME."
         )
     return open_hosted(
-        model, example_inputs, options, partial(TrainingHost, training=training, in_fp16=in_fp16), _checked_step
+        model, example_inputs, options, partial(TrainingHost, training=training, reduced=reduced), _checked_step
     )
 
 
@@ -93,12 +94,17 @@ class Trainable(Protocol):
 
 class TrainingHost(ModelHost):
     def __init__(
-        self, origin: Origin, example: object, options: SourceOptions, training: TrainingOptions, in_fp16: bool = False
+        self,
+        origin: Origin,
+        example: object,
+        options: SourceOptions,
+        training: TrainingOptions,
+        reduced: Sequence[str] = (),
     ) -> None:
         super().__init__(origin, example, options)
         self._layouts = [_for_training(layout, options) for layout in self._layouts]
         self._trainable = _trainable(self._model, self._cache.folder)
-        self._training, self._in_fp16 = training.with_loss_loaded(), in_fp16
+        self._training, self._reduced = training.with_loss_loaded(), reduced
         self._references: dict[int, tuple[Reference, Arrays]] = {}
         self._timed: dict[int, Callable[[], object]] = {}
 
@@ -134,12 +140,12 @@ class TrainingHost(ModelHost):
         steps = dict(unusual_steps(unusual, step.batch, partial(self._step_on, export)))
         agreed = {kind: each for kind, each in steps.items() if isinstance(each, Sample)}
         differences = tuple(Difference(kind, each) for kind, each in steps.items() if isinstance(each, str))
-        if self._in_fp16:
-            graph = self._saved(build_step(network, recipe, step.batch, scaled=True).model)
-            samples = tuple(without_room(export.samples, weights))
-            export = replace(
-                export, scaled=Function(graph, samples, StepDriver(_training_of(export).with_loss_scale()))
-            )
+        for precision in self._reduced:
+            training, graph = _training_of(export).in_precision(precision), export.graph
+            if LOSS_SCALE in training.step_inputs:
+                graph = self._saved(build_step(network, recipe, step.batch, scaled=True).model)
+            function = Function(graph, tuple(without_room(export.samples, weights)), StepDriver(training))
+            export = replace(export, to_narrow=export.to_narrow | {precision: function})
         return export.with_main(replace(export.main(), unusual=agreed).with_findings(Findings(differences=differences)))
 
     @contextmanager

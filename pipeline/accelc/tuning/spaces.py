@@ -8,7 +8,7 @@ from pathlib import Path
 
 from accelc.engines.base import Route, Space, Tweak
 from accelc.engines.registry import engines
-from accelc.precision.accuracy import PRECISIONS
+from accelc.precision.accuracy import FLOATS, PRECISIONS
 from accelc.precision.choice import MetricRequest, chosen_bound, named_metric
 from accelc.precision.user_metric import UserFunction
 from accelc.runtime.errors import AccelcWarning, CheckError, EngineError, InputError, did_you_mean
@@ -21,7 +21,9 @@ from accelc.sources.unusual import has_no_data_pixels
 from accelc.targets.survey import Survey
 from accelc.tuning.options import TuningOptions
 
-_ALIASES = {"float32": "fp32", "f32": "fp32", "float16": "fp16", "f16": "fp16", "half": "fp16", "i8": "int8"}
+_ALIASES = {
+    "float32": "fp32", "f32": "fp32", "float16": "fp16", "f16": "fp16", "half": "fp16", "bfloat16": "bf16", "i8": "int8"
+}  # fmt: skip
 
 
 def spaces_of(survey: Survey, export: Export, options: TuningOptions) -> list[Space]:
@@ -33,7 +35,7 @@ def spaces_of(survey: Survey, export: Export, options: TuningOptions) -> list[Sp
         spaces.append(replace(space, tweaks=(*forms, *space.tweaks)))
     return spaces + [
         replace(
-            space, default=space.default.in_precision(precision), remedy=space.remedy if precision == "fp16" else None
+            space, default=space.default.in_precision(precision), remedy=space.remedy if precision in FLOATS else None
         )
         for precision in export.reduced
         for space in plain
@@ -101,8 +103,8 @@ class PrecisionRequest:
         for name in self.names:
             if name not in (*PRECISIONS, "auto"):
                 raise InputError(f"--precision cannot be {name!r}.", did_you_mean(name, (*PRECISIONS, "auto")))
-        if self.trains and (others := {*self.names} - {"fp32", "fp16", "auto"}):
-            raise InputError(f"A training step is computed in fp32 or fp16, and cannot take --precision {min(others)}.")
+        if self.trains and (others := {*self.names} - {"fp32", *FLOATS, "auto"}):
+            raise InputError(f"A training step is in fp32, fp16 or bf16, and cannot take --precision {min(others)}.")
         if self.trains and (self.calibration or self.metric):
             raise InputError(
                 "--calibration and --metric cannot be used with --train.", "A step is judged by its gradients."
@@ -118,7 +120,7 @@ class PrecisionRequest:
             raise InputError(f"--tolerance must be above zero, and is {self.tolerance}.")
         for option, given in (("--calibration", self.calibration), ("--metric", self.metric)):
             if given is not None and not self.reduced:
-                raise InputError(f"{option} is for use with --precision int8, fp16, w8, w4 or auto.")
+                raise InputError(f"{option} is for use with --precision int8, fp16, bf16, w8, w4 or auto.")
         if self.calibration is not None and not self.calibration.exists():
             raise InputError(f"{self.calibration} does not exist.")
 
@@ -133,7 +135,7 @@ class PrecisionRequest:
     @property
     def reduced(self) -> list[str]:
         """w4 changes what a model says, so it is never chosen for the user."""
-        suitable = ("fp16",) if self.trains else ("fp16", "w8" if self.generates else "int8")
+        suitable = FLOATS if self.trains else ("fp16", "w8") if self.generates else (*FLOATS, "int8")
         automatic = suitable * ("auto" in self.names)
         return [name for name in PRECISIONS[1:] if name in (*self.names, *automatic)]
 
@@ -172,15 +174,15 @@ class PrecisionRequest:
                 _warn("int8 is not tried, since it needs real data. Give that with --calibration.")
             elif gaining:
                 try:
-                    if export.scaled:
-                        reduced[name] = mixed(export, self.tolerance, workspace, timeout)
+                    if name in export.to_narrow:
+                        reduced[name] = mixed(export, name, self.tolerance, workspace, timeout)
                     else:
                         bound = chosen_bound(name, self.tolerance, export.main(), model.classes, metric)
                         reduced[name] = reduce(export, name, bound, calibration, workspace, timeout)
                 except (CheckError, EngineError) as error:
                     where = f" of the {export.part}" * bool(export.part)
                     _warn(f"{name} is left out{where}, and fp32 stands. {error.message}")
-        return replace(export, reduced=reduced, calibration=None, scaled=None)
+        return replace(export, reduced=reduced, calibration=None, to_narrow={})
 
 
 def judged_by(request: MetricRequest, export: Export, model: ModelInfo, timeout: float) -> Export:

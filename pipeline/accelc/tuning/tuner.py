@@ -126,6 +126,8 @@ class Tuner:
 
     def _for_processors(self, survey: Survey, won: Space, winner: Candidate) -> list[Space]:
         """Code for other processors: beside the winner's own, and whichever engine wins if it was asked for."""
+        if winner.precision == "bf16":  # they would compute in fp32, which has a variant of its own
+            return []
         asked = self._options.architectures.get(survey.target.name, ())
         for route in (route for route in survey.working if self._options.admits(*route.key)):
             space = space_for(replace(route, architectures=asked), self._export, self._options)

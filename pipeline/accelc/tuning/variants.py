@@ -9,6 +9,7 @@ from pathlib import Path
 from accelc.engines.base import BY_CHANNELS, NO_DEVICE, Candidate, Space
 from accelc.engines.registry import engines
 from accelc.precision.accuracy import stored_part
+from accelc.runtime.devices import BF16
 from accelc.runtime.errors import AccelcWarning, EngineError
 from accelc.runtime.files import write_samples
 from accelc.runtime.functions import MAIN
@@ -68,6 +69,8 @@ def new_variant(
         files.update(item for _, needed in planned for item in needed.items())
         functions[each] = tuple(way for way, _ in planned)
     untuned = functions.pop(MAIN)
+    if precision == "bf16":  # any other way would compute in fp32, and pass for bf16
+        untuned = (plan := replace(plan, features=tuple(sorted({*plan.features, BF16}))),)
     for piece in export.pieces:
         cut = replace(candidate, rewrites=(*candidate.rewrites, piece + BY_CHANNELS * bool(space.compiler)))
         way, needed = builder.plan(space, cut, f"{VARIANTS}/{name}")

@@ -17,7 +17,7 @@ from accelc.runtime.tensors import Arrays, AxisRange, Signature
 
 from .cpu import InstructionSet, Processor, instruction_set
 from .gpu import TRAITS, Gpu
-from .ops import Op, multiplies_bytes
+from .ops import Op
 from .sizes import OpenAxis
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ class CpuCompiler(TvmCompiler):
 
         schedules = _best(network, self._rig(candidate), known, candidate)
         cpu = self._processor(candidate)
-        features = cpu.instructions.features(any(map(multiplies_bytes, schedules)))
+        features = cpu.instructions.features(schedules)
         return Compiled(
             link(network, schedules, cpu, folder), _keys(network), network.notices(), _spreads(schedules), features
         )

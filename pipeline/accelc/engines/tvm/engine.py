@@ -12,6 +12,7 @@ from accelc.engines.tvm.architectures import USUAL
 from accelc.engines.tvm.compiler import CpuCompiler, GpuCompiler
 from accelc.engines.tvm.cpu import NAMED, InstructionSet, instruction_set
 from accelc.engines.tvm.gpu import Gpu
+from accelc.runtime.devices import BF16
 from accelc.runtime.reduction import BLOCK_BITS
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Arrays
@@ -66,7 +67,8 @@ class TvmEngine(Engine):
         if precision in BLOCK_BITS:
             return True
         if route.target == "cpu":
-            return precision == "int8" and instruction_set(route.device.features).dot is not None
+            own = instruction_set(route.device.features)
+            return (precision == "int8" and own.dot is not None) or (precision == "bf16" and BF16 in own.needs)
         return precision == "fp16" and (route.device.gpu is None or route.device.gpu.half)
 
     def routes_for_code_of(self, route: Route) -> list[Route]:

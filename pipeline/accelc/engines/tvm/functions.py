@@ -8,7 +8,7 @@ from functools import reduce
 
 from tvm import tirx
 
-from .ops import CONSTANT, LOAD, Channelwise, Epilogue, ReduceKind
+from .ops import CONSTANT, LOAD, TO_BF16, Channelwise, Epilogue, ReduceKind
 from .tir import Expr, Writer, clamp, is_mask, lanes_of, like, splat
 
 # Abramowitz and Stegun, formula 7.1.26: erfc to within 1.5e-7.
@@ -47,6 +47,9 @@ class Maths(Writer, ABC):
     def quantise(self, x: Expr, zero: Expr | None = None) -> Expr:
         """Takes what is already divided by its scale."""
 
+    def to_bf16(self, x: Expr) -> Expr:
+        raise NotImplementedError
+
     def reduction(self, kind: ReduceKind) -> tuple[Combine, float]:
         """How it combines two values, and the value that changes nothing."""
         ways = {"sum": (operator.add, 0.0), "max": (self.larger, -math.inf), "min": (self.smaller, math.inf)}
@@ -60,6 +63,8 @@ class Maths(Writer, ABC):
                 value = load(int(operation.attributes[0]))
             elif operation.function == CONSTANT:
                 value = splat(operation.attributes[0], lanes_of(result))
+            elif operation.function == TO_BF16:
+                value = self.to_bf16(values[operation.operands[0]])
             else:
                 operands = (values[number] for number in operation.operands)
                 value = self.held(VECTOR_FUNCTIONS[operation.function](self, *operands, *operation.attributes))

@@ -29,6 +29,8 @@ FUNCTIONS = frozenset({
 LOAD = "Load"
 """Reads the tensor whose position is its attribute."""
 CONSTANT = "Constant"
+TO_BF16 = "ToBf16"
+"""Gives the 16 bits that are to be stored. Only devices that multiply in bf16 have it."""
 TERMS = 4
 """Bytes in a word."""
 COLUMN_GROUP, WIDEST_PANEL = 16, 192
@@ -49,7 +51,12 @@ def _text(field: object) -> str:
 def multiplies_bytes(op: "Op") -> bool:
     if isinstance(op, BlockProduct):
         return op.dot is not None
-    return isinstance(op, MatrixProduct | Convolution) and op.integers is not None
+    return isinstance(op, MatrixProduct | Convolution) and isinstance(op.arithmetic, Bytes)
+
+
+def uses_bf16(op: "Op") -> bool:
+    operations = op.epilogue.operations if hasattr(op, "epilogue") else ()
+    return isinstance(getattr(op, "arithmetic", None), Bf16) or any(each.function == TO_BF16 for each in operations)
 
 
 def grouped_columns(columns: Recipe) -> Recipe:
@@ -150,6 +157,21 @@ class Bytes:
 
 
 @dataclass(frozen=True)
+class Bf16:
+    """Makes each 32-bit word of a product's factors two terms of its sum, which is in fp32."""
+
+    apart: Dim = 0
+    """A right factor that is not constant holds floats, yet to be rounded. A word's two terms lie this far apart."""
+
+    def __str__(self) -> str:
+        return "bf16"
+
+
+Arithmetic = Bytes | Bf16 | None
+"""What a product's words hold. None is one float."""
+
+
+@dataclass(frozen=True)
 class Op:
     """Equal operators are compiled once."""
 
@@ -173,14 +195,14 @@ class Op:
 class MatrixProduct(Op):
     """result[batch, row, column] = Σ left[batch, row, k] · right[batch, k, column]"""
 
-    KEY = "Product(batch={batch} rows={rows} depth={depth} columns={columns} right={right} arithmetic={integers})"
+    KEY = "Product(batch={batch} rows={rows} depth={depth} columns={columns} right={right} arithmetic={arithmetic})"
     batch: Axes
     rows: Axes
     depth: Axes
     columns: Dim
     epilogue: Epilogue
     right: Factor | None = None
-    integers: Bytes | None = None
+    arithmetic: Arithmetic = None
 
     @property
     def effort(self) -> float:
@@ -229,7 +251,7 @@ class RoundBlocks(Op):
 class Convolution(Op):
     """Results have the axes (group, image, y, x, filter), and weights (group, y, x, channel, filter)."""
 
-    KEY = "Convolution(window={window} groups={groups} filters={filters} weights={weights} arithmetic={integers})"
+    KEY = "Convolution(window={window} groups={groups} filters={filters} weights={weights} arithmetic={arithmetic})"
     window: ImageWindow
     groups: int
     filters: int
@@ -237,7 +259,13 @@ class Convolution(Op):
     epilogue: Epilogue
     weights: Dims | None = None
     """Their strides, if they are its last tensor and not constant."""
-    integers: Bytes | None = None
+    arithmetic: Arithmetic = None
+
+    @property
+    def suits_winograd(self) -> bool:
+        window = self.window
+        is_plain = (window.size, window.step, window.dilation) == ((3, 3), (1, 1), (1, 1))
+        return is_plain and self.groups == 1 and window.strides[3] == 1 and not self.arithmetic
 
     @property
     def effort(self) -> float:
@@ -254,7 +282,7 @@ class Convolution(Op):
         batch, right = Axes((self.groups,), (channels * channel,)), None
         if (strides := self.weights) is not None:
             right = Factor(Axes(batch.shape, strides[:1]), Axes.of((*window.size, channels), strides[1:4]), strides[4])
-        return MatrixProduct(batch, rows, depth, self.filters, self.epilogue, right, self.integers, half=self.half)
+        return MatrixProduct(batch, rows, depth, self.filters, self.epilogue, right, self.arithmetic, half=self.half)
 
 
 @dataclass(frozen=True)

@@ -27,12 +27,6 @@ _POINTS = {
 }
 
 
-def suits_winograd(op: Convolution) -> bool:
-    window = op.window
-    is_plain = (window.size, window.step, window.dilation) == ((3, 3), (1, 1), (1, 1))
-    return is_plain and op.groups == 1 and window.strides[3] == 1 and not op.integers
-
-
 def patch_grid(op: Convolution, side: int) -> Dims:
     """The images, and the patches down and across each."""
     return op.window.image[0], *(ceil_div(places, side) for places in op.window.places)

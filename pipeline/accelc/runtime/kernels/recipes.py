@@ -18,7 +18,7 @@ from ..tensors import Array
 class Step:
     """Reads a dense array in its `shape`."""
 
-    kind: Literal["pick", "pad", "scale", "mix", "cast", "reinterpret"]
+    kind: Literal["pick", "pad", "scale", "mix", "cast", "round", "reinterpret"]
     shape: tuple[int, ...] = ()
     sizes: tuple[int, ...] = ()
     """To pick, the strides and then the first element. To pad, the new shape."""
@@ -46,6 +46,10 @@ class Step:
                 return mixed
             case "cast":
                 return array.astype(self.operand)
+            case "round":
+                bits = array.view(np.uint32)
+                nearest = ((bits >> 16 & 1) + 0x7FFF + bits >> 16).astype(np.uint16)
+                return np.where(np.isnan(array), np.uint16(0x7FC0), nearest)
             case "reinterpret":
                 return np.ascontiguousarray(array).reshape(-1).view(self.operand)
 
@@ -113,6 +117,10 @@ class Recipe:
         if (dtype := np.dtype(dtype)) == self.dtype:
             return self
         return replace(self._then(Step("cast", operand=dtype.name), self.shape), dtype=dtype)
+
+    def rounded(self) -> Self:
+        """From float32 to the bits of the nearest bf16."""
+        return replace(self._then(Step("round"), self.shape), dtype=np.dtype(np.uint16))
 
     def view(self, dtype: Any) -> Self:
         if (dtype := np.dtype(dtype)) == self.dtype:

@@ -200,9 +200,9 @@ class Training:
         """A check has few steps, and must see an update. How often one comes is no part of the graph."""
         return replace(self, recipe=replace(self.recipe, accumulate=min(2, self.recipe.accumulate)))
 
-    def with_loss_scale(self) -> "Training":
-        """As the step in fp16 takes it."""
-        return replace(self, step_inputs=(*self.step_inputs, LOSS_SCALE))
+    def in_precision(self, precision: str) -> "Training":
+        """The step in fp16 scales its loss. bf16 has fp32's range, and needs no such thing."""
+        return replace(self, step_inputs=(*self.step_inputs, LOSS_SCALE)) if precision == "fp16" else self
 
     def classes_of(self, name: str) -> Classes | None:
         if name == LABELS and self.criterion.classes:

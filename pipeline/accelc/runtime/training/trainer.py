@@ -50,9 +50,7 @@ class Trainer:
         self.device = opened.device.label
         self.tuned = opened.untuned_because is None
         self._specs = {name: TensorSpec(name, array.shape, array.dtype) for name, array in weights.items()}
-        self._stepper: Stepper | None = Stepper(
-            training.with_loss_scale() if opened.variant.reduction else training, opened.function
-        )
+        self._stepper: Stepper | None = Stepper(training.in_precision(self.precision), opened.function)
         self._stepper.start(weights)
         self._on_host = {
             name: array

@@ -4,18 +4,20 @@ This file describes the processor, and needs neither TVM nor ONNX.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from accelc.runtime.devices import X86, cpu_features
+from accelc.runtime.devices import BF16, X86, cpu_features
 
 from ..frontend import DeviceTraits
+from ..ops import Op, multiplies_bytes, uses_bf16
 
 LINE = 16
 """Floats in a cache line."""
 
+_VNNI = "avx512vnni"
 _CACHES_IN_A_SLICE = 4
 """A core's share of the last level of the cache is a few times the size of its second."""
 _USUAL_CACHE_BYTES = 512 * 1024
@@ -31,21 +33,23 @@ class InstructionSet:
     needs: frozenset[str] = frozenset()
     dot: Literal["vnni", "pairs"] | None = None
     """How bytes are multiplied and summed in fours: by one instruction, or by three that first add pairs in 16 bits."""
-    llvm_extensions: tuple[str, ...] = ()
-    """Only for kernels that multiply bytes."""
     is_x86: bool = True
 
-    def features(self, multiplies_bytes: bool) -> tuple[str, ...]:
-        """What its code needs."""
-        unused = () if multiplies_bytes else (extension.removeprefix("+") for extension in self.llvm_extensions)
-        return tuple(sorted(self.needs.difference(unused)))
+    def extensions_for(self, op: Op) -> frozenset[str]:
+        """What a kernel takes of those that not every processor of the family has, as NumPy and LLVM name them."""
+        return self.needs & {*[_VNNI] * multiplies_bytes(op), *[BF16] * uses_bf16(op)}
+
+    def features(self, ops: Iterable[Op]) -> tuple[str, ...]:
+        """What the code for these needs."""
+        return tuple(sorted((self.needs - {_VNNI, BF16}).union(*map(self.extensions_for, ops))))
 
 
 AVX512 = InstructionSet(
     "avx512", "x86-64-v4", 16, 32, frozenset({"avx512f", "avx512bw", "avx512dq", "avx512vl"}), "pairs"
 )
-VNNI = replace(AVX512, needs=AVX512.needs | {"avx512vnni"}, dot="vnni", llvm_extensions=("+avx512vnni",))
+VNNI = replace(AVX512, needs=AVX512.needs | {_VNNI}, dot="vnni")
 """It keeps AVX-512's name, since their float kernels are the same, and so are those kernels' logs."""
+WITH_BF16 = replace(VNNI, needs=VNNI.needs | {BF16})
 AVX2 = InstructionSet("avx2", "x86-64-v3", 8, 16, frozenset({"avx2", "fma3", "f16c"}), "pairs")
 NEON = InstructionSet("neon", "generic", 4, 32, frozenset({"asimd"}), is_x86=False)
 BASELINE = InstructionSet("baseline", "x86-64", 4, 16, frozenset({X86}))
@@ -54,7 +58,8 @@ NAMED = {family.name: family for family in (VNNI, AVX2, NEON)}
 
 
 def instruction_set(features: Collection[str]) -> InstructionSet:
-    return next((family for family in (VNNI, AVX512, AVX2, NEON) if family.needs.issubset(features)), BASELINE)
+    families = (WITH_BF16, VNNI, AVX512, AVX2, NEON)
+    return next((family for family in families if family.needs.issubset(features)), BASELINE)
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,8 @@ class Processor:
     def traits(self) -> DeviceTraits:
         largest_pair = 2**15 // 255 if self.instructions.dot == "pairs" else math.inf
         room = _CACHES_IN_A_SLICE * self.cache * self.threads
-        return DeviceTraits(self.instructions.dot, largest_pair, room, LINE, largest_head=512, short_scales=True)
+        dot, bf16 = self.instructions.dot, BF16 in self.instructions.needs
+        return DeviceTraits(dot, largest_pair, room, LINE, largest_head=512, short_scales=True, bf16=bf16)
 
 
 def _cache_bytes() -> int:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
@@ -19,10 +19,11 @@ from accelc.runtime.devices import usable_cores
 from accelc.runtime.errors import EngineError
 from accelc.runtime.kernels.cpu_program import Symbols
 
-from ..ops import Op, multiplies_bytes
+from ..ops import Op
 from ..search import FOR_THREADS, Schedule
 from ..sizes import Dim, Size, larger
 from . import InstructionSet, Processor
+from .bf16 import PLACEHOLDER
 from .code import Routine
 from .image import join
 from .templates import template_for
@@ -71,7 +72,7 @@ def compile_kernels(kernels: Sequence[tuple[Op, Schedule]], cpu: Processor) -> l
                 routine = template_for(op, replace(cpu, threads=schedule.get(FOR_THREADS, cpu.threads))).routine(
                     schedule
                 )
-                _compiled[key] = executor.submit(_compile, routine, symbol, cpu, multiplies_bytes(op))
+                _compiled[key] = executor.submit(_compile, routine, symbol, cpu, cpu.instructions.extensions_for(op))
             except (EngineError, RuntimeError, TypeError, ValueError) as error:
                 _compiled[key] = Future()
                 _compiled[key].set_exception(error)
@@ -86,7 +87,7 @@ def pool_code(instructions: InstructionSet) -> bytes:
     else:
         source = source.replace("PAUSE", "call void @llvm.aarch64.hint(i32 1)").partition("; Only x86")[0]
     source = re.sub(r"(?m)^(define .*) {$", r"\1 #0 {", source)
-    features = ",".join(_features(instructions, multiplies_bytes=False))
+    features = ",".join(_features(instructions, ()))
     attributes = f'attributes #0 = {{ nounwind "target-features"="{features}" }}'
     return _assemble(f'target triple = "{_triple(instructions)}"\n{source}\n{attributes}')
 
@@ -103,9 +104,9 @@ def _key(op: Op, schedule: Schedule, cpu: Processor) -> _Key:
     return op, json.dumps(schedule, sort_keys=True), cpu
 
 
-def _compile(routine: Routine, symbol: str, cpu: Processor, multiplies_bytes: bool) -> ObjectCode:
+def _compile(routine: Routine, symbol: str, cpu: Processor, extensions: Collection[str]) -> ObjectCode:
     phases = {f"{symbol}_{number}": phase for number, phase in enumerate(routine.phases)}
-    generate = partial(_generate, instructions=cpu.instructions, multiplies_bytes=multiplies_bytes)
+    generate = partial(_generate, instructions=cpu.instructions, extensions=extensions)
     objects = {symbol: generate({name: phase.function for name, phase in phases.items()})}
     for phase in routine.phases:
         for name, function in phase.subroutines.items():
@@ -117,13 +118,14 @@ def _compile(routine: Routine, symbol: str, cpu: Processor, multiplies_bytes: bo
     return ObjectCode(objects, entries, routine.scratch, workspace)
 
 
-def _generate(functions: Mapping[str, Any], instructions: InstructionSet, multiplies_bytes: bool) -> bytes:
-    features = _features(instructions, multiplies_bytes)
+def _generate(functions: Mapping[str, Any], instructions: InstructionSet, extensions: Collection[str]) -> bytes:
+    features = _features(instructions, extensions)
     processor = {"mtriple": _triple(instructions), "mcpu": instructions.llvm_cpu, "mattr": features}
     target = tvm.target.Target({"kind": "llvm", "opt-level": 2} | processor)
     named = {name: body.with_attr({"global_symbol": name, "target": target}) for name, body in functions.items()}
     module = tirx.transform.LowerIntrin()(tvm.IRModule(named))
-    return _assemble(tvm.get_global_func("target.build.llvm")(module, target).inspect_source("ll"))
+    source = tvm.get_global_func("target.build.llvm")(module, target).inspect_source("ll")
+    return _assemble(source.replace(PLACEHOLDER, "llvm.x86."))
 
 
 def _triple(instructions: InstructionSet) -> str:
@@ -131,9 +133,9 @@ def _triple(instructions: InstructionSet) -> str:
     return f"{'x86_64' if instructions.is_x86 else 'aarch64'}-unknown-unknown-elf"
 
 
-def _features(instructions: InstructionSet, multiplies_bytes: bool) -> list[str]:
+def _features(instructions: InstructionSet, extensions: Collection[str]) -> list[str]:
     """Windows and macOS keep a register of Arm's to themselves."""
-    return [*instructions.llvm_extensions * multiplies_bytes, *["+reserve-x18"] * (not instructions.is_x86)]
+    return [*(f"+{name}" for name in sorted(extensions)), *["+reserve-x18"] * (not instructions.is_x86)]
 
 
 def _assemble(source: str) -> bytes:

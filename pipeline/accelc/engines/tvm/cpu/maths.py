@@ -6,6 +6,7 @@ from tvm import tirx
 
 from ..functions import Maths, polynomial, twice_artanh
 from ..tir import Expr, bits_of, lanes_of, like, typed
+from .bf16 import rounded as rounded_to_bf16
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 ROUNDER = 1.5 * 2**23
@@ -53,6 +54,9 @@ class VectorMaths(Maths):
         usual = exponent * math.log(2) + twice_artanh(self, (m - 1.0) / (m + 1.0))
         special = tirx.Select(x < 0.0, like(x, math.nan), tirx.Select(tirx.EQ(x, like(x, 0)), like(x, -math.inf), x))
         return tirx.Select(tirx.And(x > 0.0, x < like(x, math.inf)), usual, special)
+
+    def to_bf16(self, x: Expr) -> Expr:
+        return rounded_to_bf16(self, x)
 
     def quantise(self, x: Expr, zero: Expr | None = None) -> Expr:
         rounded = self.let(x + ROUNDER)

@@ -25,7 +25,8 @@ from .templates import template_for
 _COLD_BYTES = 96 * 2**20
 _EFFORT_PER_SECOND = 4e10
 """For each thread."""
-_NOISE = np.random.default_rng(0).standard_normal(100_003, np.float32)
+_NOISE = np.random.default_rng(0).standard_normal(2 * 100_003, np.float32).view(np.uint16)[1::2].copy()
+"""Ordinary numbers in bf16, and so, two at a time, in fp32 too."""
 
 
 class CpuRig:

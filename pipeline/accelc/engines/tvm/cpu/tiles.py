@@ -1,6 +1,6 @@
 """The innermost part of every matrix product: a tile of results, summed in registers.
 
-Words of bytes, and their sums, travel as floats, so tiles, panels, padding and blocking serve both kinds.
+Words of bytes or of bf16, and their sums, travel as floats, so tiles, panels, padding and blocking serve every kind.
 """
 
 from collections.abc import Sequence
@@ -12,12 +12,13 @@ from tvm import tirx
 
 from accelc.runtime.kernels.recipes import Recipe
 
-from ..ops import TERMS, Bytes
+from ..ops import TERMS, Arithmetic, Bf16, Bytes
 from ..search import Schedule
 from ..shapes import Axes, ceil_div, round_up
 from ..sizes import THREADS, Dim, is_open, larger, smaller, usual
 from ..tir import Expr, Variable, bits_of, divide, lanes_of, least, offset_of, splat, typed
 from . import LINE, Processor
+from .bf16 import multiply_twos
 from .code import Code, Pointer, choose
 
 _FIRST_CACHE = 8192
@@ -37,11 +38,11 @@ class Tile:
     lanes: int
     prefetch: bool = False
     """Whether to fetch the panel into the first-level cache, a few steps ahead."""
-    integers: Bytes | None = None
+    arithmetic: Arithmetic = None
 
     @classmethod
-    def of(cls, schedule: Schedule, cpu: Processor, integers: Bytes | None = None) -> "Tile":
-        return cls(schedule["rows"], schedule["vectors"], cpu.lanes, schedule.get("prefetch", False), integers)
+    def of(cls, schedule: Schedule, cpu: Processor, arithmetic: Arithmetic = None) -> "Tile":
+        return cls(schedule["rows"], schedule["vectors"], cpu.lanes, schedule.get("prefetch", False), arithmetic)
 
     @property
     def width(self) -> int:
@@ -85,7 +86,7 @@ class Tile:
 
     def result(self, total: Expr) -> Expr:
         """The floats that a finished sum means."""
-        return bits_of(total).astype(total.ty) if self.integers else total
+        return bits_of(total).astype(total.ty) if isinstance(self.arithmetic, Bytes) else total
 
     def _step(self, code: Code, column: Sequence[Pointer], line: Pointer, sums: list[list[Variable]]) -> None:
         right = [code.let((line + vector * self.lanes).load(self.lanes)) for vector in range(self.vectors)]
@@ -97,14 +98,16 @@ class Tile:
                 code.assign(total, self._accumulate(total.load(), left, factor))
 
     def _accumulate(self, total: Expr, left: Expr, right: Expr) -> Expr:
-        if not self.integers:
+        if not self.arithmetic:
             return left * right + total
-        if self.integers.dot == "vnni":
+        if isinstance(self.arithmetic, Bf16):
+            return multiply_twos(total, left, right)
+        if self.arithmetic.dot == "vnni":
             return _as_words(multiply_fours(bits_of(total), left, right))
         return _as_words(bits_of(total) + add_pairs(multiply_pairs(left, right)))
 
     def _add(self, total: Expr, other: Expr) -> Expr:
-        return _as_words(bits_of(total) + bits_of(other)) if self.integers else total + other
+        return _as_words(bits_of(total) + bits_of(other)) if isinstance(self.arithmetic, Bytes) else total + other
 
 
 @dataclass(frozen=True)
@@ -132,11 +135,11 @@ class Upcoming:
                 code.prefetch(first + least(line * LINE, self.pace * steps - 1), level=2)
 
 
-def padding(integers: Bytes | None, lanes: int) -> Expr:
+def padding(arithmetic: Arithmetic, lanes: int) -> Expr:
     """A vector of what means zero in a left factor."""
-    if not integers or not integers.zero:  # TVM takes a lone 0 that is reinterpreted for a null pointer
+    if not (isinstance(arithmetic, Bytes) and arithmetic.zero):  # TVM takes a reinterpreted 0 for a null pointer
         return splat(0.0, lanes)
-    return _as_words(splat(tirx.IntImm("int32", int.from_bytes([integers.zero] * TERMS, signed=True)), lanes))
+    return _as_words(splat(tirx.IntImm("int32", int.from_bytes([arithmetic.zero] * TERMS, signed=True)), lanes))
 
 
 def multiply_fours(total: Expr, unsigned: Expr, signed: Expr) -> Expr:

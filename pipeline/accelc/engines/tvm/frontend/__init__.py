@@ -26,3 +26,5 @@ class DeviceTraits:
     """The most columns for which it has one template for the whole of attention."""
     short_scales: bool = False
     """Whether it reads the scales of blocks in 16 bits."""
+    bf16: bool = False
+    """Whether it multiplies in bf16. Without that, products that are marked for it stay in fp32."""

@@ -20,6 +20,7 @@ from accelc.runtime.runner import CACHE, NEXT
 from ..sizes import OpenAxis, usual
 from . import DeviceTraits
 from .attention import fuse_attention
+from .bf16 import round_products
 from .group_norms import normalize_groups_by_channel
 from .idioms import gather_idioms
 from .network import LoweredNetwork, name_of, origin_of, refusal, refusing
@@ -84,6 +85,8 @@ def lower(graph: Path, traits: DeviceTraits, axes: Mapping[tuple[str, int], Open
     if not planner.network.launches:  # every output is empty, but a runner needs something to call
         planner.copy(View.of(np.zeros(1, np.float32)))
     fuse_attention(planner.network, traits.largest_head)
+    if traits.bf16:
+        round_products(planner)
     return planner.network
 
 

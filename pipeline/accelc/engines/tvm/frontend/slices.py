@@ -76,7 +76,8 @@ def _repeat(graph: ir.Graph, run: Sequence[ir.Node], count: int) -> None:
         for node in run:
             inputs = [parts[value][number] if value in parts else value for value in node.inputs]
             result = parts[node.outputs[0]][number]
-            nodes.append(ir.Node("", node.op_type, inputs, node.attributes.values(), outputs=[result]))
+            attributes, marks = node.attributes.values(), node.metadata_props
+            nodes.append(ir.Node("", node.op_type, inputs, attributes, outputs=[result], metadata_props=marks))
     for value in made:
         if value.is_graph_output() or set(value.consumers()).difference(run):
             nodes.append(ir.node("Concat", parts[value], {"axis": 0}, outputs=[_part(value, 1)]))

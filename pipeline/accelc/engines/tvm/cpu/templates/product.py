@@ -10,12 +10,13 @@ from tvm import tirx
 
 from accelc.runtime.kernels.recipes import Recipe
 
-from ...ops import Factor, MatrixProduct
+from ...ops import Bf16, Bytes, Factor, MatrixProduct
 from ...search import Schedule
 from ...shapes import Axes, ceil_div, dense_strides
 from ...sizes import THREADS, Dim, is_open, larger, smaller, usual
 from ...tir import Expr, divide, least, offset_in, splat, unravel
 from .. import LINE
+from ..bf16 import as_words
 from ..code import Code, CpuTemplate, Phase, Pointer, Routine, choose, integer
 from ..epilogue import EpilogueRow
 from ..tiles import Split, Tile, Upcoming, best_tiles, even_parts, nearby_parts, pack_panels
@@ -76,7 +77,7 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
     def routine(self, schedule: Schedule) -> Routine:
         op, code = self.op, Code()
         routine = self.reading(code, code.tensor(op.epilogue.arity), code.scratch, schedule)
-        if op.right or op.integers or is_open(op.depth.size) or len(op.depth.shape) > 1:
+        if op.right or op.arithmetic or is_open(op.depth.size) or len(op.depth.shape) > 1:
             return routine
         if not is_open(are_several := smaller(1, op.rows.size - 1)):
             return routine
@@ -114,7 +115,7 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
         return Routine(phases, 4 * (free.offset + packed))
 
     def _multiplying(self, code: Code, left: Pointer, right: Pointer, schedule: Schedule) -> Phase:
-        op, tile = self.op, Tile.of(schedule, self.cpu, self.op.integers)
+        op, tile = self.op, Tile.of(schedule, self.cpu, self.op.arithmetic)
         walk, blocks = self._blocks(schedule, tile)
         tiles, panels = self._counts(tile)
         split = Split.of(schedule, tiles, panels, op.batch.size, self.cpu.threads)
@@ -214,8 +215,13 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
                                 code.store(place, splat(0.0, tile.lanes))
                             if lanes > 0:
                                 first = source + (k * stride + offset + column * right.across)
-                                code.store(place, first.load(lanes, right.across))
+                                code.store(place, self._right_words(code, first, lanes, right.across))
         return code.phase(tasks)
+
+    def _right_words(self, code: Code, first: Pointer, lanes: int, across: Dim) -> Expr:
+        if isinstance(self.op.arithmetic, Bf16):
+            return as_words(code, first.load(lanes, across), (first + self.op.arithmetic.apart).load(lanes, across))
+        return first.load(lanes, across)
 
     def _counts(self, tile: Tile) -> tuple[Dim, Dim]:
         return ceil_div(self.op.rows.size, tile.rows), ceil_div(self.op.columns, tile.width)
@@ -223,7 +229,7 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
     def _tiles(self) -> list[Schedule]:
         # Rows that are unevenly spaced need an address register each, and those 4 KB apart share one set of the cache.
         tall = len(self.op.rows.shape) == 1 and self._usual.rows.strides[0] % 512 != 0
-        spare = 2 if self.op.integers and self.op.integers.dot == "pairs" else 0
+        spare = 2 if isinstance(self.op.arithmetic, Bytes) and self.op.arithmetic.dot == "pairs" else 0
         rows = _ANY_ROWS if is_open(self.op.rows.size) else self.op.rows.size
         return best_tiles(rows, self._usual.columns, self.cpu, 14 if tall else 8, spare)
 

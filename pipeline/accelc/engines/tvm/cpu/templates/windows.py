@@ -16,7 +16,6 @@ from ...search import Schedule
 from ...shapes import Dims, ceil_div, coalesce, dense_strides, round_up
 from ...sizes import is_open, usual
 from ...tir import Expr, all_of, divide, least, splat, within
-from ...winograd import suits_winograd
 from .. import LINE
 from ..code import Code, CpuTemplate, Phase, Pointer, Routine, choose, integer
 from ..epilogue import EpilogueRow
@@ -61,7 +60,7 @@ class ConvolutionTemplate(CpuTemplate[Convolution]):
 
     def _methods(self) -> list[ProductTemplate | WinogradTemplate]:
         """Those that apply, the likeliest to be fastest first."""
-        if not suits_winograd(self.op) or self.op.window.image[3] < self.cpu.lanes:
+        if not self.op.suits_winograd or self.op.window.image[3] < self.cpu.lanes:
             return [self._direct()]
         cycles = partial(estimated_cycles, usual(self.op), self.cpu.lanes)
         sides = sorted(range(1, 1 + (_LARGEST_SIDE if self.op.weights is None else _LARGEST_IN_TRAINING)), key=cycles)
@@ -93,11 +92,11 @@ class ConvolutionTemplate(CpuTemplate[Convolution]):
             target = code.at(code.scratch + row * length)
             for start, count in ((0, left), (length - right, right)):
                 for column, lanes in code.vectors(count, self.cpu.lanes):
-                    code.store(target + (start + column), padding(self.op.integers, lanes))
+                    code.store(target + (start + column), padding(self.op.arithmetic, lanes))
             for outside in (code.below(y, 0), code.below(window.image[1] - 1, y)):
                 for _ in code.when(outside):
                     for column, lanes in code.vectors(length, self.cpu.lanes):
-                        code.store(target + column, padding(self.op.integers, lanes))
+                        code.store(target + column, padding(self.op.arithmetic, lanes))
             for _ in code.when(within(y, window.image[1])):
                 source = code.tensor(self.op.epilogue.arity) + (image * window.strides[0] + y * window.strides[1])
                 for pixel in code.loop(pixels[0] if pixels else 1):

@@ -114,7 +114,7 @@ def _product(
         left, right = left.broadcast(batch + left.shape[-2:]), right.broadcast(batch + right.shape[-2:])
     parts = (slice(len(batch)), slice(len(batch), -1), slice(-1, None))
     batches, rows, depth = (Axes.of(left.shape[part], left.strides[part]) for part in parts)
-    product = MatrixProduct(batches, rows, depth, right.shape[-1], epilogue, integers=integers)
+    product = MatrixProduct(batches, rows, depth, right.shape[-1], epilogue, arithmetic=integers)
     if right.is_known and not batch:
         planner.add(product, [*tensors, left], right)
     else:

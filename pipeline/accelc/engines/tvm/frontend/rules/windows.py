@@ -49,7 +49,7 @@ def _add(planner: Planner, window: ImageWindow, views: list[View], fusion: Fusio
     tensors = [view.reshaped((*view.shape[:3], groups, filters)).permuted((3, 0, 1, 2, 4)) for view in images]
     epilogue = fusion.epilogue(tensors)
     if weights.is_known:
-        planner.add(Convolution(window, groups, filters, epilogue, integers=integers), [*tensors, source], weights)
+        planner.add(Convolution(window, groups, filters, epilogue, arithmetic=integers), [*tensors, source], weights)
     else:
         planner.add(Convolution(window, groups, filters, epilogue, weights.strides), [*tensors, source, weights])
 

@@ -17,7 +17,7 @@ from ...search import Schedule
 from ...shapes import Axes, Dims, ceil_div, dense_strides
 from ...sizes import is_open
 from ...tir import Expr, all_of, clamp, splat, unravel, within
-from ...winograd import dot, patch_grid, suits_winograd, transform_inputs, transform_results, transforms
+from ...winograd import dot, patch_grid, transform_inputs, transform_results, transforms
 from .. import Gpu
 from ..code import Code, GpuTemplate, Phase, choose
 from ..epilogue import Output
@@ -44,7 +44,7 @@ class WinogradTemplate(GpuTemplate[Convolution]):
 
     @classmethod
     def all_for(cls, op: Convolution, gpu: Gpu) -> list["WinogradTemplate"]:
-        if not suits_winograd(op) or op.window.image[3] < _FEWEST_CHANNELS or is_open(*op.window.image):
+        if not op.suits_winograd or op.window.image[3] < _FEWEST_CHANNELS or is_open(*op.window.image):
             return []
         methods = (cls(op, gpu, side) for side in (_SIDES_IN_HALF if op.half else _SIDES))
         return [each for each in methods if each._rounds <= _MOST_ROUNDS and prod(each._weights) <= _MOST_FLOATS]
