@@ -5,6 +5,8 @@ from contextlib import suppress
 from itertools import count
 from unittest.mock import patch
 
+import numpy as np
+
 from accelc.runtime.errors import EngineError
 from accelc.workers.server import scratch_folder
 
@@ -33,6 +35,11 @@ def feed_back(loaded, feeds, steps):
     for _ in range(steps):
         buffers.append(runner.run_on_device(given | {"x": buffers[-1]})["y"])
     return [runner.download(buffer) for buffer in buffers]
+
+
+def outputs_on_the_host(loaded, feeds):
+    outputs = loaded.runner.run_on_device({name: loaded.runner.upload(array) for name, array in feeds.items()})
+    return [name for name, buffer in outputs.items() if isinstance(buffer, np.ndarray)]
 
 
 def directml_placement(graph):

@@ -129,7 +129,7 @@ def test_the_child_of_a_fork_runs_loads_closes_and_ends_and_its_parent_goes_on(a
 
 
 def test_openvinos_threads_have_ended_by_the_time_of_a_fork(any_rig, scenario):
-    if any_rig.route.engine == "openvino":
+    if any_rig.route.provider == "openvino":
         assert scenario("threads_at_forks", "env", "OPENBLAS_NUM_THREADS=1") == [
             "right",
             "2",

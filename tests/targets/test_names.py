@@ -82,6 +82,19 @@ def test_gpus_are_told_from_other_devices_on_the_bus(tmp_path):
     assert hardware.gpu_makers(tmp_path) == {hardware.AMD, hardware.NVIDIA}
 
 
+@pytest.mark.skipif("sys.platform != 'linux'")
+@pytest.mark.parametrize(
+    ("driver", "maker"),
+    [
+        ("u0397033.inf_amd64_bf2b/B396953/amdxc64.so", hardware.AMD),
+        ("iigd_dch.inf_amd64_d7/igd12umd64.dll", hardware.INTEL),
+    ],
+)
+def test_under_wsl_a_gpu_is_known_by_its_windows_driver(tmp_path, driver, maker):
+    write(tmp_path / "usr/lib/wsl/drivers", {driver: ""})
+    assert hardware.gpu_makers(tmp_path) == {maker}
+
+
 def test_radeon_architectures_are_read_from_the_drivers_topology(tmp_path):
     versions = (0, 100302, 90010)
     write(tmp_path / "sys/class/kfd/kfd/topology/nodes", {

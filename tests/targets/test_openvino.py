@@ -1,13 +1,22 @@
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import accelc
+from accelc.runtime.devices import Device
 from accelc.runtime.errors import EngineError, InputError
 from accelc.runtime.runner import Plan, runner_class
-from conformance.models import Case, ints
+from accelc.targets import hardware, survey
+from accelc.targets.registry import OPENCL
+from accelc.workers.runner import find_devices
+from conformance import in_worker
+from conformance.models import RECURRENT, Case, ints
+from conformance.rig import Rig
+from target_options import installed
 
 
 def load(case, folder="模型 é", **settings):
@@ -51,3 +60,52 @@ def test_it_loads_without_telemetry_or_a_framework():
     code = "import sys, accelc.runtime.runners.openvino; print(*(name.partition('.')[0] for name in sys.modules))"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert loaded & {"openvino", "openvino_telemetry", "torch", "tensorflow"} == {"openvino"}
+
+
+@pytest.fixture
+def intel_gpus(tmp_path, monkeypatch, own_home):
+    """After a Radeon, two of Intel's that are alike. OpenVINO lists those first."""
+    installed("system-and-toolchains.done")
+    source = Path(__file__).parents[1] / "stub_driver/opencl_gpus.c"
+    subprocess.run(["gcc", "-shared", "-fPIC", source, "-o", tmp_path / "layer.so"], check=True)
+    monkeypatch.setenv("OPENCL_LAYERS", str(tmp_path / "layer.so"))
+    monkeypatch.setenv("POCL_DEVICES", "pthread pthread pthread")
+    # OpenVINO's headers name these, though its plain kernels do not use them.
+    alone = "-Dget_max_sub_group_size()=1 -Dget_sub_group_local_id()=0 -Dsub_group_broadcast(x,lane)=(x)"
+    monkeypatch.setenv("POCL_EXTRA_BUILD_FLAGS", alone)
+    monkeypatch.setattr(hardware, "gpu_makers", lambda: {hardware.AMD, hardware.INTEL})
+
+
+def test_without_an_intel_gpu_it_is_neither_asked_nor_mentioned(monkeypatch, own_home):
+    monkeypatch.setattr(hardware, "gpu_makers", lambda: {hardware.AMD})
+    monkeypatch.setattr(survey, "find_devices", lambda engine, *_: [Device(engine)])
+    found = survey.survey(OPENCL)
+    assert ([route.engine for route in found.working], found.failing) == (["tinygrad", "tvm"], [])
+
+
+def test_on_an_intel_gpu_it_competes_under_opencls_index_and_its_cache_ships(intel_gpus):
+    assert [device.index for device in find_devices("openvino", "opencl")] == [1, 2]
+    assert find_devices("tvm", "opencl")[0].name == "AMD Radeon Stub"
+    artifact = accelc.compile(RECURRENT.save("model.onnx"), target="opencl:2", engine="openvino", budget=0, out="out")
+    (variant,) = artifact.manifest.variants
+    assert (variant.engine, variant.tuned_on.index, list(variant.files)) == ("openvino", 2, ["cache"])
+    assert [outcome.engine for outcome in variant.measurements.finalists] == ["tinygrad"]
+
+
+def test_on_a_gpu_state_stays_there_and_a_mask_can_be_gathered(intel_gpus, tmp_path):
+    (route,) = (route for route in OPENCL.routes if route.engine == "openvino")
+    case = Case.parse(
+        """(float[2, 2] x, bool[2, 2] mask) => (float[2, 2] y, float[2, 2] same) {
+            rows = GatherND(mask, order)
+            negated = Neg(x)
+            y = Where(rows, negated, x)
+            same = Identity(x)
+        }""",
+        order=ints(1, 0).reshape(2, 1),
+    )
+    feeds = case.feeds() | {"mask": np.array([[True, False], [True, True]])}
+    with Rig(replace(route, device=Device("", 1)), tmp_path).load(case) as runner:
+        case.assert_right(runner.run(feeds), feeds)
+        first, second, third = runner.loaded.call(in_worker.feed_back, feeds, 2)
+        assert "y" not in runner.loaded.call(in_worker.outputs_on_the_host, feeds)
+    np.testing.assert_array_equal([second, third], [first * [[-1, -1], [-1, 1]], first])

@@ -62,9 +62,13 @@ class Route:
     systems: tuple[str, ...] = ()
     """The only ones that have it, as `sys.platform` names them. Empty if any may."""
     is_foreign: bool = False
-    """Whether the machine that was surveyed has another system, so that there is nothing to mend or to mention."""
+    """Whether it is for other machines than the one surveyed, so that there is nothing to mend or to mention."""
     architectures: tuple[str, ...] = ()
     """Those that its compiler is to write code for, beside the device's own."""
+    maker: str | None = None
+    """The only one whose GPUs it takes, as `targets.hardware` names them, where its target has others' too."""
+    compiles_slowly: bool = False
+    """Whether a first load takes minutes, and leaves a cache with which later ones are quick."""
 
     @property
     def key(self) -> tuple[str, str]:

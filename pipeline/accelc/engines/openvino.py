@@ -1,4 +1,4 @@
-"""OpenVINO, on the CPU."""
+"""OpenVINO, on the CPU and on Intel's GPUs."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -34,19 +34,23 @@ _MENDS = (
 
 
 class OpenVinoEngine(Engine):
-    routes = (Route("cpu", "openvino", "openvino", ("openvino",)),)
+    routes = (
+        Route("cpu", "openvino", "openvino", ("openvino",)),
+        Route("opencl", "openvino", "opencl", ("openvino",), maker="Intel", compiles_slowly=True),
+    )
 
     def space(self, route: Route, operators: Mapping[str, int], stateful: bool = False) -> Space:
-        tweaks = (Tweak(rewrites=("fold",)), *thread_tweaks(route.device), Tweak({"pinning": False}))
-        return Space(route, route.default, tweaks, KEEP_NAN)
+        own = [*thread_tweaks(route.device), Tweak({"pinning": False})] if route.target == "cpu" else []
+        return Space(route, route.default, (Tweak(rewrites=("fold",)), *own), KEEP_NAN)
 
     def lapses(self, provider: str) -> Lapses:
+        mends = (*_MENDS, *["accelc.engines.openvino:gather_flags_as_integers"] * (provider == "opencl"))
         return Lapses(
-            None, ignores_indices=True, follows_indices=True, narrow=True, through_floats=_THROUGH_FLOATS, mends=_MENDS
+            None, ignores_indices=True, follows_indices=True, narrow=True, through_floats=_THROUGH_FLOATS, mends=mends
         )
 
     def gains_from(self, precision: str, route: Route) -> bool:
-        return precision == "int8"
+        return precision == "int8" or (precision == "fp16" and route.target != "cpu")
 
     def time_kernels(self, runner: Any, root: Path, plan: Plan, feeds: Arrays, runs: int) -> Iterator[KernelTime]:
         """Its counters give only the mean of all calls so far, from which those that warm up are taken out."""
@@ -54,7 +58,8 @@ class OpenVinoEngine(Engine):
 
         config = {"PERF_COUNT": True, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
         config["INFERENCE_NUM_THREADS"] = plan.settings.get("threads", 0)
-        model = ov.Core().compile_model(root / plan.graph, "CPU", config)
+        is_gpu = plan.provider == "opencl"
+        model = runner.counted(root, plan) if is_gpu else ov.Core().compile_model(root / plan.graph, "CPU", config)
         inputs = [feeds[port.node.friendly_name] for port in model.inputs]
 
         def means_after(calls: int) -> dict[tuple[tuple[str, ...], str], float]:
@@ -88,3 +93,18 @@ def refuse_ignored_lengths(model: "ir.Model") -> bool:
         if optional_operand(node, 4) in varying and static_shape(operand(node, 0)) is None:
             raise EngineError(f"OpenVINO ignores the lengths of the sequences for {node.op_type} with a dynamic axis.")
     return False
+
+
+def gather_flags_as_integers(model: "ir.Model") -> bool:
+    """Its GatherND for GPUs takes no booleans, which a Transformer's mask is made of."""
+    from onnx_ir import DataType
+
+    from accelc.graph.edits import nodes_of, operand
+    from accelc.graph.writer import Writer
+
+    found = [node for node in nodes_of(model, "GatherND") if operand(node, 0).dtype == DataType.BOOL]
+    for node in found:
+        write = Writer(node)
+        integers = write("Cast", operand(node, 0), to=DataType.INT32)
+        write.finish(write("Cast", write("GatherND", integers, operand(node, 1), **node.attributes), to=DataType.BOOL))
+    return bool(found)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def engines() -> dict[str, Engine]:
     """By name. Of those that reach a target, the first is its default."""
     plugins = (plugin.load() for plugin in metadata.entry_points(group="accelc.engines"))
-    return {kind.routes[0].engine: kind() for kind in (OrtEngine, OpenVinoEngine, TinygradEngine, TvmEngine, *plugins)}
+    return {kind.routes[0].engine: kind() for kind in (OrtEngine, TinygradEngine, OpenVinoEngine, TvmEngine, *plugins)}
 
 
 def rewrite(graph: "Graph", names: Sequence[str], folder: Path) -> "Graph":

@@ -118,6 +118,7 @@ def first_rows(feeds: Arrays, rows: int) -> dict[str, Array]:
 
 RUNNERS = {
     "ort": ".runners.ort:OrtRunner",
+    "openvino/opencl": ".runners.openvino_gpu:OpenVinoGpuRunner",
     "openvino": ".runners.openvino:OpenVinoRunner",
     "tvm/llvm": ".runners.tvm:TvmRunner",
     "tvm": ".runners.tvm_gpu:GpuRunner",

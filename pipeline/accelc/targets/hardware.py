@@ -55,6 +55,8 @@ def _linux_makers(root: Path) -> set[str]:
         "dev/nvidiactl": NVIDIA,
         "usr/lib/wsl/lib/libcuda.so*": NVIDIA,
         "usr/lib/wsl/drivers/*/amdxc64.so": AMD,
+        "usr/lib/wsl/drivers/*/*/amdxc64.so": AMD,
+        "usr/lib/wsl/drivers/*/igd12um*64.dll": INTEL,
         "dev/dxg": OTHER,
         "dev/dri/renderD*": OTHER,
     }

@@ -10,6 +10,7 @@ from accelc.engines.registry import engines
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import AccelcError, InputError, UnavailableError
 from accelc.runtime.manifest import Variant
+from accelc.targets import hardware
 from accelc.targets.environments import interpreters_for
 from accelc.targets.registry import Target, all_targets
 from accelc.workers.interpreter import THIS_PYTHON
@@ -98,6 +99,8 @@ def _follow(target: Target, route: Route) -> list[Route]:
         own = interpreters_for(target.name, route.provider) if engines()[route.engine].uses_environments else []
     except AccelcError as error:
         return [replace(route, reason=error.message, hint=error.hint)]
+    if route.maker and not own and (absence := hardware.no_gpu(route.maker) or target.absence()):
+        return [replace(route, reason=absence, is_foreign=True)]
     errors, interpreters = [], [*own, THIS_PYTHON]
     for interpreter in interpreters:
         try:

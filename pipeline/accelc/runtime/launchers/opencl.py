@@ -21,6 +21,7 @@ _HINT = "Install the GPU's OpenCL driver (on Debian and Ubuntu: apt install mesa
 _DEVICE_TYPE, _DEVICE_MAX_COMPUTE_UNITS, _DEVICE_MAX_WORK_GROUP_SIZE = 0x1000, 0x1002, 0x1004
 _DEVICE_MAX_WORK_ITEM_SIZES, _DEVICE_MAX_MEM_ALLOC_SIZE, _DEVICE_GLOBAL_MEM_SIZE = 0x1005, 0x1010, 0x101F
 _DEVICE_LOCAL_MEM_SIZE, _DEVICE_NAME, _DRIVER_VERSION, _DEVICE_HOST_UNIFIED_MEMORY = 0x1023, 0x102B, 0x102D, 0x1035
+_DEVICE_EXTENSIONS, _DEVICE_UUID_KHR, _DEVICE_BOARD_NAME_AMD = 0x1030, 0x106A, 0x4038
 _PROGRAM_BUILD_LOG, _KERNEL_WORK_GROUP_SIZE, _KERNEL_LOCAL_MEM_SIZE = 0x1183, 0x11B0, 0x11B2
 _PROFILING_COMMAND_START, _PROFILING_COMMAND_END = 0x1282, 0x1283
 _DEVICE_TYPE_CPU, _DEVICE_TYPE_ALL, _QUEUE_PROFILING_ENABLE, _MEM_READ_WRITE = 2, 0xFFFFFFFF, 2, 1
@@ -194,8 +195,18 @@ def opencl_devices(versions: dict[str, str]) -> list[Device]:
     return [replace(device, versions=versions, gpu=None) for device in OpenClLauncher.devices("opencl")]
 
 
+def identities() -> list[tuple[str, bytes]]:
+    """Each device's own name and its UUID, which is zeros if it has none, in the order of their indices."""
+    return [
+        (_device_text(handle, _DEVICE_NAME), _extra(handle, "cl_khr_device_uuid", _DEVICE_UUID_KHR) or bytes(16))
+        for handle in map(c_void_p, handles())
+    ]
+
+
 def _describe(handle: c_void_p, index: int) -> Device:
-    name, driver = (_text(_ask("clGetDeviceInfo", handle, question)) for question in (_DEVICE_NAME, _DRIVER_VERSION))
+    # AMD's drivers name a card by its chip.
+    board = _text(_extra(handle, "cl_amd_device_attribute_query", _DEVICE_BOARD_NAME_AMD))
+    name, driver = board or _device_text(handle, _DEVICE_NAME), _device_text(handle, _DRIVER_VERSION)
     is_cpu = bool(_device_number(handle, _DEVICE_TYPE) & _DEVICE_TYPE_CPU)
     software = is_cpu or "llvmpipe" in name or "Basic Render Driver" in name
     borrows_memory = software or _device_number(handle, _DEVICE_HOST_UNIFIED_MEMORY)
@@ -222,6 +233,16 @@ def _ask(function: str, *arguments: Any) -> bytes:
     if status := status or ask(*arguments, size, answer, None):
         raise EngineError(f"OpenCL's {function} failed: {_cause(status)}")
     return answer.raw
+
+
+def _extra(handle: c_void_p, extension: str, question: int) -> bytes:
+    """Empty unless the device has the extension that answers it."""
+    has_it = extension in _device_text(handle, _DEVICE_EXTENSIONS).split()
+    return _ask("clGetDeviceInfo", handle, question) if has_it else b""
+
+
+def _device_text(handle: c_void_p, question: int) -> str:
+    return _text(_ask("clGetDeviceInfo", handle, question))
 
 
 def _device_number(handle: c_void_p, question: int) -> int:

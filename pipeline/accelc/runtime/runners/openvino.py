@@ -61,13 +61,8 @@ class OpenVinoRunner(Runner):
         self._requests = 0
         with _loading, engine_errors("OpenVINO cannot load the graph"):
             _runners.add(self)
-            self._model = model = _read_model(ov.Core(), root / plan.graph)
-            for step in model.get_ops():
-                if step.get_type_name() == "TopK":  # ONNX's keeps equal values in their order
-                    step.set_attribute("stable", True)
-            # Not the tensors' names, of which one tensor can have several.
-            self._inputs = [node.friendly_name for node in model.get_parameters()]
-            self._outputs = [node.friendly_name.rpartition("/sink_port_")[0] for node in model.get_results()]
+            self._model = read_model(ov.Core(), root / plan.graph)
+            self._inputs, self._outputs = names_in(self._model)
             self._add_request()
             self._fixed = {
                 index: (tuple(port.shape), port.element_type.to_dtype())
@@ -140,34 +135,47 @@ class OpenVinoRunner(Runner):
     def _infer(self, request: Any, feeds: Arrays) -> dict[str, Array]:
         """OpenVINO reads the caller's arrays, and writes straight into new ones wherever their shapes are known."""
         for index, name in enumerate(self._inputs):
-            given = np.require(feeds[name], requirements=("C_CONTIGUOUS", "WRITEABLE"))
-            if given.dtype.char in _LONG_LONG:
-                given = given.view(given.dtype.str)
-            request.set_input_tensor(index, ov.Tensor(given, shared_memory=True))
+            request.set_input_tensor(index, tensor_over(feeds[name]))
         written = {index: np.empty(shape, dtype) for index, (shape, dtype) in self._fixed.items()}
         for index, array in written.items():
             request.set_output_tensor(index, ov.Tensor(array, shared_memory=True))
         request.infer(share_outputs=True)
         return {
-            name: _unclipped(written[index] if index in written else np.array(request.get_output_tensor(index).data))
+            name: unclipped(written[index] if index in written else np.array(request.get_output_tensor(index).data))
             for index, name in enumerate(self._outputs)
         }
 
 
-def _unclipped(result: Array) -> Array:
+def tensor_over(array: Array) -> Any:
+    """In the array's own memory, where that will do."""
+    given = np.require(array, requirements=("C_CONTIGUOUS", "WRITEABLE"))
+    return ov.Tensor(given.view(given.dtype.str) if given.dtype.char in _LONG_LONG else given, shared_memory=True)
+
+
+def unclipped(result: Array) -> Array:
     """On its way to float64, an infinity becomes the largest float32."""
     if result.dtype == np.float64:
         result[np.abs(result) == np.finfo(np.float32).max] *= np.inf
     return result
 
 
-def _read_model(core: Any, path: Path) -> Any:
+def read_model(core: Any, path: Path) -> Any:
     try:
-        return core.read_model(native_path(path))
+        model = core.read_model(native_path(path))
     except RuntimeError as error:
         if found := re.search(r"No conversion rule found for operations: (.+)", str(error)):
             raise EngineError(f"OpenVINO has no operator {found[1].strip()}.") from error
         raise
+    for step in model.get_ops():
+        if step.get_type_name() == "TopK":  # ONNX's keeps equal values in their order
+            step.set_attribute("stable", True)
+    return model
+
+
+def names_in(model: Any) -> tuple[list[str], list[str]]:
+    """Of its inputs and of its outputs. Not the tensors' names, of which one tensor can have several."""
+    inputs = [node.friendly_name for node in model.get_parameters()]
+    return inputs, [node.friendly_name.rpartition("/sink_port_")[0] for node in model.get_results()]
 
 
 def _leave_unless_main() -> None:

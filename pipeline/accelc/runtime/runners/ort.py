@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
@@ -13,11 +12,12 @@ import numpy as np
 import onnxruntime as ort
 
 from ..devices import Device
-from ..errors import AccelcError, EngineError, engine_errors
+from ..errors import AccelcError, EngineError
 from ..forks import abandon, at_fork, has_parents_driver, require_own_driver, uses_gpu
 from ..runner import Buffer, Plan, Runner
 from ..tensors import Array, Arrays
 from .arguments import native_path
+from .caches import pack_cache, unpack_cache
 from .ort_buffers import Binding, CapturedGraph
 from .providers import placement, provider_class
 
@@ -34,8 +34,7 @@ class OrtRunner(Runner):
         self._graph = native_path(self._path)
         self._turn: AbstractContextManager[Any] = nullcontext() if provider.is_thread_safe else threading.Lock()
         if "cache" in plan.files:
-            with engine_errors("The cache cannot be read"), zipfile.ZipFile(root / plan.files["cache"]) as archive:
-                archive.extractall(provider.cache)
+            unpack_cache(root, plan, provider.cache)
         self._session = provider.open(self._graph)
         self._outputs = [output.name for output in self._session.get_outputs()]
         with self._failures("cannot load the graph"):
@@ -112,14 +111,7 @@ class OrtRunner(Runner):
             return {}
         with self._failures("cannot give what it has tuned"):
             self._provider.store_tuning(self._session)
-        cache = self._provider.cache
-        if not (paths := sorted(path for path in cache.rglob("*") if path.is_file())):
-            return {}
-        # One archive, since providers find their files by names that only they know.
-        with zipfile.ZipFile(folder / "cache.zip", "w", strict_timestamps=False) as archive:
-            for path in paths:
-                archive.write(path, path.relative_to(cache))
-        return {"cache": folder / "cache.zip"}
+        return pack_cache(self._provider.cache, folder)
 
     def close(self) -> None:
         if self._captured and not has_parents_driver():
