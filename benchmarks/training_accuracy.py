@@ -12,6 +12,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import accelc
+from accelc.runtime.devices import BF16, cpu_features
 
 EPOCHS, BATCH, TRAINING_ROWS = 15, 64, 1200
 
@@ -52,6 +53,10 @@ def in_fp16(*arguments):
     as_a_compiled_step(*arguments, precision="fp16")
 
 
+def in_bf16(*arguments):
+    as_a_compiled_step(*arguments, precision="bf16")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="cpu")
@@ -62,7 +67,8 @@ def main():
     training, held_out = np.split(random.permutation(len(labels)), [TRAINING_ROWS])
     orders = (torch.tensor(random.permutation(training)) for _ in range(EPOCHS))
     batches = [(images[rows], labels[rows]) for order in orders for rows in order.split(BATCH)]
-    for train in (eager, with_the_backend, as_a_compiled_step, *[in_fp16] * (options["target"] != "cpu")):
+    reduced = [in_bf16] * (BF16 in cpu_features()) if options["target"] == "cpu" else [in_fp16]
+    for train in (eager, with_the_backend, as_a_compiled_step, *reduced):
         optimizer = torch.optim.AdamW((model := network()).parameters(), lr=0.003)
         train(model, nn.CrossEntropyLoss(label_smoothing=0.1), optimizer, batches, options)
         hits = model.eval()(images[held_out]).argmax(1) == labels[held_out]

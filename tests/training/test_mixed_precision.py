@@ -42,7 +42,7 @@ def in_fp16(tmp_path, monkeypatch):
     monkeypatch.setattr("accelc.precision.mixed.scratch_folder", lambda: tmp_path)
 
     def make(model, example, **recipe):
-        source = open_training(model, example, SourceOptions(), TrainingOptions(**recipe), in_fp16=True)
+        source = open_training(model, example, SourceOptions(), TrainingOptions(**recipe), reduced=["fp16"])
         source.close()
         (export,) = source.exports
         return export, _mixed(export, None, tmp_path)

@@ -57,8 +57,9 @@ def in_bf16(launches):
 PRODUCTS = {
     "dense": ("y = MatMul(x, w)", (2, 9, 70), (70, 37)),
     "transposed left": ("y = Gemm<transA=1, transB=1>(x, w)", (66, 70), (75, 66)),
+    "contiguous columns": ("y = Gemm<transB=1>(x, w)", (7, 128), (48, 128)),
     "padded": ("r = Relu(x) y = Conv<pads=[1, 1, 1, 1]>(r, w)", (2, 18, 7, 6), (21, 18, 3, 3)),
-    "strided groups": ("r = Relu(x) y = Conv<group=3, strides=[2, 1]>(r, w)", (1, 18, 9, 8), (15, 6, 2, 3)),
+    "strided groups": ("r = Relu(x) y = Conv<group=3, strides=[2, 1]>(r, w)", (1, 18, 9, 8), (30, 6, 2, 3)),
     "transposed": ("r = Relu(x) y = ConvTranspose<strides=[2, 2]>(r, w)", (1, 16, 4, 5), (16, 6, 2, 2)),
 }
 

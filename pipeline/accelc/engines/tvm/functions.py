@@ -169,6 +169,7 @@ VECTOR_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Equal": _pure(tirx.EQ),
     "Erf": _erf,
     "Exp": lambda code, x: code.full_exp(x),
+    "Floor": _pure(tirx.floor),
     "Gelu": _gelu,
     "Greater": _pure(operator.gt),
     "GreaterOrEqual": _pure(operator.ge),

@@ -20,10 +20,10 @@ ChannelwiseKind = Literal["convolve", "max", "mean", "mean with padding"]
 ReduceKind = Literal["sum", "max", "min"]
 
 FUNCTIONS = frozenset({
-    "Abs", "Add", "And", "Cast", "Clip", "DequantizeLinear", "Div", "Elu", "Equal", "Erf", "Exp", "Gelu", "Greater",
-    "GreaterOrEqual", "HardSigmoid", "HardSwish", "IsNaN", "LeakyRelu", "Less", "LessOrEqual", "Log", "Max", "Min",
-    "Mish", "Mul", "Neg", "Not", "Or", "Pow", "PRelu", "QuantizeLinear", "Reciprocal", "Relu", "Sigmoid", "Softplus",
-    "Sqrt", "Sub", "Sum", "Tanh", "Where",
+    "Abs", "Add", "And", "Cast", "Clip", "DequantizeLinear", "Div", "Elu", "Equal", "Erf", "Exp", "Floor", "Gelu",
+    "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "IsNaN", "LeakyRelu", "Less", "LessOrEqual", "Log", "Max",
+    "Min", "Mish", "Mul", "Neg", "Not", "Or", "Pow", "PRelu", "QuantizeLinear", "Reciprocal", "Relu", "Sigmoid",
+    "Softplus", "Sqrt", "Sub", "Sum", "Tanh", "Where",
 })  # fmt: skip
 """What an epilogue can apply, under its ONNX name."""
 LOAD = "Load"

@@ -84,9 +84,11 @@ class Processor:
     @property
     def traits(self) -> DeviceTraits:
         largest_pair = 2**15 // 255 if self.instructions.dot == "pairs" else math.inf
-        room = _CACHES_IN_A_SLICE * self.cache * self.threads
-        dot, bf16 = self.instructions.dot, BF16 in self.instructions.needs
-        return DeviceTraits(dot, largest_pair, room, LINE, largest_head=512, short_scales=True, bf16=bf16)
+        caches = self.cache * self.threads
+        return DeviceTraits(
+            self.instructions.dot, largest_pair, _CACHES_IN_A_SLICE * caches, caches // 3, LINE,
+            largest_head=512, short_scales=True, bf16=BF16 in self.instructions.needs,
+        )  # fmt: skip
 
 
 def _cache_bytes() -> int:

@@ -38,5 +38,10 @@ def as_words(code: Writer, first: Expr, second: Expr) -> Expr:
     return tirx.reinterpret(typed("float32", lanes), low | high << 16)
 
 
+def rounded_words(code: Writer, x: Expr) -> Expr:
+    """The same for the neighbours in one vector."""
+    return tirx.reinterpret(typed("float32", lanes_of(x) // 2), rounded(code, x))
+
+
 def instruction(kind: str, name: str, *operands: Expr) -> Expr:
     return tirx.call_pure_extern(kind, f"{PLACEHOLDER}avx512bf16.{name}.512", *operands)

@@ -1,7 +1,7 @@
 """What a template for the CPU is, and the means by which it writes TIR: pointers, vectors and tasks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
@@ -169,6 +169,15 @@ class Code(VectorMaths):
             yield size
         for _ in self.when(self.below(whole - 1, block)):
             yield rest
+
+    def transposed(self, square: Sequence[Expr]) -> Sequence[Expr]:
+        """Each round interleaves the upper half of the vectors with the lower."""
+        lanes, half = len(square), len(square) // 2
+        orders = [[start + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for start in (0, half)]
+        for _ in range(lanes.bit_length() - 1):
+            pairs = zip(square[:half], square[half:], strict=True)
+            square = [self.held(tirx.Shuffle(list(pair), order)) for pair in pairs for order in orders]
+        return square
 
     @contextmanager
     def apart(self) -> Iterator[None]:

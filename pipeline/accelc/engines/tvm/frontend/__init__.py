@@ -14,6 +14,8 @@ class DeviceTraits:
     """The most that two neighbouring 8-bit weights may add up to before that overflows."""
     room: float = math.inf
     """The most floats that a layer should read or write at a time. A larger batch goes through in slices."""
+    near_room: float = math.inf
+    """The floats that stay in the cores' own caches from one layer to the next."""
     line: int = 16
     """Floats that are fetched from memory together."""
     serial: bool = True

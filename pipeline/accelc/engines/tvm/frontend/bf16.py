@@ -25,6 +25,8 @@ from .views import Block, View
 _BITS = np.dtype(np.uint16)
 _MANY_PIXELS = 128
 """From here on Winograd's method in fp32 saves more than bf16 does."""
+_SMALL_GROUP = 8
+"""Groups up to this size leave most of a vector idle in a product, and have a template of their own in fp32."""
 
 
 def round_products(planner: Planner) -> None:
@@ -83,6 +85,8 @@ def _can_round(launch: Launch) -> bool:
     *apart, step = left.broadcast(left.shape).strides
     terms = left.shape[-1] // (op.groups if isinstance(op, Convolution) else 1)
     if isinstance(op, Convolution) and op.suits_winograd and usual(prod(op.epilogue.shape[:-1])) >= _MANY_PIXELS:
+        return False
+    if isinstance(op, Convolution) and op.groups > 1 and op.filters <= _SMALL_GROUP:
         return False
     return step == 1 and not any(count % 2 for count in (terms, left.offset, *apart))
 

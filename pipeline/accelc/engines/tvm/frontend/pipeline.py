@@ -20,12 +20,14 @@ from accelc.runtime.runner import CACHE, NEXT
 from ..sizes import OpenAxis, usual
 from . import DeviceTraits
 from .attention import fuse_attention
+from .bands import convolve_in_bands
 from .bf16 import round_products
 from .group_norms import normalize_groups_by_channel
 from .idioms import gather_idioms
 from .network import LoweredNetwork, name_of, origin_of, refusal, refusing
 from .overflow import guard_overflow
 from .planner import NoTemplateError, Planner
+from .pooling import pool_before_convolving
 from .quantised import restore_row_axes, take_integer_products
 from .rules import RULES, sequences
 from .rules.arithmetic import lower_integer_product
@@ -56,6 +58,7 @@ def lower(graph: Path, traits: DeviceTraits, axes: Mapping[tuple[str, int], Open
         ShapeInferencePass(check_type=False, strict_mode=False)(model)
     _open_inputs(model.graph, axes or {})
     normalize_groups_by_channel(model)
+    pool_before_convolving(model)
     conditions = spell(model, SPELLINGS)
     gather_idioms(model.graph)
     in_integers = take_integer_products(model, traits)
@@ -63,6 +66,7 @@ def lower(graph: Path, traits: DeviceTraits, axes: Mapping[tuple[str, int], Open
         restore_row_axes(model)
     else:
         slice_batches(model.graph, traits.room)
+        convolve_in_bands(model.graph, traits.near_room)
     nodes = _small_first(model.graph)
     planner = Planner(nodes, traits)
     planner.network.conditions = conditions

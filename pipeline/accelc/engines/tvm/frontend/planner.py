@@ -1,7 +1,8 @@
 """Keeps track, while a graph is lowered, of where each of its values lies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from accelc.graph.edits import attribute
 from accelc.runtime.tensors import Array
 
 from ..ops import Access, Count, Epilogue, Map, Op
-from ..shapes import coalesce
+from ..shapes import Run, coalesce
 from ..sizes import Dim, is_open
 from . import DeviceTraits
 from .network import Launch, LoweredNetwork
@@ -92,8 +93,7 @@ class Planner:
     def place(self, value: ir.Value, order: Sequence[int] | None = None) -> View:
         """Makes room for a result. One that is to be concatenated goes straight into its part of the whole."""
         assert value.dtype is not None
-        concat = next((node for node in value.consumers() if node.op_type == "Concat" and not node.domain), None)
-        if concat is None:
+        if (concat := next(_concats_of(value), None)) is None:
             self.views[value] = View.new(shape_of(value), value.dtype.numpy(), order)
         else:
             self.views[value] = self.concatenation(concat, value.dtype.numpy(), order)[1][concat.inputs.index(value)]
@@ -101,9 +101,17 @@ class Planner:
 
     def concatenation(self, concat: ir.Node, dtype: Any, order: Sequence[int] | None) -> tuple[View, list[View]]:
         """The room for a Concat's result, and each input's part of it. The first to ask sets the order of the axes."""
-        axis = attribute(concat, "axis")
-        whole = self._wholes.setdefault(concat, View.new(shape_of(concat.outputs[0]), dtype, order))
-        return whole, whole.split(axis, [shape_of(part)[axis] for part in concat.inputs if part])
+        nested = [concat]
+        while nested[-1] not in self._wholes and (larger := _holding(nested[-1])):
+            nested.append(larger)
+        whole = self._wholes.setdefault(nested[-1], View.new(shape_of(nested[-1].outputs[0]), dtype, order))
+        for outer, inner in pairwise(reversed(nested)):
+            if (result := inner.outputs[0]) in outer.inputs:
+                whole = _parts(outer, whole)[outer.inputs.index(result)]
+            else:
+                whole = whole.sliced(_axis(inner), Run(0, shape_of(result)[_axis(inner)]))
+            self._wholes[inner] = whole
+        return whole, _parts(concat, whole)
 
     def add(self, op: Op, tensors: Sequence[View], weights: View | None = None) -> None:
         if tensors[-1].dtype == np.float16:
@@ -138,6 +146,26 @@ class Planner:
         if view.is_known and (recipe := view.block.recipe):
             return View.of(view.array(), recipe.view(view.dtype).strided(view.shape, view.strides, view.offset))
         return View.of(view.array()) if view.is_known else self.copy(view)
+
+
+def _concats_of(value: ir.Value | None) -> Iterator[ir.Node]:
+    return (node for node in (value.consumers() if value else ()) if node.op_type == "Concat" and not node.domain)
+
+
+def _axis(concat: ir.Node) -> int:
+    return int(attribute(concat, "axis")) % len(shape_of(concat.outputs[0]))
+
+
+def _parts(concat: ir.Node, whole: View) -> list[View]:
+    return whole.split(_axis(concat), [shape_of(part)[_axis(concat)] for part in concat.inputs if part])
+
+
+def _holding(concat: ir.Node) -> ir.Node | None:
+    """A Concat whose result has this one's in it: as an input, or as its start, when features pile up in a DenseNet."""
+    parts = list(concat.inputs)
+    longer = (node for node in _concats_of(parts[0]) if len(node.inputs) > len(parts) and _axis(node) == _axis(concat))
+    extensions = (node for node in longer if list(node.inputs[: len(parts)]) == parts)
+    return next(chain(_concats_of(concat.outputs[0]), extensions), None)
 
 
 Rule = Callable[[Planner, ir.Node], None]

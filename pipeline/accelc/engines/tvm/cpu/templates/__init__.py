@@ -7,12 +7,13 @@ from .. import Processor
 from ..code import CpuTemplate
 from .attention import AttentionTemplate
 from .blocks import BlockProductTemplate, RoundingTemplate
+from .channelwise import ChannelwiseTemplate
 from .elementwise import CountTemplate, GuardTemplate, MapTemplate, PutTemplate, TakeTemplate
 from .imported import ImportedTemplate
 from .product import ProductTemplate
 from .reductions import ReduceTemplate, RowTemplate
 from .sort import SortTemplate
-from .windows import ChannelwiseTemplate, ConvolutionTemplate
+from .windows import ConvolutionTemplate
 
 TEMPLATES: dict[type[ops.Op], type[CpuTemplate[Any]]] = {
     ops.Attention: AttentionTemplate,

@@ -134,7 +134,7 @@ class AttentionTemplate(CpuTemplate[Attention]):
                 for step in code.loop(depth // lanes):
                     keys = (least(vector * lanes + lane, op.length - 1) for lane in range(lanes))
                     square = [code.let((source + (key * op.keys.across + step * lanes)).load(lanes)) for key in keys]
-                    for term, line in enumerate(_transposed(code, square)):
+                    for term, line in enumerate(code.transposed(square)):
                         code.store(target + (step * lanes + term) * tile.width, line)
                 continue
             for term in code.loop(depth):
@@ -192,13 +192,3 @@ def _sums_of(code: Code, vectors: Sequence[Expr]) -> Expr:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         vectors = [code.held(tirx.Shuffle([*pair], orders[0]) + tirx.Shuffle([*pair], orders[1])) for pair in pairs]
     return vectors[0]
-
-
-def _transposed(code: Code, square: Sequence[Expr]) -> Sequence[Expr]:
-    """Each round interleaves the upper half of the vectors with the lower."""
-    lanes, half = len(square), len(square) // 2
-    orders = [[start + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for start in (0, half)]
-    for _ in range(lanes.bit_length() - 1):
-        pairs = zip(square[:half], square[half:], strict=True)
-        square = [code.held(tirx.Shuffle(list(pair), order)) for pair in pairs for order in orders]
-    return square

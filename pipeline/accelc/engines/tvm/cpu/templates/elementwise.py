@@ -6,7 +6,7 @@ from math import prod
 
 from tvm import tirx
 
-from ...ops import Count, Guard, Map, Put, Take
+from ...ops import Access, Count, Guard, Map, Put, Take
 from ...search import Schedule
 from ...shapes import ceil_div, coalesce, dense_strides
 from ...tir import Expr, least, offset_of, unravel, within
@@ -40,10 +40,28 @@ class MapTemplate(CpuTemplate[Map]):
             for length in code.lengths(across, block, width):
                 for place, lanes in code.vectors(length, self.cpu.lanes, 1 if is_turned else row.together):
                     column = code.let(across * block + place)
+                    corner, walk = start + column * strides[-1], self.op.source
+                    if is_turned and lanes == self.cpu.lanes and self._has_squares:
+                        corner, walk = self._turned(code, corner), Access((lanes, 1))
                     for below in code.loop(rows):
-                        value = load(start + (below * strides[-2] + column * strides[-1]), lanes, self.op.source)
+                        value = load(corner + below * (0, *walk.strides)[-2], lanes, walk)
                         (row.below(below) if is_turned else row).finish(value, column)
         return Routine([code.phase(tasks)])
+
+    @property
+    def _has_squares(self) -> bool:
+        source = self.op.source
+        return source.dtype == "float32" and source.strides[-2] == 1 and not self.op.epilogue.shape[-2] % LINE
+
+    def _turned(self, code: Code, corner: Pointer) -> Pointer:
+        """A band of the source, one vector wide, row by row."""
+        lanes, across = self.cpu.lanes, self.op.source.strides[-1]
+        band = code.reserve(LINE * lanes)
+        for square in code.loop(LINE // lanes):
+            columns = [code.let((corner + (lane * across + square * lanes)).load(lanes)) for lane in range(lanes)]
+            for below, line in enumerate(code.transposed(columns)):
+                code.store(band + (square * lanes + below) * lanes, line)
+        return band
 
 
 class TakeTemplate(CpuTemplate[Take]):

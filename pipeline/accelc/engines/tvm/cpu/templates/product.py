@@ -4,22 +4,21 @@ import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, reduce
-from math import prod
 
 from tvm import tirx
 
 from accelc.runtime.kernels.recipes import Recipe
 
-from ...ops import Bf16, Bytes, Factor, MatrixProduct
+from ...ops import Bytes, MatrixProduct
 from ...search import Schedule
-from ...shapes import Axes, ceil_div, dense_strides
+from ...shapes import Axes, ceil_div
 from ...sizes import THREADS, Dim, is_open, larger, smaller, usual
-from ...tir import Expr, divide, least, offset_in, splat, unravel
+from ...tir import Expr, divide, least, offset_in, splat
 from .. import LINE
-from ..bf16 import as_words
 from ..code import Code, CpuTemplate, Phase, Pointer, Routine, choose, integer
 from ..epilogue import EpilogueRow
 from ..tiles import Split, Tile, Upcoming, best_tiles, even_parts, nearby_parts, pack_panels
+from .packing import Packing
 
 _ANY_ROWS = 5040
 """Ranks tiles for rows that are open: every likely height divides it."""
@@ -111,7 +110,7 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
             return Routine([self._multiplying(code, left, code.weights, schedule)], 4 * free.offset)
         tile = Tile.of(schedule, self.cpu)
         packed = self.op.batch.size * self._counts(tile)[1] * self.op.depth.size * tile.width
-        phases = [self._packing(self.op.right, free.offset, tile), self._multiplying(code, left, free, schedule)]
+        phases = [Packing(self, self.op.right, tile).phase(free.offset), self._multiplying(code, left, free, schedule)]
         return Routine(phases, 4 * (free.offset + packed))
 
     def _multiplying(self, code: Code, left: Pointer, right: Pointer, schedule: Schedule) -> Phase:
@@ -187,42 +186,6 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
                     total = (sums + (below * tile.width + column)).load(lanes)
                     output.finish(tile.result(total), panel * tile.width + column)
 
-    def _packing(self, right: Factor, start: int, tile: Tile) -> Phase:
-        """Walks the depth in the order of the factor's memory, a few lines of the cache at a time."""
-        panels, depth = self._counts(tile)[1], self.op.depth.size
-        axes = zip(right.depth.shape, right.depth.strides, dense_strides(right.depth.shape), strict=True)
-        (outer, *inner), (stride, *strides), (step, *steps) = zip(
-            *sorted(axes, key=lambda a: -abs(usual(a[1]))), strict=True
-        )
-        band = ceil_div(2 * LINE, usual(prod(inner)))
-        bands = ceil_div(outer, band)
-        by_rows = abs(usual(right.across)) < abs(usual(stride))
-        grid = (self.op.batch.size, bands, panels) if by_rows else (self.op.batch.size, panels, bands)
-        tasks = self.tasks_for(self.op.batch.size * panels * depth * tile.width, prod(grid))
-        code = Code()
-        for unit in code.share(tasks, prod(grid)):
-            batch, *places = map(code.let, unravel(unit, grid))
-            part, panel = places if by_rows else places[::-1]
-            source = code.tensor(self.op.epilogue.arity + 1) + offset_in(right.batch, batch)
-            source = code.at(source + panel * tile.width * right.across)
-            target = code.at(code.scratch + (start + (batch * panels + panel) * (depth * tile.width)))
-            for width in code.lengths(panel, tile.width, self.op.columns):
-                for column, lanes, clears in _packed_columns(code, width, tile):
-                    for k in code.loop(code.let(least(outer - part * band, band)), part * band):
-                        for offset, line in code.walk(tuple(inner), tuple(strides), tuple(steps)):
-                            place = code.at(target + ((k * step + line) * tile.width + column))
-                            if clears:
-                                code.store(place, splat(0.0, tile.lanes))
-                            if lanes > 0:
-                                first = source + (k * stride + offset + column * right.across)
-                                code.store(place, self._right_words(code, first, lanes, right.across))
-        return code.phase(tasks)
-
-    def _right_words(self, code: Code, first: Pointer, lanes: int, across: Dim) -> Expr:
-        if isinstance(self.op.arithmetic, Bf16):
-            return as_words(code, first.load(lanes, across), (first + self.op.arithmetic.apart).load(lanes, across))
-        return first.load(lanes, across)
-
     def _counts(self, tile: Tile) -> tuple[Dim, Dim]:
         return ceil_div(self.op.rows.size, tile.rows), ceil_div(self.op.columns, tile.width)
 
@@ -283,12 +246,3 @@ def _fitted(code: Code, height: Expr, tile: Tile) -> Iterator[Tile]:
     for rows in [height] if isinstance(height, int) else range(tile.rows, 0, -1):
         for _ in code.when(isinstance(height, int) or tirx.EQ(integer(height), integer(rows))):
             yield replace(tile, rows=rows)
-
-
-def _packed_columns(code: Code, width: Dim, tile: Tile) -> Iterator[tuple[Expr, int, bool]]:
-    """Each vector's start, how many of its lanes to copy, and whether to fill it with zeros first."""
-    for column in range(0, tile.width, tile.lanes):
-        lanes = 0 if is_open(width) else min(tile.lanes, width - column)
-        yield column, lanes, lanes < tile.lanes
-    if is_open(width):
-        yield from ((column, lanes, False) for column, lanes in code.vectors(width, tile.lanes))

@@ -71,7 +71,8 @@ def _concat(planner: Planner, node: ir.Node) -> None:
     )  # an axis of size 1 counts as outermost
     planner.views[node.outputs[0]], parts = planner.concatenation(node, largest.dtype, order)
     for source, part in zip(sources, parts, strict=True):
-        if source.size and source != part:
+        if source.size and source != part and (source, part) not in planner.shared:
+            planner.shared[source, part] = part  # a Concat that extends this one finds it there
             planner.map(source, [part])
 
 
