@@ -1,5 +1,6 @@
 """The ways of running a model that `peers.py` compares. Each is made in a process of its own, with its own defaults."""
 
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ class Contender:
         return time_calls(lambda: self.run(self._feeds), calls)
 
 
-def pytorch(model: str, compiled: bool):
+def pytorch(model: str, compiled: bool, precision: str = "fp32"):
     import torch
     import torch._inductor.config
 
@@ -33,24 +34,33 @@ def pytorch(model: str, compiled: bool):
     forward = torch.compile(loaded.outputs) if compiled else loaded.outputs
 
     def run(feeds):
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=precision == "bf16"):
             outputs = forward({name: torch.from_numpy(array) for name, array in feeds.items()})
-        return [tensor.numpy() for tensor in outputs.values()]
+        return [(tensor.float() if tensor.is_floating_point() else tensor).numpy() for tensor in outputs.values()]
 
     return run
 
 
-def onnx_runtime(folder: Path):
+def onnx_runtime(graph: Path):
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
     return lambda feeds: session.run(None, feeds)
 
 
-def openvino(folder: Path):
+def quantised_dynamically(graph: Path):
+    """For a transformer, this is often faster than ONNX Runtime's static quantisation."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as folder:
+        quantize_dynamic(graph, quantised := Path(folder, "quantised.onnx"), op_types_to_quantize=["MatMul"])
+        return onnx_runtime(quantised)
+
+
+def openvino(graph: Path, precision: str = "fp32"):
     from accelc.runtime.runners.openvino import ov  # the package itself, with its telemetry off
 
-    compiled = ov.compile_model(folder / "model.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    compiled = ov.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": precision.replace("fp", "f")})
     request = compiled.create_infer_request()
     return lambda feeds: request.infer(feeds, share_inputs=True).to_tuple()
 

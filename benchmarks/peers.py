@@ -1,7 +1,9 @@
 """Compiles each model for the CPU, and times the loaded artifact against the peers in alternating rounds.
 
+In a reduced precision, each peer that has that precision runs in it.
+
 python benchmarks/peers.py resnet18 resnet benchmarks/networks.py:unet --fresh
-python benchmarks/peers.py resnet distilbert --int8
+python benchmarks/peers.py resnet distilbert --precision int8
 """
 
 import argparse
@@ -24,25 +26,36 @@ from accelc.workers.worker import Worker
 from contenders import Contender
 
 _CALIBRATION_ROWS, _UNSEEN_ROWS = 200, 300
+_TOLERANCES = {"fp32": 1e-3, "bf16": 0.2, "int8": np.inf}
+"""int8 is calibrated on real data, and the timed sample is generated."""
 
 
 def compare(model: str, artifact: accelc.Artifact, precision: str, rounds: int) -> str:
     sample = read_samples(artifact.path / artifact.manifest.exports[0].samples)[0]
-    field = {
-        "PyTorch": (contenders.pytorch, (model, False)),
-        "torch.compile": (contenders.pytorch, (model, True)),
-        "ONNX Runtime": (contenders.onnx_runtime, (artifact.path,)),
-        "OpenVINO": (contenders.openvino, (artifact.path,)),
-        "accelc": (contenders.artifact, (artifact.path, precision)),
-    }
+    graph = artifact.path / "model.onnx"
+    if precision == "int8":  # PyTorch has no int8 of its own that takes the same ranges
+        (kept,) = (variant.reduction for variant in artifact.variants if variant.precision == precision)
+        field = {
+            "ONNX Runtime": (contenders.onnx_runtime, (artifact.path / kept.graph,)),
+            "ONNX Runtime, dynamic": (contenders.quantised_dynamically, (graph,)),
+            "OpenVINO": (contenders.openvino, (artifact.path / kept.graph, "fp32")),
+        }
+    else:  # ONNX Runtime has no bf16 on x86, and stays in fp32
+        field = {
+            "PyTorch": (contenders.pytorch, (model, False, precision)),
+            "torch.compile": (contenders.pytorch, (model, True, precision)),
+            "ONNX Runtime": (contenders.onnx_runtime, (graph,)),
+            "OpenVINO": (contenders.openvino, (graph, precision)),
+        }
+    field["accelc"] = contenders.artifact, (artifact.path, precision)
     with ExitStack() as stack:
         timers = {}
         for name, (make, arguments) in field.items():
             contender = stack.enter_context(Worker()).keep(Contender, make, arguments, sample.inputs)
             outputs = contender.call(Contender.outputs)
-            if name != "accelc" or precision == "fp32":
-                for given, expected in zip(outputs, sample.outputs.values(), strict=True):
-                    np.testing.assert_allclose(given, expected, atol=1e-3 * np.abs(expected).max(), err_msg=name)
+            for given, expected in zip(outputs, sample.outputs.values(), strict=True):
+                bound = _TOLERANCES[precision] * np.abs(expected).max()
+                np.testing.assert_allclose(given, expected, atol=bound, err_msg=name)
             timers[name] = partial(contender.call, Contender.time)
         timing = Rounds(timers)
         timing.run(rounds)
@@ -50,7 +63,7 @@ def compare(model: str, artifact: accelc.Artifact, precision: str, rounds: int) 
         raise SystemExit(f"{model}: {timing.failures}")
     ratios = {name: speedup(timing.times["accelc"], timing.times[name]) for name in field if name != "accelc"}
     fastest = min(ratios, key=lambda name: ratios[name].value)
-    ratio, times = ratios[fastest], " | ".join(f"{percentile_ms(timing.times[name], 50):.3g}" for name in field)
+    ratio, times = ratios[fastest], " | ".join(f"{name} {percentile_ms(timing.times[name], 50):.3g}" for name in field)
     return f"{times} | {ratio.value:.2f} ({ratio.low:.2f}-{ratio.high:.2f}) over {fastest}"
 
 
@@ -68,15 +81,16 @@ def main() -> None:
     parser.add_argument("--engine")
     parser.add_argument("--fresh", action="store_true", help="start from empty logs, and not the shipped ones")
     parser.add_argument("--logs", type=Path, help="keeps the tuning logs here")
-    parser.add_argument("--int8", action="store_true", help="for ImageNet classifiers and distilbert")
+    parser.add_argument(
+        "--precision", choices=_TOLERANCES, default="fp32", help="int8 is for ImageNet classifiers and distilbert"
+    )
     parser.add_argument("--rounds", type=int, default=11)
     given = parser.parse_args()
-    precision = "int8" if given.int8 else "fp32"
-    print("| Model | Engine | PyTorch | torch.compile | ONNX Runtime | OpenVINO | accelc | Over the fastest peer |")
+    precision = given.precision
     for model in given.models:
         with tempfile.TemporaryDirectory() as scratch:
             real = real_data.sentences if model == "distilbert" else real_data.photographs
-            calibration = Path(scratch, "calibration.npz") if given.int8 else None
+            calibration = Path(scratch, "calibration.npz") if precision == "int8" else None
             if calibration:
                 np.savez(calibration, **real(_CALIBRATION_ROWS, for_calibration=True))
             artifact = accelc.compile(
@@ -89,6 +103,7 @@ def main() -> None:
             row = compare(model, artifact, precision, given.rounds)
             if variant.reduction:
                 notes.append(f"{len(variant.reduction.narrowing.float_layers)} layers in float")
+            if calibration:
                 notes.append(unseen_agreement(artifact, real(_UNSEEN_ROWS, for_calibration=False)))
             print(f"| {model} | {variant.engine} | {row} | {'; '.join(notes)}", flush=True)
 

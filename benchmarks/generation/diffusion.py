@@ -74,8 +74,8 @@ def main() -> None:
     given = parser.parse_args()
     sample = read_samples(given.artifact / read_manifest(given.artifact).exports[0].samples)[0]
     peers = {
-        "OpenVINO": (contenders.openvino, (given.artifact,)),
-        "ONNX Runtime": (contenders.onnx_runtime, (given.artifact,)),
+        "OpenVINO": (contenders.openvino, (given.artifact / "model.onnx",)),
+        "ONNX Runtime": (contenders.onnx_runtime, (given.artifact / "model.onnx",)),
         "PyTorch": (diffusion.pytorch, (False,)),
         "torch.compile": (diffusion.pytorch, (True,)),
     }

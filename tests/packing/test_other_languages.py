@@ -73,6 +73,15 @@ def test_the_same_library_runs_on_arm_and_on_windows(convolutions, text_model, i
         assert_as_model(compiled.model, feeds, np.fromfile("out", np.float32))
 
 
+def test_int8_on_arm_takes_the_dot_product_and_says_where_that_is_lacking(convolutions, invoke):
+    invoke("pack", convolutions.artifact, "--format", "c", "--precision", "int8", "-o", "c")
+    example, emulator = built("aarch64-linux-gnu-gcc", "-static", "-pthread", "-lm"), program("qemu-aarch64")
+    images(1).tofile("in")
+    succeeds(emulator, "-cpu", "cortex-a76", example, "in", "out")
+    assert_as_model(convolutions.model, {"x": images(1)}, np.fromfile("out", np.float32), 0.05)
+    assert "cannot run the model" in run(emulator, "-cpu", "cortex-a72", example, "--check").stderr
+
+
 def test_the_library_refuses_what_it_cannot_run_and_touches_no_memory_but_its_own(text_model, invoke):
     invoke("pack", text_model.artifact, "--format", "c", "-o", "c")
     example = built("gcc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-pthread", "-lm")

@@ -1,4 +1,4 @@
-"""Steps whose products are in fp16."""
+"""Steps whose products are in fp16 or bf16."""
 
 import copy
 import json
@@ -13,6 +13,7 @@ from accelc.graph.reference import in_this_process
 from accelc.graph.store import save_graph
 from accelc.precision.half import emulate
 from accelc.precision.mixed import _mixed
+from accelc.runtime.devices import BF16, cpu_features
 from accelc.runtime.files import read_weights
 from accelc.runtime.functions import HEADROOM, Resident
 from accelc.runtime.training.recipe import LOSS, WEIGHT
@@ -45,7 +46,7 @@ def in_fp16(tmp_path, monkeypatch):
         source = open_training(model, example, SourceOptions(), TrainingOptions(**recipe), reduced=["fp16"])
         source.close()
         (export,) = source.exports
-        return export, _mixed(export, None, tmp_path)
+        return export, _mixed(export, "fp16", None, tmp_path)
 
     return make
 
@@ -104,15 +105,19 @@ def test_the_scale_falls_and_rises_without_any_infinity(stepper_of):
     assert (stepper.scale.value, stepper.device.get(["count"])["count"]) == (1024, 400)
 
 
-def test_it_trains_resumes_and_packs_on_a_gpu(tmp_path, monkeypatch):
-    software_gpu("vulkan")
+@pytest.mark.parametrize(("target", "precision"), [("webgpu", "fp16"), ("cpu", "bf16")])
+def test_it_trains_resumes_and_packs(target, precision, tmp_path, monkeypatch):
+    if target == "webgpu":
+        software_gpu("vulkan")
+    elif BF16 not in cpu_features():
+        pytest.skip("this processor has no AVX-512 BF16")
     monkeypatch.chdir(tmp_path)
     twin = copy.deepcopy(model := network())
-    options = {"target": "webgpu", "engine": "tvm", "budget": 0, "optimizer": "sgd", "lr": 0.1, "out": "step"}
-    artifact = accelc.compile(model, torch.randn(8, 1, 4, 4), train=True, precision="fp16", **options)
+    options = {"target": target, "engine": "tvm", "budget": 0, "optimizer": "sgd", "lr": 0.1, "out": "step"}
+    artifact = accelc.compile(model, torch.randn(8, 1, 4, 4), train=True, precision=precision, **options)
     optimizer = torch.optim.SGD(twin.parameters(), 0.1)
-    with artifact.load_trainer(precision="fp16") as trainer, artifact.load_trainer(precision="fp16") as resumed:
-        assert trainer.precision == "fp16"
+    with artifact.load_trainer(precision=precision) as trainer, artifact.load_trainer(precision=precision) as resumed:
+        assert trainer.precision == precision
         for seed in range(4):
             x, y = map(torch.tensor, batch(seed).values())
             (loss := nn.functional.cross_entropy(twin(x), y)).backward()
@@ -124,8 +129,8 @@ def test_it_trains_resumes_and_packs_on_a_gpu(tmp_path, monkeypatch):
         assert [trainer.step(batch(seed)) for seed in (5, 6)] == [resumed.step(batch(seed)) for seed in (5, 6)]
         assert trainer.evaluate(batch(7))["loss"] == resumed.evaluate(batch(7))["loss"]
     np.savez("rows.npz", **batch(0))
-    assert "products are in fp16" in in_process("inspect", "step").output
+    assert f"products are in {precision}" in in_process("inspect", "step").output
     in_process("verify", "step")
-    in_process("pack", "step", "--precision", "fp16", "-o", "step.zip")
+    in_process("pack", "step", "--precision", precision, "-o", "step.zip")
     done = in_process("train", "step.zip", "--data", "rows.npz", "-o", "weights.npz", "--json")
-    assert json.loads(done.stdout)["precision"] == "fp16"
+    assert json.loads(done.stdout)["precision"] == precision

@@ -146,6 +146,8 @@ def test_a_loss_from_a_file_trains_on_a_schedule_and_with_augmented_images(batch
     )
     assert warming == pytest.approx([3 * np.log(10)] * 4, rel=0.1)
     assert plain[-1] < 0.9 * warming[-1]
+    in_order = ["--no-shuffle", "--augment", "crop", "--seed"]
+    assert losses(*in_order, 1) != losses(*in_order, 2)
     assert plain != varied == losses("--augment", "crop, flip")
     assert (
         "another --augment"

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from accelc.engines.tvm.cpu import AVX2, AVX512, VNNI, Processor
+from accelc.engines.tvm.cpu import AVX2, AVX2_VNNI, AVX512, VNNI, Processor
 from accelc.engines.tvm.frontend.pipeline import lower
 from accelc.graph.edits import OPTIONAL_ROUNDING
 from accelc.runtime.devices import cpu_features
@@ -15,7 +15,7 @@ from accelc.runtime.devices import cpu_features
 HERE = Processor.here(threads=3)
 CPUS = [
     replace(HERE, instructions=family, cache=cache)
-    for family, cache in ((VNNI, 1024), (AVX512, HERE.cache), (AVX2, 512))
+    for family, cache in ((VNNI, 1024), (AVX512, HERE.cache), (AVX2_VNNI, 512), (AVX2, 512))
     if family.needs.issubset(cpu_features())
 ]
 pytestmark = pytest.mark.skipif(not CPUS, reason="integer kernels need AVX2")
@@ -41,7 +41,7 @@ def weights(workshop, name, shape, axis, largest=63):
 
 
 def in_integers(network):
-    return [launch.op_type for launch in network.launches if getattr(launch.op, "integers", None)]
+    return [launch.op_type for launch in network.launches if getattr(launch.op, "arithmetic", None)]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -53,7 +53,7 @@ def test_convolution_of_bytes_matches_numpy(workshop, seed, pick):
     attributes = f"group={groups}, strides={[pick(1, 2) for _ in size]}, dilations={[pick(1, 2) for _ in size]}"
     body = f"{rounded('x')} {stored('w', 0)} y = Conv<{attributes}, pads={pads}>(x_rounded, w, b)"
     constants = grid("x", 2**-6, pick(0, 77, 255)) | {"b": workshop.floats(groups * filters)}
-    largest = 127 if cpu.instructions is VNNI else 63
+    largest = 127 if cpu.instructions.dot == "vnni" else 63
     constants |= weights(workshop, "w", (groups * filters, channels, *size), 0, largest)
     feeds = {"x": workshop.floats(pick(1, 2), groups * channels, *(pick(9, 14) for _ in size))}
     network, _ = workshop.wander(workshop.graph(body, feeds, constants), feeds, cpu, seed % 4)

@@ -52,7 +52,7 @@ def test_a_statically_quantised_file_runs(workshop, cnn, form, activations, weig
     quantize_static(onnx.load(graph), graph, Samples(feeds), form, per_channel=per_channel, **kinds)
     assert_as_in_onnx_runtime(workshop, graph, feeds)
     launches = workshop.lower(graph, Processor(VNNI, 1, 4096)).launches
-    in_integers = [launch for launch in launches if getattr(launch.op, "integers", None)]
+    in_integers = [launch for launch in launches if getattr(launch.op, "arithmetic", None)]
     if (activations, weights) == (UNSIGNED, SIGNED):
         assert len(in_integers) == 3
 

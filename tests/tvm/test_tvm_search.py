@@ -140,7 +140,7 @@ def test_a_limit_on_winograd_holds_over_defaults_and_records_and_lessens_the_err
 
 def test_metaschedule_tunes_what_has_no_template(workshop):
     feeds = {"x": workshop.floats(1, 4, 6, 8, 8)}
-    graph = workshop.graph("y = Conv<pads=[1, 1, 1, 1, 1, 1]>(x, w)", feeds, {"w": workshop.floats(8, 4, 3, 3, 3)})
+    graph = workshop.graph("y = ConvTranspose(x, w)", feeds, {"w": workshop.floats(4, 8, 3, 3, 3)})
     traced = [record for record in search(workshop, graph, most=4) if "trace" in record.schedule and record.seconds]
     assert traced
     assert chosen(workshop, graph, traced[:1]) == traced[0].schedule

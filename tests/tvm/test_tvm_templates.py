@@ -220,3 +220,22 @@ def test_functions_keep_their_relative_error_small_and_keep_nan(workshop, call):
         (expected,) = ReferenceEvaluator(str(graph)).run(None, feeds)
     absolute = 1e-6 if call.startswith(("Gelu", "Hard", "Elu", "Softplus", "Mish")) else 0
     np.testing.assert_allclose(workshop.load(workshop.build(graph)).run(feeds)["y"], expected, 1e-5, absolute)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_convolution_over_three_axes_is_a_sum_of_plain_ones(workshop, seed, pick):
+    groups, size = pick(1, 2), [pick(1, 2, 3) for _ in range(3)]
+    window = f"strides={[pick(1, 2) for _ in size]}, dilations={[pick(1, 2) for _ in size]}"
+    body = f"y = Conv<group={groups}, {window}, pads={[pick(0, 1) for _ in range(6)]}>(x, w, b)"
+    feeds = {"x": workshop.floats(pick(1, 2), 3 * groups, 6, 5, 7)}
+    constants = {"w": workshop.floats(4 * groups, 3, *size), "b": workshop.floats(4 * groups)}
+    assert workshop.check(body, *trained(seed, feeds, constants)).count("Convolution") == size[0]
+
+
+@pytest.mark.parametrize(
+    "attributes", ['mode="linear"', 'padding_mode="border", align_corners=1', 'mode="nearest", align_corners=1']
+)
+def test_a_grid_is_sampled_by_looking_up_whole_pixels(workshop, attributes):
+    feeds = {"x": workshop.floats(2, 5, 6, 7), "grid": workshop.floats(2, 4, 3, 2)}
+    kinds = workshop.check(f"y = GridSample<{attributes}>(x, grid)", feeds)
+    assert kinds.count("Take") == (1 if "nearest" in attributes else 4)

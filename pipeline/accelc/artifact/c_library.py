@@ -16,7 +16,7 @@ from accelc.artifact.contents import Content, checksum_of
 from accelc.artifact.documents import rendered
 from accelc.artifact.single import Single
 from accelc.engines.tvm.shapes import dense_strides
-from accelc.runtime.devices import BF16, X86
+from accelc.runtime.devices import AVX_VNNI, BF16, X86
 from accelc.runtime.errors import InputError
 from accelc.runtime.inputs.text import TOKENIZER, TOKENIZER_FILE
 from accelc.runtime.kernels.cpu_program import CODE, CpuProgram
@@ -34,7 +34,11 @@ WEIGHTS = "weights.bin"
 _READ, _COPY, _SCALE, _MIX, _SIGNED_BYTES, _UNSIGNED_BYTES, _INTEGERS, _ROUND, _STORE, _END = range(10)
 """As `model.c` numbers the steps that make the weights."""
 _CASTS = {"int8": _SIGNED_BYTES, "uint8": _UNSIGNED_BYTES, "int32": _INTEGERS}
-_FEATURES = {BF16: "BF16", "avx512vnni": "VNNI", "avx512f": "AVX512", "avx2": "AVX2", "asimd": "NEON", X86: "X86"}
+_FEATURES = {
+    "avx512f": "AVX512", "avx2": "AVX2", "asimd": "NEON", X86: "X86",
+    "avx512vnni": "VNNI", AVX_VNNI: "AVX_VNNI", "asimddp": "NEON_DOT", BF16: "BF16",
+}  # fmt: skip
+"""The families come before their extensions."""
 _LARGEST_SIZE = 2**31 - 1
 _COMMON_FILES = ("system.h", "kernels.inc", "example.c", "CMakeLists.txt")
 
@@ -169,7 +173,7 @@ def _described(plan: Plan, contents: Mapping[str, Content], weights: _Weights) -
     recipes = (step for constant in program.constants for step in weights.steps(constant, plan.files[CONSTANTS]))
     features = [word for feature, word in _FEATURES.items() if feature in plan.features]
     return {
-        "architecture": {"BF16": "avx512", "VNNI": "avx512", "X86": "baseline"}.get(features[0], features[0].lower()),
+        "architecture": "baseline" if features[0] == "X86" else features[0].lower(),
         "features": " | ".join(features),
         "is_x86": "NEON" not in features,
         "formulas": replace(program.formulas, steps=()),

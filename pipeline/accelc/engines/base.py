@@ -174,6 +174,8 @@ class Space:
     """Ends its use of Winograd's convolution, if it has that."""
     carried: tuple["Space", ...] = ()
     """The same candidates for other processors, whose code a variant carries too."""
+    all_in_bf16: Tweak | None = None
+    """For an engine that cannot tell which products are marked for bf16, and can only compute everything in it."""
 
     def label(self, candidate: Candidate, tuned_kernels: bool = False) -> str:
         """How a candidate differs from the default."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from accelc.engines.base import IN_BANDS, KEEP_NAN, Engine, Lapses, Route, Space, Tweak, thread_tweaks
 from accelc.engines.kernel_times import WARM_UPS, KernelTime, NamedNodes
+from accelc.runtime.devices import BF16
 from accelc.runtime.errors import EngineError
 from accelc.runtime.runner import Plan
 from accelc.runtime.tensors import Arrays
@@ -14,6 +15,7 @@ from accelc.support.timing import time_calls
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+_IN_BF16 = Tweak({"bf16": True})
 _THROUGH_FLOATS = frozenset(
     {"Div", "Einsum", "Gemm", "MatMul", "Mod", "Pow", "Relu"}
     | {f"Reduce{kind}" for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")}
@@ -41,7 +43,7 @@ class OpenVinoEngine(Engine):
 
     def space(self, route: Route, operators: Mapping[str, int], stateful: bool = False) -> Space:
         own = [*thread_tweaks(route.device), Tweak({"pinning": False})] if route.target == "cpu" else []
-        return Space(route, route.default, (Tweak(rewrites=("fold",)), *own), KEEP_NAN)
+        return Space(route, route.default, (Tweak(rewrites=("fold",)), *own), KEEP_NAN, all_in_bf16=_IN_BF16)
 
     def lapses(self, provider: str) -> Lapses:
         mends = (*_MENDS, *["accelc.engines.openvino:gather_flags_as_integers"] * (provider == "opencl"))
@@ -50,13 +52,16 @@ class OpenVinoEngine(Engine):
         )
 
     def gains_from(self, precision: str, route: Route) -> bool:
+        if precision == "bf16":
+            return BF16 in route.device.features
         return precision == "int8" or (precision == "fp16" and route.target != "cpu")
 
     def time_kernels(self, runner: Any, root: Path, plan: Plan, feeds: Arrays, runs: int) -> Iterator[KernelTime]:
         """Its counters give only the mean of all calls so far, from which those that warm up are taken out."""
         from accelc.runtime.runners.openvino import ov
 
-        config = {"PERF_COUNT": True, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+        config = {"PERF_COUNT": True, "PERFORMANCE_HINT": "LATENCY"}
+        config["INFERENCE_PRECISION_HINT"] = "bf16" if plan.settings.get("bf16") else "f32"
         config["INFERENCE_NUM_THREADS"] = plan.settings.get("threads", 0)
         is_gpu = plan.provider == "opencl"
         model = runner.counted(root, plan) if is_gpu else ov.Core().compile_model(root / plan.graph, "CPU", config)

@@ -14,6 +14,7 @@ from numbers import Integral
 from pathlib import Path
 
 from .errors import InputError, UnavailableError
+from .executable import executable
 
 X86 = "x86-64"
 """The feature that all such processors have, on any system."""
@@ -105,7 +106,9 @@ def cpu_name() -> str:
 
 
 # Names that every supported NumPy reports alike; its other names come and go between releases.
-BF16 = "avx512bf16"
+AVX_VNNI, BF16 = "avxvnni", "avx512bf16"
+_CPUID_7_1 = bytes.fromhex("53 b807000000 b901000000 0fa2 5b c3")
+"""push rbx; mov eax, 7; mov ecx, 1; cpuid; pop rbx; ret"""
 _INSTRUCTION_SETS = (
     *("AVX", "AVX2", "FMA3", "F16C", "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL", "AVX512VBMI", "AVX512VNNI"),
     *("AVX512BF16", "AVX512FP16", "ASIMD", "ASIMDHP", "ASIMDDP", "SVE"),
@@ -116,7 +119,17 @@ _INSTRUCTION_SETS = (
 def cpu_features() -> tuple[str, ...]:
     present: dict[str, bool] = import_module("numpy._core._multiarray_umath").__cpu_features__
     system = f"{sys.platform}-{platform.machine()}".lower()
-    return (system, *(name.lower() for name in _INSTRUCTION_SETS if present.get(name)))
+    known = (name.lower() for name in _INSTRUCTION_SETS if present.get(name))
+    return (system, *known, *[AVX_VNNI] * (present.get("AVX2", False) and _has_avx_vnni()))
+
+
+def _has_avx_vnni() -> bool:
+    """Neither NumPy nor Windows tells."""
+    try:
+        address, _memory = executable(_CPUID_7_1)
+    except UnavailableError:  # where no code may run, no kernel asks for it
+        return False
+    return bool(ctypes.CFUNCTYPE(ctypes.c_uint32)(address)() & 1 << 4)
 
 
 def checked_threads(threads: int | None) -> int | None:

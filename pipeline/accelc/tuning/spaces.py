@@ -27,20 +27,25 @@ _ALIASES = {
 
 
 def spaces_of(survey: Survey, export: Export, options: TuningOptions) -> list[Space]:
-    """The target's default comes first, and reduced precisions last."""
+    """The target's default comes first, and reduced precisions last. State is never rounded to bf16."""
     spaces, plain = [], [space_for(route, export, options) for route in survey.working]
     for space in plain:
         # A compiler is given one form of the graph, since its search goes kernel by kernel.
         forms = [] if space.compiler else [Tweak(rewrites=(form,)) for form in export.main().forms]
         spaces.append(replace(space, tweaks=(*forms, *space.tweaks)))
     return spaces + [
-        replace(
-            space, default=space.default.in_precision(precision), remedy=space.remedy if precision in FLOATS else None
-        )
+        _in_precision(space, precision)
         for precision in export.reduced
         for space in plain
-        if gains_from(precision, space.route)
+        if gains_from(precision, space.route) and not (precision == "bf16" and space.all_in_bf16 and export.state)
     ]
+
+
+def _in_precision(space: Space, precision: str) -> Space:
+    default = space.default.in_precision(precision)
+    if precision == "bf16" and space.all_in_bf16:
+        default = space.all_in_bf16.applied_to(default)
+    return replace(space, default=default, remedy=space.remedy if precision in FLOATS else None)
 
 
 def space_for(route: Route, export: Export, options: TuningOptions) -> Space:

@@ -22,7 +22,7 @@ from ..tensors import Array, Arrays
 from .arguments import checked_settings, native_path, require_32_bits
 from .tbb import Scheduler
 
-_CHOICES = {"threads": range(1 << 16), "pinning": (True, False)}
+_CHOICES = {"threads": range(1 << 16), "pinning": (True, False), "bf16": (False, True)}
 _LONG_LONG = "qQ"
 """Where C has two names for 64 bits, NumPy takes them for one type, and OpenVINO knows only the other."""
 _runners: "weakref.WeakSet[OpenVinoRunner]" = weakref.WeakSet()
@@ -123,7 +123,9 @@ class OpenVinoRunner(Runner):
         with engine_errors("OpenVINO cannot load the graph"):
             if self._compiled is None:
                 config = {
-                    "INFERENCE_PRECISION_HINT": "f32",  # left alone, it computes in bf16 on CPUs that have it
+                    "INFERENCE_PRECISION_HINT": "bf16"
+                    if self._settings["bf16"]
+                    else "f32",  # unasked, it may be either
                     "PERFORMANCE_HINT": "LATENCY",
                     "INFERENCE_NUM_THREADS": allowed_threads(int(self._settings["threads"])),
                     "ENABLE_CPU_PINNING": self._settings["pinning"] and not is_confined(),

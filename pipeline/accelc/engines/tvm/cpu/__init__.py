@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from accelc.runtime.devices import BF16, X86, cpu_features
+from accelc.runtime.devices import AVX_VNNI, BF16, X86, cpu_features
 
 from ..frontend import DeviceTraits
 from ..ops import Op, multiplies_bytes, uses_bf16
@@ -17,7 +17,7 @@ from ..ops import Op, multiplies_bytes, uses_bf16
 LINE = 16
 """Floats in a cache line."""
 
-_VNNI = "avx512vnni"
+_FOR_BYTES = ("avx512vnni", AVX_VNNI, "asimddp")
 _CACHES_IN_A_SLICE = 4
 """A core's share of the last level of the cache is a few times the size of its second."""
 _USUAL_CACHE_BYTES = 512 * 1024
@@ -31,34 +31,37 @@ class InstructionSet:
     """Floats in a vector register."""
     registers: int
     needs: frozenset[str] = frozenset()
-    dot: Literal["vnni", "pairs"] | None = None
-    """How bytes are multiplied and summed in fours: by one instruction, or by three that first add pairs in 16 bits."""
+    dot: Literal["vnni", "pairs", "signed"] | None = None
+    """How bytes are multiplied and summed in fours: by one instruction, by three that first add pairs in 16 bits, or by
+    one that takes both factors as signed."""
     is_x86: bool = True
 
     def extensions_for(self, op: Op) -> frozenset[str]:
-        """What a kernel takes of those that not every processor of the family has, as NumPy and LLVM name them."""
-        return self.needs & {*[_VNNI] * multiplies_bytes(op), *[BF16] * uses_bf16(op)}
+        """What a kernel takes of those that not every processor of the family has."""
+        return self.needs & {*_FOR_BYTES * multiplies_bytes(op), *[BF16] * uses_bf16(op)}
 
     def features(self, ops: Iterable[Op]) -> tuple[str, ...]:
         """What the code for these needs."""
-        return tuple(sorted((self.needs - {_VNNI, BF16}).union(*map(self.extensions_for, ops))))
+        return tuple(sorted((self.needs - {*_FOR_BYTES, BF16}).union(*map(self.extensions_for, ops))))
 
 
 AVX512 = InstructionSet(
     "avx512", "x86-64-v4", 16, 32, frozenset({"avx512f", "avx512bw", "avx512dq", "avx512vl"}), "pairs"
 )
-VNNI = replace(AVX512, needs=AVX512.needs | {_VNNI}, dot="vnni")
+VNNI = replace(AVX512, needs=AVX512.needs | {"avx512vnni"}, dot="vnni")
 """It keeps AVX-512's name, since their float kernels are the same, and so are those kernels' logs."""
 WITH_BF16 = replace(VNNI, needs=VNNI.needs | {BF16})
 AVX2 = InstructionSet("avx2", "x86-64-v3", 8, 16, frozenset({"avx2", "fma3", "f16c"}), "pairs")
+AVX2_VNNI = replace(AVX2, needs=AVX2.needs | {AVX_VNNI}, dot="vnni")
 NEON = InstructionSet("neon", "generic", 4, 32, frozenset({"asimd"}), is_x86=False)
+NEON_DOT = replace(NEON, needs=NEON.needs | {"asimddp"}, dot="signed")
 BASELINE = InstructionSet("baseline", "x86-64", 4, 16, frozenset({X86}))
-NAMED = {family.name: family for family in (VNNI, AVX2, NEON)}
+NAMED = {family.name: family for family in (VNNI, AVX2, NEON_DOT)}
 """By what `--arch` calls them."""
 
 
 def instruction_set(features: Collection[str]) -> InstructionSet:
-    families = (WITH_BF16, VNNI, AVX512, AVX2, NEON)
+    families = (WITH_BF16, VNNI, AVX512, AVX2_VNNI, AVX2, NEON_DOT, NEON)
     return next((family for family in families if family.needs.issubset(features)), BASELINE)
 
 

@@ -135,7 +135,8 @@ def _triple(instructions: InstructionSet) -> str:
 
 def _features(instructions: InstructionSet, extensions: Collection[str]) -> list[str]:
     """Windows and macOS keep a register of Arm's to themselves."""
-    return [*(f"+{name}" for name in sorted(extensions)), *["+reserve-x18"] * (not instructions.is_x86)]
+    in_llvm = (f"+{name}".replace("asimddp", "dotprod") for name in sorted(extensions))
+    return [*in_llvm, *["+reserve-x18"] * (not instructions.is_x86)]
 
 
 def _assemble(source: str) -> bytes:

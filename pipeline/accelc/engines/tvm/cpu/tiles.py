@@ -25,6 +25,8 @@ _FIRST_CACHE = 8192
 """Floats in the first-level cache of the processors that have least."""
 _STEPS_AHEAD = 8
 _FEW_TILES = 8
+_TOP_BITS = 0x80808080 - 2**32
+"""Flipping them takes 128 from each unsigned byte of a word, and leaves it signed."""
 _PAIRWISE = {8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"), 16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")}
 """By the lanes of a vector."""
 
@@ -102,6 +104,10 @@ class Tile:
             return left * right + total
         if isinstance(self.arithmetic, Bf16):
             return multiply_twos(total, left, right)
+        if self.arithmetic.dot == "signed":
+            centred = _as_bytes(bits_of(left) ^ splat(tirx.IntImm("int32", _TOP_BITS), self.lanes))
+            sums, signed = bits_of(total), _as_bytes(right)
+            return _as_words(tirx.call_llvm_pure_intrin(sums.ty, "llvm.aarch64.neon.sdot", sums, centred, signed))
         if self.arithmetic.dot == "vnni":
             return _as_words(multiply_fours(bits_of(total), left, right))
         return _as_words(bits_of(total) + add_pairs(multiply_pairs(left, right)))

@@ -9,7 +9,8 @@ class DeviceTraits:
     """All that the front end knows of a device."""
 
     dot: str | None = None
-    """Its name for how it multiplies bytes. Without one, quantised products are done in floats."""
+    """Its name for how it multiplies bytes. Without one, quantised products are done in floats. With "signed",
+    its sums are those of unsigned bytes less 128."""
     largest_pair: float = math.inf
     """The most that two neighbouring 8-bit weights may add up to before that overflows."""
     room: float = math.inf
@@ -30,3 +31,7 @@ class DeviceTraits:
     """Whether it reads the scales of blocks in 16 bits."""
     bf16: bool = False
     """Whether it multiplies in bf16. Without that, products that are marked for it stay in fp32."""
+
+    @property
+    def dot_for_blocks(self) -> str | None:
+        return None if self.dot == "signed" else self.dot

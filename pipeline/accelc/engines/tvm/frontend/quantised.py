@@ -100,7 +100,7 @@ def _as_integer_product(node: ir.Node, grid: tuple[float, int] | None, traits: D
     if np.abs(words.array().view(np.int8).reshape(-1, 2).sum(axis=1, dtype=np.int16)).max() > traits.largest_pair:
         return None
     scales = scales.astype(np.float64) * input_scale
-    biases = biases - zero * scales * steps.reshape(len(steps), -1).sum(axis=1)
+    biases = biases - (zero - 128 * (traits.dot == "signed")) * scales * steps.reshape(len(steps), -1).sum(axis=1)
     return IntegerProduct(Bytes(traits.dot, zero), words, scales.astype(np.float32), biases.astype(np.float32))
 
 

@@ -192,7 +192,7 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
     def _tiles(self) -> list[Schedule]:
         # Rows that are unevenly spaced need an address register each, and those 4 KB apart share one set of the cache.
         tall = len(self.op.rows.shape) == 1 and self._usual.rows.strides[0] % 512 != 0
-        spare = 2 if isinstance(self.op.arithmetic, Bytes) and self.op.arithmetic.dot == "pairs" else 0
+        spare = 2 if isinstance(self.op.arithmetic, Bytes) and self.op.arithmetic.dot != "vnni" else 0
         rows = _ANY_ROWS if is_open(self.op.rows.size) else self.op.rows.size
         return best_tiles(rows, self._usual.columns, self.cpu, 14 if tall else 8, spare)
 

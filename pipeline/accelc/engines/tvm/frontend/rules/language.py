@@ -78,17 +78,17 @@ def _block_product(planner: Planner, node: ir.Node) -> None:
     left, scales = _left_factor(planner, operand(node, 0), bits), _scales(planner, operand(node, 2), columns)
     epilogue, tensors = Fusion(planner, node.outputs[0]).finish()
     rows = Axes.of(left.shape[:-1], left.strides[:-1])
-    op = BlockProduct(rows, depth, columns, bits, scales.dtype.name, planner.traits.dot, epilogue)
+    op = BlockProduct(rows, depth, columns, bits, scales.dtype.name, planner.traits.dot_for_blocks, epilogue)
     planner.add(op, [*tensors, left, scales], steps)
 
 
 def _left_factor(planner: Planner, value: ir.Value, bits: int) -> View:
     """Where the device multiplies bytes it is rounded, once for all the products that read it."""
     left = planner.view(value)
-    if planner.traits.dot and (value, bits) in planner.shared:
+    if planner.traits.dot_for_blocks and (value, bits) in planner.shared:
         return planner.shared[value, bits]
     left = left if left.strides[-1] == 1 else planner.copy(left)
-    if not planner.traits.dot:
+    if not planner.traits.dot_for_blocks:
         return left
     *rows, depth = left.shape
     planner.shared[value, bits] = rounded = View.new((*rows, depth // BLOCK * ROUNDED_BLOCK))

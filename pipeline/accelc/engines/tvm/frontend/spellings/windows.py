@@ -1,4 +1,4 @@
-"""Windows over any number of axes, by a table of the elements that each one covers."""
+"""Windows over any number of axes, by a table of the elements that each one covers, or plane by plane."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from accelc.graph.writer import Writer
 from accelc.runtime.tensors import Array
 
 from ...shapes import Dims
+from ...sizes import is_open
 from ..network import origin_of, refusal
 from ..speller import Spelling
 from ..values import shape_of
@@ -94,6 +95,30 @@ def _sum(write: Writer, pool: ir.Node, terms: ir.Value, taps: _Taps) -> ir.Value
     return write("Div", write("ReduceSum", terms, ints(-1)), counted.sum(1, keepdims=True).astype(dtype_of(terms)))
 
 
+def _convolution(write: Writer, node: ir.Node) -> ir.Value | None:
+    """Over three axes: for each tap along the first, a convolution of the planes that it meets, as a batch."""
+    x, weights = operand(node, 0), operand(node, 1)
+    if len(shape_of(x)) != 5 or is_open(*shape_of(x)) or attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
+        return None
+    (images, channels, _, *plane), (_, filters, planes, *places) = shape_of(x), shape_of(node.outputs[0])
+    (step, *steps), (dilation, *dilations) = (attribute(node, name, [1] * 3) for name in ("strides", "dilations"))
+    pads = attribute(node, "pads", [0] * 6)
+    x = write("Transpose", x, perm=[0, 2, 3, 4, 1])
+    if any(pads[::3]):
+        x = write("Pad", x, ints(*pads[::3]), None, ints(1))
+    window = {"strides": steps, "dilations": dilations, "pads": [*pads[1:3], *pads[4:]]}
+    total = None
+    for tap in range(shape_of(weights)[2]):
+        first = tap * dilation
+        met = write("Slice", x, ints(first), ints(first + (planes - 1) * step + 1), ints(1), ints(step))
+        batch = write("Transpose", reshaped(write, met, images * planes, *plane, channels), perm=[0, 3, 1, 2])
+        own, bias = write("Gather", weights, np.array(tap), axis=2), None if tap else optional_operand(node, 2)
+        term = write("Conv", batch, own, bias, group=attribute(node, "group", 1), **window)
+        total = term if total is None else write("Add", total, term)
+    assert total is not None
+    return write("Transpose", reshaped(write, total, images, planes, filters, *places), perm=[0, 2, 1, 3, 4])
+
+
 def _transposed_convolution(write: Writer, node: ir.Node) -> None:
     is_same = attribute(node, "auto_pad", "NOTSET").startswith("SAME") and not attribute(node, "output_shape")
     if is_same and any(attribute(node, "output_padding", ())):
@@ -132,6 +157,7 @@ def _unpool(write: Writer, node: ir.Node) -> ir.Value | None:
 SPELLINGS: dict[str, Spelling] = {
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     "Col2Im": _columns_to_image,
+    "Conv": _convolution,
     "ConvTranspose": _transposed_convolution,
     "MaxUnpool": _unpool,
 }
