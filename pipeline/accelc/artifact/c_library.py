@@ -20,7 +20,7 @@ from accelc.runtime.devices import AVX_VNNI, BF16, X86
 from accelc.runtime.errors import InputError
 from accelc.runtime.inputs.text import TOKENIZER, TOKENIZER_FILE
 from accelc.runtime.kernels.cpu_program import CODE, CpuProgram
-from accelc.runtime.kernels.files import CONSTANTS, LAYOUT, LIBRARY
+from accelc.runtime.kernels.files import CONSTANTS, LAYOUT, LIBRARY, REST
 from accelc.runtime.kernels.formulas import OPERATIONS, Step
 from accelc.runtime.kernels.machine_code import FOR_WINDOWS, GIVING_WAY, ON_WINDOWS
 from accelc.runtime.kernels.pool import MOST_TASKS, PATIENCE
@@ -56,6 +56,8 @@ def c_library(
     manifest: Manifest, contents: Mapping[str, Content], name: str, workspace: Path
 ) -> tuple[Variant, dict[str, Content]]:
     if not (variants := [variant for variant in manifest.variants if _plans(variant)]):
+        if any(REST in variant.files for variant in manifest.variants):
+            raise InputError("--format c cannot hold the part of this model that ONNX Runtime runs.", "Make a wheel.")
         raise InputError(
             "--format c runs accelc's own kernels for the CPU, and this artifact has none that it can take.",
             "Add them: accelc tune ARTIFACT --target cpu --engine tvm",
@@ -102,6 +104,7 @@ def c_library(
 def _plans(variant: Variant) -> list[Plan]:
     """The most demanding first. Kernels of the first format name their system, and are of no use here."""
     plans = (plan for plan in (variant.plan(), *variant.carried, *variant.untuned) if plan.provider == "llvm")
+    plans = (plan for plan in plans if REST not in plan.files)
     portable = (plan for plan in plans if not any("-" in feature and feature != X86 for feature in plan.features))
     return sorted(portable, key=lambda plan: -len(plan.features))
 

@@ -10,7 +10,7 @@ _KEEP_VALUES = {
     "Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile",
     "Transpose", "Unsqueeze", "Where",
 }  # fmt: skip
-_SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
 
 def index_limits(model: ir.Model) -> dict[str, int]:
@@ -20,7 +20,7 @@ def index_limits(model: ir.Model) -> dict[str, int]:
 
 
 def has_sizes_from_data(model: ir.Model) -> bool:
-    return next(nodes_of(model, *_SIZED_BY_DATA), None) is not None
+    return next(nodes_of(model, *SIZED_BY_DATA), None) is not None
 
 
 def peak_bytes(model: ir.Model) -> int:

@@ -13,6 +13,7 @@ from accelc.runtime.devices import BF16
 from accelc.runtime.errors import AccelcWarning, EngineError
 from accelc.runtime.files import write_samples
 from accelc.runtime.functions import MAIN
+from accelc.runtime.kernels.files import REST
 from accelc.runtime.manifest import Measurements, Outcome, Variant
 from accelc.runtime.reduction import StoredReduction
 from accelc.runtime.runner import Plan
@@ -89,8 +90,9 @@ def new_variant(
         files |= function.graph.files | {samples: file}
     # Pinned to the versions that it was tuned and checked with.
     pinned = [f"{package}=={version}" for package, version in space.route.device.versions.items()]
+    packages = ["numpy>=2", *(pinned or space.route.packages), *["onnxruntime"] * (REST in plan.files)]
     requirements = builder.new_folder() / "requirements.txt"
-    requirements.write_bytes("".join(f"{line}\n" for line in ["numpy>=2", *(pinned or space.route.packages)]).encode())
+    requirements.write_bytes("".join(f"{line}\n" for line in packages).encode())
     variant = Variant(
         name=name,
         target=candidate.target,

@@ -12,8 +12,8 @@ from ..runner import Plan
 
 FORMAT_VERSION = 2
 LAYOUT = "layout.json"
-LIBRARY, CONSTANTS = "library", "weights"
-"""Their roles in a plan."""
+LIBRARY, CONSTANTS, REST = "library", "weights", "rest"
+"""Their roles in a plan, and that of a graph for ONNX Runtime, which takes the inputs and the kernels' outputs."""
 
 
 def write_library(path: Path, members: Mapping[str, bytes]) -> None:

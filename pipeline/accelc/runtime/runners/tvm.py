@@ -1,4 +1,4 @@
-"""Runs what the TVM engine compiled for a CPU. Needs only NumPy."""
+"""Runs what the TVM engine compiled for a CPU. Needs only NumPy, unless a rest of the graph is left to ONNX Runtime."""
 
 import math
 import time
@@ -18,12 +18,12 @@ from ..devices import Device, cpu_device, usable_cores
 from ..errors import InputError, engine_errors
 from ..kernels import format_1
 from ..kernels.cpu_program import ARENA, CODE, FIRST_PORT, WEIGHTS, Call, CpuProgram
-from ..kernels.files import CONSTANTS, LAYOUT, LIBRARY, read_layout, read_library
+from ..kernels.files import CONSTANTS, LAYOUT, LIBRARY, REST, read_layout, read_library
 from ..kernels.machine_code import MachineCode, load_code
 from ..kernels.pool import MOST_TASKS, Crew, Phases, Pool, aligned, allocate
 from ..kernels.recipes import write_constants
 from ..records import from_json
-from ..runner import CACHE, Buffer, Plan, Runner
+from ..runner import CACHE, Buffer, Plan, Runner, runner_class
 from ..tensors import Array, Arrays
 from .arguments import index_error, require_type
 
@@ -45,6 +45,10 @@ class TvmRunner(Runner):
         self._desks: list[_Desk] = []
         self._cache_addresses: dict[int, int] = {}
         self._spare: dict[int, deque[Array]] = defaultdict(lambda: deque(maxlen=2 * len(program.outputs)))
+        self._rest = None
+        if REST in plan.files:  # its threads must not spin while the kernels run
+            settings = {"threads": plan.settings.get("threads", 0), "spinning": False}
+            self._rest = runner_class("ort", "cpu")(root, Plan("ort", "cpu", plan.files[REST], settings=settings))
 
     @classmethod
     def devices(cls, provider: str) -> list[Device]:
@@ -96,6 +100,8 @@ class TvmRunner(Runner):
 
     def close(self) -> None:
         self._crew.close()
+        if self._rest:
+            self._rest.close()
 
     def _run(self, feeds: Arrays, new: Callable[[_Shape, Any], Array], rows: int | None = None) -> dict[str, Array]:
         with self._set_up(feeds, new, rows) as (pool, desk, sized, outputs):
@@ -103,7 +109,7 @@ class TvmRunner(Runner):
             for offset, operator, size in sized.guards:
                 if stray := np.ndarray((), np.int64, desk.arena, offset).item():
                     raise index_error(operator, stray, size)
-        return outputs
+        return self._rest.run({**feeds, **outputs}) if self._rest else outputs
 
     @contextmanager
     def _set_up(

@@ -90,7 +90,7 @@ class Processor:
         caches = self.cache * self.threads
         return DeviceTraits(
             self.instructions.dot, largest_pair, _CACHES_IN_A_SLICE * caches, caches // 3, LINE,
-            largest_head=512, short_scales=True, bf16=BF16 in self.instructions.needs,
+            largest_head=512, short_scales=True, leaves_rest=True, bf16=BF16 in self.instructions.needs,
         )  # fmt: skip
 
 

@@ -18,7 +18,7 @@ from accelc.runtime.kernels.cpu_program import (
     StoredGuard,
     Symbols,
 )
-from accelc.runtime.kernels.files import CONSTANTS, FORMAT_VERSION, LAYOUT, LIBRARY, write_library
+from accelc.runtime.kernels.files import CONSTANTS, FORMAT_VERSION, LAYOUT, LIBRARY, REST, write_library
 from accelc.runtime.kernels.pool import ALIGNMENT
 from accelc.runtime.kernels.recipes import Recipe
 from accelc.runtime.records import to_json
@@ -60,6 +60,8 @@ def write_files(
     files, (code, symbols) = files_in(folder), image
     program = _lay_out(network, schedules, compiled, cpu, symbols, Constants(files[CONSTANTS]))
     write_library(files[LIBRARY], {LAYOUT: json.dumps(to_json(program)).encode(), CODE: code})
+    if network.rest:
+        network.rest.save(files.setdefault(REST, folder / "rest.onnx"))
     return files
 
 

@@ -29,6 +29,8 @@ class DeviceTraits:
     """The most columns for which it has one template for the whole of attention."""
     short_scales: bool = False
     """Whether it reads the scales of blocks in 16 bits."""
+    leaves_rest: bool = False
+    """Whether ONNX Runtime can take over, in the same memory, where a graph has an operator that it lacks."""
     bf16: bool = False
     """Whether it multiplies in bf16. Without that, products that are marked for it stay in fp32."""
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
@@ -13,6 +14,9 @@ from accelc.runtime.kernels.formulas import Port
 from ..ops import ACCESS_EFFORT, Op
 from ..sizes import Dim, FormulaWriter, OpenAxis, OpenSizeError, axes_in, usual
 from .views import View
+
+if TYPE_CHECKING:
+    from .rest import Rest
 
 ORIGIN = "origin"
 """The key in a node's `meta` for the model's own operator, if the node is a step of its spelling."""
@@ -56,6 +60,7 @@ class LoweredNetwork:
     """The nodes that were left to Relax, and why."""
     conditions: dict[Dim, str] = field(default_factory=dict)
     """Sizes that a call must make zero, each with the operator that needs it."""
+    rest: "Rest | None" = None
 
     @property
     def axes(self) -> list[OpenAxis]:
@@ -68,7 +73,7 @@ class LoweredNetwork:
             effort = launch.op.effort or ACCESS_EFFORT * sum(usual(view.size) for view in launch.tensors)
             efforts[launch.op_type, self.fallbacks.get(launch.nodes[0])] += effort
         notable = max(_NOTABLE_EFFORT, _NOTABLE_SHARE * sum(efforts.values()))
-        return tuple(
+        return ((self.rest.notice,) if self.rest else ()) + tuple(
             f"The tvm engine runs {op_type} on a generic kernel, which can be 20 times slower than its own: {reason}."
             for (op_type, reason), effort in efforts.items()
             if reason and effort >= notable

@@ -29,6 +29,7 @@ from .overflow import guard_overflow
 from .planner import NoTemplateError, Planner
 from .pooling import pool_before_convolving
 from .quantised import restore_row_axes, take_integer_products
+from .rest import cut_off_rest
 from .rules import RULES, sequences
 from .rules.arithmetic import lower_integer_product
 from .rules.language import write_cache, writes_cache
@@ -50,6 +51,7 @@ def lower(graph: Path, traits: DeviceTraits, axes: Mapping[tuple[str, int], Open
     """`axes` has those that are open, by their input's name and their place in it."""
     model = ir.load(graph)
     collapse(model)
+    rest = cut_off_rest(model, graph) if traits.leaves_rest else None
     if model.opset_imports.setdefault("", OPSET) < _OLDEST_OPSET:
         model = raise_opset(model, OPSET)
     opset = model.opset_imports[""]
@@ -69,7 +71,7 @@ def lower(graph: Path, traits: DeviceTraits, axes: Mapping[tuple[str, int], Open
         convolve_in_bands(model.graph, traits.near_room)
     nodes = _small_first(model.graph)
     planner = Planner(nodes, traits)
-    planner.network.conditions = conditions
+    planner.network.conditions, planner.network.rest = conditions, rest
     for value in model.graph.inputs:
         if value.const_value is None:
             view = View.new(shape_of(value), _type_of(value, traits))

@@ -45,9 +45,13 @@ _IGNORED: dict[str, dict[str, object]] = {
 _TAKE_EXTREMES = ("GlobalMaxPool", "LogSoftmax", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "Softmax")
 
 
+def can_import(node: ir.Node) -> bool:
+    return not (node.domain or node.op_type in _UNGUARDED or has_graphs(node)) and node.op_type in IMPORTABLE
+
+
 def import_node(planner: Planner, node: ir.Node, opset: int) -> None:
     name = origin_of(node)
-    if node.domain or node.op_type in _UNGUARDED or node.op_type not in IMPORTABLE or has_graphs(node):
+    if not can_import(node):
         raise refusal(name)
     for ignored, default in _IGNORED.get(node.op_type, {}).items():
         if attribute(node, ignored, default) != default:
