@@ -100,3 +100,19 @@ def _classifier(make):
     with torch.no_grad():
         model(torch.randn(4, 3, 224, 224))
     return model.eval(), (torch.randn(1, 3, 224, 224),)
+
+
+def bert512():
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("google-bert/bert-base-uncased", add_pooling_layer=False)
+    return _Encoder(model).eval(), (torch.randint(1000, 30000, (1, 512)),)
+
+
+class _Encoder(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids):
+        return self.model(input_ids).last_hidden_state

@@ -1,17 +1,21 @@
 """Products in bf16, against ONNX's reference on a graph in which the rounding is spelled out."""
 
+import ctypes
+import shutil
+import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 import pytest
 from tvm import tirx
 
-from accelc.engines.tvm.cpu import WITH_BF16, Processor, bf16
+from accelc.engines.tvm.cpu import WITH_AMX, WITH_BF16, Processor, bf16
 from accelc.engines.tvm.ops import Bf16, uses_bf16
 from accelc.engines.tvm.tir import lanes_of, typed
 from accelc.precision.bf16 import emulate, is_product, narrow
-from accelc.runtime.devices import BF16, cpu_features
+from accelc.runtime.devices import AMX, BF16, cpu_features
 from accelc.runtime.kernels.recipes import Recipe
 
 
@@ -32,10 +36,33 @@ def cpu(request, monkeypatch):
         if BF16 not in cpu_features():
             pytest.skip("this processor has no AVX-512 BF16")
         return Processor(WITH_BF16, 3, 2048)
+    return emulating(WITH_BF16, monkeypatch)
+
+
+def emulating(family, monkeypatch):
     monkeypatch.setattr(bf16, "instruction", emulated)
-    monkeypatch.setattr(type(WITH_BF16), "extensions_for", lambda *_: frozenset())
+    monkeypatch.setattr(type(family), "extensions_for", lambda *_: family.needs & {AMX})
     here = Processor.here(3).instructions
-    return Processor(replace(WITH_BF16, name="emulated", llvm_cpu=here.llvm_cpu, is_x86=here.is_x86), 3, 2048)
+    return Processor(replace(family, name="emulated", llvm_cpu=here.llvm_cpu, is_x86=here.is_x86), 3, 2048)
+
+
+@pytest.fixture(scope="module")
+def amx_emulator(tmp_path_factory):
+    if cpu_features()[0] != "linux-x86_64" or not shutil.which("cc"):
+        pytest.skip("the emulator of AMX needs Linux on x86, and a C compiler")
+    library, source = tmp_path_factory.mktemp("amx") / "amx.so", Path(__file__).with_name("amx_emulator.c")
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
+    return ctypes.CDLL(library)
+
+
+@pytest.fixture
+def with_amx(amx_emulator, monkeypatch):
+    """A processor that has AMX runs the instructions itself."""
+    amx_emulator.begin()
+    yield emulating(WITH_AMX, monkeypatch)
+    amx_emulator.end()
+    products, faults, held = (ctypes.c_long.in_dll(amx_emulator, name).value for name in ("products", "faults", "held"))
+    assert (products > 0, faults, held) == (AMX not in cpu_features(), 0, 0)
 
 
 def check(workshop, cpu, body, feeds, constants=None, outputs="y", moves=1):
@@ -71,6 +98,22 @@ def test_a_product_rounds_both_factors_and_sums_in_fp32(workshop, cpu, case, is_
     x, w = (workshop.floats(*shape) for shape in shapes)
     feeds, constants = ({"x": x}, {"w": w}) if is_constant else ({"x": x, "w": w}, {})
     assert in_bf16(check(workshop, cpu, body, feeds, constants))
+
+
+ON_AMX = PRODUCTS | {
+    "contiguous columns": ("y = Gemm<transB=1>(x, w)", (45, 640), (48, 640)),
+    "many pixels": ("r = Relu(x) y = Conv<pads=[1, 1, 1, 1]>(r, w)", (1, 32, 7, 21), (40, 32, 3, 3)),
+    "batch": ("y = MatMul(x, w)", (3, 17, 64), (3, 64, 20)),
+}
+
+
+@pytest.mark.parametrize(("number", "case"), [*enumerate(ON_AMX)])
+def test_amx_takes_the_same_products(workshop, with_amx, number, case):
+    body, *shapes = ON_AMX[case]
+    x, w = (workshop.floats(*shape) for shape in shapes)
+    feeds, constants = ({"x": x}, {"w": w}) if number % 3 else ({"x": x, "w": w}, {})
+    launches = check(workshop, with_amx, body, feeds, constants, moves=0)
+    assert any(launch.op.key.endswith("arithmetic=amx)") for launch in launches)
 
 
 def test_the_kernel_before_a_product_rounds_for_it_and_keeps_the_floats_that_others_need(workshop, cpu):

@@ -9,6 +9,7 @@ from onnx.reference import ReferenceEvaluator
 
 from accelc.engines.tvm.cpu import AVX2, AVX2_VNNI, AVX512, VNNI, Processor
 from accelc.engines.tvm.frontend.pipeline import lower
+from accelc.engines.tvm.ops import Channelwise
 from accelc.graph.edits import OPTIONAL_ROUNDING
 from accelc.runtime.devices import cpu_features
 
@@ -57,6 +58,21 @@ def test_convolution_of_bytes_matches_numpy(workshop, seed, pick):
     constants |= weights(workshop, "w", (groups * filters, channels, *size), 0, largest)
     feeds = {"x": workshop.floats(pick(1, 2), groups * channels, *(pick(9, 14) for _ in size))}
     network, _ = workshop.wander(workshop.graph(body, feeds, constants), feeds, cpu, seed % 4)
+    assert in_integers(network) == ["Conv"]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_depthwise_convolution_of_bytes_matches_numpy(workshop, seed, pick):
+    channels, size = pick(2, 17, 48), pick((3, 3), (5, 5), (3,))
+    window = f"strides={[pick(1, 2) for _ in size]}, pads={[pick(0, 1, 2) for _ in 2 * size]}"
+    body = f"{rounded('x')} {stored('w', 0)} y = Conv<group={channels}, {window}>(x_rounded, w, b)"
+    constants = grid("x", 2**-6, (0, 77, 255)[seed % 3]) | {"b": workshop.floats(channels)}
+    constants |= weights(workshop, "w", (channels, 1, *size), 0, largest=127)
+    feeds = {"x": workshop.floats(pick(1, 2), channels, *(pick(9, 14) for _ in size))}
+    network, _ = workshop.wander(workshop.graph(body, feeds, constants), feeds, CPUS[seed % len(CPUS)], seed % 2)
+    assert any(
+        isinstance(launch.op, Channelwise) and launch.tensors[-2].dtype == np.uint8 for launch in network.launches
+    )
     assert in_integers(network) == ["Conv"]
 
 
@@ -110,22 +126,21 @@ def test_weights_that_would_overflow_without_vnni_are_multiplied_as_floats(works
 
 
 def test_only_what_integer_kernels_read_is_rounded_and_a_block_is_one_kernel_a_layer(workshop):
-    def block(rounding, depthwise, total):
+    def block(rounding, total):
         return f"""
             {rounded("x")} {stored("first", 0)} {stored("each", 0)} {stored("last", 0)}
-            a = Conv(x_rounded, first) b = Relu(a) {rounding("b")}
-            c = Conv<group=16, pads=[1, 1, 1, 1]>({depthwise}, each) {rounded("c")}
+            a = Conv(x_rounded, first) b = Relu(a) {rounded("b")}
+            c = Conv<group=16, pads=[1, 1, 1, 1]>(b_rounded, each) {rounded("c")}
             d = Conv(c_rounded, last) {rounding("d")}
             y = Add({total}, x_rounded)"""
 
-    constants = grid("x", 2**-5, 128) | grid("c", 2**-4, 128) | weights(workshop, "each", (16, 1, 3, 3), 0)
+    constants = grid("x", 2**-5, 128) | grid("b", 2**-4, 0) | grid("c", 2**-4, 128)
+    constants |= weights(workshop, "each", (16, 1, 3, 3), 0)
     constants |= weights(workshop, "first", (16, 16, 1, 1), 0) | weights(workshop, "last", (16, 16, 1, 1), 0)
     feeds = {"x": workshop.floats(1, 16, 20, 20)}
-    exact = workshop.graph(block(lambda _: "", "b", "d"), feeds, constants)
+    exact = workshop.graph(block(lambda _: "", "d"), feeds, constants)
     (expected,) = ReferenceEvaluator(str(exact)).run(None, feeds)
-    graph = workshop.graph(
-        block(rounded, "b_rounded", "d_rounded"), feeds, constants | grid("b", 1, 0) | grid("d", 1, 9)
-    )
+    graph = workshop.graph(block(rounded, "d_rounded"), feeds, constants | grid("d", 1, 9))
     workshop.compare(graph, workshop.build(graph), feeds)  # as the model's own, every rounding stays
     model = onnx.load(graph)
     for node in model.graph.node:
@@ -136,7 +151,7 @@ def test_only_what_integer_kernels_read_is_rounded_and_a_block_is_one_kernel_a_l
         [node.op_type for node in launch.nodes]
         for launch in lower(graph, replace(HERE, instructions=VNNI).traits).launches
     ]
-    layers = [["Conv", "Relu"], ["Conv", "QuantizeLinear"], ["Conv", "DequantizeLinear", "Add"]]
+    layers = [["Conv", "Relu", "QuantizeLinear"], ["Conv", "QuantizeLinear"], ["Conv", "DequantizeLinear", "Add"]]
     assert [nodes for nodes in steps if len(nodes) > 1] == layers
 
 

@@ -73,3 +73,30 @@ def test_factors_that_lie_the_other_way_round_are_transposed_in_squares(workshop
     workshop.check_schedules(seed, "y = Gemm<transA=1, transB=1>(x, w)", feeds)
     feeds = {"x": workshop.floats(1, 32, 5, 4), "w": workshop.floats(48, 32, 2, 3)}
     workshop.check_schedules(seed, "y = Conv(x, w)", feeds)
+
+
+PROLOGUES = {
+    "norm": "n = BatchNormalization(x, g, g, g, v) r = Relu(n) y = Conv(r, w)",
+    "gate": "m = GlobalAveragePool(x) s = Sigmoid(m) r = Mul(x, s) c = Conv(r, w) y = Tanh(c)",
+    "dense": "t = Transpose<perm=[0, 2, 3, 1]>(x) r = Mul(t, g) y = MatMul(r, d)",
+}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_product_makes_its_own_left_factor(workshop, seed, pick):
+    channels, filters = pick(24, 70, 192), pick(5, 100)
+    feeds = {"pixels": workshop.floats(pick(1, 2), pick(3, 9), 7, channels)}
+    constants = {"g": workshop.floats(channels), "v": abs(workshop.floats(channels)) + 1}
+    constants |= {"w": workshop.floats(filters, channels, 1, 1), "d": workshop.floats(channels, filters)}
+    body = f"x = Transpose<perm=[0, 3, 1, 2]>(pixels) {[*PROLOGUES.values()][seed // 2]}"
+    assert (
+        sum(bool(getattr(op, "prologue", None)) for op in workshop.check_schedules(seed, body, feeds, constants)) == 1
+    )
+
+
+@pytest.mark.parametrize("rest", ["y = Conv<pads=[1, 1, 1, 1]>(r, w)", "c = Conv(r, w) y = Add(c, r)"])
+def test_a_factor_that_is_padded_or_read_again_is_made_beforehand(workshop, rest):
+    feeds, constants = {"pixels": workshop.floats(1, 5, 7, 24)}, {"w": workshop.floats(24, 24, 1, 1)}
+    body = f"x = Transpose<perm=[0, 3, 1, 2]>(pixels) r = Mul(x, g) {rest}"
+    schedules = workshop.check_schedules(0, body, feeds, constants | {"g": workshop.floats(24, 1, 1)})
+    assert not any(getattr(op, "prologue", None) for op in schedules)

@@ -16,7 +16,7 @@ from accelc.artifact.contents import Content, checksum_of
 from accelc.artifact.documents import rendered
 from accelc.artifact.single import Single
 from accelc.engines.tvm.shapes import dense_strides
-from accelc.runtime.devices import AVX_VNNI, BF16, X86
+from accelc.runtime.devices import AMX, AVX_VNNI, BF16, X86
 from accelc.runtime.errors import InputError
 from accelc.runtime.inputs.text import TOKENIZER, TOKENIZER_FILE
 from accelc.runtime.kernels.cpu_program import CODE, CpuProgram
@@ -36,7 +36,7 @@ _READ, _COPY, _SCALE, _MIX, _SIGNED_BYTES, _UNSIGNED_BYTES, _INTEGERS, _ROUND, _
 _CASTS = {"int8": _SIGNED_BYTES, "uint8": _UNSIGNED_BYTES, "int32": _INTEGERS}
 _FEATURES = {
     "avx512f": "AVX512", "avx2": "AVX2", "asimd": "NEON", X86: "X86",
-    "avx512vnni": "VNNI", AVX_VNNI: "AVX_VNNI", "asimddp": "NEON_DOT", BF16: "BF16",
+    "avx512vnni": "VNNI", AVX_VNNI: "AVX_VNNI", "asimddp": "NEON_DOT", BF16: "BF16", AMX: "AMX",
 }  # fmt: skip
 """The families come before their extensions."""
 _LARGEST_SIZE = 2**31 - 1

@@ -105,10 +105,12 @@ def cpu_name() -> str:
     return " ".join(name.split())
 
 
+AMX, AVX_VNNI, BF16 = "amxbf16", "avxvnni", "avx512bf16"
+_CPUID_7_0_EDX = "53 b807000000 31c9 0fa2 89d0 5b c3"  # push rbx; eax = 7; ecx = 0; cpuid; eax = edx; pop rbx; ret
+_CPUID_7_1_EAX = "53 b807000000 b901000000 0fa2 5b c3"  # push rbx; eax = 7; ecx = 1; cpuid; pop rbx; ret
+_SAVED_REGISTERS = "31c9 0f01d0 c3"  # ecx = 0; xgetbv; ret
+_ASK_FOR_TILES = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 # Names that every supported NumPy reports alike; its other names come and go between releases.
-AVX_VNNI, BF16 = "avxvnni", "avx512bf16"
-_CPUID_7_1 = bytes.fromhex("53 b807000000 b901000000 0fa2 5b c3")
-"""push rbx; mov eax, 7; mov ecx, 1; cpuid; pop rbx; ret"""
 _INSTRUCTION_SETS = (
     *("AVX", "AVX2", "FMA3", "F16C", "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL", "AVX512VBMI", "AVX512VNNI"),
     *("AVX512BF16", "AVX512FP16", "ASIMD", "ASIMDHP", "ASIMDDP", "SVE"),
@@ -120,16 +122,25 @@ def cpu_features() -> tuple[str, ...]:
     present: dict[str, bool] = import_module("numpy._core._multiarray_umath").__cpu_features__
     system = f"{sys.platform}-{platform.machine()}".lower()
     known = (name.lower() for name in _INSTRUCTION_SETS if present.get(name))
-    return (system, *known, *[AVX_VNNI] * (present.get("AVX2", False) and _has_avx_vnni()))
+    has_vnni = present.get("AVX2", False) and _has_bits(_CPUID_7_1_EAX, 4)
+    return (system, *known, *[AVX_VNNI] * has_vnni, *[AMX] * (present.get("AVX512BF16", False) and _obtain_amx()))
 
 
-def _has_avx_vnni() -> bool:
-    """Neither NumPy nor Windows tells."""
+def _obtain_amx() -> bool:
+    """Linux ends a process that uses the tiles without having asked for them."""
+    if not (_has_bits(_CPUID_7_0_EDX, 22, 24) and _has_bits(_SAVED_REGISTERS, 17, 18)):
+        return False
+    return sys.platform != "linux" or not ctypes.CDLL(None).syscall(*map(ctypes.c_long, _ASK_FOR_TILES))
+
+
+def _has_bits(question: str, *bits: int) -> bool:
+    """Puts to an x86 processor a question that neither NumPy nor Windows answers."""
     try:
-        address, _memory = executable(_CPUID_7_1)
+        address, _memory = executable(bytes.fromhex(question))
     except UnavailableError:  # where no code may run, no kernel asks for it
         return False
-    return bool(ctypes.CFUNCTYPE(ctypes.c_uint32)(address)() & 1 << 4)
+    answer = ctypes.CFUNCTYPE(ctypes.c_uint32)(address)()
+    return all(answer >> bit & 1 for bit in bits)
 
 
 def checked_threads(threads: int | None) -> int | None:

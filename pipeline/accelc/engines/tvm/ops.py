@@ -31,6 +31,8 @@ LOAD = "Load"
 CONSTANT = "Constant"
 TO_BF16 = "ToBf16"
 """Gives the 16 bits that are to be stored. Only devices that multiply in bf16 have it."""
+WIDENED = "widened"
+"""The way with `Bytes` that do not lie in words: each becomes a float, less the zero. Sums of a window's are exact."""
 TERMS = 4
 """Bytes in a word."""
 COLUMN_GROUP, WIDEST_PANEL = 16, 192
@@ -57,6 +59,10 @@ def multiplies_bytes(op: "Op") -> bool:
 def uses_bf16(op: "Op") -> bool:
     operations = op.epilogue.operations if hasattr(op, "epilogue") else ()
     return isinstance(getattr(op, "arithmetic", None), Bf16) or any(each.function == TO_BF16 for each in operations)
+
+
+def may_use_amx(op: "Op") -> bool:
+    return isinstance(arithmetic := getattr(op, "arithmetic", None), Bf16) and arithmetic.amx
 
 
 def grouped_columns(columns: Recipe) -> Recipe:
@@ -162,9 +168,11 @@ class Bf16:
 
     apart: Dim = 0
     """A right factor that is not constant holds floats, yet to be rounded. A word's two terms lie this far apart."""
+    amx: bool = False
+    """Whether its schedules may use AMX, and so suit no processor without."""
 
     def __str__(self) -> str:
-        return "bf16"
+        return "amx" if self.amx else "bf16"
 
 
 Arithmetic = Bytes | Bf16 | None
@@ -203,6 +211,8 @@ class MatrixProduct(Op):
     epilogue: Epilogue
     right: Factor | None = None
     arithmetic: Arithmetic = None
+    prologue: Epilogue | None = None
+    """Makes the left factor, row by row. Its tensors are the operator's last, and the first of them is its source."""
 
     @property
     def effort(self) -> float:
@@ -260,6 +270,8 @@ class Convolution(Op):
     weights: Dims | None = None
     """Their strides, if they are its last tensor and not constant."""
     arithmetic: Arithmetic = None
+    prologue: Epilogue | None = None
+    """As a product's, for a window of one pixel."""
 
     @property
     def suits_winograd(self) -> bool:
@@ -282,7 +294,9 @@ class Convolution(Op):
         batch, right = Axes((self.groups,), (channels * channel,)), None
         if (strides := self.weights) is not None:
             right = Factor(Axes(batch.shape, strides[:1]), Axes.of((*window.size, channels), strides[1:4]), strides[4])
-        return MatrixProduct(batch, rows, depth, self.filters, self.epilogue, right, self.arithmetic, half=self.half)
+        return MatrixProduct(
+            batch, rows, depth, self.filters, self.epilogue, right, self.arithmetic, self.prologue, half=self.half
+        )
 
 
 @dataclass(frozen=True)
@@ -292,10 +306,11 @@ class Channelwise(Op):
     Channels are contiguous. A convolution's last tensor is its weights, with the axes (y, x, channel).
     """
 
-    KEY = "Channelwise(kind={kind} window={window})"
+    KEY = "Channelwise(kind={kind} window={window} arithmetic={arithmetic})"
     kind: ChannelwiseKind
     window: ImageWindow
     epilogue: Epilogue
+    arithmetic: Bytes | None = None
 
     @property
     def effort(self) -> float:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..devices import cpu_features
 from ..errors import UnavailableError
 from ..executable import executable
 from .cpu_program import Symbols
@@ -34,6 +35,7 @@ class MachineCode:
 
 
 def load_code(code: bytes, symbols: Symbols) -> MachineCode:
+    cpu_features()  # obtains the system's leave to use AMX
     words = np.array([*map(_address_of, symbols.imports), sys.platform == "win32"], np.uint64)
     start, memory = executable(code[: -words.nbytes] + words.tobytes())
     addresses = {name: start + offset for name, offset in symbols.offsets.items()}

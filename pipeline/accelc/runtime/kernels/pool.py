@@ -60,14 +60,14 @@ class Pool:
         self._helpers = [_Helper(code, state, threads, number) for number in range(1, threads)]
         self.close = weakref.finalize(self, _stop, state, self._helpers)
 
-    def run(self, phases: Phases, workspace: int) -> None:
-        """Each thread gets `workspace` bytes to itself."""
+    def run(self, phases: Phases, workspace: int, most_tasks: int = MOST_TASKS) -> None:
+        """Each thread gets `workspace` bytes to itself. No more threads are woken than a phase has tasks."""
         if workspace > self._workspaces[1]:
             each = workspace + -workspace % ALIGNMENT
             self._memory = allocate(self.threads * each)
             self._workspaces = self._memory.ctypes.data, each
         phases.workspaces[:] = self._workspaces
-        for helper in self._helpers:
+        for helper in self._helpers[: max(0, most_tasks - 1)]:
             if helper.alarm.empty():
                 helper.alarm.put(True)
         self._code.lead(self._address, self.threads, phases.address)

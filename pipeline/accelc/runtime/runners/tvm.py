@@ -105,7 +105,7 @@ class TvmRunner(Runner):
 
     def _run(self, feeds: Arrays, new: Callable[[_Shape, Any], Array], rows: int | None = None) -> dict[str, Array]:
         with self._set_up(feeds, new, rows) as (pool, desk, sized, outputs):
-            pool.run(desk.phases, sized.workspace)
+            pool.run(desk.phases, sized.workspace, sized.most_tasks)
             for offset, operator, size in sized.guards:
                 if stray := np.ndarray((), np.int64, desk.arena, offset).item():
                     raise index_error(operator, stray, size)
@@ -163,6 +163,7 @@ class _Sized:
     outputs: list[_Shape]
     offsets: Array
     tasks: Array
+    most_tasks: int
     arena: int
     workspace: int
     guards: list[tuple[int, str, int]]
@@ -178,13 +179,13 @@ class _Sized:
         )
         value = program.formulas.for_inputs(program.inputs, shapes, threads)
         tasks = np.array([value(call.tasks) for call in program.calls])
-        if tasks.max() > MOST_TASKS:
+        if (most := int(tasks.max())) > MOST_TASKS:
             raise InputError(
                 f"Inputs of the shapes {list(shapes)} are too large for one call.", "Give a smaller batch."
             )
         guards = [(value(guard.offset), guard.operator, value(guard.size)) for guard in program.guards]
         outputs = list(map(value.shape, program.outputs))
-        return cls(outputs, value.all(offsets), tasks, value(program.arena), value(program.workspace), guards)
+        return cls(outputs, value.all(offsets), tasks, most, value(program.arena), value(program.workspace), guards)
 
 
 class _Desk:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from accelc.runtime.devices import AVX_VNNI, BF16, X86, cpu_features
+from accelc.runtime.devices import AMX, AVX_VNNI, BF16, X86, cpu_features
 
 from ..frontend import DeviceTraits
-from ..ops import Op, multiplies_bytes, uses_bf16
+from ..ops import Op, may_use_amx, multiplies_bytes, uses_bf16
 
 LINE = 16
 """Floats in a cache line."""
@@ -38,11 +38,11 @@ class InstructionSet:
 
     def extensions_for(self, op: Op) -> frozenset[str]:
         """What a kernel takes of those that not every processor of the family has."""
-        return self.needs & {*_FOR_BYTES * multiplies_bytes(op), *[BF16] * uses_bf16(op)}
+        return self.needs & {*_FOR_BYTES * multiplies_bytes(op), *[BF16] * uses_bf16(op), *[AMX] * may_use_amx(op)}
 
     def features(self, ops: Iterable[Op]) -> tuple[str, ...]:
         """What the code for these needs."""
-        return tuple(sorted((self.needs - {*_FOR_BYTES, BF16}).union(*map(self.extensions_for, ops))))
+        return tuple(sorted((self.needs - {*_FOR_BYTES, BF16, AMX}).union(*map(self.extensions_for, ops))))
 
 
 AVX512 = InstructionSet(
@@ -51,6 +51,7 @@ AVX512 = InstructionSet(
 VNNI = replace(AVX512, needs=AVX512.needs | {"avx512vnni"}, dot="vnni")
 """It keeps AVX-512's name, since their float kernels are the same, and so are those kernels' logs."""
 WITH_BF16 = replace(VNNI, needs=VNNI.needs | {BF16})
+WITH_AMX = replace(WITH_BF16, needs=WITH_BF16.needs | {AMX})
 AVX2 = InstructionSet("avx2", "x86-64-v3", 8, 16, frozenset({"avx2", "fma3", "f16c"}), "pairs")
 AVX2_VNNI = replace(AVX2, needs=AVX2.needs | {AVX_VNNI}, dot="vnni")
 NEON = InstructionSet("neon", "generic", 4, 32, frozenset({"asimd"}), is_x86=False)
@@ -61,7 +62,7 @@ NAMED = {family.name: family for family in (VNNI, AVX2, NEON_DOT)}
 
 
 def instruction_set(features: Collection[str]) -> InstructionSet:
-    families = (WITH_BF16, VNNI, AVX512, AVX2_VNNI, AVX2, NEON_DOT, NEON)
+    families = (WITH_AMX, WITH_BF16, VNNI, AVX512, AVX2_VNNI, AVX2, NEON_DOT, NEON)
     return next((family for family in families if family.needs.issubset(features)), BASELINE)
 
 
@@ -90,7 +91,8 @@ class Processor:
         caches = self.cache * self.threads
         return DeviceTraits(
             self.instructions.dot, largest_pair, _CACHES_IN_A_SLICE * caches, caches // 3, LINE,
-            largest_head=512, short_scales=True, leaves_rest=True, bf16=BF16 in self.instructions.needs,
+            largest_head=512, short_scales=True, leaves_rest=True, prologues=True,
+            bf16=BF16 in self.instructions.needs, amx=AMX in self.instructions.needs,
         )  # fmt: skip
 
 

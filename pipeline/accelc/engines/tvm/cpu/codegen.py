@@ -15,7 +15,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from accelc.runtime.devices import usable_cores
+from accelc.runtime.devices import AMX, usable_cores
 from accelc.runtime.errors import EngineError
 from accelc.runtime.kernels.cpu_program import Symbols
 
@@ -27,6 +27,8 @@ from .bf16 import PLACEHOLDER
 from .code import Routine
 from .image import join
 from .templates import template_for
+
+_LLVM_NAMES = {"asimddp": "dotprod", AMX: "amx-bf16"}
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,7 @@ def _triple(instructions: InstructionSet) -> str:
 
 def _features(instructions: InstructionSet, extensions: Collection[str]) -> list[str]:
     """Windows and macOS keep a register of Arm's to themselves."""
-    in_llvm = (f"+{name}".replace("asimddp", "dotprod") for name in sorted(extensions))
+    in_llvm = (f"+{_LLVM_NAMES.get(name, name)}" for name in sorted(extensions))
     return [*in_llvm, *["+reserve-x18"] * (not instructions.is_x86)]
 
 

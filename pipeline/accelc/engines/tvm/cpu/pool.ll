@@ -1,7 +1,8 @@
 ; The thread pool that runs a program's phases. It is LLVM IR because TIR has no atomic operations on the CPU.
 ;
 ; The leader deals each phase's tasks out evenly, so that a thread tends to get the rows that are in its cache. A thread
-; that runs out takes from the others: the work gets done even if a helper is asleep.
+; that runs out takes from the others: the work gets done even if a helper is asleep, or has a slower core. A helper
+; watches only its own share, so a phase with few tasks disturbs only as many threads.
 
 %Phase = type { ptr, i64, ptr }                   ; function, tasks, its tensors' addresses
 %Program = type { i64, ptr, i64, [0 x %Phase] }   ; phases, the threads' workspaces, bytes in each
@@ -11,6 +12,8 @@
 
 declare i32 @sched_yield()
 declare i32 @usleep(i32)
+declare i64 @llvm.umin.i64(i64, i64)
+declare i64 @llvm.umax.i64(i64, i64)
 
 ; A share is one word, phase:16 end:24 next:24, so that a single addition claims a task and says what it is.
 define internal i1 @holds_task(i64 %share) {
@@ -21,12 +24,13 @@ define internal i1 @holds_task(i64 %share) {
   ret i1 %holds
 }
 
-; Runs one task, from this thread's share or else from another's. False if there was none.
-define internal i1 @work(ptr %pool, i64 %threads, i64 %me) {
+; Runs tasks from this thread's share, and then from the others', until all are taken.
+define internal void @work(ptr %pool, i64 %threads, i64 %me) {
 entry:
   br label %look
 look:
-  %step = phi i64 [ 0, %entry ], [ %further, %move_on ]
+  %step = phi i64 [ 0, %entry ], [ %step, %run ], [ %further, %move_on ]
+  %done = phi i64 [ 0, %entry ], [ %one_more, %run ], [ %done, %move_on ]
   %ahead = add i64 %me, %step
   %owner = urem i64 %ahead, %threads
   %share = getelementptr %Pool, ptr %pool, i64 0, i32 2, i64 %owner
@@ -40,9 +44,11 @@ claim:
 move_on:
   %further = add i64 %step, 1
   %more = icmp ult i64 %further, %threads
-  br i1 %more, label %look, label %idle
-idle:
-  ret i1 false
+  br i1 %more, label %look, label %report
+report:
+  %unfinished = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %before = atomicrmw sub ptr %unfinished, i64 %done release
+  ret void
 run:
   %program = load atomic ptr, ptr %pool monotonic, align 8
   %header = load { i64, ptr, i64 }, ptr %program
@@ -57,21 +63,15 @@ run:
   %tensors = extractvalue %Phase %phase, 2
   %task = and i64 %claimed, 16777215
   call void %function(ptr %tensors, i64 %task, ptr %workspace)
-  %unfinished = getelementptr %Pool, ptr %pool, i64 0, i32 1
-  %before = atomicrmw sub ptr %unfinished, i64 1 release
-  ret i1 true
+  %one_more = add i64 %done, 1
+  br label %look
 }
 
-; Counts the looks in a row that found no task. Now and then it offers the core to others, since on a crowded machine
+; Counts the looks in a row that were in vain. Now and then it offers the core to others, since on a crowded machine
 ; the thread that everyone waits for may be waiting for it. After a long wait it sleeps for a moment instead: only to a
 ; core that is idle does the system move a thread that another program has displaced.
-define internal i64 @work_or_rest(ptr %pool, i64 %threads, i64 %me, i64 %idle) {
+define internal i64 @rest(i64 %idle) {
 entry:
-  %worked = call i1 @work(ptr %pool, i64 %threads, i64 %me)
-  br i1 %worked, label %busy, label %rest
-busy:
-  ret i64 0
-rest:
   PAUSE
   %longer = add i64 %idle, 1
   %beat = and i64 %longer, 1023
@@ -98,7 +98,7 @@ entry:
   store atomic ptr %program, ptr %pool monotonic, align 8
   br label %next_phase
 next_phase:
-  %number = phi i64 [ 0, %entry ], [ %following, %wait ]
+  %number = phi i64 [ 0, %entry ], [ %following, %check ]
   %remaining = icmp ult i64 %number, %phases
   br i1 %remaining, label %open, label %done
 open:
@@ -106,10 +106,12 @@ open:
   %tasks_address = getelementptr %Program, ptr %program, i64 0, i32 3, i64 %number, i32 1
   %tasks = load i64, ptr %tasks_address
   %label = shl i64 %number, 48
+  %fewer = call i64 @llvm.umin.i64(i64 %tasks, i64 %threads)
+  %engaged = call i64 @llvm.umax.i64(i64 %fewer, i64 1)
   store atomic i64 %tasks, ptr %unfinished monotonic, align 8
   br label %deal
 deal:                                             ; the last thread first, so that none finds only another's share
-  %left = phi i64 [ %threads, %open ], [ %owner, %deal ]
+  %left = phi i64 [ %engaged, %open ], [ %owner, %deal ]
   %end = phi i64 [ %tasks, %open ], [ %begin, %deal ]
   %owner = sub i64 %left, 1
   %even = udiv i64 %end, %left
@@ -120,13 +122,18 @@ deal:                                             ; the last thread first, so th
   %share = getelementptr %Pool, ptr %pool, i64 0, i32 2, i64 %owner
   store atomic i64 %word, ptr %share release, align 8
   %dealt = icmp eq i64 %owner, 0
-  br i1 %dealt, label %wait, label %deal
-wait:
-  %idle = phi i64 [ 0, %deal ], [ %still_idle, %wait ]
-  %still_idle = call i64 @work_or_rest(ptr %pool, i64 %threads, i64 0, i64 %idle)
+  br i1 %dealt, label %work, label %deal
+work:
+  call void @work(ptr %pool, i64 %engaged, i64 0)
+  br label %check
+check:
+  %idle = phi i64 [ 0, %work ], [ %still_idle, %wait ]
   %open_tasks = load atomic i64, ptr %unfinished acquire, align 8
   %finished = icmp eq i64 %open_tasks, 0
   br i1 %finished, label %next_phase, label %wait
+wait:
+  %still_idle = call i64 @rest(i64 %idle)
+  br label %check
 done:
   store atomic ptr null, ptr %pool monotonic, align 8
   ret void
@@ -135,17 +142,23 @@ done:
 ; Takes tasks until it has looked `patience` times and found no program running, or the pool is closed.
 define void @assist(ptr %pool, i64 %threads, i64 %me, i64 %patience) {
 entry:
+  %share = getelementptr %Pool, ptr %pool, i64 0, i32 2, i64 %me
   br label %spin
 spin:
-  %looks = phi i64 [ 0, %entry ], [ %in_vain, %spin ]
-  %idle = phi i64 [ 0, %entry ], [ %still_idle, %spin ]
-  %still_idle = call i64 @work_or_rest(ptr %pool, i64 %threads, i64 %me, i64 %idle)
+  %looks = phi i64 [ 0, %entry ], [ 0, %work ], [ %in_vain, %wait ]
+  %idle = phi i64 [ 0, %entry ], [ 0, %work ], [ %still_idle, %wait ]
+  %seen = load atomic i64, ptr %share monotonic, align 8
+  %dealt = call i1 @holds_task(i64 %seen)
+  br i1 %dealt, label %work, label %wait
+work:
+  call void @work(ptr %pool, i64 %threads, i64 %me)
+  br label %spin
+wait:
+  %still_idle = call i64 @rest(i64 %idle)
   %program = load atomic ptr, ptr %pool monotonic, align 8
   %running = icmp ne ptr %program, null
-  %worked = icmp eq i64 %still_idle, 0
-  %busy = or i1 %worked, %running
   %one_more = add i64 %looks, 1
-  %in_vain = select i1 %busy, i64 0, i64 %one_more
+  %in_vain = select i1 %running, i64 0, i64 %one_more
   %patient = icmp ult i64 %in_vain, %patience
   %closed_address = getelementptr %Pool, ptr %pool, i64 0, i32 0, i32 2
   %closed = load atomic i64, ptr %closed_address monotonic, align 8

@@ -4,6 +4,7 @@ Words of bytes or of bf16, and their sums, travel as floats, so tiles, panels, p
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from math import prod
@@ -53,6 +54,10 @@ class Tile:
     def gains_by_prefetching(self, depth: int) -> bool:
         """Only vectors as wide as a line of the cache use up a long panel faster than the processor fetches it."""
         return self.lanes >= LINE and depth * self.width > 2 * _FIRST_CACHE
+
+    def set_up(self, code: Code, depth: Axes) -> AbstractContextManager[None]:
+        """Surrounds a task's sums of this depth."""
+        return nullcontext()
 
     def multiply(
         self,

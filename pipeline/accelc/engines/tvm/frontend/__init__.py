@@ -31,8 +31,12 @@ class DeviceTraits:
     """Whether it reads the scales of blocks in 16 bits."""
     leaves_rest: bool = False
     """Whether ONNX Runtime can take over, in the same memory, where a graph has an operator that it lacks."""
+    prologues: bool = False
+    """Whether its products can make their own left factors."""
     bf16: bool = False
     """Whether it multiplies in bf16. Without that, products that are marked for it stay in fp32."""
+    amx: bool = False
+    """Whether it has matrix units for that, which outrun Winograd's method in fp32."""
 
     @property
     def dot_for_blocks(self) -> str | None:

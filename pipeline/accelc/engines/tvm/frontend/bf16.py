@@ -30,8 +30,8 @@ _SMALL_GROUP = 8
 
 
 def round_products(planner: Planner) -> None:
-    network = planner.network
-    products = {launch for launch in network.launches if _can_round(launch)}
+    network, amx = planner.network, planner.traits.amx
+    products = {launch for launch in network.launches if _can_round(launch, amx)}
     ends = {view.block for view in (*network.inputs.values(), *network.outputs.values())}
     twins = {block: Block(block.size // 2) for block in {_left(launch).block for launch in products}}
     writers, opaque, read = defaultdict[Block, list[Launch]](list), set[Block](), set(ends)
@@ -54,7 +54,7 @@ def round_products(planner: Planner) -> None:
                 copied.add(left)
                 planner.nodes = list(launch.nodes[:1])
                 planner.map(left, [rounded], Epilogue((), (), (Operation(TO_BF16, (0,)),)))
-            launch = _in_words(launch, rounded, words)
+            launch = _in_words(launch, rounded, words, amx)
         network.launches.append(_writing_twins(launch, fused, read))
 
 
@@ -76,7 +76,7 @@ def _written(launch: Launch) -> Sequence[int]:
     return 0, *range(epilogue.arity - len(epilogue.further), epilogue.arity)
 
 
-def _can_round(launch: Launch) -> bool:
+def _can_round(launch: Launch, amx: bool) -> bool:
     """The terms of a sum must lie in pairs, each in a word of its own."""
     op = launch.op
     if not (isinstance(op, MatrixProduct | Convolution) and is_in_bf16(launch.nodes[0])) or op.arithmetic:
@@ -84,14 +84,15 @@ def _can_round(launch: Launch) -> bool:
     left = _left(launch)
     *apart, step = left.broadcast(left.shape).strides
     terms = left.shape[-1] // (op.groups if isinstance(op, Convolution) else 1)
-    if isinstance(op, Convolution) and op.suits_winograd and usual(prod(op.epilogue.shape[:-1])) >= _MANY_PIXELS:
+    has_many_pixels = usual(prod(op.epilogue.shape[:-1])) >= _MANY_PIXELS
+    if isinstance(op, Convolution) and op.suits_winograd and has_many_pixels and not amx:
         return False
     if isinstance(op, Convolution) and op.groups > 1 and op.filters <= _SMALL_GROUP:
         return False
     return step == 1 and not any(count % 2 for count in (terms, left.offset, *apart))
 
 
-def _in_words(launch: Launch, left: View, words: dict[View, View]) -> Launch:
+def _in_words(launch: Launch, left: View, words: dict[View, View], amx: bool) -> Launch:
     op, weights = launch.op, launch.weights
     if isinstance(op, MatrixProduct):
         batch, rows = (Axes(axes.shape, _halved(axes.strides)) for axes in (op.batch, op.rows))
@@ -99,14 +100,14 @@ def _in_words(launch: Launch, left: View, words: dict[View, View]) -> Launch:
         if right:
             (apart,) = right.depth.strides
             right = replace(right, depth=Axes(depth.shape, (2 * apart,)))
-        op = replace(op, batch=batch, rows=rows, depth=depth, right=right, arithmetic=Bf16(apart))
+        op = replace(op, batch=batch, rows=rows, depth=depth, right=right, arithmetic=Bf16(apart, amx))
     else:
         assert isinstance(op, Convolution)
         image, strides = op.window.image, op.window.strides
         window = replace(op.window, image=(*image[:3], image[3] // 2), strides=(*_halved(strides[:3]), 1))
         apart = op.weights[3] if op.weights else 0
         walk = op.weights and (*op.weights[:3], 2 * apart, op.weights[4])
-        op = replace(op, window=window, weights=walk, arithmetic=Bf16(apart))
+        op = replace(op, window=window, weights=walk, arithmetic=Bf16(apart, amx))
     if weights and weights not in words:
         words[weights] = _paired(weights)
     tensors = list(launch.tensors)

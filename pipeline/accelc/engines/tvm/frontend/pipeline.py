@@ -28,6 +28,7 @@ from .network import LoweredNetwork, name_of, origin_of, refusal, refusing
 from .overflow import guard_overflow
 from .planner import NoTemplateError, Planner
 from .pooling import pool_before_convolving
+from .prologues import fuse_prologues
 from .quantised import restore_row_axes, take_integer_products
 from .rest import cut_off_rest
 from .rules import RULES, sequences
@@ -93,6 +94,8 @@ def lower(graph: Path, traits: DeviceTraits, axes: Mapping[tuple[str, int], Open
     fuse_attention(planner.network, traits.largest_head)
     if traits.bf16:
         round_products(planner)
+    if traits.prologues:
+        fuse_prologues(planner.network)
     return planner.network
 
 

@@ -23,7 +23,7 @@ from accelc.graph.edits import (
 from accelc.runtime.kernels.recipes import Recipe
 from accelc.runtime.tensors import Array
 
-from ..ops import TERMS, Bytes
+from ..ops import TERMS, WIDENED, Bytes
 from ..shapes import Dims
 from . import DeviceTraits
 from .stored import RECIPE, recipe_of
@@ -88,20 +88,27 @@ def _as_integer_product(node: ir.Node, grid: tuple[float, int] | None, traits: D
         return None
     stored = _stored_steps(operand(node, 1))
     recipe = recipe_of(stored) or Recipe(tuple(stored.shape.numpy()), steps.dtype)
+    groups, dot, scales = attribute(node, "group", 1), traits.dot, scales.astype(np.float64) * input_scale
     if node.op_type == "Conv":
-        groups = attribute(node, "group", 1)
-        if groups > 1 and steps.shape[1] % TERMS:  # a word would span two groups
-            return None
         grouped = recipe.reshape(groups, len(steps) // groups, steps.shape[1], -1, steps.shape[-1])
-        recipe = _in_words(grouped.transpose(0, 3, 4, 2, 1))
-    else:
-        recipe = _in_words(recipe.transpose(1, 0) if attribute(node, "transB") else recipe)
-    words = View.of(recipe.apply(stored.numpy()).reshape(recipe.shape), recipe if recipe.source else None)
-    if np.abs(words.array().view(np.int8).reshape(-1, 2).sum(axis=1, dtype=np.int16)).max() > traits.largest_pair:
+        recipe = grouped.transpose(0, 3, 4, 2, 1)
+    elif attribute(node, "transB"):
+        recipe = recipe.transpose(1, 0)
+    if groups > 1 and recipe.shape[-2:] == (1, 1):
+        recipe, dot = recipe.astype(np.float32), WIDENED
+    elif groups > 1 and steps.shape[1] % TERMS:  # a word would span two groups
         return None
-    scales = scales.astype(np.float64) * input_scale
-    biases = biases - (zero - 128 * (traits.dot == "signed")) * scales * steps.reshape(len(steps), -1).sum(axis=1)
-    return IntegerProduct(Bytes(traits.dot, zero), words, scales.astype(np.float32), biases.astype(np.float32))
+    else:
+        recipe = _in_words(recipe)
+        biases = biases - (zero - 128 * (dot == "signed")) * scales * steps.reshape(len(steps), -1).sum(axis=1)
+    words = View.of(recipe.apply(stored.numpy()).reshape(recipe.shape), recipe if recipe.source else None)
+    if dot != WIDENED and _largest_pair(words.array()) > traits.largest_pair:
+        return None
+    return IntegerProduct(Bytes(dot, zero), words, scales.astype(np.float32), biases.astype(np.float32))
+
+
+def _largest_pair(words: Array) -> int:
+    return int(np.abs(words.view(np.int8).reshape(-1, 2).sum(axis=1, dtype=np.int16)).max())
 
 
 def _in_words(weights: Recipe) -> Recipe:

@@ -14,7 +14,7 @@ from ...ops import Access, Channelwise, Convolution
 from ...search import Schedule
 from ...shapes import ceil_div, divisors
 from ...sizes import is_open, usual
-from ...tir import Expr, all_of, divide, least, splat, within
+from ...tir import Expr, all_of, divide, least, splat, typed, within
 from .. import Processor
 from ..code import Code, CpuTemplate, Pointer, Routine, choose, integer
 from ..epilogue import EpilogueRow
@@ -44,7 +44,7 @@ class ChannelwiseTemplate(CpuTemplate[Channelwise]):
         tasks = self.tasks_for(parts * rows * width * channels * 4, parts * rows)
         lanes = min(self.cpu.lanes, channels)
         code = Code()
-        source = code.tensor(self.op.epilogue.arity)
+        source = code.tensor(self.op.epilogue.arity, "uint8" if self.op.arithmetic else "float32")
         results = code.reserve(schedule["pixels"] * channels)
         for unit in code.share(tasks, parts * rows):
             part, row = divide(unit, rows) if parts > 1 else (0, unit)
@@ -144,7 +144,10 @@ class ChannelwiseTemplate(CpuTemplate[Channelwise]):
         return [(code.tensor(self.op.epilogue.arity + 1) + (tap * self.op.window.image[3] + channel)).load(lanes)]
 
     def _term(self, pixel: Pointer, member: int, lanes: int) -> Expr:
-        return pixel.load(lanes)
+        if not self.op.arithmetic:
+            return pixel.load(lanes)
+        steps, zero = pixel.load(lanes).astype(typed("int32", lanes)), self.op.arithmetic.zero
+        return (steps - zero if zero else steps).astype(typed("float32", lanes))
 
     def _combine(self, code: Code, total: Expr, value: Expr, factor: Expr) -> Expr:
         if self.op.kind == "max":

@@ -11,12 +11,13 @@ from accelc.runtime.kernels.recipes import Recipe
 
 from ...ops import Bytes, MatrixProduct
 from ...search import Schedule
-from ...shapes import Axes, ceil_div
+from ...shapes import Axes, ceil_div, round_up
 from ...sizes import THREADS, Dim, is_open, larger, smaller, usual
 from ...tir import Expr, divide, least, offset_in, splat
 from .. import LINE
+from ..amx import AmxTile, amx_tiles
 from ..code import Code, CpuTemplate, Phase, Pointer, Routine, choose, integer
-from ..epilogue import EpilogueRow
+from ..epilogue import EpilogueRow, load
 from ..tiles import Split, Tile, Upcoming, best_tiles, even_parts, nearby_parts, pack_panels
 from .packing import Packing
 
@@ -33,7 +34,7 @@ _SHORT_BLOCK = 6144
 class ProductTemplate(CpuTemplate[MatrixProduct]):
     """A schedule has a `Tile`'s fields; the `depth` summed at a time; and `row_parts` by `column_parts` tasks,
     ordered so that each thread takes its own rows if `by_rows`, and otherwise its own columns. Where the number of
-    rows is open, a task has at most a `band` of tiles.
+    rows is open, a task has at most a `band` of tiles. With `amx`, its tile is an `AmxTile`.
     """
 
     @property
@@ -54,7 +55,7 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
 
     def alternatives(self, best: Schedule) -> Iterator[Schedule]:
         tiles, panels = usual(self._counts(Tile.of(best, self.cpu)))
-        tile = {"rows": best["rows"], "vectors": best["vectors"]}
+        tile = {name: best[name] for name in ("rows", "vectors", "amx") if name in best}
         others = [self._around(other, best["by_rows"]) for other in self._tiles()[:6] if other != tile]
         depths = self._depths()
         yield from others[:1]
@@ -115,12 +116,18 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
 
     def _multiplying(self, code: Code, left: Pointer, right: Pointer, schedule: Schedule) -> Phase:
         op, tile = self.op, Tile.of(schedule, self.cpu, self.op.arithmetic)
+        if schedule.get("amx"):
+            tile = AmxTile(tile.rows, tile.vectors, tile.lanes, row_stride=op.rows.strides[-1])
         walk, blocks = self._blocks(schedule, tile)
         tiles, panels = self._counts(tile)
         split = Split.of(schedule, tiles, panels, op.batch.size, self.cpu.threads)
         block_size, tile_size = walk.size * tile.width, tile.rows * tile.width
         spacing = tile_size * smaller(1, blocks - 1)  # sums that are finished at once all have the same place
         sums = code.reserve(larger(tile_size, spacing * split.most_tiles * split.most_panels))
+        pitch = (
+            round_up(walk.size, 2 * LINE) + LINE if op.prologue else 0
+        )  # odd in lines, to use all of the cache's sets
+        band = code.reserve(split.most_tiles * tile.rows * pitch)
 
         parts = split.rows * split.columns
         batch, part = divide(code.task, op.batch.size)[::-1] if self._is_interleaved else divide(code.task, parts)
@@ -130,23 +137,28 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
         own_panels, first_panel = code.part(column_part, split.columns, panels)
         right = code.at(right + (batch * panels + first_panel) * (blocks * block_size))
         fetching = own_tiles if is_open(tiles) else split.usual_tiles
-        for block in code.loop(blocks):
-            start = code.at(left + (offset_in(op.batch, batch) + offset_in(op.depth, block * walk.size)))
-            for panel in code.loop(own_panels):
-                this = code.let(panel * blocks + block)
-                wrapped = choose(code.below(block + 1, blocks), block + 1, own_panels * blocks)
-                following = (
-                    right + code.let(choose(code.below(panel + 1, own_panels), this + blocks, wrapped)) * block_size
-                )
-                for number in code.loop(own_tiles):
-                    row, height = self._rows_of(code, first_tile + number, tile)
-                    upcoming = Upcoming.share(code, following, block_size, number, fetching, walk.size)
-                    kept = code.at(sums + (panel * split.most_tiles + number) * spacing)
-                    for fitted in _fitted(code, height, tile):
-                        rows = self._starts(code, start, row, fitted, tile)
-                        fitted.multiply(code, rows, walk, right + this * block_size, upcoming, kept, adds=block > 0)
-                    for _ in code.when(code.below(blocks - 2, block)):
-                        self._finish(code, kept, batch * op.rows.size + row, height, first_panel + panel, tile)
+        with tile.set_up(code, walk):
+            for block in code.loop(blocks):
+                start = code.at(left + (offset_in(op.batch, batch) + offset_in(op.depth, block * walk.size)))
+                for panel in code.loop(own_panels):
+                    this = code.let(panel * blocks + block)
+                    wrapped = choose(code.below(block + 1, blocks), block + 1, own_panels * blocks)
+                    following = (
+                        right + code.let(choose(code.below(panel + 1, own_panels), this + blocks, wrapped)) * block_size
+                    )
+                    for number in code.loop(own_tiles):
+                        row, height = self._rows_of(code, first_tile + number, tile)
+                        upcoming = Upcoming.share(code, following, block_size, number, fetching, walk.size)
+                        kept = code.at(sums + (panel * split.most_tiles + number) * spacing)
+                        own = code.at(band + number * (tile.rows * pitch))
+                        for _ in code.when(op.prologue is not None and code.below(panel, 1)):
+                            self._make_rows(code, own, pitch, row, tile.rows, block * walk.size, walk.size)
+                        for fitted in _fitted(code, height, tile):
+                            made = [own + below * pitch for below in range(fitted.rows)]
+                            rows = made if op.prologue else self._starts(code, start, row, fitted, tile)
+                            fitted.multiply(code, rows, walk, right + this * block_size, upcoming, kept, adds=block > 0)
+                        for _ in code.when(code.below(blocks - 2, block)):
+                            self._finish(code, kept, batch * op.rows.size + row, height, first_panel + panel, tile)
         return code.phase(op.batch.size * parts)
 
     def _blocks(self, schedule: Schedule, tile: Tile) -> tuple[Axes, Dim]:
@@ -178,6 +190,18 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
             return [first + below * self.op.rows.strides[-1] for below in range(fitted.rows)]
         return [code.at(start + offset_in(self.op.rows, row + below)) for below in range(fitted.rows)]
 
+    def _make_rows(
+        self, code: Code, target: Pointer, pitch: Dim, row: Expr, height: int, first: Expr, columns: Dim
+    ) -> None:
+        prologue = self.op.prologue
+        assert prologue
+        for below in code.loop(height):
+            source = EpilogueRow.at(code, prologue, row + below, self.op.epilogue.arity)
+            for column, lanes in code.vectors(columns, self.cpu.lanes, source.together):
+                place = source.starts[0] + (first + column) * prologue.tensors[0].strides[-1]
+                made = source.applied(load(place, lanes, prologue.tensors[0]), first + column)
+                code.store(target + (below * pitch + column), made[0])
+
     def _finish(self, code: Code, sums: Pointer, row: Expr, height: Expr, panel: Expr, tile: Tile) -> None:
         for width in code.lengths(panel, tile.width, self.op.columns):
             for below in code.loop(height):
@@ -194,7 +218,7 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
         tall = len(self.op.rows.shape) == 1 and self._usual.rows.strides[0] % 512 != 0
         spare = 2 if isinstance(self.op.arithmetic, Bytes) and self.op.arithmetic.dot != "vnni" else 0
         rows = _ANY_ROWS if is_open(self.op.rows.size) else self.op.rows.size
-        return best_tiles(rows, self._usual.columns, self.cpu, 14 if tall else 8, spare)
+        return amx_tiles(self.op) + best_tiles(rows, self._usual.columns, self.cpu, 14 if tall else 8, spare)
 
     def _depths(self) -> list[int]:
         """In rising order."""

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from accelc.graph.edits import attribute, optional_operand
 
-from ...ops import TERMS, Bytes, Factor, MatrixProduct
+from ...ops import TERMS, WIDENED, Bytes, Factor, MatrixProduct
 from ...shapes import Axes, Dims, Run, round_up
 from ...sizes import is_open, usual
 from ..fusion import ELEMENTWISE, Fusion
@@ -85,7 +85,12 @@ def lower_integer_product(planner: Planner, node: ir.Node, product: IntegerProdu
     each = (-1,) + (1,) * (len(shape_of(node.outputs[0])) - 2 if is_convolution else 0)
     source, words, fusion = planner.view(node.inputs[0]), product.words, Fusion(planner, node.outputs[0])
     fusion.then("Mul", View.of(product.scales.reshape(each))).then("Add", View.of(product.biases.reshape(each)))
-    if is_convolution:
+    if product.integers.dot == WIDENED:
+        images = as_images(source)
+        convolve(
+            planner, node, images if images.strides[3] == 1 else planner.copy(images), words, fusion, product.integers
+        )
+    elif is_convolution:
         convolve(planner, node, _as_words(planner, as_images(source)), words, fusion, product.integers)
     else:
         _product(planner, _as_words(planner, source), words, fusion, integers=Bytes(product.integers.dot))

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from accelc.graph.edits import attribute, optional_operand
 
-from ...ops import Bytes, Channelwise, ChannelwiseKind, Convolution, ImageWindow, Pair
+from ...ops import WIDENED, Bytes, Channelwise, ChannelwiseKind, Convolution, ImageWindow, Pair
 from ...shapes import Dims, Run, ceil_div
 from ...sizes import Dim, is_open, larger, smaller
 from ..fusion import Fusion
@@ -42,9 +42,9 @@ def convolve(
 def _add(planner: Planner, window: ImageWindow, views: list[View], fusion: Fusion, integers: Bytes | None) -> None:
     *images, source, weights = views
     groups, *_, channels, filters = weights.shape
-    if channels == filters == 1 < groups and window.strides[3] == 1 and not integers:
+    if channels == filters == 1 < groups and window.strides[3] == 1 and (not integers or integers.dot == WIDENED):
         taps = planner.dense(weights.permuted((1, 2, 3, 4, 0)))
-        planner.add(Channelwise("convolve", window, fusion.epilogue(images)), [*images, source, taps])
+        planner.add(Channelwise("convolve", window, fusion.epilogue(images), integers), [*images, source, taps])
         return
     tensors = [view.reshaped((*view.shape[:3], groups, filters)).permuted((3, 0, 1, 2, 4)) for view in images]
     epilogue = fusion.epilogue(tensors)
