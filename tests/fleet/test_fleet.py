@@ -3,11 +3,13 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import onnx.utils
 import psutil
@@ -16,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import accelc
-from accelc.fleet import client
+from accelc.fleet import client, host, services
 from accelc.fleet.credentials import full_address, write_credentials
 from accelc.fleet.site import open_fleet
 from accelc.support.machine import usable_processors
@@ -107,6 +109,23 @@ def test_credentials_are_private_and_never_overwritten():
     assert os.name == "nt" or Path("keys/client.pem").stat().st_mode & 0o077 == 0
     assert cli("fleet", "init", "keys").returncode == 2
     assert Path("keys/client.pem").read_bytes() == before
+
+
+def test_a_name_that_only_this_machine_can_reach_is_refused(monkeypatch):
+    write_credentials(Path("keys"))
+    monkeypatch.setattr(socket, "gethostbyname", {"lab-1": "127.0.1.1"}.__getitem__)
+    with pytest.raises(accelc.InputError, match=r"lab-1 means 127\.0\.1\.1.*\n.*network address"):
+        services.serve("lab-1:8786", Path("keys"), pytest.fail)
+
+
+@two_cores
+def test_members_take_ports_that_are_known_ahead_and_one_that_is_in_use_is_named(cluster):
+    with client.connect(cluster.address, cluster.keys) as connection:
+        ports = [int(address.rpartition(":")[2]) for address in client.ask_scheduler(connection)]
+    assert len(ports) == 2
+    assert all(8790 <= port <= 8809 for port in ports)
+    with patch.object(host, "advertise"), pytest.raises(accelc.InputError, match=f"Port {ports[0]} is in use"):
+        services.join(cluster.address, cluster.keys, ports[0], pytest.fail)
 
 
 def test_a_single_machine_imports_none_of_it():

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
 from accelc.cli.command import application
 from accelc.cli.options import CredentialsPath
@@ -34,7 +34,7 @@ def serve(address: Address, *, credentials: CredentialsPath = None, output: Outp
     """Run the scheduler, until interrupted.
 
     Examples:
-        accelc fleet serve lab-1:8786 --credentials keys
+        accelc fleet serve 192.168.1.10:8786 --credentials keys
     """
     with output.working():
         from accelc.fleet import services
@@ -42,28 +42,37 @@ def serve(address: Address, *, credentials: CredentialsPath = None, output: Outp
         services.serve(address, credentials, lambda at: output.result({"address": at}, f"Serving at {at}"))
 
 
-def join(address: Address, *, credentials: CredentialsPath = None, output: OutputFlags) -> None:
+def join(
+    address: Address,
+    *,
+    credentials: CredentialsPath = None,
+    port: Annotated[
+        int | None,
+        Option(min=1, max=0xFFFF, metavar="N", help="Listen on this port, and not on the first free one from 8790."),
+    ] = None,
+    output: OutputFlags,
+) -> None:
     """Offer this machine's devices to a fleet, until interrupted.
 
     Examples:
-        accelc fleet join lab-1:8786 --credentials keys
+        accelc fleet join 192.168.1.10:8786 --credentials keys
     """
 
-    def announce(advertisement: "Advertisement") -> None:
-        member = _described(advertisement)
-        output.result(member, f"Joined {address}.", *_lines(member))
+    def announce(advertisement: "Advertisement", own: str) -> None:
+        member = {"address": own, **_described(advertisement)}
+        output.result(member, f"Joined {address}, which must be able to reach {own}.", *_lines(member))
 
     with output.working():
         from accelc.fleet import services
 
-        services.join(address, credentials, announce)
+        services.join(address, credentials, port, announce)
 
 
 def status(address: Address, *, credentials: CredentialsPath = None, output: OutputFlags) -> None:
     """List a fleet's machines and their devices.
 
     Examples:
-        accelc fleet status lab-1:8786 --credentials keys
+        accelc fleet status 192.168.1.10:8786 --credentials keys
     """
     with output.working():
         from accelc.fleet.client import connect, find_members
@@ -100,9 +109,9 @@ app = application(
 
     Examples:
         accelc fleet init keys  # then copy the folder to each machine
-        accelc fleet serve lab-1:8786 --credentials keys
-        accelc fleet join lab-1:8786 --credentials keys
-        accelc compile resnet --fleet lab-1:8786 --credentials keys
+        accelc fleet serve 192.168.1.10:8786 --credentials keys
+        accelc fleet join 192.168.1.10:8786 --credentials keys
+        accelc compile resnet --fleet 192.168.1.10:8786 --credentials keys
     """,
     {"Commands": [init, serve, join, status]},
 )

@@ -73,7 +73,7 @@ def find_members(client: Client) -> tuple[list[Member], list[str]]:
         try:
             theirs = client.sync(versions, address, callback_timeout=CONNECT_SECONDS)[address]["packages"]
         except Exception as error:  # noqa: BLE001 (Dask has many ways to say that a connection is gone)
-            return f"{address} does not answer ({message_of(error)})."
+            return f"{address} does not answer ({message_of(error)}). A firewall must let the scheduler reach it."
         for package in _MUST_MATCH:
             if (version := theirs.get(package)) != ours[package]:
                 has = f"{package} {version}" if version else f"no {package}"
