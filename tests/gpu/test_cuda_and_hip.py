@@ -58,6 +58,18 @@ def test_radeons_are_listed_with_compute_units_and_without_features(flags):
         ]
 
 
+@pytest.mark.parametrize(
+    "built_in",
+    [
+        ("AMD Ryzen 9 7950X 16-Core Processor", "gfx1151", 20, 32768),
+        ("An APU that HIP takes for a card", "gfx1036", 1, 32768),
+    ],
+)
+def test_a_radeon_goes_before_the_processors_own_graphics(hip_stub, built_in):
+    hip_stub.have(built_in, ("AMD Radeon RX 7600", "gfx1102", 16, 8192))
+    assert [device.index for device in HipLauncher.devices("hip")] == [1, 0]
+
+
 def test_the_variables_that_change_hips_view_of_a_card_are_heeded(hip_stub, monkeypatch):
     hip_stub.have(("Stub RX 6700", "gfx1030", 40, 8192))
     monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "10.3.0")

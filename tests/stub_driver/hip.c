@@ -95,6 +95,7 @@ hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t attribute, int
     INITIALIZED;
     DEVICE(device);
     switch (attribute) {
+    case hipDeviceAttributeIntegrated: *value = !!strstr(gpus[device].name, "Ryzen"); return OK;
     case hipDeviceAttributeMultiprocessorCount: *value = gpus[device].units; return OK;
     case hipDeviceAttributeMaxSharedMemoryPerBlock: *value = 64 << 10; return OK;
     default: return violation(INVALID_VALUE, __func__, "the stub lacks this attribute");

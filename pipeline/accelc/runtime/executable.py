@@ -13,7 +13,8 @@ from .errors import UnavailableError
 
 def executable(code: bytes) -> tuple[int, object]:
     """The address of a copy, and what holds it there."""
-    memory = mmap.mmap(-1, len(code)) if sys.platform != "win32" else _WindowsMemory(len(code))
+    # Private, since macOS does not let shared memory be executed.
+    memory = mmap.mmap(-1, len(code), access=mmap.ACCESS_COPY) if sys.platform != "win32" else _WindowsMemory(len(code))
     start = memory.address if isinstance(memory, _WindowsMemory) else np.frombuffer(memory, np.uint8).ctypes.data
     ctypes.memmove(start, code, len(code))
     _make_executable(start, len(code))

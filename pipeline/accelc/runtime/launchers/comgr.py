@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from ctypes import byref, c_bool, c_char_p, c_size_t, c_uint64
+from pathlib import Path
 from typing import Any
 
 from ..errors import EngineError, message_of
@@ -26,7 +27,9 @@ def rocm_libraries(name: str, versions: Sequence[int]) -> list[str]:
     if sys.platform == "win32":
         return [*(f"{name}_{version}.dll" for version in versions), f"{name}.dll"]
     files = [*(f"lib{name}.so.{version}" for version in versions), f"lib{name}.so"]
-    return [*files, *(f"{os.environ.get('ROCM_PATH', '/opt/rocm')}/lib/{file}" for file in files)]
+    root = Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
+    homes = [root, *sorted(root.glob("core*"))]  # from ROCm 7.13 on, it lies one folder deeper
+    return [*files, *(str(home / "lib" / file) for home in homes for file in files)]
 
 
 def libraries() -> list[str]:

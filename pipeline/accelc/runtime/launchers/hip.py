@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from ctypes import c_uint, c_void_p
@@ -14,7 +15,7 @@ from .driver import Driver, DriverError
 from .graphs import GraphLauncher, Graphs
 
 # The names are those of hip_runtime_api.h, less hipDeviceAttribute. Their numbers have not changed since HIP 5.
-_MULTIPROCESSOR_COUNT, _MAX_SHARED_MEMORY_PER_BLOCK = 63, 74
+_INTEGRATED, _MULTIPROCESSOR_COUNT, _MAX_SHARED_MEMORY_PER_BLOCK = 16, 63, 74
 _MOST_THREADS = 256
 """LLVM marks each of accelc's kernels for no more."""
 
@@ -53,8 +54,25 @@ class HipDriver(Driver):
         return label
 
     def devices(self, versions: dict[str, str]) -> list[Device]:
-        # A Ryzen's own graphics may claim more memory than the card beside it, since it borrows the system's.
-        return sorted(super().devices(versions), key=lambda device: device.name.endswith("Graphics"))
+        """A Ryzen's own graphics may have any name, and claim more memory than the card beside it."""
+
+        def rank(device: Device) -> tuple[bool, int]:
+            is_integrated = self.number("DeviceGetAttribute", _INTEGRATED, device.index)  # not every HIP knows
+            return bool(is_integrated), -self.properties(device.index).units
+
+        found = super().devices(versions)
+        with self.required():
+            return sorted(found, key=rank) if len(found) > 1 else found
+
+    def luids(self) -> list[int]:
+        """What Windows knows each device by, in the order of their indices."""
+        with self.required():
+            self.call("Init", 0)
+            found = []
+            for index in range(self.number("DeviceGetCount")):
+                self.call("GetDevicePropertiesR0600", properties := (ctypes.c_uint64 * 256)(), index)
+                found.append(struct.unpack_from("272xQ", properties)[0])
+        return found
 
     def properties(self, index: int) -> GpuProperties:
         processor = self._processor(index)

@@ -1,6 +1,7 @@
 """Launches OpenCL C through the system's loader. Needs OpenCL 1.2."""
 
 import ctypes
+import platform
 import sys
 import weakref
 from ctypes import byref, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
@@ -25,6 +26,8 @@ _DEVICE_EXTENSIONS, _DEVICE_UUID_KHR, _DEVICE_BOARD_NAME_AMD = 0x1030, 0x106A, 0
 _PROGRAM_BUILD_LOG, _KERNEL_WORK_GROUP_SIZE, _KERNEL_LOCAL_MEM_SIZE = 0x1183, 0x11B0, 0x11B2
 _PROFILING_COMMAND_START, _PROFILING_COMMAND_END = 0x1282, 0x1283
 _DEVICE_TYPE_CPU, _DEVICE_TYPE_ALL, _QUEUE_PROFILING_ENABLE, _MEM_READ_WRITE = 2, 0xFFFFFFFF, 2, 1
+_TICK = 1 / 24e6 if (sys.platform, platform.machine()) == ("darwin", "arm64") else 1e-9
+"""In seconds. Apple's chips count with the system's timer, and not in nanoseconds."""
 
 _CAUSES = {
     -2: "the device was lost",
@@ -128,7 +131,7 @@ class OpenClLauncher(Launcher):
             event.owned("Event")
         self._call("clWaitForEvents", "could not run the kernels", 1, byref(last))
         began = _number(_ask("clGetEventProfilingInfo", first, _PROFILING_COMMAND_START))
-        return (_number(_ask("clGetEventProfilingInfo", last, _PROFILING_COMMAND_END)) - began) * 1e-9
+        return (_number(_ask("clGetEventProfilingInfo", last, _PROFILING_COMMAND_END)) - began) * _TICK
 
     def _step(self, dispatch: Dispatch) -> _Step:
         function = dispatch.function
@@ -182,8 +185,8 @@ def handles() -> list[int]:
 
     found = [
         handle
-        for platform in listed(_library().clGetPlatformIDs)
-        for handle in listed(_library().clGetDeviceIDs, c_void_p(platform), c_uint64(_DEVICE_TYPE_ALL))
+        for driver in listed(_library().clGetPlatformIDs)
+        for handle in listed(_library().clGetDeviceIDs, c_void_p(driver), c_uint64(_DEVICE_TYPE_ALL))
     ]
     if not found:
         raise UnavailableError("OpenCL finds no device.", _HINT)

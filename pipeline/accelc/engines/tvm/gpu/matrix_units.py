@@ -85,7 +85,7 @@ def _nvidia_results(lane: Expr) -> list[tuple[Expr, Expr]]:
 
 
 MATRIX_UNITS = {
-    "wmma_rdna3": MatrixUnit(r"gfx11\d\d", 2, _rdna3, _rdna3_right, _radeon_results),
+    "wmma_rdna3": MatrixUnit(r"gfx11[05]\d", 2, _rdna3, _rdna3_right, _radeon_results),  # gfx117x has RDNA 4's
     "wmma_rdna4": MatrixUnit(r"gfx120\d", 4, _in_halves, _in_halves, _radeon_results),
     "mma_turing": MatrixUnit(r"sm_75", 4, _in_halves, _nvidia_right, _nvidia_results, "ldmatrix"),
     "mma_ampere": MatrixUnit(r"sm_([89]\d|\d{3})", 4, _in_halves, _nvidia_right, _nvidia_results, "ldmatrix"),
