@@ -4,10 +4,12 @@
 """
 
 import ctypes
+import enum
 import json
 import os
 import sys
 import threading
+import time
 import types
 import venv
 from dataclasses import dataclass
@@ -19,12 +21,23 @@ import onnxruntime as ort
 
 CPU, ROCM, MIGRAPHX = "CPUExecutionProvider", "ROCMExecutionProvider", "MIGraphXExecutionProvider"
 CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
+DML, AMDGPU = "DmlExecutionProvider", "AMDGPUExecutionProvider"
+RTX, OPENVINO = "NvTensorRtRtxExecutionProvider", "OpenVINOExecutionProvider"
 GPUS = ((b"Fake Graphics", 2 << 30), (b"Fake Card", 16 << 30))
+LUIDS = (71001, 71002)
+ADAPTERS = {
+    0: ("Fake Arc", 0x8086, 71003),
+    1: ("Fake Card", 0x1002, LUIDS[1]),
+    2: ("Fake RTX", 0x10DE, 71004),
+    3: ("Fake Graphics", 0x1002, LUIDS[0]),
+}
+"""As Windows numbers them, which is not as HIP does."""
 
 FLAG = {"0", "1", "True", "False", "true", "false"}.__contains__
 WORD = {"True", "False"}.__contains__
 INDEX = {str(index) for index in range(len(GPUS))}.__contains__
 FOLDER = os.path.isdir
+SLOW_SECONDS = 6
 
 
 def _flags(check, names):
@@ -59,6 +72,22 @@ BUILDS = {
         {MIGRAPHX: _flags(WORD, "migraphx_fp16_enable migraphx_exhaustive_tune migraphx_save_compiled_model")},
         ("cuda",),
     ),
+    "migraphx-rocm-7.0": Build(
+        {"onnxruntime-rocm": "1.22.1"},
+        {
+            MIGRAPHX: _flags(FLAG, "migraphx_fp16_enable migraphx_exhaustive_tune")
+            | {"migraphx_model_cache_dir": FOLDER}
+        },
+        ("cuda",),
+    ),
+    "migraphx-rocm-7.2": Build(
+        {"onnxruntime-migraphx": "1.23.2"},
+        {
+            MIGRAPHX: _flags(FLAG, "migraphx_fp16_enable migraphx_exhaustive_tune migraphx_hip_graph_enable")
+            | {"migraphx_model_cache_dir": FOLDER}
+        },
+        ("gpu", 0x1002),
+    ),
     "migraphx": Build(
         {"onnxruntime-migraphx": "1.27.1"},
         {
@@ -72,6 +101,20 @@ BUILDS = {
         {MIGRAPHX: _flags(FLAG, "fp16_enable exhaustive_tune hip_graph_enable") | {"cache_dir": FOLDER}},
         ("gpu", 0x1002),
         is_plugin=True,
+    ),
+    "windows-ml": Build(
+        {"onnxruntime-windowsml": "1.28.3", "windowsml": "2.5.96"},
+        {
+            DML: {"device_id": set("0123").__contains__, "disable_metacommands": WORD},
+            AMDGPU: _flags(FLAG, "exhaustive_tune hip_graph_enable")
+            | {
+                "cache_dir": FOLDER,
+                "profile": {"auto", "eager", "optimize", "migraphx", "directx", "hip"}.__contains__,
+            },
+            RTX: _flags(FLAG, "enable_cuda_graph"),
+            OPENVINO: {"load_config": lambda text: json.loads(text).keys() == {"GPU"}},
+        },
+        ("gpu", 0x1002),
     ),
     "cuda": Build(
         {"onnxruntime-gpu": "1.32.0"},
@@ -135,7 +178,7 @@ def _is_on(options, key):
 
 
 def install(name):
-    """The variable FAKE_FAULT may ask for `no-libraries`, `wrong` or `other-rocblas`."""
+    """The variable FAKE_FAULT may ask for `no-libraries`, `wrong`, `other-rocblas`, `slow`, `bad-cache` or `paused`."""
     if ort.InferenceSession is Session:  # a virtual environment reads its .pth files twice
         return
     Session.build = build = BUILDS[name]
@@ -167,20 +210,88 @@ def install(name):
     ctypes.CDLL = lambda path, *more: Driver() if driver in str(path) else real_library(path, *more)
     if build.is_plugin:
         _install_plugin()
+    if DML in build.options:
+        _install_windows_ml()
+
+
+def _module(name, **members):
+    module = sys.modules[name] = types.ModuleType(name)
+    vars(module).update(members, __spec__=ModuleSpec(name, None))
+
+
+def _ep_device(name, kind="GPU", vendor=0x1002, facts=(), options=(), memory=None):
+    hardware = types.SimpleNamespace(type=types.SimpleNamespace(name=kind), vendor="", vendor_id=vendor)
+    hardware.metadata = dict(facts)
+    own = None if memory is None else types.SimpleNamespace(device_id=memory, device_vendor_id=vendor)
+    return types.SimpleNamespace(ep_name=name, device=hardware, ep_options=dict(options), memory_info=lambda _: own)
 
 
 def _install_plugin():
-    plugin = sys.modules["onnxruntime_ep_migraphx"] = types.ModuleType("onnxruntime_ep_migraphx")
-    plugin.__spec__ = ModuleSpec(plugin.__name__, None)
-    plugin.get_ep_names, plugin.get_library_paths = lambda: [MIGRAPHX], lambda: ["libmigraphx-ep.so"]
+    """Its devices have no options, and only their memory has HIP's index."""
+    _module("onnxruntime_ep_migraphx", get_ep_names=lambda: [MIGRAPHX], get_library_paths=lambda: ["libmigraphx-ep.so"])
     devices = []
 
     def register(label, path):
         if devices or (label, path) != (MIGRAPHX, "libmigraphx-ep.so"):
             raise RuntimeError(f"Cannot register {label}")
-        devices.extend(types.SimpleNamespace(ep_name=label, ep_options={"device_id": index}) for index in "01")
+        devices.extend(_ep_device(label, memory=index) for index in range(len(GPUS)))
 
     ort.register_execution_provider_library, ort.get_ep_devices = register, lambda: devices
+
+
+def _install_windows_ml():
+    """What has been downloaded stays so for later processes, each of which must still make it ready."""
+    states = enum.IntEnum("EpReadyState", "Ready NotReady NotPresent", start=0)
+    ready = set()
+
+    def adapters(name, vendor=None):
+        for number, (title, own, luid) in ADAPTERS.items():
+            facts = {"Description": title, "DxgiAdapterNumber": str(number), "LUID": str(luid)}
+            facts["DxgiHighPerformanceIndex"] = str((1, 2, 0, 3).index(number))
+            if vendor in (None, own):
+                options = {DML: {"device_id": str(number)}, RTX: {"device_id": "0"}}.get(name, {})
+                yield _ep_device(name, "GPU", own, facts, options, number if name == AMDGPU else None)
+
+    class Catalogue:
+        def find_all_providers(self):
+            return list(map(Entry, (AMDGPU, RTX, OPENVINO, "VitisAIExecutionProvider")))
+
+        def __del__(self, end=os._exit):
+            end(5)  # its entries would dangle, and some drivers crash here
+
+    class Entry:
+        version = "1.8.55.0"
+
+        def __init__(self, name):
+            self.name, self._mark = name, Path(sys.prefix, f"{name}.msix")
+
+        @property
+        def ready_state(self):
+            return states(0 if self.name in ready else 1 if self._mark.exists() else 2)
+
+        @property
+        def library_path(self):
+            return f"{self.name}.dll" * (self.name in ready)
+
+        def ensure_ready(self):
+            if not self._mark.exists():
+                if os.environ.get("FAKE_FAULT") == "paused":
+                    raise OSError("Windows Update is paused")
+                _note("download", self.name)
+                self._mark.touch()
+            ready.add(self.name)
+
+    def register(label, path):
+        if path != f"{label}.dll" or any(device.ep_name == label for device in devices):
+            raise RuntimeError(f"Cannot register {label}")
+        if label == OPENVINO:
+            devices.extend(_ep_device(label, kind, 0x8086) for kind in ("CPU", "NPU"))
+        devices.extend(adapters(label, {AMDGPU: 0x1002, RTX: 0x10DE, OPENVINO: 0x8086}[label]))
+
+    devices = list(adapters(DML))
+    _module("windowsml", EpCatalog=Catalogue)
+    ort.register_execution_provider_library, ort.get_ep_devices = register, lambda: devices
+    ort.get_available_providers = lambda: [DML, CPU]
 
 
 class Driver:
@@ -192,6 +303,10 @@ class Driver:
                 answer.value = GPUS[arguments[-1]][0]
             elif "TotalMem" in name:
                 answer._obj.value = GPUS[arguments[-1]][1]
+            elif name == "hipGetDevicePropertiesR0600":
+                answer[272 // 8] = LUIDS[arguments[-1]]
+            elif name == "hipDeviceGetAttribute":
+                answer._obj.value = {16: arguments[-1] == 0, 63: 8, 74: 64 << 10}[arguments[0]]
             elif not name.endswith("Init"):
                 answer._obj.value = {"cuDriverGetVersion": 12080, "hipRuntimeGetVersion": 70051831}.get(name, len(GPUS))
             return 0
@@ -224,7 +339,7 @@ class Session(ort.InferenceSession):
         is_verbose, options.log_severity_level = options.log_severity_level == 0, 3
         super().__init__(model, options, [CPU])
         self.provider, self.options, self.tuned, self.recording = CPU, {}, None, None
-        asked = options.chosen if self.build.is_plugin else providers
+        asked = options.chosen or (not self.build.is_plugin and providers)
         if not asked or asked[0][0] == CPU or (providers and options.chosen):
             return
         if os.environ.get("FAKE_FAULT") == "no-libraries":
@@ -246,10 +361,14 @@ class Session(ort.InferenceSession):
             self._compile(Path(model).name)
 
     def _compile(self, name):
-        if self.provider in (MIGRAPHX, TENSORRT):
+        if self.provider in (MIGRAPHX, TENSORRT, AMDGPU):
             folder = next((self.options[key] for key in _CACHES if key in self.options), None)
-            if not (folder and Path(folder, f"{name}.compiled").exists()):
+            if folder and Path(folder, f"{name}.compiled").exists():
+                if os.environ.get("FAKE_FAULT") == "bad-cache":
+                    raise RuntimeError("The program cannot be read.")
+            else:
                 _note("work", "compile")
+                time.sleep(SLOW_SECONDS * (os.environ.get("FAKE_FAULT") == "slow"))
                 if folder:
                     Path(folder, f"{name}.compiled").write_bytes(b"program")
 

@@ -1,8 +1,9 @@
 """What the suite does beside a runner, in its worker. That may be a Python with only NumPy and one engine."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import count
+from itertools import count, cycle
 from unittest.mock import patch
 
 import numpy as np
@@ -59,7 +60,7 @@ def watch_tinygrad(loaded, feeds):
 
     from accelc.runtime.runners import tinygrad_kernels as kernels
 
-    def first_step(start, bare, until):
+    def first_step(start, bare, until, on):
         return kernels._Timed(0, next(iter(kernels.search.get_kernel_actions(bare, include_0=False).values())))
 
     with (
@@ -80,3 +81,35 @@ def search_with_failures(loaded, feeds, fails):
     outcomes = (RuntimeError("the queue is full") if number in fails else [1.0] for number in count())
     with patch.object(search, "_time_program", side_effect=outcomes):
         return loaded.runner.run(feeds)
+
+
+def devices_timed_on(loaded, feeds):
+    from accelc.runtime.runners.tinygrad_kernels import search
+
+    real, devices = search._time_program, set()
+
+    def timed(program, sizes, buffers, give_up):
+        times = real(program, sizes, buffers, give_up)
+        devices.update(buffer.device for buffer in buffers)
+        return times
+
+    with patch.object(search, "_time_program", timed):
+        loaded.runner.run(feeds)
+    return devices
+
+
+def outlive_a_newer_session(loaded, plan, feeds):
+    """The outputs of an older runner, after a newer one has come and gone."""
+    newer = type(loaded.runner)(scratch_folder(), plan)
+    newer.run(feeds)
+    newer.close()
+    del newer
+    gc.collect()
+    return loaded.runner.run(feeds)
+
+
+def run_side_by_side(loaded, plan, all_feeds):
+    runners = cycle([loaded.runner, type(loaded.runner)(scratch_folder(), plan)])
+    with ThreadPoolExecutor(4) as pool:
+        calls = [pool.submit(next(runners).run, feeds) for feeds in all_feeds]
+    return [call.result() for call in calls]

@@ -46,6 +46,17 @@ def test_calls_of_different_sizes_from_several_threads_get_their_own_results(rig
         case.assert_right(outputs, feeds)
 
 
+def test_models_of_one_process_run_side_by_side_and_outlive_each_other(rig):
+    if rig.route.engine != "ort":
+        pytest.skip("Only ONNX Runtime's sessions share their device's queue.")
+    (plan, files), all_feeds = rig.build(CONVOLUTIONAL), [CONVOLUTIONAL.feeds(seed) for seed in range(17)]
+    with rig.start(plan, files) as runner:
+        results = runner.loaded.call(in_worker.run_side_by_side, plan, all_feeds[1:])
+        last = runner.loaded.call(in_worker.outlive_a_newer_session, plan, all_feeds[0])
+    for outputs, feeds in zip([last, *results], all_feeds, strict=True):
+        CONVOLUTIONAL.assert_right(outputs, feeds)
+
+
 def test_outputs_can_be_fed_back_on_the_device_and_stay_as_they_were(rig):
     feeds = RECURRENT.feeds()
     with rig.load(RECURRENT) as runner:

@@ -151,11 +151,17 @@ def test_one_onnx_file_stands_alone_and_its_cpp_checks_it(invoke):
     assert "Output y differs" in run("./a.out", "out/one.onnx").stderr
 
 
-@pytest.mark.parametrize("provider", ["cuda", "tensorrt", "rocm", "migraphx", "webgpu"])
+@pytest.mark.parametrize("provider", ["cuda", "tensorrt", "rocm", "migraphx", "webgpu", "amdgpu"])
 def test_the_cpp_for_each_provider_compiles(dense_artifact, invoke, provider):
     with_variant(dense_artifact, provider=provider)
     invoke("pack", dense_artifact, "--format", "onnx")
     succeeds(program("g++"), "-std=c++17", "-fsyntax-only", *STRICTLY[1:], headers(), "dist/dense.cpp")
+
+
+def test_the_csharp_finds_the_adapter_by_its_name_and_not_by_an_index(two_targets, invoke):
+    invoke("pack", two_targets, "--format", "onnx", "-t", "dml", "-o", ".")
+    source = Path("dense.cs").read_text()
+    assert ("new[] { ChooseAdapter() }" in source, "_DML(" in source, "device_id" in source) == (True, False, False)
 
 
 def test_the_cpp_finds_the_adapter_and_runs_on_directml(two_targets, invoke, windows_python):

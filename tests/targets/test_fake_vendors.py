@@ -1,6 +1,9 @@
 """ROCm, MIGraphX, CUDA and TensorRT as far as they can go without a GPU: against the fakes of `fake_vendors`."""
 
 import json
+import logging
+import shutil
+import subprocess
 import sys
 from dataclasses import replace
 from itertools import pairwise
@@ -10,6 +13,7 @@ import pytest
 
 import accelc
 from accelc.runtime.errors import AccelcWarning, EngineError, UnavailableError
+from accelc.support import progress
 from accelc.targets.doctor import examine
 from accelc.targets.environments import interpreter_at, register
 from accelc.targets.registry import parse_target
@@ -17,7 +21,7 @@ from accelc.workers.runner import find_devices
 from conformance import in_worker
 from conformance.models import CONVOLUTIONAL, RECURRENT
 from conformance.rig import Rig
-from fake_vendors import CUDA, MIGRAPHX, ROCM, TENSORRT, make_python, take_events
+from fake_vendors import CUDA, MIGRAPHX, ROCM, SLOW_SECONDS, TENSORRT, make_python, take_events
 from toolkit import cli
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The fakes are of the builds for Linux.")
@@ -26,6 +30,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The fakes are o
 VENDORS = {
     "rocm": ("rocm", "rocm", "rocm", ROCM),
     "migraphx-old": ("migraphx-old", "rocm", "migraphx", MIGRAPHX),
+    "migraphx-rocm-7.0": ("migraphx-rocm-7.0", "rocm", "migraphx", MIGRAPHX),
+    "migraphx-rocm-7.2": ("migraphx-rocm-7.2", "rocm", "migraphx", MIGRAPHX),
     "migraphx": ("migraphx", "rocm", "migraphx", MIGRAPHX),
     "migraphx-plugin": ("migraphx-plugin", "rocm", "migraphx", MIGRAPHX),
     "cuda": ("cuda", "cuda", "cuda", CUDA),
@@ -39,6 +45,8 @@ CHANGES = {
         {"enable_hip_graph": "1"},
     ],
     "migraphx-old": [{"migraphx_exhaustive_tune": "True"}],
+    "migraphx-rocm-7.0": [{"migraphx_exhaustive_tune": "True"}],
+    "migraphx-rocm-7.2": [{"migraphx_hip_graph_enable": "1"}, {"migraphx_exhaustive_tune": "True"}],
     "migraphx": [{"migraphx_exhaustive_tune": "True"}],
     "migraphx-plugin": [{"hip_graph_enable": "1"}, {"exhaustive_tune": "1"}],
     "cuda": [
@@ -139,7 +147,7 @@ def test_tuned_kernels_of_another_rocblas_are_dropped_with_a_warning(rig_for, tm
         ("cuda", {"use_tf32": True}, "CUDA has no setting 'use_tf32'"),
         ("tensorrt", {"build_effort": 6}, "cannot be 6"),
         ("rocm", {"tunable_ops": 1}, "cannot be 1"),
-        ("migraphx", {"hip_graph": True}, "Only MIGraphX's plugin"),
+        ("migraphx", {"hip_graph": True}, "has no setting 'hip_graph'"),
     ],
 )
 def test_settings_that_a_provider_lacks_are_refused(rig_for, case, settings, words):
@@ -175,6 +183,60 @@ def test_two_builds_compete_and_the_artifact_loads_through_its_environment_with_
     with accelc.load("artifact") as session:
         run_right(session)
     assert take_events(pythons["migraphx"], "work") == []
+
+
+@pytest.mark.parametrize(("case", "kind"), [("migraphx-plugin", "zip"), ("tensorrt", "wheel")])
+def test_a_slow_compilers_cache_ships_in_a_pack(rig_for, own_home, case, kind):
+    _, target, provider, _ = VENDORS[case]
+    register(target, provider, python := rig_for(case)[1])
+    accelc.compile(RECURRENT.save("net.onnx"), target=target, engine="ort", budget=0, out="net")
+    assert take_events(python, "work") == ["compile"]
+    assert cli("pack", "net", "--format", kind, "-o", "dist").returncode == 0
+    (pack,) = Path("dist").iterdir()
+    shutil.unpack_archive(pack, "app", "zip")
+    start = ["-m", "net"] if kind == "wheel" else [next(Path("app").absolute().rglob("run.py"))]
+    take_events(python, "session")
+    subprocess.run([python, *start, "--check", "--strict"], cwd="app", check=True)
+    assert (bool(take_events(python, "session")), take_events(python, "work")) == (True, [])
+
+
+def test_a_compiler_that_outlasts_the_budget_is_waited_for_once(rig_for, own_home, monkeypatch, caplog):
+    register("rocm", "rocm", rig_for("rocm")[1])
+    register("rocm", "migraphx", python := rig_for("migraphx-rocm-7.2")[1])
+    monkeypatch.setenv("FAKE_FAULT", "slow")
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_SIGNS", 1)
+    with caplog.at_level(logging.INFO, "accelc.progress"):
+        options = {"engine": "ort", "budget": SLOW_SECONDS / 2, "out": "artifact"}
+        accelc.compile(RECURRENT.save("model.onnx"), target="rocm", **options)
+    lines = [line for path in Path("tuning_logs/rocm").glob("*.jsonl") for line in path.read_text().splitlines()]
+    first = next(result for result in map(json.loads, lines) if result["candidate"]["provider"] == "migraphx")
+    assert (first["status"], take_events(python, "work").count("compile")) == ("ok", 1)
+    assert "is compiling, which can take minutes (2 s so far)" in caplog.text
+
+
+def test_a_setting_that_only_replays_shares_its_slow_compilers_cache(rig_for, own_home):
+    register("rocm", "migraphx", python := rig_for("migraphx-rocm-7.2")[1])
+    accelc.compile(RECURRENT.save("model.onnx"), target="rocm", engine="ort", budget="1h", out="artifact")
+    tried = [session[MIGRAPHX] for session in take_events(python, "session")]
+    assert any("migraphx_hip_graph_enable" in options for options in tried)
+    assert take_events(python, "work") == ["compile"] * 2  # the default, and the exhaustive search
+
+
+def test_a_cache_that_its_compiler_cannot_read_is_left_out(rig_for, own_home, monkeypatch):
+    register("rocm", "migraphx", rig_for("migraphx")[1])
+    monkeypatch.setenv("FAKE_FAULT", "bad-cache")
+    with pytest.warns(AccelcWarning, match="caches of ort/migraphx .* are left out.*cannot be read"):
+        artifact = accelc.compile(RECURRENT.save("model.onnx"), target="rocm", engine="ort", budget=0, out="artifact")
+    assert [(variant.provider, variant.files) for variant in artifact.variants] == [("migraphx", {})]
+
+
+def test_a_prepared_variant_runs_where_migraphx_is_the_only_provider(rig_for, own_home):
+    with pytest.warns(AccelcWarning, match="prepared"):
+        accelc.compile(CONVOLUTIONAL.save("model.onnx"), target="rocm", engine="ort", out="artifact")
+    register("rocm", "migraphx", python := rig_for("migraphx")[1])
+    with pytest.warns(AccelcWarning, match="untuned on rocm"), accelc.load("artifact") as session:
+        run_right(session)
+    assert take_events(python, "work") == ["compile"]
 
 
 def test_doctor_computes_on_each_device_and_sees_wrong_numbers(rig_for, own_home, monkeypatch):

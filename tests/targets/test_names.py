@@ -1,10 +1,12 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 
 from accelc.engines.registry import engines
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import EngineError, InputError, UnavailableError
+from accelc.runtime.runners.providers import adapters
 from accelc.targets import hardware, survey
 from accelc.targets.registry import ROCM, TARGETS, parse_target
 
@@ -93,6 +95,12 @@ def test_gpus_are_told_from_other_devices_on_the_bus(tmp_path):
 def test_under_wsl_a_gpu_is_known_by_its_windows_driver(tmp_path, driver, maker):
     write(tmp_path / "usr/lib/wsl/drivers", {driver: ""})
     assert hardware.gpu_makers(tmp_path) == {maker}
+
+
+def test_a_macs_gpu_is_named_by_its_chip(monkeypatch):
+    monkeypatch.setattr(adapters, "cpu_name", lambda: "Apple M3 Pro")
+    gpu = SimpleNamespace(vendor="Apple", vendor_id=0x106B, metadata={}, type=SimpleNamespace(name="GPU"))
+    assert adapters.describe(SimpleNamespace(device=gpu), 0, {}).name == "Apple M3 Pro"
 
 
 def test_radeon_architectures_are_read_from_the_drivers_topology(tmp_path):

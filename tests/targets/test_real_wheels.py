@@ -96,8 +96,9 @@ def test_buffers_go_to_the_real_providers_memory_and_back(provider):
     np.testing.assert_array_equal(steps, [copy.feeds()["x"]] * 3)
 
 
-def test_the_real_migraphx_starts_with_its_options():
-    assert over_stub("migraphx").route.device.driver == "HIP 7.0.0"
+def test_the_real_migraphx_starts_with_its_options_and_refuses_those_of_amds_builds():
+    device = over_stub("migraphx").route.device
+    assert (device.driver, device.features) == ("HIP 7.0.0", ())
 
 
 @pytest.mark.parametrize("build", ["migraphx", "cuda"])

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from accelc.runtime.devices import Device
 from accelc.runtime.errors import AccelcWarning, EngineError, UnavailableError
 from accelc.targets.registry import OPENCL
 from accelc.workers.interpreter import THIS_PYTHON
@@ -37,6 +38,13 @@ def test_a_start_from_saved_kernels_uses_their_schedules_and_neither_searches_no
         assert runner.loaded.call(in_worker.kernels_left_unscheduled) == 0
     DYNAMIC.assert_right(outputs, feeds)
     assert (searches, compiled) == (0, 0)
+
+
+def test_a_search_times_on_the_chosen_device(backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("POCL_DEVICES", "pthread pthread")
+    rig, case = Rig(replace(backend, device=Device("", 1)), tmp_path), Case.parse("(float[4] x) => (y) { y = Exp(x) }")
+    with rig.load(case, rig.candidate(case, beam_seconds=0.5)) as runner:
+        assert runner.loaded.call(in_worker.devices_timed_on, case.feeds()) == {"CL:1"}
 
 
 @pytest.mark.parametrize(

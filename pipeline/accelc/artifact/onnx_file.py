@@ -79,12 +79,14 @@ def _plan(variant: Variant) -> Plan | None:
 
 def _settings(variant: Variant, plan: Plan) -> dict[str, Any]:
     from accelc.runtime.runners.providers import provider_class
+    from accelc.runtime.runners.providers.plugins import Plugin
 
     provider = provider_class(plan.provider)(0, plan.settings)
     threads, cores = int(provider.settings["threads"]), variant.tuned_on.threads if variant.tuned_on else 0
     return {
         "provider": plan.provider,
         "provider_name": provider.name,
+        "is_plugin": isinstance(provider, Plugin),
         "level": _LEVELS[str(provider.settings["optimisation"])],
         "threads": threads if threads < cores else 0,  # all that there were stands for all that there are
         "memory_pattern": provider.plans_memory,

@@ -12,7 +12,8 @@ from accelc.cli.command import Flags
 TARGET_NAMES = "cpu, dml, rocm, cuda, webgpu, opencl"
 ENGINE_NAMES = "ort, openvino, tinygrad, tvm"
 PROVIDER_NAMES = (
-    "cpu, openvino, llvm, dml, d3d12, vulkan, rocm, migraphx, amd, hip, cuda, tensorrt, nvidia, webgpu, metal, opencl"
+    "cpu, openvino, llvm, dml, amdgpu, tensorrt-rtx, qnn, d3d12, vulkan, rocm, migraphx, amd, hip, cuda, tensorrt, "
+    "nvidia, webgpu, metal, opencl"
 )
 PRECISION_NAMES = "fp32, fp16, bf16, int8, w8, w4"
 LOSS_NAMES = "cross-entropy, mse, bce, model"

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -27,6 +28,9 @@ def setup(
         str | None, Option(metavar="URL", help="Take the build from this index or folder, such as the vendor's.")
     ] = None,
     tensorrt: Annotated[bool, Option("--tensorrt", help="For cuda, add TensorRT, which is several GB.")] = False,
+    windows_ml: Annotated[
+        bool, Option("--windows-ml", help="For dml, add the GPU maker's own provider, from Windows ML's catalogue.")
+    ] = False,
     yes: Yes = False,
     output: OutputFlags,
 ) -> None:
@@ -45,14 +49,18 @@ def setup(
         from accelc.targets.registry import parse_target
         from accelc.targets.setup import adopt, create
         from accelc.targets.vendor_builds import BUILDS, TORCH_ENVIRONMENTS, wheels_for
+        from accelc.targets.windows_ml import with_windows_ml
 
         targets = () if name.lower() in TORCH_ENVIRONMENTS else (parse_target(name)[0],)
         name, providers = (targets[0].name, _providers(targets[0])) if targets else (name.lower(), ["torch"])
         if name not in (*BUILDS, *TORCH_ENVIRONMENTS):
             hint = "Its packages come with accelc; `accelc doctor` says whether a driver is missing."
             raise InputError(f"The {name} target needs no environment.", hint)
+        if windows_ml and name != "dml":
+            raise InputError("--windows-ml is only for the dml target.")
         if python is None:
-            _announce(name, name, wheels := wheels_for(name, index, tensorrt))
+            wheels = wheels_for(name, index, tensorrt)
+            _announce(name, name, wheels := [with_windows_ml(wheel) for wheel in wheels] if windows_ml else wheels)
             if not (yes or all(wheel.is_official for wheel in wheels) or _agrees("Install these?")):
                 hint = "To accept them, add --yes."
                 raise InputError("Nothing was installed, since these wheels are not the vendor's.", hint)
@@ -61,6 +69,8 @@ def setup(
             raise InputError("--python installs nothing, so it cannot go with --index or --tensorrt.")
         else:
             environments = [adopt(name, providers, python)]
+        if windows_ml:
+            _offer_catalogue(environments[0].python, yes)
         progress.step(f"Trying {name}")
         checkup = examine(targets)
     made = [{"python": str(item.python), "providers": item.providers, "builds": item.builds} for item in environments]
@@ -105,6 +115,19 @@ def _offer(target: "Target", yes: bool) -> None:
             say(f"To install that, add --yes or run: accelc setup {target.name}", stderr=True)
     except UnavailableError as error:
         warnings.warn(f"{target.name} cannot be set up for you. {error}", AccelcWarning, stacklevel=2)
+
+
+def _offer_catalogue(python: Path, yes: bool) -> None:
+    from accelc.targets.windows_ml import LICENCES, catalogue_in, download
+
+    if not (offered := catalogue_in(python)):
+        say("Windows ML has no provider for this machine's GPUs. It needs Windows 11 24H2 or later.", stderr=True)
+    for title in (title for title, is_downloaded in offered.items() if not is_downloaded):
+        say(f"Windows can download {title}, which has its maker's own licence: {LICENCES}", stderr=True)
+        if yes or _agrees("Download it now?"):
+            download(python, title)
+        else:
+            say("It was not downloaded. To accept it, add --yes.", stderr=True)
 
 
 def _announce(who: str, name: str, wheels: list["VendorBuild"]) -> None:

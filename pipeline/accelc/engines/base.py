@@ -176,6 +176,13 @@ class Space:
     """The same candidates for other processors, whose code a variant carries too."""
     all_in_bf16: Tweak | None = None
     """For an engine that cannot tell which products are marked for bf16, and can only compute everything in it."""
+    keeping_cache: tuple[str, ...] = ()
+    """The settings that change nothing of what the engine compiles for itself."""
+
+    def as_compiled(self, candidate: Candidate) -> Candidate:
+        """Without the settings that keep a cache."""
+        settings = {key: value for key, value in candidate.settings.items() if key not in self.keeping_cache}
+        return replace(candidate, settings=settings)
 
     def label(self, candidate: Candidate, tuned_kernels: bool = False) -> str:
         """How a candidate differs from the default."""

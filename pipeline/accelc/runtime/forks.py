@@ -23,7 +23,7 @@ def at_fork(**hooks: Callable[[], object]) -> None:
 
 
 def abandon(item: object) -> None:
-    """Keeps it from ever being freed, even at exit. That would wait for threads which are not there."""
+    """Keeps it from ever being freed, even at exit. In a child, that would wait for threads which are not there."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
 
 

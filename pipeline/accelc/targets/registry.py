@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 
-from accelc.engines.base import Route
+from accelc.engines.base import Candidate, Route
 from accelc.engines.registry import engines
 from accelc.runtime.errors import InputError, did_you_mean
 from accelc.targets import hardware
@@ -31,6 +31,13 @@ class Target:
         The very first is what is prepared for an absent device, and run on an unknown one.
         """
         return [route for engine in engines().values() for route in engine.routes if route.target == self.name]
+
+    @property
+    def fallbacks(self) -> list[Candidate]:
+        """For an unknown machine: the first route's default, and those of its engine's other builds for any maker."""
+        first, *others = self.routes
+        alike = (route for route in others if route.engine == first.engine and not route.maker)
+        return [first.default, *(route.default for route in alike if route.packages != first.packages)]
 
 
 # Cards for which ROCm's libraries often hold no kernels, and the close relative whose kernels they can run.

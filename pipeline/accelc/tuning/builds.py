@@ -23,6 +23,7 @@ from accelc.runtime.errors import AccelcError, AccelcWarning
 from accelc.runtime.functions import MAIN
 from accelc.runtime.runner import Plan
 from accelc.sources.export import Export
+from accelc.support import progress
 from accelc.support.cache import Cache
 from accelc.support.files import File, short_hash
 from accelc.tuning.logs import Logs
@@ -65,6 +66,7 @@ class Builder:
         self._guards: dict[tuple[str, str, str], dict[str, File]] = {}
         self._kernels: dict[str, tuple[str, ...]] = {}
         self._products: dict[str, tuple[_Products, dict[str, File]]] = {}
+        self._uncached: set[str] = set()
 
     def graph(self, rewrites: tuple[str, ...], not_after: float = math.inf) -> Graph:
         """A rewrite that names one of the export's graphs starts from that, and not from the main one."""
@@ -102,21 +104,39 @@ class Builder:
         return replace(plan, files=names, needs=tuple(files), features=products.features), files
 
     def start(self, trials: Trials, space: Space, candidate: Candidate, not_after: float = math.inf) -> Trial:
-        plan, files = self.plan(space, candidate, not_after=not_after)
-        products = self._find(space, candidate)
-        label = space.label(candidate, tuned_kernels=bool(products and self._records(space, products[0].kernels)))
-        try:
-            return trials.start(space.route, candidate, label, plan, files, not_after)
-        except AccelcError as error:
-            if products and not isinstance(error, OutOfTimeError):  # they may be the cause
-                self._products.pop(edition := self._edition(space, candidate, products[0].kernels), None)
-                Cache("builds", edition).forget(_INDEX)
-            raise
+        """An engine that compiles slowly does so once. Its trial starts from the cache, as its variant will."""
+        if not self.will_wait(space, candidate, not_after):
+            return self._start(trials, space, candidate, not_after)
+        name = space.name(candidate)
+        with progress.waiting(f"{candidate.target}: {name} is compiling, which can take minutes"):
+            trial = self._start(trials, space, candidate, not_after)
+            try:
+                if not self.keep_caches(space, trial):
+                    return trial
+                trial.close()
+                return self._start(trials, space, candidate, not_after)
+            except AccelcError as error:
+                trial.close()
+                if isinstance(error, OutOfTimeError):
+                    raise
+                message = f"The caches of {name} are left out, so it will load more slowly. {error.message}"
+                warnings.warn(message, AccelcWarning, stacklevel=2)
+                self._uncached.add(self._key(space, candidate))
+                self._forget(space, candidate)
+                return self._start(trials, space, candidate, not_after)
+
+    def will_wait(self, space: Space, candidate: Candidate, not_after: float = math.inf) -> bool:
+        """Whether starting the candidate would wait for a slow compiler."""
+        if not space.route.compiles_slowly:
+            return False
+        self.graph(candidate.rewrites, not_after)
+        return self._find(space, candidate) is None
 
     def keep_caches(self, space: Space, trial: Trial) -> bool:
         """Saves what the engine tuned while it ran, for the candidate's next start. Says if there was anything."""
-        caches = {} if trial.plan.files else trial.runner.save_caches(self.new_folder())
-        if caches:
+        if trial.plan.files or self._key(space, trial.candidate) in self._uncached:
+            return False
+        if caches := trial.runner.save_caches(self.new_folder()):
             self._keep(space, trial.candidate, caches, Compiled({}, ()))
         return bool(caches)
 
@@ -154,6 +174,23 @@ class Builder:
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._workspace))
+
+    def _start(self, trials: Trials, space: Space, candidate: Candidate, not_after: float) -> Trial:
+        plan, files = self.plan(space, candidate, not_after=not_after)
+        products = self._find(space, candidate)
+        label = space.label(candidate, tuned_kernels=bool(products and self._records(space, products[0].kernels)))
+        try:
+            return trials.start(space.route, candidate, label, plan, files, not_after)
+        except AccelcError as error:
+            # They may be the cause, unless they are another candidate's, for which they work.
+            if not isinstance(error, OutOfTimeError) and space.as_compiled(candidate) == candidate:
+                self._forget(space, candidate)
+            raise
+
+    def _forget(self, space: Space, candidate: Candidate) -> None:
+        if products := self._find(space, candidate):
+            self._products.pop(edition := self._edition(space, candidate, products[0].kernels), None)
+            Cache("builds", edition).forget(_INDEX)
 
     def _guard_files(self, candidate: Candidate) -> dict[str, File]:
         graph = self.graph(candidate.rewrites)
@@ -215,7 +252,9 @@ class Builder:
     def _key(self, space: Space, candidate: Candidate) -> str:
         graph, device = self.graph(candidate.rewrites), space.route.device
         kind = space.compiler and space.compiler.kind_of(device)
-        return short_hash(repr((__version__, graph.file.sha256, candidate, device, kind, space.compiler)))
+        return short_hash(
+            repr((__version__, graph.file.sha256, space.as_compiled(candidate), device, kind, space.compiler))
+        )
 
 
 def _rewrite(graph: Graph, rewrites: tuple[str, ...], folder: Path) -> tuple[Graph, tuple[str, ...]]:

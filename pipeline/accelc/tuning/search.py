@@ -3,6 +3,8 @@
 Every engine's default goes first. A compiler's kernel search gets most of the time, and tweaks follow, for the engines
 that are still in reach of the lead. Each candidate is timed against one baseline, the target's default, in alternating
 rounds, so that their speed-ups can be compared although they were measured at different moments.
+
+A vendor's compiler can take longer than the whole budget, so the time that it takes for its default does not count.
 """
 
 import math
@@ -65,6 +67,8 @@ class Search:
         self._admitted = [space for space in spaces if options.admits(*space.route.key)]
         self._compilers = [space for space in self._admitted if space.compiler]
         self._usual_seconds = 0.0
+        self._compiler_seconds: dict[Space, float] = {}
+        """What each slow compiler took for its default, if that was in this run."""
         self._clock = time.monotonic()
 
     def run(self) -> None:
@@ -86,7 +90,8 @@ class Search:
     def attempt(self, space: Space, candidate: Candidate, always: bool = False) -> None:
         """Adds a candidate to the results: from the logs, or by a trial if there is time or it must `always` run."""
         left = self._options.budget - self._spent()
-        affordable = left > max(self._usual_seconds, _SHORTEST_KERNEL_SEARCH if space.compiler else 0.0)
+        least = _SHORTEST_KERNEL_SEARCH if space.compiler else self._wait_for(space, candidate)
+        affordable = left > max(self._usual_seconds, least) or self._is_exempt(space, candidate)
         result = self._reusable(space, candidate, affordable)
         if self._options.budget and self._was_disturbed(space, candidate) and self._is_quiet:
             result, affordable, left = None, True, max(left, min(self._options.budget, _SECONDS_TO_MEASURE_AGAIN))
@@ -144,6 +149,18 @@ class Search:
     def patience(self, share: float) -> float | None:
         """That share of the budget, for `Rounds`. Only this machine's load can be watched."""
         return share * min(self._options.budget, 2 * _USUAL_BUDGET) if self._is_watched else None
+
+    def _is_exempt(self, space: Space, candidate: Candidate) -> bool:
+        """Only `--trial-timeout` limits a slow compiler's default, unless no search at all was asked for."""
+        return space.route.compiles_slowly and candidate == space.default and self._options.budget > 0
+
+    def _wait_for(self, space: Space, candidate: Candidate) -> float:
+        """How long a slow compiler is likely to take for a tweak."""
+        is_compiled = any(
+            result.speedup and space.as_compiled(result.candidate) == space.as_compiled(candidate)
+            for result in self.results
+        )
+        return 0.0 if is_compiled else self._compiler_seconds.get(space, 0.0)
 
     def _attempt_default(self, space: Space, always: bool) -> None:
         self.attempt(space, space.default, always)
@@ -210,8 +227,9 @@ class Search:
     def _measure(self, space: Space, candidate: Candidate, left: float, always: bool) -> Result:
         started = self._clock = time.monotonic()
         is_first = not self.results
+        always = always or self._is_exempt(space, candidate)
         not_after = math.inf if always else started + left + _OVERRUN * self._options.budget
-        patience = max(self._options.budget / 2, _PATIENCE * self._usual_seconds)
+        patience = max(self._options.budget / 2, _PATIENCE * max(self._usual_seconds, self._wait_for(space, candidate)))
         is_capped = not (always or space.compiler) and started + patience < not_after
         not_after = started + patience if is_capped else not_after
         has_tweaks = any(other.tweaks for other in self._admitted)
@@ -241,7 +259,17 @@ class Search:
     def _try(self, space: Space, blank: Result, search_until: float, not_after: float) -> Result:
         self.trials.make_room()
         blank = self._search_kernels(space, blank, search_until, not_after, WHOLE)
-        return self._time(self.builder.start(self.trials, space, blank.candidate, not_after), blank, not_after)
+        return self._time(self._start(space, blank.candidate, not_after), blank, not_after)
+
+    def _start(self, space: Space, candidate: Candidate, not_after: float) -> Trial:
+        started, is_free = time.monotonic(), not_after == math.inf and self.builder.will_wait(space, candidate)
+        try:
+            return self.builder.start(self.trials, space, candidate, not_after)
+        finally:
+            if is_free:
+                self._compiler_seconds[space] = waited = time.monotonic() - started
+                self._clock += waited
+                self.seconds += waited
 
     def _search_kernels(self, space: Space, blank: Result, until: float, not_after: float, share: Share) -> Result:
         """Gives the result so far, which says whether other programs disturbed the search."""

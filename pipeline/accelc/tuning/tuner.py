@@ -91,7 +91,7 @@ class Tuner:
                 "The same command on a quiet machine measures them again."
             )
         # Besides the target's own default, one that is known to work here, should only that provider be installed.
-        fallbacks = [survey.target.routes[0].default]
+        fallbacks = survey.target.fallbacks
         baseline = search.baseline.candidate if search.baseline else fallbacks[0]
         if baseline not in fallbacks and not search.space_of(baseline).compiler:
             fallbacks.insert(0, baseline)
@@ -189,7 +189,7 @@ class Tuner:
                 outcome = Outcome(*route.key, "ok", error=error, cpu_nodes=cpu_nodes)
                 if compiled:
                     progress.step(f"{route.target}: compiling {precision} kernels for {', '.join(space.architectures)}")
-                built = self._export, self._builder, space, candidate, Fallbacks([survey.routes[0].default], compiled)
+                built = self._export, self._builder, space, candidate, Fallbacks(survey.target.fallbacks, compiled)
                 variants.append(new_variant(*built, self._options, outcome))
         message = f"{route.target} is not available here, so its variant is prepared: checked on the CPU, and not yet"
         _warn(f"{message} run on {route.target}. {route.reason} {route.hint or ''}".strip())

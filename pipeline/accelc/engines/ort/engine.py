@@ -26,19 +26,28 @@ LOSES_NAN_ON_CPU = frozenset(
     | {"GRU", "LSTM", "RNN"}
 )
 _THROUGH_DOUBLES = frozenset({"Pow", *(f"Reduce{kind}" for kind in ("L1", "L2", "Mean", "Prod", "Sum", "SumSquare"))})
-_GRAPH_CAPTURE = Tweak({"graph_capture": True})
+_GRAPH_CAPTURE, _HIP_GRAPH = Tweak({"graph_capture": True}), Tweak({"hip_graph": True})
 _BIND_THEIR_OWN_BUFFERS = {"graph_capture", "io_binding"}
 _KERNEL_SUFFIX = "_kernel_time"
+
+
+def _from_catalogue(provider: str, maker: str, rewrite: str) -> Route:
+    packages = ("onnxruntime-windowsml", "windowsml")
+    return Route("dml", "ort", provider, packages, (rewrite,), maker=maker, compiles_slowly=True)
 
 
 class OrtEngine(Engine):
     routes = (
         Route("cpu", "ort", "cpu", ("onnxruntime",)),
         Route("dml", "ort", "dml", ("onnxruntime-directml",), ("for-dml",)),
+        _from_catalogue("amdgpu", "AMD", "for-rocm"),
+        _from_catalogue("tensorrt-rtx", "NVIDIA", "for-cuda"),
+        _from_catalogue("openvino", "Intel", "fold"),
+        _from_catalogue("qnn", "Qualcomm", "fold"),
         Route("rocm", "ort", "rocm", ("onnxruntime-rocm",), ("for-rocm",)),
-        Route("rocm", "ort", "migraphx", ("onnxruntime-migraphx",), ("for-rocm",)),
+        Route("rocm", "ort", "migraphx", ("onnxruntime-migraphx",), ("for-rocm",), compiles_slowly=True),
         Route("cuda", "ort", "cuda", ("onnxruntime-gpu",), ("for-cuda",)),
-        Route("cuda", "ort", "tensorrt", ("onnxruntime-gpu",), ("for-cuda",)),
+        Route("cuda", "ort", "tensorrt", ("onnxruntime-gpu",), ("for-cuda",), compiles_slowly=True),
         Route("webgpu", "ort", "webgpu", ("onnxruntime", "onnxruntime-ep-webgpu"), ("for-webgpu",)),
     )
     rewrites: ClassVar[Mapping[str, str]] = {
@@ -53,13 +62,14 @@ class OrtEngine(Engine):
         unfit = _BIND_THEIR_OWN_BUFFERS if stateful else set()
         tweaks = (tweak for tweak, applies in _tweaks(route, operators) if applies and unfit.isdisjoint(tweak.settings))
         remedy = Tweak(rewrites=("keep-nan-in-ort",)) if route.provider == "cpu" else KEEP_NAN
-        return Space(route, route.default, tuple(tweaks), remedy)
+        replaying = ("graph_capture", "hip_graph") if route.compiles_slowly else ()
+        return Space(route, route.default, tuple(tweaks), remedy, keeping_cache=replaying)
 
     def lapses(self, provider: str) -> Lapses:
         if provider == "cpu":
             mends = ("accelc.graph.wrapping:multiply_out_powers", IN_BANDS)
             return Lapses(LOSES_NAN_ON_CPU, through_floats=_THROUGH_DOUBLES, float_bits=54, mends=mends)
-        return Lapses(None, ignores_indices=True, narrow=provider == "webgpu", mends=(IN_BANDS,))
+        return Lapses(None, ignores_indices=True, narrow=provider in ("webgpu", "openvino"), mends=(IN_BANDS,))
 
     def gains_from(self, precision: str, route: Route) -> bool:
         if precision in BLOCK_BITS:
@@ -132,17 +142,15 @@ def _tweaks(route: Route, operators: Mapping[str, int]) -> list[tuple[Tweak, boo
             (Tweak({"graph_fusion": False}), True),
             # Python can allocate only on the first adapter, and capture needs buffers on the device.
             (_GRAPH_CAPTURE, device.index == 0),
-            (Tweak({"sync_spinning": True}), True),
         ],
         "rocm": [
             (Tweak({"tunable_ops": True}), multiplies),
             (Tweak({"exhaustive_search": True}), convolves),
             (_GRAPH_CAPTURE, True),
         ],
-        "migraphx": [
-            (Tweak({"hip_graph": True}), "onnxruntime-ep-migraphx" in device.versions),
-            (Tweak({"exhaustive_search": True}), True),
-        ],
+        "migraphx": [(_HIP_GRAPH, "hip_graph" in device.features), (Tweak({"exhaustive_search": True}), True)],
+        "amdgpu": [(_HIP_GRAPH, True), (Tweak({"exhaustive_search": True}), True)],
+        "tensorrt-rtx": [(_GRAPH_CAPTURE, True)],
         "cuda": [
             (_GRAPH_CAPTURE, True),
             (Tweak({"layout": "nhwc"}), convolves),
@@ -160,4 +168,4 @@ def _tweaks(route: Route, operators: Mapping[str, int]) -> list[tuple[Tweak, boo
             (Tweak({"int64": False}), bool(present & {"Cast", "Gather", "Shape"})),
         ],
     }
-    return [(Tweak(rewrites=("cached-attention",)), decodes), *own[route.provider]]
+    return [(Tweak(rewrites=("cached-attention",)), decodes), *own.get(route.provider, ())]

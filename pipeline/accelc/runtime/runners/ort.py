@@ -1,9 +1,8 @@
 """ONNX Runtime, with any of its providers."""
 
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -32,12 +31,13 @@ class OrtRunner(Runner):
         self._is_inherited = False
         self._path = root / plan.graph
         self._graph = native_path(self._path)
-        self._turn: AbstractContextManager[Any] = nullcontext() if provider.is_thread_safe else threading.Lock()
+        self._turn = provider.turn
         if "cache" in plan.files:
             unpack_cache(root, plan, provider.cache)
-        self._session = provider.open(self._graph)
+        with self._turn:  # no other session may run between a failure to open and what follows it
+            self._session = provider.open(self._graph)
         self._outputs = [output.name for output in self._session.get_outputs()]
-        with self._failures("cannot load the graph"):
+        with self._failures("cannot load the graph"), self._turn:
             if provider.is_gpu:
                 provider.restore_tuning(self._session)
                 if placement.is_recorded(self._session):
@@ -88,7 +88,7 @@ class OrtRunner(Runner):
         return self._provider.sessions_share_device
 
     def upload_cache(self, array: Array) -> Buffer:
-        with self._failures("cannot make room for the cache"):
+        with self._failures("cannot make room for the cache"), self._turn:
             return self._provider.allocate(self._session, np.array(array, order="C"))
 
     def run_in_place(self, feeds: Mapping[str, Buffer], rows: int) -> dict[str, Buffer]:
@@ -114,8 +114,13 @@ class OrtRunner(Runner):
         return pack_cache(self._provider.cache, folder)
 
     def close(self) -> None:
-        if self._captured and not has_parents_driver():
-            self._captured.close()
+        if not has_parents_driver():  # and perhaps a lock that one of its threads held
+            if self._captured:
+                self._captured.close()
+            if self._provider.ends_in_turn:
+                with self._turn:
+                    vars(self).pop("_binding", None)
+                    self._session, self._captured, self._run = None, None, _closed
         self._provider.close()
 
     def inherit(self) -> None:
@@ -160,6 +165,10 @@ class OrtRunner(Runner):
             raise
         except Exception as error:
             raise self._provider.failure(f"{self._provider.title} {doing}", error) from error
+
+
+def _closed(feeds: Arrays) -> Any:
+    raise EngineError("This model is closed.")
 
 
 def _inherit_all() -> None:

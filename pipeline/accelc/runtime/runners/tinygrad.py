@@ -117,7 +117,7 @@ class TinygradRunner(Runner):
             program(*tensors)
             if not self._search_seconds:
                 return program(*tensors)
-            self._kernels.search(self._search_seconds)
+            self._kernels.search(self._search_seconds, self._device)
         self._search_seconds = 0
         with self._kernels.compiling():
             return program(*tensors)

@@ -69,17 +69,17 @@ class Kernels:
                 setattr(module, name, hook)
             yield
 
-    def search(self, seconds: float) -> None:
-        """Shares the time among the kernels compiled so far, by how long each takes to run."""
+    def search(self, seconds: float, on: str) -> None:
+        """Shares the time among the kernels compiled so far, by how long each takes to run on that device."""
         until, in_use = time.monotonic() + seconds, set(self._in_use)
-        starts = {key: _time(_scheduler(ast, renderer, opts)) for key, (ast, renderer, opts) in self._seen.items()}
+        starts = {key: _time(_scheduler(*seen), on) for key, seen in self._seen.items()}
         queue = sorted((key for key in starts if starts[key].seconds < math.inf), key=lambda key: starts[key].seconds)
         problems = [start.problem for start in starts.values() if start.problem]
         while queue and (left := until - time.monotonic()) > 0:
             share = starts[queue[-1]].seconds / (sum(starts[key].seconds for key in queue) or 1)
             key = queue.pop()
             ast, renderer, _ = self._seen[key]
-            best = _beam(starts[key], _scheduler(ast, renderer, ()), time.monotonic() + share * left)
+            best = _beam(starts[key], _scheduler(ast, renderer, ()), time.monotonic() + share * left, on)
             if best.problem:
                 problems.append(best.problem)
             elif best is not starts[key]:
@@ -124,7 +124,7 @@ def _scheduler(ast: Any, renderer: Any, opts: Any) -> Any:
     return scheduler
 
 
-def _beam(start: _Timed, bare: Any, until: float) -> _Timed:
+def _beam(start: _Timed, bare: Any, until: float, on: str) -> _Timed:
     """Adds one step at a time to the best schedules so far, from the rules of thumb's and from none."""
     best, beam = start, [start.scheduler, bare]
     while True:
@@ -132,7 +132,7 @@ def _beam(start: _Timed, bare: Any, until: float) -> _Timed:
         for scheduler in beam:
             for longer in search.get_kernel_actions(scheduler, include_0=False).values():
                 if time.monotonic() < until:
-                    timed.append(_time(longer, give_up=3 * best.seconds))
+                    timed.append(_time(longer, on, give_up=3 * best.seconds))
         timed.sort(key=lambda item: item.seconds)
         if best is start and timed and all(item.problem for item in timed) and time.monotonic() < until:
             return replace(start, problem=timed[0].problem)
@@ -141,17 +141,16 @@ def _beam(start: _Timed, bare: Any, until: float) -> _Timed:
         best, beam = timed[0], [item.scheduler for item in timed[:_BEAM_WIDTH]]
 
 
-def _time(scheduler: Any, give_up: float | None = None) -> _Timed:
-    name = scheduler.ren.target.device
+def _time(scheduler: Any, on: str, give_up: float | None = None) -> _Timed:
     try:
         ast = scheduler.copy().get_optimized_ast(name_override="test")
         placed = {
-            item: item.replace(arg=replace(item.arg, device=name)) for item in ast.toposort() if item.op is Ops.PARAM
+            item: item.replace(arg=replace(item.arg, device=on)) for item in ast.toposort() if item.op is Ops.PARAM
         }
         program = codegen.to_program(ast.substitute(placed), scheduler.ren)
         if len(program.src[1].src) > _MOST_INSTRUCTIONS:
             return _Timed(math.inf, scheduler)
-        buffers, sizes = args_from_ast(scheduler.ast, name)
+        buffers, sizes = args_from_ast(scheduler.ast, on)
         times = search._time_program(program, sizes, [buffer.ensure_allocated() for buffer in buffers], give_up)
     except Exception as error:  # noqa: BLE001 (many schedules are too large for a device or its compiler, and just lose)
         return _Timed(math.inf, scheduler, message_of(error))

@@ -8,12 +8,17 @@ from .cuda import Cuda, TensorRt
 from .dml import DirectMl
 from .rocm import MiGraphX, Rocm
 from .webgpu import WebGpu
+from .windows_ml import AmdGpu, OpenVino, Qnn, TensorRtRtx
 
 ort.disable_telemetry_events()  # for when the application imported it first
 
 PROVIDERS: dict[str, type[Provider]] = {
     "cpu": CpuProvider,
     "dml": DirectMl,
+    "amdgpu": AmdGpu,
+    "tensorrt-rtx": TensorRtRtx,
+    "openvino": OpenVino,
+    "qnn": Qnn,
     "rocm": Rocm,
     "migraphx": MiGraphX,
     "cuda": Cuda,

@@ -4,7 +4,7 @@ import re
 import sys
 from typing import Any
 
-from ...devices import Device
+from ...devices import Device, cpu_name
 from ...launchers.cards import SOFTWARE_VENDORS
 
 
@@ -15,7 +15,9 @@ def by_performance(ep_devices: list[Any]) -> list[Any]:
 
 def describe(ep_device: Any, index: int, versions: dict[str, str]) -> Device:
     hardware = ep_device.device
-    name = hardware.metadata.get("Description") or f"{hardware.vendor} GPU".strip()
+    # Of Apple's it tells only the maker. Metal names them as the chip that they are part of.
+    plain_name = cpu_name() if hardware.vendor == "Apple" else f"{hardware.vendor} GPU".strip()
+    name = hardware.metadata.get("Description") or plain_name
     megabytes = re.match(r"\d+", hardware.metadata.get("DxgiVideoMemory", ""))
     software = hardware.vendor_id in SOFTWARE_VENDORS or hardware.type.name == "CPU"
     memory = int(megabytes[0]) << 20 if megabytes and not software else 0

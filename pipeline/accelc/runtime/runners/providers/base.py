@@ -5,10 +5,9 @@ The CPU's provider needs little more, and is here too.
 
 import io
 from abc import ABC, abstractmethod
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from dataclasses import dataclass
-from functools import cache, cached_property
-from importlib import import_module
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -40,7 +39,7 @@ _COMMON_CHOICES: dict[str, Any] = {
     "io_binding": (False, True),
 }
 # A model whose output is its input: enough to start a provider, with nothing for it to compile.
-_EMPTY_MODEL = bytes.fromhex(
+EMPTY_MODEL = bytes.fromhex(
     "08083a251201675a0f0a0178120a0a08080112040a020801620f0a0178120a0a08080112040a02080142021011"
 )
 
@@ -67,7 +66,10 @@ class Provider(ABC):
     choices: ClassVar[dict[str, Any]] = {}
     """The values that each of its own settings may take. The first is the default."""
     is_gpu: ClassVar[bool] = True
-    is_thread_safe: ClassVar[bool] = True
+    turn: ClassVar[AbstractContextManager[Any]] = nullcontext()
+    """Held for whatever reaches the device. A lock, where all sessions of a process share something that has none."""
+    ends_in_turn: ClassVar[bool] = False
+    """Whether a session uses that as it ends, so that it cannot be left to the garbage collector."""
     setup_hint: ClassVar[str | None] = None
     """What to do when this Python's ONNX Runtime lacks the provider."""
     start_hint: ClassVar[str | None] = None
@@ -148,7 +150,7 @@ class Provider(ABC):
             if self.is_gpu:
                 self.start()  # raises if the provider is at fault, and not the graph
             raise self.failure(f"{self.title} cannot load the graph", error) from error
-        if self.name not in session.get_providers():
+        if not any(map(self.is_named, session.get_providers())):
             self.start()
             raise EngineError(f"{self.title} cannot load the graph: {self._try(model)}")
         session.disable_fallback()  # or a failed run would move the session to the CPU for good
@@ -156,7 +158,7 @@ class Provider(ABC):
 
     def start(self) -> None:
         """Raises `UnavailableError`, with the true cause, unless the provider starts on this device."""
-        if cause := self._try(_EMPTY_MODEL):
+        if cause := self._try(EMPTY_MODEL):
             raise UnavailableError(f"{self.title} cannot start: {cause}", self.start_hint)
 
     def failure(self, doing: str, error: Exception) -> EngineError:
@@ -165,6 +167,11 @@ class Provider(ABC):
         message = plain(error)
         hint = next((hint for words, hint in self.error_hints.items() if words.lower() in message.lower()), None)
         return EngineError(f"{doing}: {message}", hint)
+
+    @classmethod
+    def is_named(cls, name: str) -> bool:
+        """A plugin may take its name from Windows ML's catalogue, which has other capitals."""
+        return name.lower() == cls.name.lower()
 
     @classmethod
     def is_installed(cls) -> bool:
@@ -188,13 +195,14 @@ class Provider(ABC):
             options.add_session_config_entry(key, text)
         if self.is_gpu:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        return ort.InferenceSession(model, options, self.attach(options), enable_fallback=0)
+        with self.turn:
+            return ort.InferenceSession(model, options, self.attach(options), enable_fallback=0)
 
     def _try(self, model: str | bytes) -> str | None:
         """Why no session on this provider comes of `model`. The cause is often only printed."""
-        with native_output() as logged, redirect_stdout(io.StringIO()) as printed:
+        with self.turn, native_output() as logged, redirect_stdout(io.StringIO()) as printed:
             try:
-                if self.name in self._create(model).get_providers():
+                if any(map(self.is_named, self._create(model).get_providers())):
                     return None
             except AccelcError:
                 raise
@@ -216,25 +224,6 @@ class CpuProvider(Provider):
 
     def attach(self, options: Any) -> Attachment:
         return [(self.name, {})]
-
-
-@cache
-def plugin_devices(module: str, title: str) -> list[Any]:
-    """Registers a plugin, which can be done only once in a process, and gives the devices that it offers."""
-    try:
-        plugin = import_module(module)
-    except ImportError as error:
-        hint = f"Run: pip install {module.replace('_', '-')}"
-        raise UnavailableError(f"The {title} plugin is not installed.", hint) from error
-    paths = plugin.get_library_paths() if hasattr(plugin, "get_library_paths") else [plugin.get_library_path()]
-    names = plugin.get_ep_names()
-    try:
-        for name, path in zip(names, paths, strict=False):
-            if all(device.ep_name != name for device in ort.get_ep_devices()):  # the application may have been first
-                ort.register_execution_provider_library(name, path)
-    except Exception as error:
-        raise UnavailableError(f"The {title} plugin cannot be loaded: {plain(error)}") from error
-    return [device for device in ort.get_ep_devices() if device.ep_name in names]
 
 
 def digit(flag: object) -> str:

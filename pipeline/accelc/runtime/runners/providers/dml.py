@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import threading
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -9,10 +10,11 @@ import onnxruntime as ort
 
 from ...devices import Device
 from ...errors import EngineError, UnavailableError
+from ...forks import has_parents_driver
 from ...tensors import Array
 from ..ort_builds import build_versions
 from . import adapters
-from .base import OUT_OF_MEMORY, Attachment, Memory, Provider, digit
+from .base import EMPTY_MODEL, OUT_OF_MEMORY, Attachment, Memory, Provider, digit
 
 _OTHER_DRIVER = "Another driver version may help, or --target webgpu."
 _ERROR_HINTS = {
@@ -23,6 +25,8 @@ _ERROR_HINTS = {
     "887A0005": f"The GPU was reset or removed, which a faulty driver can cause. {_OTHER_DRIVER}",
     "887A0006": "The GPU took too long over one step, and Windows reset it; a smaller batch may help.",
 }
+_newest: dict[int, Any] = {}
+"""By adapter. All of its sessions take their scratch memory from the newest one, and crash if that has gone."""
 
 
 class DirectMl(Provider):
@@ -32,9 +36,9 @@ class DirectMl(Provider):
         "metacommands": (True, False),
         "graph_fusion": (True, False),
         "graph_capture": (False, True),
-        "sync_spinning": (False, True),
+        "sync_spinning": (False, True),  # only for other languages, since from Python it always spins
     }
-    is_thread_safe = False
+    turn, ends_in_turn = threading.RLock(), True
     setup_hint = (
         "Run: accelc setup dml"
         if sys.platform == "win32"
@@ -42,6 +46,7 @@ class DirectMl(Provider):
     )
     start_hint = "Update the graphics driver. DirectML needs DirectX 12, on Windows 10 1903 or later."
     error_hints = _ERROR_HINTS
+    _made: Any = None
 
     @classmethod
     def devices(cls) -> list[Device]:
@@ -84,3 +89,18 @@ class DirectMl(Provider):
         if self.index:  # Python's allocator always opens adapter 0, and its buffers crash a session on any other
             raise EngineError("DirectML can capture a graph, or keep a cache, only on adapter 0.")
         return super().allocate(session, array)
+
+    def close(self) -> None:
+        """A session with nothing in it becomes the newest, so that this one's memory is freed."""
+        if self._made is not None and not has_parents_driver():
+            with self.turn:
+                if _newest[self.index] is self._made:
+                    self._try(EMPTY_MODEL)
+                self._made = None
+        super().close()
+
+    def _create(self, model: str | bytes, verbose: bool = False) -> Any:
+        """After a failure, `open` starts the provider, and so there is a newest session again."""
+        with self.turn:
+            self._made = _newest[self.index] = super()._create(model, verbose)
+            return self._made

@@ -29,7 +29,7 @@ def recorded_placement(session: Any) -> Placement:
 
 def logged_placement(provider: Provider, graph: str) -> Placement:
     """Before release 1.24 only the verbose log tells, so the graph is loaded once more."""
-    with native_output() as logged:
+    with provider.turn, native_output() as logged:
         provider.open(graph, verbose=True)
         log = logged()
     if "Node placements" not in log:
@@ -50,7 +50,7 @@ def parse_placement(log: str) -> Placement:
 
 def left_on_cpu(provider: Provider, placement: Placement) -> dict[str, int]:
     """Raises if the provider took nothing, since the times would then be another's."""
-    if placement and provider.name not in placement:
+    if placement and not any(map(provider.is_named, placement)):
         names = ", ".join(sorted({name for operators in placement.values() for name in operators}))
         raise EngineError(f"{provider.title} takes none of the graph's operators{f': {names}' if names else ''}.")
     return dict(sorted(placement.get(CPU, Counter()).items()))

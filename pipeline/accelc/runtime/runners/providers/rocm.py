@@ -3,30 +3,31 @@
 import json
 import os
 import warnings
-from contextlib import suppress
-from functools import cached_property
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import cache, cached_property
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, ClassVar
 
 import onnxruntime as ort
 
-from ...devices import Device, package_version
+from ...devices import Device
 from ...errors import AccelcWarning, EngineError, UnavailableError, advice
 from ...launchers.hip import hip_devices
 from ..ort_builds import build_versions
-from .base import OUT_OF_MEMORY, Attachment, Memory, Provider, digit, plugin_devices
+from .base import EMPTY_MODEL, OUT_OF_MEMORY, Attachment, Memory, Provider, digit
 from .messages import plain
+from .plugins import Plugin
 
 _AMD = 0x1002
-_PLUGIN = "onnxruntime_ep_migraphx"
+_CACHE, _HIP_GRAPH = "migraphx_model_cache_dir", "migraphx_hip_graph_enable"
 _NO_KERNELS = f"This build holds no kernels for the card.{advice(' `accelc doctor` may know a way round.', '')}"
 # Each overrides the options: with lower precision, another search, or a cache that ignores the weights.
 _OVERRIDES = [
     f"ORT_MIGRAPHX_{name}"
     for name in (
         *("FP16_ENABLE", "BF16_ENABLE", "INT8_ENABLE", "FP8_ENABLE"),
-        *("EXHAUSTIVE_TUNE", "MODEL_CACHE_PATH", "LOAD_COMPILED_MODEL"),
+        *("EXHAUSTIVE_TUNE", "MODEL_CACHE_PATH", "CACHE_DIR", "LOAD_COMPILED_MODEL"),
     )
 ]
 
@@ -88,43 +89,50 @@ class Rocm(_Amd):
             (self.cache / "tunable-ops.json").write_text(json.dumps(session.get_tuning_results()), encoding="utf-8")
 
 
-class MiGraphX(_Amd):
-    """It has had three sets of option names, and refuses any name that it does not know."""
-
+class _MiGraphXPlugin(Plugin):
     name = "MIGraphXExecutionProvider"
     title = "MIGraphX"
+    module = "onnxruntime_ep_migraphx"
+
+
+class MiGraphX(_Amd):
+    """Its builds differ in their options, whatever their versions, and each refuses any that it does not know."""
+
+    name, title = _MiGraphXPlugin.name, _MiGraphXPlugin.title
     choices: ClassVar[dict[str, Any]] = {"exhaustive_search": (False, True), "hip_graph": (False, True)}
 
     @classmethod
     def devices(cls) -> list[Device]:
         cls(0, {}).start()
-        package = _PLUGIN.replace("_", "-")
-        return hip_devices(build_versions() | ({package: package_version(package)} if _is_plugin() else {}))
+        is_plugin = _MiGraphXPlugin.is_packaged()
+        devices = hip_devices(_MiGraphXPlugin.versions() if is_plugin else build_versions())
+        features = ("hip_graph",) if is_plugin or _knows(_HIP_GRAPH) else ()
+        return [replace(device, features=features) for device in devices]
 
     @classmethod
     def is_installed(cls) -> bool:
-        return _is_plugin() or super().is_installed()
+        return _MiGraphXPlugin.is_packaged() or super().is_installed()
 
     def attach(self, options: Any) -> Attachment:
-        if name := next((name for name in _OVERRIDES if os.environ.get(name, "") not in ("", "0")), None):
-            raise UnavailableError(f"{name} is set, and would override accelc's own settings.", f"Run: unset {name}")
-        if _is_plugin():
+        refuse_overrides()
+        if _MiGraphXPlugin.is_packaged():
             options.add_provider_for_devices([self._plugin_device()], self._plugin_options())
             return None
         self.require_built_in()
-        if self.settings["hip_graph"]:
-            raise EngineError("Only MIGraphX's plugin has the setting 'hip_graph'.")
-        spelled = {"device_id": str(self.index)} | self.spelled()
-        if not _is_old():  # the old cache is one file for all of a graph's parts and shapes, which is not safe
-            spelled["migraphx_model_cache_dir"] = str(self.cache)
-        return [(self.name, spelled)]
+        if self.settings["hip_graph"] and not _knows(_HIP_GRAPH):
+            raise EngineError("This build of MIGraphX has no setting 'hip_graph'.")
+        # The cache that came before this one is a single file for all of a graph's parts and shapes, and is not safe.
+        cache = {_CACHE: str(self.cache)} if _knows(_CACHE) else {}
+        return [(self.name, {"device_id": str(self.index)} | self.spelled() | cache)]
 
     def spelled(self) -> dict[str, str]:
-        return {"migraphx_fp16_enable": "False", "migraphx_exhaustive_tune": str(self.settings["exhaustive_search"])}
+        spelled = {"migraphx_fp16_enable": "False", "migraphx_exhaustive_tune": str(self.settings["exhaustive_search"])}
+        return spelled | ({_HIP_GRAPH: "1"} if self.settings["hip_graph"] else {})
 
     @cached_property
     def memory(self) -> Memory:
-        return Memory("cuda", self.index) if _is_old() else Memory("gpu", self.index, _AMD)
+        names_vendors = [int(part) for part in ort.__version__.split(".")[:2]] >= [1, 23]
+        return Memory("gpu", self.index, _AMD) if names_vendors else Memory("cuda", self.index)
 
     def _plugin_options(self) -> dict[str, str]:
         return {
@@ -136,17 +144,27 @@ class MiGraphX(_Amd):
         }
 
     def _plugin_device(self) -> Any:
+        """Only its memory tells which of HIP's devices one is."""
         with suppress(ImportError):
             import_module("migraphx")  # loads the libraries, where pip and not the system installed them
-        ep_devices = [item for item in plugin_devices(_PLUGIN, self.title) if item.ep_name == self.name]
-        if not ep_devices:
-            raise UnavailableError("The MIGraphX plugin finds no GPU that it supports.", self.start_hint)
-        return next((item for item in ep_devices if item.ep_options.get("device_id") == str(self.index)), ep_devices[0])
+        for item in _MiGraphXPlugin.registered():
+            if item.memory_info(ort.OrtDeviceMemoryType.DEFAULT).device_id == self.index:
+                return item
+        raise UnavailableError(f"The MIGraphX plugin does not offer device {self.index}.", self.start_hint)
 
 
-def _is_plugin() -> bool:
-    return find_spec(_PLUGIN) is not None
+def refuse_overrides() -> None:
+    if name := next((name for name in _OVERRIDES if os.environ.get(name, "") not in ("", "0")), None):
+        raise UnavailableError(f"{name} is set, and would override accelc's own settings.", f"Run: unset {name}")
 
 
-def _is_old() -> bool:
-    return [int(part) for part in ort.__version__.split(".")[:2]] < [1, 23]
+@cache
+def _knows(option: str) -> bool:
+    """Whether the built-in provider starts with it."""
+
+    class Probe(MiGraphX):
+        def attach(self, options: Any) -> Attachment:
+            return [(self.name, {option: str(self.cache) if option == _CACHE else "0"})]
+
+    with closing(Probe(0, {})) as probe:
+        return probe._try(EMPTY_MODEL) is None

@@ -1,20 +1,21 @@
 """ONNX Runtime's WebGPU plugin."""
 
 import sys
+import threading
 from functools import cached_property
 from typing import Any, ClassVar
 
-from ...devices import Device, package_version
+from ...devices import Device
 from ...errors import UnavailableError
 from ...launchers.cards import VULKAN_HINT, vulkan_cards
 from ...tensors import Array, Arrays
 from ..arguments import require_32_bits
-from ..ort_builds import build_versions
 from . import adapters
-from .base import Attachment, Memory, Provider, digit, plugin_devices
+from .base import Memory, digit
+from .plugins import Plugin
 
 
-class WebGpu(Provider):
+class WebGpu(Plugin):
     name = "WebGpuExecutionProvider"
     title = "WebGPU"
     choices: ClassVar[dict[str, Any]] = {
@@ -24,26 +25,22 @@ class WebGpu(Provider):
         "buffer_cache": ("bucket", "simple"),
         "validation": (True, False),
     }
-    is_thread_safe = False
+    module = "onnxruntime_ep_webgpu"
+    turn = threading.RLock()
     start_hint = VULKAN_HINT if sys.platform == "linux" else "Update the graphics driver."
 
     @classmethod
     def devices(cls) -> list[Device]:
-        """Only one: the plugin picks the most capable GPU by itself, and cannot be given another."""
-        ep_device = cls._ep_device()
-        cls(0, {}).start()
-        versions = build_versions() | {"onnxruntime-ep-webgpu": package_version("onnxruntime-ep-webgpu")}
-        if sys.platform != "linux":
-            return [adapters.describe(ep_device, 0, versions)]
-        # ONNX Runtime names a card on the bus, even where the only Vulkan driver is one that computes on the CPU.
-        card = min(vulkan_cards(), key=lambda card: card.index)
-        return [Device(card.name, driver=card.driver, software=card.is_fallback, versions=versions)]
+        (device,) = super().devices()
+        if sys.platform == "linux":
+            # ONNX Runtime names a card on the bus, even where the only Vulkan driver is one that computes on the CPU.
+            card = min(vulkan_cards(), key=lambda card: card.index)
+            device = Device(card.name, driver=card.driver, software=card.is_fallback, versions=device.versions)
+        return [device]
 
-    def attach(self, options: Any) -> Attachment:
-        if self.index:
-            raise UnavailableError(f"WebGPU cannot be given device {self.index}; it picks the most capable itself.")
-        options.add_provider_for_devices([self._ep_device()], self.spelled())
-        return None
+    @classmethod
+    def how_to_set_up(cls) -> str:
+        return "Run: pip install onnxruntime-ep-webgpu"
 
     def spelled(self) -> dict[str, str]:
         spelled = {
@@ -74,8 +71,9 @@ class WebGpu(Provider):
         require_32_bits(self.title, feeds)
 
     @classmethod
-    def _ep_device(cls) -> Any:
-        if ep_devices := adapters.by_performance(plugin_devices("onnxruntime_ep_webgpu", cls.title)):
-            return ep_devices[0]
+    def ep_devices(cls) -> dict[int, Any]:
+        """Only one: the plugin picks the most capable GPU by itself, and cannot be given another."""
+        if offered := adapters.by_performance(cls.registered()):
+            return {int(offered[0].device.metadata.get("DxgiAdapterNumber", 0)): offered[0]}
         software = "To allow a software adapter, good only for checks, set ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1."
         raise UnavailableError("The WebGPU plugin offers no device.", f"{cls.start_hint} {software}")

@@ -1,0 +1,99 @@
+"""The providers of Windows ML's catalogue, against a fake of it. The WebGPU plugin takes the same route for real."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+import accelc
+from accelc.targets.environments import register
+from accelc.targets.registry import DML
+from accelc.targets.survey import survey
+from conformance import in_worker
+from conformance.models import RECURRENT
+from conformance.rig import Rig
+from fake_vendors import AMDGPU, OPENVINO, RTX, make_python, take_events
+from toolkit import cli
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The fake is made of links.")
+
+
+@pytest.fixture
+def python(own_home, tmp_path):
+    return make_python(tmp_path / "windows ml", "windows-ml")
+
+
+def with_downloaded(python, provider, name):
+    Path(python.parents[1], f"{name}.msix").touch()
+    for each in ("dml", provider):
+        register("dml", each, python)
+
+
+def test_nothing_is_downloaded_until_the_user_agrees(python):
+    def findings(done):
+        (target,) = json.loads(done.stdout)["targets"]
+        return [item for item in target["providers"] if item["provider"] != "dml"]
+
+    unasked = cli("setup", "dml", "--windows-ml", "--python", python, "--json")
+    assert "Windows can download AMD's provider" in unasked.stderr
+    assert [item["provider"] for item in findings(unasked)] == ["amdgpu", "tensorrt-rtx", "openvino"]
+    assert all("not been downloaded" in item["reason"] and "--windows-ml" in item["hint"] for item in findings(unasked))
+    assert take_events(python, "download") == []
+
+    agreed = cli("setup", "dml", "--windows-ml", "--python", python, "--json", "--yes")
+    assert take_events(python, "download") == [AMDGPU, RTX, OPENVINO]  # and not that for an NPU
+    assert [(item["provider"], item["device"]["index"], item["computed"]) for item in findings(agreed)] == [
+        ("amdgpu", 1, True),
+        ("amdgpu", 3, True),
+        ("tensorrt-rtx", 2, True),
+        ("openvino", 0, True),
+    ]
+
+
+def test_a_download_that_fails_is_an_error_with_its_cause(python):
+    done = cli("setup", "dml", "--windows-ml", "--python", python, "--yes", env={"FAKE_FAULT": "paused"})
+    assert (done.returncode, "Windows Update is paused" in done.stderr) == (3, True)
+
+
+@pytest.mark.parametrize(
+    ("provider", "name", "index", "wanted"),
+    [
+        (
+            "amdgpu",
+            AMDGPU,
+            3,
+            {"device_id": "0", "profile": "migraphx", "hip_graph_enable": "1", "exhaustive_tune": "1"},
+        ),
+        ("openvino", OPENVINO, 0, {"load_config": '{"GPU": {"EXECUTION_MODE_HINT": "ACCURACY", "CACHE_DIR": "/'}),
+    ],
+)
+def test_each_gets_its_own_index_for_the_card_and_keeps_its_precision(python, provider, name, index, wanted):
+    with_downloaded(python, provider, name)
+    (route,) = (route for route in survey(DML, index).working if route.provider == provider)
+    rig = Rig(route, Path.cwd())
+    candidate = (space := rig.space(RECURRENT)).default
+    for tweak in space.tweaks:
+        candidate = tweak.applied_to(candidate)
+    with rig.load(RECURRENT, candidate) as runner:
+        RECURRENT.assert_right(runner.run(RECURRENT.feeds()), RECURRENT.feeds())
+    (session,) = take_events(python, "session")
+    assert {key: session[name][key][: len(text)] for key, text in wanted.items()} == wanted
+
+
+def test_one_competes_with_directml_and_ships_with_its_cache_and_packages(python):
+    with_downloaded(python, "amdgpu", AMDGPU)
+    artifact = accelc.compile(RECURRENT.save("model.onnx"), target="dml", provider="amdgpu", budget=0, out="out")
+    (variant,) = artifact.manifest.variants
+    assert (variant.provider, variant.device, list(variant.files)) == ("amdgpu", "Fake Card", ["cache"])
+    assert [outcome.provider for outcome in variant.measurements.finalists] == ["dml"]
+    assert variant.tuned_on.driver == "AMD's provider 1.8.55.0"
+    assert "windowsml==2.5.96" in Path("out/variants", variant.name, "requirements.txt").read_text().split()
+    with accelc.load("out") as session:
+        RECURRENT.assert_right(session.run(RECURRENT.feeds()), RECURRENT.feeds())
+    assert take_events(python, "work") == ["compile"]
+
+    (route,) = (route for route in survey(DML).working if route.provider == "amdgpu")
+    with Rig(route, Path.cwd()).load(RECURRENT) as runner:
+        runner.loaded.call(in_worker.feed_back, RECURRENT.feeds(), 1)
+    assert take_events(python, "outputs on") == [1]
