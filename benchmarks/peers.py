@@ -84,6 +84,7 @@ def main() -> None:
     parser.add_argument(
         "--precision", choices=_TOLERANCES, default="fp32", help="int8 is for ImageNet classifiers and distilbert"
     )
+    parser.add_argument("--photographs", type=Path, help="a folder of JPEG files, on which int8 is judged")
     parser.add_argument("--rounds", type=int, default=11)
     given = parser.parse_args()
     precision = given.precision
@@ -104,7 +105,10 @@ def main() -> None:
             if variant.reduction:
                 notes.append(f"{len(variant.reduction.narrowing.float_layers)} layers in float")
             if calibration:
-                notes.append(unseen_agreement(artifact, real(_UNSEEN_ROWS, for_calibration=False)))
+                unseen = real(_UNSEEN_ROWS, for_calibration=False)
+                if given.photographs and real is real_data.photographs:
+                    unseen = real_data.photographs_in(given.photographs, _UNSEEN_ROWS)
+                notes.append(unseen_agreement(artifact, unseen))
             print(f"| {model} | {variant.engine} | {row} | {'; '.join(notes)}", flush=True)
 
 

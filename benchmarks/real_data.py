@@ -1,6 +1,7 @@
 """Photographs and sentences that come with packages, in two sets that have no source in common."""
 
 import re
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -12,16 +13,25 @@ _MEAN, _STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225
 
 
 def photographs(count: int, for_calibration: bool) -> dict[str, np.ndarray]:
-    """Crops of scikit-image's and scikit-learn's sample photographs, as ImageNet models want them."""
+    """Crops of scikit-image's and scikit-learn's sample photographs."""
     china, flower = sklearn.datasets.load_sample_images().images
     data = skimage.data
     if for_calibration:
         pictures = [data.astronaut(), data.coffee(), china, data.coins(), data.stereo_motorcycle()[0]]
     else:
         pictures = [data.chelsea(), data.rocket(), flower, data.camera(), data.hubble_deep_field(), data.clock()]
-    random, crops = np.random.default_rng(0), []
+    return _crops([Image.fromarray(picture) for picture in pictures], count)
+
+
+def photographs_in(folder: Path, count: int) -> dict[str, np.ndarray]:
+    return _crops([Image.open(path) for path in sorted(folder.glob("*.jpg"))], count)
+
+
+def _crops(pictures: list[Image.Image], count: int) -> dict[str, np.ndarray]:
+    """As ImageNet models want them."""
+    random, crops, pictures = np.random.default_rng(0), [], [picture.convert("RGB") for picture in pictures]
     for number in range(count):
-        picture = Image.fromarray(pictures[number % len(pictures)]).convert("RGB")
+        picture = pictures[number % len(pictures)]
         side = int(min(picture.size) * random.uniform(0.5, 1))
         left, top = (int(random.integers(size - side + 1)) for size in picture.size)
         crop = picture.resize((224, 224), Image.Resampling.BICUBIC, (left, top, left + side, top + side))

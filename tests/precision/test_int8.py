@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import accelc
+from accelc.graph.edits import constant, nodes_of
+from accelc.graph.symmetric import make_symmetric
 from accelc.precision.accuracy import bound_for
 from accelc.precision.calibration import read_calibration
 from accelc.precision.equalisation import equalise
@@ -99,6 +101,17 @@ def test_every_product_becomes_an_integer_kernel_and_stays_near(request, probe, 
     options.optimized_model_filepath, options.log_severity_level = "fused.onnx", 3
     onnxruntime.InferenceSession(ir.to_proto(integer.narrowed(integer.layers)).SerializeToString(), options)
     assert not {"Conv", "FusedConv", "Gemm", "MatMul"} & {node.op_type for node in onnx.load("fused.onnx").graph.node}
+
+
+@pytest.mark.parametrize("model", ["residual", "tokens"])
+def test_the_form_for_gpus_has_only_signed_bytes_around_zero_and_stays_near(request, probe, tmp_path, model):
+    export = request.getfixturevalue(model)
+    feeds = [sample.inputs for sample in export.samples]
+    integer = Integer(export.graph, feeds, probe, tmp_path)
+    make_symmetric(graph := integer.narrowed(integer.layers))
+    zeros = [constant(node.inputs[2]) for node in nodes_of(graph, "QuantizeLinear", "DequantizeLinear")]
+    assert {(zero.dtype.name, zero.any()) for zero in zeros} == {("int8", False)}
+    assert 1e-4 < error_of(probe.run(graph, feeds), export) < 0.08
 
 
 def test_data_somewhat_louder_than_the_calibration_is_not_cut_off(export_of, probe, tmp_path):

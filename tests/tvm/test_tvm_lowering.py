@@ -133,10 +133,10 @@ def notices(workshop, body, feeds, constants=None):
 
 
 def test_each_kind_of_costly_fallback_is_reported_once_with_its_reason(workshop):
-    body = "a = ConvTranspose(x, w) b = ConvTranspose(a, w) c = Relu(b) y = LogSoftmax(c)"
+    body = 'a = Conv<auto_pad="SAME_UPPER">(x, w) b = Conv<auto_pad="SAME_UPPER">(a, w) c = Relu(b) y = LogSoftmax(c)'
     feeds, constants = {"x": workshop.floats(1, 4, 32, 32, 32)}, {"w": workshop.floats(4, 4, 1, 1, 1)}
     convolution, softmax = notices(workshop, body, feeds, constants)
-    assert "runs ConvTranspose on a generic kernel" in convolution
+    assert "runs Conv on a generic kernel" in convolution
     assert convolution.endswith("its templates take only windows over one or two axes.")
     assert "runs LogSoftmax on a generic kernel" in softmax
     assert softmax.endswith("it has no template for this operator.")

@@ -48,10 +48,13 @@ def search(workshop, graph, known=(), seconds=300, most=None):
     return [replace(record, schedule=json.loads(json.dumps(record.schedule))) for record in records]
 
 
-def chosen(workshop, graph, records):
+def schedules_for(workshop, graph, records):
     rig = CpuRig(Processor.here(workshop.space.default.settings["threads"]))
-    schedules = best_schedules(lower(graph, DeviceTraits()), rig, records)
-    (schedule,) = (schedule for op, schedule in schedules.items() if op.effort)
+    return best_schedules(lower(graph, DeviceTraits()), rig, records)
+
+
+def chosen(workshop, graph, records):
+    (schedule,) = (schedule for op, schedule in schedules_for(workshop, graph, records).items() if op.effort)
     return schedule
 
 
@@ -140,10 +143,10 @@ def test_a_limit_on_winograd_holds_over_defaults_and_records_and_lessens_the_err
 
 def test_metaschedule_tunes_what_has_no_template(workshop):
     feeds = {"x": workshop.floats(1, 4, 6, 8, 8)}
-    graph = workshop.graph("y = ConvTranspose(x, w)", feeds, {"w": workshop.floats(4, 8, 3, 3, 3)})
+    graph = workshop.graph('y = Conv<auto_pad="SAME_UPPER">(x, w)', feeds, {"w": workshop.floats(8, 4, 3, 3, 3)})
     traced = [record for record in search(workshop, graph, most=4) if "trace" in record.schedule and record.seconds]
     assert traced
-    assert chosen(workshop, graph, traced[:1]) == traced[0].schedule
+    assert traced[0].schedule in schedules_for(workshop, graph, traced[:1]).values()
     workshop.compare(graph, workshop.build(graph, traced[:1]), feeds)
 
 

@@ -232,6 +232,22 @@ def test_a_convolution_over_three_axes_is_a_sum_of_plain_ones(workshop, seed, pi
     assert workshop.check(body, *trained(seed, feeds, constants)).count("Convolution") == size[0]
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_transposed_convolution_over_three_axes_is_made_of_plain_ones(workshop, seed, pick):
+    size, steps = [pick(1, 2, 3) for _ in range(3)], [1 + seed % 3, pick(1, 2), 2]
+    window = f"strides={steps}, dilations={[pick(1, 2), 1, 1]}, output_padding={[pick(0, each - 1) for each in steps]}"
+    body = f"y = ConvTranspose<{window}, pads={[pick(0, 1) for _ in range(6)]}>(x, w, b)"
+    feeds = {"x": workshop.floats(pick(1, 2), 3, 4, 3, 3)}
+    constants = {"w": workshop.floats(3, 2, *size), "b": workshop.floats(2)}
+    assert "Imported" not in workshop.check(body, *trained(seed, feeds, constants))
+
+
+@pytest.mark.parametrize("pool", ["MaxPool<", "AveragePool<", "AveragePool<count_include_pad=1, "])
+def test_a_pool_over_three_axes_takes_them_in_turn(workshop, pool):
+    body = f"y = {pool}kernel_shape=[3, 2, 3], strides=[2, 1, 2], pads=[1, 0, 1, 1, 1, 0]>(x)"
+    assert workshop.check(body, {"x": workshop.floats(2, 3, 5, 4, 6)}).count("Channelwise") == 2
+
+
 @pytest.mark.parametrize(
     "attributes", ['mode="linear"', 'padding_mode="border", align_corners=1', 'mode="nearest", align_corners=1']
 )

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from math import inf, prod
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +13,7 @@ from accelc.graph.edits import attribute, constant, operand, optional_operand
 from accelc.graph.writer import Writer
 from accelc.runtime.tensors import Array
 
-from ...shapes import Dims
+from ...shapes import Dims, ceil_div
 from ...sizes import is_open
 from ..network import origin_of, refusal
 from ..speller import Spelling
@@ -49,7 +51,7 @@ class _Taps:
 def _pool(write: Writer, node: ir.Node) -> list[ir.Value] | None:
     x, shape = operand(node, 0), shape_of(node.outputs[0])
     if not _needs_a_table(node):
-        return None
+        return [_pool_in_turn(write, node)] if node.op_type != "LpPool" and is_float(x) and _has_planes(node) else None
     images, channels, *image = shape_of(x)
     taps = _Taps.of(node, tuple(image), attribute(node, "kernel_shape"), shape[2:])
     if _is_dilated(node) and attribute(node, "count_include_pad", 0) and not taps.padded.all():
@@ -71,6 +73,41 @@ def _pool(write: Writer, node: ir.Node) -> list[ir.Value] | None:
     position = write("Gather", numbers.ravel()[taps.positions.ravel()], write("Add", tap, rows))
     planes = prod(image) * np.arange(images * channels, dtype=np.int64).reshape(images, channels, 1, 1)
     return [reshaped(write, value, *shape) for value in (largest, write("Add", position, planes))]
+
+
+def _pool_in_turn(write: Writer, node: ir.Node) -> ir.Value:
+    """Over three axes: within each plane, and then across the planes."""
+    (images, channels, planes, *_), shape = shape_of(operand(node, 0)), shape_of(node.outputs[0])
+    own = {"count_include_pad": attribute(node, "count_include_pad", 0)} if node.op_type == "AveragePool" else {}
+    (step, dilation, before, after), window = _split_window(node)
+    size, *sizes = attribute(node, "kernel_shape")
+    across = {"strides": [step, 1], "dilations": [dilation, 1], "pads": [before, 0, after, 0]}
+    within = write(node.op_type, _planes_of(write, _channels_last(write, node)), kernel_shape=sizes, **window, **own)
+    stacked = reshaped(write, write("Transpose", within, perm=[0, 2, 3, 1]), images, planes, -1, channels)
+    lines = write("Transpose", stacked, perm=[0, 3, 1, 2])
+    return reshaped(write, write(node.op_type, lines, kernel_shape=[size, 1], **across, **own), *shape)
+
+
+def _has_planes(node: ir.Node) -> bool:
+    """Whether it is over three fixed axes, and states its padding."""
+    shape, is_same = shape_of(operand(node, 0)), attribute(node, "auto_pad", "NOTSET").startswith("SAME")
+    return len(shape) == 5 and not (is_open(*shape) or is_same or attribute(node, "output_shape"))
+
+
+def _split_window(node: ir.Node) -> tuple[Dims, dict[str, Any]]:
+    """The step, dilation and two paddings across the planes, and the attributes for within one."""
+    (step, *steps), (dilation, *dilations) = (attribute(node, name, [1] * 3) for name in ("strides", "dilations"))
+    pads = attribute(node, "pads", [0] * 6)
+    return (step, dilation, *pads[::3]), {"strides": steps, "dilations": dilations, "pads": [*pads[1:3], *pads[4:]]}
+
+
+def _channels_last(write: Writer, node: ir.Node) -> ir.Value:
+    return write("Transpose", operand(node, 0), perm=[0, 2, 3, 4, 1])
+
+
+def _planes_of(write: Writer, volumes: ir.Value) -> ir.Value:
+    """As a batch of images."""
+    return write("Transpose", reshaped(write, volumes, -1, *shape_of(volumes)[2:]), perm=[0, 3, 1, 2])
 
 
 def _is_dilated(pool: ir.Node) -> bool:
@@ -97,32 +134,48 @@ def _sum(write: Writer, pool: ir.Node, terms: ir.Value, taps: _Taps) -> ir.Value
 
 def _convolution(write: Writer, node: ir.Node) -> ir.Value | None:
     """Over three axes: for each tap along the first, a convolution of the planes that it meets, as a batch."""
-    x, weights = operand(node, 0), operand(node, 1)
-    if len(shape_of(x)) != 5 or is_open(*shape_of(x)) or attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
+    if not _has_planes(node):
         return None
-    (images, channels, _, *plane), (_, filters, planes, *places) = shape_of(x), shape_of(node.outputs[0])
-    (step, *steps), (dilation, *dilations) = (attribute(node, name, [1] * 3) for name in ("strides", "dilations"))
-    pads = attribute(node, "pads", [0] * 6)
-    x = write("Transpose", x, perm=[0, 2, 3, 4, 1])
-    if any(pads[::3]):
-        x = write("Pad", x, ints(*pads[::3]), None, ints(1))
-    window = {"strides": steps, "dilations": dilations, "pads": [*pads[1:3], *pads[4:]]}
+    weights, (images, filters, planes, *places) = operand(node, 1), shape_of(node.outputs[0])
+    x, ((step, dilation, *pads), window) = _channels_last(write, node), _split_window(node)
+    if any(pads):
+        x = write("Pad", x, ints(*pads), None, ints(1))
     total = None
     for tap in range(shape_of(weights)[2]):
         first = tap * dilation
         met = write("Slice", x, ints(first), ints(first + (planes - 1) * step + 1), ints(1), ints(step))
-        batch = write("Transpose", reshaped(write, met, images * planes, *plane, channels), perm=[0, 3, 1, 2])
         own, bias = write("Gather", weights, np.array(tap), axis=2), None if tap else optional_operand(node, 2)
-        term = write("Conv", batch, own, bias, group=attribute(node, "group", 1), **window)
+        term = write("Conv", _planes_of(write, met), own, bias, group=attribute(node, "group", 1), **window)
         total = term if total is None else write("Add", total, term)
     assert total is not None
     return write("Transpose", reshaped(write, total, images, planes, filters, *places), perm=[0, 2, 1, 3, 4])
 
 
-def _transposed_convolution(write: Writer, node: ir.Node) -> None:
+def _transposed_convolution(write: Writer, node: ir.Node) -> ir.Value | None:
     is_same = attribute(node, "auto_pad", "NOTSET").startswith("SAME") and not attribute(node, "output_shape")
     if is_same and any(attribute(node, "output_padding", ())):
         raise refusal(origin_of(node), "engines disagree on its size when it has both auto_pad and output_padding")
+    return _spread_planes(write, node) if _has_planes(node) else None
+
+
+def _spread_planes(write: Writer, node: ir.Node) -> ir.Value:
+    """Over three axes: tap k takes plane i to i · step + k · dilation, so the taps of each remainder add up alone."""
+    weights, (images, filters, planes, *places) = operand(node, 1), shape_of(node.outputs[0])
+    batch, ((step, dilation, before, _), window) = _planes_of(write, _channels_last(write, node)), _split_window(node)
+    window |= {"group": attribute(node, "group", 1), "output_padding": attribute(node, "output_padding", [0] * 3)[1:]}
+    length, combs = ceil_div(before + planes, step), [list[ir.Value]() for _ in range(step)]
+    for tap in range(shape_of(weights)[2]):
+        shift, remainder = divmod(tap * dilation, step)
+        if (kept := min(length - shift, shape_of(operand(node, 0))[2])) > 0:
+            spread = write("ConvTranspose", batch, write("Gather", weights, np.array(tap), axis=2), **window)
+            term = reshaped(write, write("Transpose", spread, perm=[0, 2, 3, 1]), images, -1, 1, *places, filters)
+            term, ends = sliced(write, term, 1, 0, kept), ints(shift, length - shift - kept)
+            combs[remainder].append(write("Pad", term, ends, None, ints(1)) if ends.any() else term)
+    nothing = partial(write, "Expand", np.zeros((), dtype_of(weights)), ints(images, length, 1, *places, filters))
+    joined = write("Concat", *(reduce(partial(write, "Add"), comb) if comb else nothing() for comb in combs), axis=2)
+    volumes = sliced(write, reshaped(write, joined, images, -1, *places, filters), 1, before, before + planes)
+    bias = optional_operand(node, 2)
+    return write("Transpose", volumes if bias is None else write("Add", volumes, bias), perm=[0, 4, 1, 2, 3])
 
 
 def _zeros(write: Writer, *shape: int) -> ir.Value:
