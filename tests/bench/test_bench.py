@@ -13,9 +13,8 @@ import pytest
 from typer.testing import CliRunner
 
 from accelc import AccelcWarning
-from accelc.bench import bench, machines, suites
+from accelc.bench import bench, machines, peers, suites
 from accelc.bench import rows as bench_rows
-from accelc.bench import torch_on_gpu as on_gpu
 from accelc.bench.cases import Matrix, batch_size
 from accelc.bench.published import published_gflops
 from accelc.bench.result_file import ResultFile
@@ -106,7 +105,7 @@ def test_a_precision_that_an_artifact_lacks_is_a_row(dense_artifact):
 def test_pytorch_s_own_way_to_a_gpu_joins_the_race(monkeypatch):
     """The CPU plays the GPU's part, for both PyTorch and ONNX Runtime."""
     monkeypatch.setattr(Site, "survey", lambda *_: replace(machines.own_cpu(), target=replace(CPU, name="cuda")))
-    monkeypatch.setitem(on_gpu.PROVIDERS, "cuda", "cpu")
+    monkeypatch.setitem(peers.PROVIDERS, "cuda", "cpu")
     Path("net.py").write_text(
         "import torch\ndef net():\n    torch.manual_seed(0)\n    return torch.nn.Linear(4, 3), (torch.randn(2, 4),)"
     )
@@ -114,6 +113,29 @@ def test_pytorch_s_own_way_to_a_gpu_joins_the_race(monkeypatch):
     assert [(row["target"], row["role"]) for row in (source, native)] == [("cpu", "framework"), ("cuda", "framework")]
     assert (native["status"], native["over_native"]["value"], "torch" in native["versions"]) == ("ok", 1, True)
     assert engine["over_native"]["low"] > 0
+
+
+@pytest.mark.usefixtures("only_ort")
+def test_keras_is_timed_with_and_without_xla_and_the_faster_is_the_baseline():
+    pytest.importorskip("tf2onnx")
+    Path("net.py").write_text(
+        "import keras\ndef net():\n    return keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])"
+    )
+    done = invoke("net.py:net", "-t", "cpu", "--mode", "train", "-o", "results.json")
+    *own, engine = read_results(Path("results.json")).results
+    assert [(row.role, row.label, row.status) for row in own] == [("framework", way, "ok") for way in ("source", "XLA")]
+    best = min(own, key=lambda row: row.median_ms)
+    assert (best.over_framework.value, engine.status) == (1, "ok")
+    assert f"fastest as a tf.function {'with' if best.label == 'XLA' else 'without'} XLA" in done.stdout
+
+
+def test_a_step_in_fp16_is_timed_beside_fp32_on_a_gpu():
+    installed("lavapipe")
+    arguments = ["--mode", "train", "--loss", "mse", "--precision", "fp16", "--engine", "ort"]
+    _, full, half = rows_of(save_dense("dense.onnx"), "-t", "webgpu", *arguments)
+    assert [(row["precision"], row["status"]) for row in (full, half)] == [("fp32", "ok"), ("fp16", "ok")]
+    assert full["error"] < 1e-4 < half["error"]
+    assert half["over_default"]["value"] > 0
 
 
 @pytest.mark.usefixtures("only_ort")

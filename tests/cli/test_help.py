@@ -18,7 +18,7 @@ from accelc.cli import app
 from accelc.precision.accuracy import PRECISIONS
 from accelc.runtime.training.recipe import Loss, Optimizer
 from accelc.targets.registry import TARGETS
-from accelc.targets.vendor_builds import BUILDS, TORCH_ENVIRONMENTS
+from accelc.targets.vendor_builds import BUILDS, FRAMEWORK_BUILDS
 from toolkit import cli
 
 
@@ -87,7 +87,7 @@ def test_the_values_that_help_lists_are_the_real_ones():
         ("compile", "precision"): [*PRECISIONS, "auto"],
         ("compile", "loss"): get_args(Loss),
         ("compile", "optimizer"): get_args(Optimizer),
-        ("setup", "name"): [*BUILDS, *TORCH_ENVIRONMENTS],
+        ("setup", "name"): [*BUILDS, *FRAMEWORK_BUILDS],
         ("bench", "mode"): MODES,
         ("bench", "suite"): SUITES,
     }

@@ -7,14 +7,17 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 import fake_vendors
 from accelc.cli.setup import offer_environments
 from accelc.runtime.errors import InputError, UnavailableError
 from accelc.targets import hardware, setup
 from accelc.targets.environments import environments_folder, python_for, register
-from accelc.targets.vendor_builds import wheels_for
+from accelc.targets.vendor_builds import amd_index_hint, rocm_version, wheels_for
 from toolkit import cli
 
 pytestmark = [
@@ -23,15 +26,21 @@ pytestmark = [
 ]
 
 
-def write_wheel(folder, package, version, files):
+def write_wheel(folder, package, version, files, python="py3"):
     files = files | fake_vendors.metadata_of(package, version)
     stem = f"{package.replace('-', '_')}-{version}"
-    files[f"{stem}.dist-info/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    files[f"{stem}.dist-info/WHEEL"] = f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {python}-none-any\n"
     files[f"{stem}.dist-info/RECORD"] = ""
     folder.mkdir(exist_ok=True)
-    with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+    with zipfile.ZipFile(folder / f"{stem}-{python}-none-any.whl", "w") as wheel:
         for name, text in files.items():
             wheel.writestr(name, text)
+
+
+def only_from(folder):
+    """pip's own index is this folder, and nothing else. No other Python is on the PATH."""
+    pip = {"PIP_CONFIG_FILE": "/dev/null", "PIP_INDEX_URL": folder.as_uri(), "PIP_EXTRA_INDEX_URL": ""}
+    return pip | {"PIP_FIND_LINKS": str(folder), "PATH": str(folder)}
 
 
 @pytest.fixture
@@ -40,8 +49,9 @@ def rocm(tmp_path, monkeypatch):
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
 
     def install(version):
-        (tmp_path / ".info").mkdir(exist_ok=True)
-        (tmp_path / ".info/version").write_text(f"{version}.1-42\n")
+        is_apart = Version(version) >= Version("7.13")
+        (folder := tmp_path / (f"core-{version}" * is_apart) / ".info").mkdir(parents=True, exist_ok=True)
+        (folder / "version").write_text(f"{version}.1{'' if is_apart else '-42'}\n")
 
     return install
 
@@ -51,9 +61,7 @@ def test_the_vendors_index_beats_a_newer_wheel_elsewhere_and_a_failure_loses_not
     write_wheel(tmp_path / "pip", "numpy", "2.99", {})
     write_wheel(tmp_path / "pip", "onnxruntime-migraphx", "9.0", {})
     write_wheel(tmp_path / "amd", "onnxruntime-migraphx", "1.27.1", fake_vendors.site_files("migraphx", tmp_path / "l"))
-    # pip's own index is the first folder, and nothing else.
-    offline = {"PIP_CONFIG_FILE": "/dev/null", "PIP_INDEX_URL": (tmp_path / "pip").as_uri(), "PIP_EXTRA_INDEX_URL": ""}
-    offline["PIP_FIND_LINKS"] = str(tmp_path / "pip")
+    offline = only_from(tmp_path / "pip")
 
     done = cli("setup", "rocm", "--index", tmp_path / "amd", "--json", env=offline)
     assert done.returncode == 0, done.stderr
@@ -77,25 +85,96 @@ def test_a_third_partys_wheels_are_named_and_need_consent(rocm):
     assert not environments_folder().exists()
 
 
+def test_a_build_gets_the_python_and_numpy_that_it_needs_and_is_told_of_a_missing_one(tmp_path):
+    """A launcher of this Python passes for 3.10. The plugin's stand-in cannot be imported, which is no error."""
+    wheels, plugin = tmp_path / "pip", ("tensorflow-directml-plugin", "0.4.0.dev230202")
+    write_wheel(wheels, *plugin, {}, python="cp310")
+    (launcher := wheels / "python3.10").write_text("#!/bin/sh\nexit 127\n")  # as a version manager leaves them
+    launcher.chmod(0o755)
+    failed = cli("setup", "tensorflow-directml", env=only_from(wheels))
+    assert (failed.returncode, "are for Python 3.10, and none was found" in failed.stderr) == (3, True), failed.stderr
+
+    launcher.write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    write_wheel(wheels, "numpy", "1.26.4", {"real.pth": str(Path(np.__file__).parents[1])})
+    write_wheel(wheels, "numpy", "2.99", {})
+    write_wheel(wheels, *plugin, {"tensorflow.py": "raise ImportError('libd3d12.so is missing')"})
+    done = cli("setup", "tensorflow-directml", "--json", env=only_from(wheels))
+    assert json.loads(done.stdout)["environments"][0]["builds"] == {plugin[0]: plugin[1]}, done.stderr
+    assert "cannot be timed yet. TensorFlow cannot start: libd3d12.so" in " ".join(done.stderr.split())
+    assert list(python_for("tensorflow-directml", "tensorflow").parents[1].glob("lib/*/*/numpy-1.26.4.dist-info"))
+
+
+RADEON, FRAMEWORKS = "https://repo.radeon.com/rocm/manylinux/rocm-rel-", "https://rocm.frameworks.amd.com/"
+
+
 @pytest.mark.parametrize(
-    ("version", "index", "packages"),
+    ("version", "index", "requirement", "python", "numpy"),
     [
-        ("7.1", None, ["onnxruntime-rocm", "onnxruntime-migraphx"]),
-        ("6.4", "amd", ["onnxruntime-rocm"]),
-        ("7.0", "amd", ["onnxruntime-rocm", "onnxruntime-migraphx"]),
-        ("7.14", "amd", ["onnxruntime-migraphx"]),
-        ("10.0", "amd", ["onnxruntime-ep-migraphx"]),
+        ("6.4", f"{RADEON}6.4/", "onnxruntime-rocm", "3.12", "1.26.4"),
+        ("7.0", f"{RADEON}7.0/", "onnxruntime-rocm", "3.12", "2.3"),
+        ("7.2", f"{RADEON}7.2/", "onnxruntime-migraphx", "3.12", "2.3"),
+        ("7.14", FRAMEWORKS, "onnxruntime-migraphx", "3.12", "2.3"),
+        ("10.1", "https://stable.repo.amd.com/", "onnxruntime-ep-migraphx==1.0.0+rocm10.1.1", "3.12", "2.3"),
     ],
 )
-def test_rocms_release_decides_the_wheels(rocm, version, index, packages):
+def test_rocms_release_decides_amds_wheel(rocm, version, index, requirement, python, numpy):
     rocm(version)
-    assert [wheel.requirement.partition(">")[0] for wheel in wheels_for("rocm", index)] == packages
+    assert f"--index {index}" in amd_index_hint()
+    (wheel,) = wheels_for("rocm", index)
+    assert (wheel.requirement, wheel.pythons[0]) == (requirement, python)
+    assert list(Requirement(wheel.numpy).specifier.filter(["1.26.4", "2.3"])) == [numpy]
 
 
-def test_a_rocm_that_pips_index_has_no_build_for_is_sent_to_amds(rocm):
-    rocm("6.2")
-    with pytest.raises(UnavailableError, match=r"(?s)no build for ROCm 6\.2.*rocm-rel-6\.2"):
+@pytest.mark.parametrize(
+    ("version", "index", "requirement", "python", "numpy"),
+    [
+        ("6.0", None, "tensorflow-rocm==2.14.0.600", "3.10", "numpy<2"),
+        ("6.1", f"{RADEON}6.1/", "tensorflow-rocm", "3.10", "numpy<2"),
+        ("7.2", f"{RADEON}7.2/", "tensorflow-rocm", "3.12", "numpy"),
+        ("10.1", f"{FRAMEWORKS}whl-multi-arch/", "tensorflow-rocm==2.21.0+rocm10.1.1", "3.12", "numpy"),
+    ],
+)
+def test_rocms_release_decides_tensorflows_build(rocm, version, index, requirement, python, numpy):
+    rocm(version)
+    (wheel,) = wheels_for("tensorflow-rocm")
+    assert (wheel.index, wheel.requirement, wheel.pythons[0], wheel.numpy) == (index, requirement, python, numpy)
+
+
+def test_of_several_releases_the_linked_one_counts_and_else_the_newest(rocm, tmp_path):
+    for version in ("7.14", "10.0"):
+        rocm(version)
+    assert rocm_version() == (10, 0, 1)
+    (tmp_path / "core").symlink_to("core-7.14")
+    assert rocm_version() == (7, 14, 1)
+
+
+@pytest.mark.parametrize(("version", "words"), [("6.4", r"rocm-rel-6\.4"), ("6.2", "too old")])
+def test_a_rocm_that_pips_index_has_no_build_for_is_told_of_amds(rocm, version, words):
+    rocm(version)
+    with pytest.raises(UnavailableError, match=f"(?s)no build for ROCm {version}.*{words}"):
         wheels_for("rocm")
+
+
+@pytest.mark.parametrize(
+    ("cards", "tensorrt", "expected"),
+    [
+        (["sm_89"], True, [">=1.27", "tensorrt-cu13>=10,<11"]),
+        (["sm_61"], False, ["<1.27", "nvidia-cudnn-cu12<9.11"]),
+        (["sm_89", "sm_70"], True, ["<1.27", "nvidia-cudnn-cu12<9.11", "tensorrt-cu12>=10,<11"]),
+        (["sm_89", "sm_52"], False, [">=1.27"]),
+        (["sm_61"], True, "TensorRT needs a Turing"),
+        (["sm_52"], False, "no kernels for sm_52"),
+    ],
+)
+def test_an_old_card_gets_cuda_12_although_its_driver_says_13(cuda_stub, cards, tensorrt, expected):
+    cuda_stub.have(*(("Stub", card, 10, 4096) for card in cards))
+    cuda_stub.be_version(13000)
+    if isinstance(expected, str):
+        with pytest.raises(UnavailableError, match=expected):
+            wheels_for("cuda", tensorrt=tensorrt)
+    else:
+        (wheel,) = wheels_for("cuda", tensorrt=tensorrt)
+        assert [wheel.requirement[-len(expected[0]) :], *wheel.companions] == expected
 
 
 @pytest.mark.parametrize(
@@ -117,6 +196,8 @@ def test_windows_gets_the_build_for_its_processor(monkeypatch, machine, package)
         (["dml", "--python", "true"], 3, "cannot be used"),
         (["dml", "--python", sys.executable], 3, "has no dml provider"),
         (["torch-directml", "--python", sys.executable], 3, "torch-directml is not installed"),
+        (["tensorflow-rocm", "--python", sys.executable], 3, "tensorflow-rocm is not installed"),
+        (["tensorflow-dml"], 2, "Did you mean 'tensorflow-directml'"),
     ],
 )
 def test_what_cannot_be_set_up_is_explained_and_not_recorded(arguments, status, words):

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from accelc.runtime.errors import AccelcWarning, CheckError
+from accelc.runtime.errors import AccelcWarning, CheckError, InputError
 from accelc.runtime.training.recipe import WEIGHT
 from accelc.sources.options import SourceOptions
 from accelc.sources.origins import locate
@@ -154,23 +154,27 @@ def test_a_recurrent_keras_model_with_class_weights_passes_its_check(stepper_of,
 @pytest.mark.parametrize("fill_mode", ["constant", "nearest", "reflect", "wrap"])
 @pytest.mark.parametrize("interpolation", ["bilinear", "nearest"])
 def test_images_are_warped_as_tensorflow_warps_them(keras, fill_mode, interpolation):
-    from accelc.training.frameworks.keras_chance import warping_in_plain_operators
+    from accelc.training.frameworks.keras_images import augmenting_in_plain_operators
 
     random = np.random.default_rng(0)
     images = keras.ops.array(random.random((4, 7, 9, 2), np.float32))
     spread = random.standard_normal((4, 8)) * [0.3, 0.3, 4, 0.3, 0.3, 4, 0.01, 0.01]
     arguments = images, keras.ops.array(spread + np.eye(3).ravel()[:8], "float32"), interpolation, fill_mode, 0.5
-    with warping_in_plain_operators():
+    with augmenting_in_plain_operators([]):
         found = keras.ops.image.affine_transform(*arguments)
     np.testing.assert_allclose(found, keras.ops.image.affine_transform(*arguments), atol=1e-4)
 
 
 @pytest.mark.xdist_group("sources-tensorflow")
-def test_augmentation_layers_vary_each_step_and_follow_keras(stepper_of, keras):
+@pytest.mark.parametrize("kind", ["usual", "crop and colours"])
+def test_augmentation_layers_vary_each_step_and_follow_keras(stepper_of, keras, kind):
     layers = keras.layers
     varying = [
         layers.RandomFlip(), layers.RandomRotation(0.1), layers.RandomZoom(0.2), layers.RandomTranslation(0.1, 0.1),
         layers.RandomContrast(0.2), layers.RandomBrightness(0.1, (0, 1)), layers.GaussianNoise(0.1),
+    ] if kind == "usual" else [
+        layers.RandomPosterization(4, (0, 1)), layers.RandomCrop(5, 4), layers.CenterCrop(5, 4),
+        layers.RandomHue(0.3, (0, 1)), layers.RandomPerspective(scale=0.3),
     ]  # fmt: skip
     learning = layers.Conv2D(2, 3), layers.Flatten(), layers.Dense(3)
     model = keras.Sequential([keras.Input((6, 6, 3), name="x"), keras.Sequential(varying), *learning])
@@ -179,3 +183,35 @@ def test_augmentation_layers_vary_each_step_and_follow_keras(stepper_of, keras):
     first, second, first_again = (stepper.step(batch, number, 0.0) for number in (1, 2, 1))
     assert first == first_again != second
     assert stepper.training.smallest_batch == 1
+
+
+@pytest.mark.xdist_group("sources-tensorflow")
+def test_a_crop_alone_moves_from_step_to_step_and_one_that_keras_cannot_evaluate_is_explained(stepper_of, keras):
+    def cropping(flatten):
+        layers = keras.layers.RandomCrop(3, 4), flatten, keras.layers.Dense(3)
+        return keras.Sequential([keras.Input((6, 6, 3), name="x"), *layers])
+
+    stepper = stepper_of(cropping(keras.layers.GlobalAveragePooling2D()), options=SourceOptions(batch=(4,)))
+    batch = {"x": np.random.default_rng(0).random((4, 6, 6, 3), np.float32), "labels": np.arange(4) % 3}
+    assert 3 < len({stepper.step(batch, number, 0.0) for number in range(1, 40)}) <= 4 * 3  # its corners
+    with pytest.raises(InputError, match=r"put CenterCrop\(3, 4\) after"):
+        stepper_of(cropping(keras.layers.Flatten()), options=SourceOptions(batch=(4,)))
+
+
+@pytest.mark.xdist_group("sources-tensorflow")
+def test_what_a_step_cannot_draw_anew_each_time_is_refused_by_name(stepper_of, keras):
+    class Scaled(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.seeds = keras.random.SeedGenerator(0)
+
+        def call(self, x, training=False):
+            return x * keras.random.gamma((3,), 2.0, seed=self.seeds) if training else x
+
+    for layer, words in (
+        (keras.layers.MixUp(), r"MixUp layer.*without their labels"),
+        (Scaled(), "gamma distribution"),
+    ):
+        model = keras.Sequential([keras.Input((2, 2, 3)), layer, keras.layers.Flatten(), keras.layers.Dense(3)])
+        with pytest.raises(InputError, match=words):
+            stepper_of(model, options=SourceOptions(batch=(4,)))

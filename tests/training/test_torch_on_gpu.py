@@ -9,14 +9,11 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from accelc.bench.torch_on_gpu import torch_on_gpu
 from accelc.runtime.errors import CheckError, UnavailableError
 from accelc.runtime.training.check import batch_of
 from accelc.runtime.training.recipe import EVALUATION
 from accelc.sources.options import SourceOptions
 from accelc.sources.origins import live_origin
-from accelc.targets.registry import parse_target
-from accelc.targets.survey import Survey
 from accelc.training.frameworks import torch_devices
 from accelc.training.frameworks.pytorch import trace
 from accelc.training.options import TrainingOptions
@@ -132,6 +129,6 @@ def test_tensors_that_the_model_makes_move_with_it(subject):
 
 
 @pytest.mark.skipif(bool(torch.version.hip), reason="this PyTorch is built for ROCm")
-def test_without_the_vendors_build_it_says_how_to_get_one(subject):
+def test_without_the_vendors_build_it_says_how_to_get_one():
     with pytest.raises(UnavailableError, match="accelc setup torch-rocm"):
-        torch_on_gpu(Survey(parse_target("rocm")[0], ()), "mlp", SourceOptions(), subject[1])
+        torch_devices.OnDevice("rocm", None, 0)

@@ -25,7 +25,9 @@ from accelc.runtime.generation.steps import has_cache
 from accelc.runtime.memory import memory_bytes
 from accelc.support.files import short_hash
 from accelc.support.machine import Machine, this_machine
+from accelc.targets.environments import python_for
 from accelc.targets.survey import Survey
+from accelc.targets.vendor_builds import FRAMEWORK_BUILDS
 from accelc.tuning.builds import Builder
 from accelc.tuning.logs import Logs
 from accelc.tuning.options import TuningOptions
@@ -112,13 +114,13 @@ class Bench:
     def _time(self, subject: Subject, builder: Builder, place: BenchMachine, blank: Row) -> list[Row]:
         """The framework takes part only on the machine where it is loaded."""
         model, surveys = subject.model, self._surveys(subject.case, place)
-        pending = [framework_on_cpu(subject)] if place.is_here else []
         blank = replace(
             blank, batch=subject.batch, shapes=subject.shapes, recipe=subject.recipe, date=now(),
             random_weights=model.random_weights, generated_inputs=model.generated_inputs,
             weaknesses=subject.export.main().findings.weaknesses,
         )  # fmt: skip
         with Trials(subject.export, subject.tolerance, self._options.trial_timeout) as trials, ExitStack() as stack:
+            pending = framework_on_cpu(subject, stack) if place.is_here else []
             for survey in surveys:
                 pending += framework_on_gpu(subject, survey, stack) if place.is_here else []
                 pending += candidates(subject, survey, builder, trials, self._logs, self._options)
@@ -166,7 +168,8 @@ def _stamp(path: Path) -> list[tuple[int, int]]:
 
 
 def _framework_versions() -> list[str]:
-    versions = []
+    """Those that accelc sets up are known by their Pythons, since each set-up makes a new one."""
+    versions = [str(python) for name, package in FRAMEWORK_BUILDS.items() if (python := python_for(name, package))]
     for package in _FRAMEWORKS:
         with suppress(metadata.PackageNotFoundError):
             versions.append(metadata.version(package))

@@ -1,13 +1,14 @@
 """Who is timed in one case of a bench: a pending row for the framework, and for each candidate."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NoReturn
 
 from accelc.bench.cases import Stored
 from accelc.bench.machines import own_cpu
+from accelc.bench.peers import Framework, Peer, peers_on
 from accelc.bench.results import Role
 from accelc.bench.subjects import Subject
 from accelc.engines.base import Candidate, Space
@@ -17,24 +18,11 @@ from accelc.runtime.errors import AccelcError, UnavailableError
 from accelc.runtime.manifest import Variant, verify_files
 from accelc.runtime.memory import forget_peak_memory, peak_memory
 from accelc.support.files import files_in
-from accelc.support.timing import Timer
 from accelc.targets.survey import Survey
 from accelc.tuning.builds import Builder
 from accelc.tuning.logs import Logs, TrialKey, standing
 from accelc.tuning.options import TuningOptions
 from accelc.tuning.spaces import spaces_of
-from accelc.workers.connection import Connection
-
-
-@dataclass(frozen=True)
-class Framework:
-    """A source framework that is ready to be timed, as a `Trial` is."""
-
-    time: Timer
-    worker: Connection | None
-    """Where its peak memory can be read, if anywhere."""
-    device: Device
-    cpu_nodes: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -53,35 +41,32 @@ class PendingRow:
         return self.survey.target.name
 
 
-def framework_on_cpu(subject: Subject) -> PendingRow:
+def framework_on_cpu(subject: Subject, stack: ExitStack) -> list[PendingRow]:
     info = subject.model if isinstance(subject.source, AccelcError) else subject.source.info
-    device = replace(cpu_device(), versions={info.framework: info.framework_version})
+    survey, device = own_cpu(), replace(cpu_device(), versions={info.framework: info.framework_version})
 
     def start() -> Framework:
         if isinstance(source := subject.source, AccelcError):
             raise source
         worker, timer = source.worker, source.timer(subject.feeds)
         # Unless it can be forgotten, the peak would be that of the export.
-        return Framework(timer, worker if worker and worker.call(forget_peak_memory) else None, device)
+        return Framework(timer, worker if worker and worker.call(forget_peak_memory) else None, device, {})
 
-    return PendingRow(own_cpu(), info.framework, "cpu", "source", "framework", start, device)
+    itself = PendingRow(survey, info.framework, "cpu", "source", "framework", start, device)
+    return [itself, *(_of_peer(peer, subject, survey, device, stack) for peer in peers_on(None, subject))]
 
 
 def framework_on_gpu(subject: Subject, survey: Survey, stack: ExitStack) -> list[PendingRow]:
-    """PyTorch's own way to the device, where it has one."""
-    from accelc.bench import torch_on_gpu
-
-    provider, origin = torch_on_gpu.PROVIDERS.get(survey.target.name), subject.origin
-    if not (provider and origin and survey.device and subject.model.framework == "PyTorch"):
+    """The framework's own ways to the device, where it has any."""
+    if survey.device is None:
         return []
     device = replace(survey.device, versions={})
+    return [_of_peer(peer, subject, survey, device, stack) for peer in peers_on(survey.target.name, subject)]
 
-    def start() -> Framework:
-        native = stack.enter_context(closing(torch_on_gpu.torch_on_gpu(survey, *origin, subject.export)))
-        found = replace(device, name=native.device, versions=native.versions)
-        return Framework(native.timer, native.worker, found, native.cpu_nodes)
 
-    return [PendingRow(survey, "PyTorch", provider, "source", "framework", start, device)]
+def _of_peer(peer: Peer, subject: Subject, survey: Survey, device: Device, stack: ExitStack) -> PendingRow:
+    start = partial(peer.start, subject, device, stack)
+    return PendingRow(survey, subject.model.framework, peer.provider, peer.label, "framework", start, device)
 
 
 def candidates(

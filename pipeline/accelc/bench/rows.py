@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from accelc.bench.machines import BenchMachine
-from accelc.bench.pending import Framework, PendingRow, peak_memory_of
+from accelc.bench.peers import Framework
+from accelc.bench.pending import PendingRow, peak_memory_of
 from accelc.bench.published import published_gflops
 from accelc.bench.results import Row
 from accelc.bench.subjects import Subject

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from accelc.cli.options import Yes
 from accelc.cli.output import OutputFlags, say
-from accelc.runtime.errors import AccelcWarning, InputError, UnavailableError
+from accelc.runtime.errors import AccelcError, AccelcWarning, InputError, UnavailableError, did_you_mean
 from accelc.support import progress
 
 if TYPE_CHECKING:
@@ -19,7 +19,13 @@ if TYPE_CHECKING:
 
 
 def setup(
-    name: Annotated[str, Argument(metavar="TARGET", help="dml, rocm, cuda, torch-rocm or torch-directml.")],
+    name: Annotated[
+        str,
+        Argument(
+            metavar="TARGET",
+            help="dml, rocm, cuda, torch-rocm, torch-directml, tensorflow-rocm or tensorflow-directml.",
+        ),
+    ],
     *,
     python: Annotated[
         str | None, Option(metavar="PATH", help="Use this Python, which has the vendor's build, and install nothing.")
@@ -36,11 +42,12 @@ def setup(
 ) -> None:
     """Install what a GPU target needs.
 
-    A vendor's build of ONNX Runtime, or of PyTorch, gets an environment of its own.
+    A vendor's build of ONNX Runtime, PyTorch or TensorFlow gets an environment of its own.
 
     Examples:
         accelc setup dml
         accelc setup cuda --tensorrt
+        accelc setup tensorflow-directml
         accelc setup rocm --python ~/rocm-env/bin/python
     """
     with output.working():
@@ -48,12 +55,17 @@ def setup(
         from accelc.targets.doctor import examine
         from accelc.targets.registry import parse_target
         from accelc.targets.setup import adopt, create
-        from accelc.targets.vendor_builds import BUILDS, TORCH_ENVIRONMENTS, wheels_for
+        from accelc.targets.vendor_builds import BUILDS, FRAMEWORK_BUILDS, wheels_for
         from accelc.targets.windows_ml import with_windows_ml
 
-        targets = () if name.lower() in TORCH_ENVIRONMENTS else (parse_target(name)[0],)
-        name, providers = (targets[0].name, _providers(targets[0])) if targets else (name.lower(), ["torch"])
-        if name not in (*BUILDS, *TORCH_ENVIRONMENTS):
+        if (name := name.lower()).startswith(("torch", "pytorch", "tensorflow", "tf", "keras")):
+            if name not in FRAMEWORK_BUILDS:
+                raise InputError(f"There is no build {name!r}.", did_you_mean(name, FRAMEWORK_BUILDS))
+            target, providers = parse_target(name.partition("-")[2])[0], [FRAMEWORK_BUILDS[name]]
+        else:
+            target = parse_target(name)[0]
+            name, providers = target.name, _providers(target)
+        if name not in (*BUILDS, *FRAMEWORK_BUILDS):
             hint = "Its packages come with accelc; `accelc doctor` says whether a driver is missing."
             raise InputError(f"The {name} target needs no environment.", hint)
         if windows_ml and name != "dml":
@@ -72,10 +84,21 @@ def setup(
         if windows_ml:
             _offer_catalogue(environments[0].python, yes)
         progress.step(f"Trying {name}")
-        checkup = examine(targets)
+        checkup = examine((target,))
+        found = _try_framework(name, environments[0].python) if name in FRAMEWORK_BUILDS else []
     made = [{"python": str(item.python), "providers": item.providers, "builds": item.builds} for item in environments]
     lines = [f"{' and '.join(item.providers)} will run in {item.python}" for item in environments]
-    output.result({"environments": made, **checkup_json(checkup)}, *lines, setup_report(checkup))
+    output.result({"environments": made, **checkup_json(checkup)}, *lines, *found, setup_report(checkup))
+
+
+def _try_framework(name: str, python: Path) -> list[str]:
+    from accelc.targets.setup import framework_device
+
+    try:
+        return [f"It finds {framework_device(name, python)}."]
+    except AccelcError as error:
+        warnings.warn(f"{name} is set up, but cannot be timed yet. {error}", AccelcWarning, stacklevel=2)
+        return []
 
 
 def offer_environments(names: Sequence[str] | None, yes: bool) -> None:

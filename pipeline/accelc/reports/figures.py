@@ -40,7 +40,7 @@ def check(row: Row) -> str:
     if row.status != "ok":
         return row.status
     if row.error is None:
-        return "source" if (row.role, row.target) == ("framework", "cpu") else "ok"
+        return "source" if (row.label, row.target) == ("source", "cpu") else "ok"
     if row.weaknesses:
         return "proves little"
     return f"ok, {error(row.error)}" if row.error else "ok, exact"
@@ -141,7 +141,18 @@ def caveats(rows: Sequence[Row]) -> list[str]:
         if row.busy:
             yield BUSY
 
-    return list(dict.fromkeys(line for row in rows for line in each(row)))
+    return list(dict.fromkeys([*(line for row in rows for line in each(row)), *_fastest_ways(rows)]))
+
+
+def _fastest_ways(rows: Sequence[Row]) -> Iterator[str]:
+    """Of a framework that was timed both with and without XLA."""
+    timed = sorted(
+        (row for row in rows if row.role == "framework" and row.median_ms), key=lambda row: row.median_ms or 0
+    )
+    for target in dict.fromkeys(row.target for row in rows):
+        if len(ways := [row for row in timed if row.target == target]) > 1:
+            how = "with" if ways[0].label == "XLA" else "without"
+            yield f"On {target}, {ways[0].engine} was fastest as a tf.function {how} XLA, and ratios are to that."
 
 
 def crossover_line(found: Crossover) -> str:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
-from typing import Generic, TypeVar, TypeVarTuple
+from typing import Any, Generic, TypeVar, TypeVarTuple, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -39,6 +39,7 @@ from accelc.sources.samples import (
     run_sample,
     settle_doubts,
 )
+from accelc.sources.saved import Saved
 from accelc.sources.stateless import require_no_state
 from accelc.support.cache import Cache
 from accelc.support.files import short_hash
@@ -160,6 +161,10 @@ class ModelHost:
     def time(self, held: int, calls: int) -> list[float]:
         with engine_errors(f"{self._model.framework} failed"), self._timed_call(held) as call:
             return time_calls(call, calls)
+
+    def saved(self, feeds: Arrays, xla: bool) -> Saved:
+        """What `time` times, for a model of TensorFlow's."""
+        return cast(Saved, cast(Any, self._model).saved(self._complete(feeds), xla))
 
     def trace(self, feeds: Arrays) -> list[ModuleCall]:
         with model_errors("The model cannot be traced"):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from operator import methodcaller
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from accelc.data.tokenizers import tokenizer_near
 from accelc.runtime.errors import AccelcWarning
@@ -20,6 +20,7 @@ from accelc.sources.export import Export
 from accelc.sources.host import Hosted, HostHandle, InProcess, ModelHost
 from accelc.sources.options import SourceOptions, parse_dynamic, parse_shape
 from accelc.sources.origins import Origin, live_origin, locate
+from accelc.sources.saved import Saved
 from accelc.support.progress import step
 from accelc.support.timing import Timer
 from accelc.workers.worker import Worker
@@ -40,6 +41,10 @@ class Source:
         """Times the framework itself on the CPU, NumPy in and out, at what the exports' main function does."""
         held = self._host.call(methodcaller("hold", dict(feeds)))
         return lambda calls: self._host.call(methodcaller("time", held, calls))
+
+    def saved(self, feeds: Arrays, xla: bool = False) -> Saved:
+        """The same work, for another build of TensorFlow to do."""
+        return cast(Saved, self._host.call(methodcaller("saved", dict(feeds), xla)))
 
     def close(self) -> None:
         if self.worker:

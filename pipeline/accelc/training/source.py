@@ -33,6 +33,7 @@ from accelc.sources.layouts import BATCH, Layout
 from accelc.sources.onnx.model import OnnxFile
 from accelc.sources.options import SourceOptions
 from accelc.sources.origins import Origin
+from accelc.sources.saved import Saved
 from accelc.sources.source import Source, open_hosted
 from accelc.sources.stress import Stress
 from accelc.sources.unusual import unusual_inputs
@@ -147,6 +148,11 @@ class TrainingHost(ModelHost):
             function = Function(graph, tuple(without_room(export.samples, weights)), StepDriver(training))
             export = replace(export, to_narrow=export.to_narrow | {precision: function})
         return export.with_main(replace(export.main(), unusual=agreed).with_findings(Findings(differences=differences)))
+
+    def saved(self, feeds: Arrays, xla: bool) -> Saved:
+        batch = batch_of(self._complete(feeds))
+        reference, weights = self._references[rows_in(batch)]
+        return cast(Saved, cast(Any, reference).saved(weights, batch, xla))
 
     @contextmanager
     def _timed_call(self, held: int) -> Iterator[Callable[[], object]]:

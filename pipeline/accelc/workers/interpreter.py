@@ -16,9 +16,12 @@ from accelc.workers.connection import Connection
 _WITH_OUR_PATH = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); from accelc.workers.server import serve; serve()"
 )
-# The code is unpacked in the worker's own folder, so that it goes when the worker does.
+# The code is unpacked in the worker's own folder, so that it goes when the worker does. The working folder is taken off
+# the path by hand, since TensorFlow's builds need Python 3.10, which has no -P.
 _WITH_CODE_FROM_STDIN = """\
-import io, sys, tempfile, zipfile
+import sys
+sys.path[:] = filter(None, sys.path)
+import io, tempfile, zipfile
 folder = tempfile.mkdtemp(prefix='accelc-worker-')
 zipfile.ZipFile(io.BytesIO(sys.stdin.buffer.read(int(sys.argv.pop())))).extractall(folder)
 sys.path.insert(0, folder)
@@ -53,7 +56,7 @@ class Interpreter:
         if not self.command:
             return [sys.executable, "-P", "-X", "utf8", "-c", _WITH_OUR_PATH, json.dumps([*map(str, sys.path)])], b""
         code = _worker_code()
-        return [*self.command, "-P", "-X", "utf8", "-c", _WITH_CODE_FROM_STDIN, str(len(code))], code
+        return [*self.command, "-X", "utf8", "-c", _WITH_CODE_FROM_STDIN, str(len(code))], code
 
 
 THIS_PYTHON = Interpreter()

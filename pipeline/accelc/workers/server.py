@@ -105,5 +105,7 @@ def _portable(error: BaseException) -> Exception:
         portable = OSError(error.errno, error.strerror, str(error.filename or scratch_folder()))
     else:
         portable = EngineError(f"{type(error).__name__}: {message_of(error)}")
-    portable.add_note("In the worker:\n" + "".join(traceback.format_exception(error)))
+    note = "In the worker:\n" + "".join(traceback.format_exception(error))
+    portable.__cause__ = portable.__context__ = None  # TensorFlow has tblib pickle these too, where it is installed
+    portable.__notes__ = [*getattr(portable, "__notes__", ()), note]  # Python 3.10 has no add_note
     return portable

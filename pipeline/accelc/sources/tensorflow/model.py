@@ -19,11 +19,13 @@ from accelc.sources.examples import arrays_in, to_numpy
 from accelc.sources.framework import Conversion, FrameworkModel, ModuleCall, Run, model_errors
 from accelc.sources.layouts import BATCH, Layout, ModelInput, declared_inputs, with_examples
 from accelc.sources.samples import plain_inputs
+from accelc.sources.saved import Saved
 from accelc.sources.state import Snapshot, lasting_changes
 from accelc.sources.tensorflow import descriptions
 from accelc.sources.tensorflow.exporter import convert_function, frozen
 from accelc.sources.tensorflow.layers import as_whole_operators, wrapped
 from accelc.sources.tensorflow.noise import drawing_from, seeded_by_turn, without_seed_generators
+from accelc.sources.tensorflow.saving import save
 from accelc.sources.tensorflow.state import VariableSnapshot
 
 Outputs = Callable[[Mapping[str, Any]], dict[str, Any]]
@@ -43,6 +45,7 @@ class TensorFlowModel(FrameworkModel):
         self.outputs, self.inputs, self._identity = outputs, inputs, identity
         self._compiled = tf.function(outputs)
         self._variables: dict[int, Any] = {}
+        self._layers: dict[str, Any] = {}
 
     def fingerprint(self) -> str:
         layout = Layout(self.inputs)
@@ -65,6 +68,10 @@ class TensorFlowModel(FrameworkModel):
     def serving(self) -> Iterator[Run]:
         with self._watching():
             yield partial(_run, self._compiled)
+
+    def saved(self, feeds: Arrays, xla: bool) -> Saved:
+        with self._watching():
+            return save(self.outputs, feeds, self._layers.values(), xla)
 
     def changed_by_a_call(self, feeds: Arrays) -> list[str]:
         return lasting_changes(self._watching, feeds)
@@ -148,8 +155,8 @@ class KerasModel(TensorFlowModel):
 
     def __init__(self, model: Any, forward: Forward, inputs: tuple[ModelInput, ...]) -> None:
         self.model, self.forward = model, forward
-        self._layers = {layer.name: layer for layer in model._flatten_layers(include_self=False)}
         super().__init__(without_seed_generators()(lambda tensors: forward(tensors, False)), inputs, None)
+        self._layers = {layer.name: layer for layer in model._flatten_layers(include_self=False)}
 
     def outputs_with(
         self, tensors: Mapping[str, Any], weights: Mapping[str, Any], training: bool = False
@@ -172,6 +179,21 @@ class KerasModel(TensorFlowModel):
         weights = {name: variable.numpy() for name, variable in variables_of(self.model).items()}
         with self._snapshot(), as_whole_operators(self._layers.values()), without_seed_generators(), seeded_by_turn():
             return convert_function(self.outputs_with, layout, weights, self._layer_of)
+
+    @contextmanager
+    def running(self) -> Iterator[Run]:
+        crop = next((layer for layer in self._layers.values() if isinstance(layer, keras.layers.RandomCrop)), None)
+        try:
+            with super().running() as run:
+                yield run
+        except InputError as error:
+            if crop is None or not isinstance(error.__cause__, ValueError):
+                raise
+            hint = (
+                f"Keras's RandomCrop crops only in training. If later layers need its size, put "
+                f"CenterCrop({crop.height}, {crop.width}) after {crop.name!r}. {error.hint or ''}"
+            )
+            raise InputError(error.message, hint.strip()) from error
 
     def trace(self, feeds: Arrays) -> list[ModuleCall]:
         calls = []

@@ -23,9 +23,14 @@ _CARRIER = "PyFuncStateless"
 """The one TensorFlow operator with any inputs, any outputs and a text of our own, which no optimiser looks into."""
 
 
-def onnx_operator(op_type: str, inputs: Sequence[Any], shapes: Sequence[Any], **attributes: Any) -> list[Any]:
-    """An ONNX node, for a trace that is converted and never run. Its outputs have its first input's type."""
-    tensors = [tf.convert_to_tensor(item) for item in inputs if item is not None]
+def onnx_operator(
+    op_type: str, inputs: Sequence[Any], shapes: Sequence[Any], *, after: Any = None, **attributes: Any
+) -> list[Any]:
+    """An ONNX node, for a trace that is converted and never run. Its outputs have its first input's type.
+
+    TensorFlow would try to run one whose inputs are constants, and log its failure, unless it comes `after` a tensor.
+    """
+    tensors = [tf.convert_to_tensor(item) for item in (*inputs, after) if item is not None]
     token = json.dumps([op_type, [item is not None for item in inputs], attributes])
     outputs = getattr(tf.raw_ops, _CARRIER)(input=tensors, token=token, Tout=[tensors[0].dtype] * len(shapes))
     return [tf.ensure_shape(output, shape) for output, shape in zip(outputs, shapes, strict=True)]

@@ -18,14 +18,17 @@ import tensorflow as tf
 from accelc.graph.edits import attribute, nodes_of
 from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.runtime.tensors import Array, Arrays
-from accelc.runtime.training.check import TIMING_LR, WATCHED_STEP, Observations, Steps, observe
+from accelc.runtime.training.check import THE_LOSS, TIMING_LR, WATCHED_STEP, Observations, Steps, observe
 from accelc.runtime.training.recipe import LABELS, Recipe
 from accelc.sources.layouts import Layout
+from accelc.sources.saved import Saved
 from accelc.sources.tensorflow.exporter import convert_function
 from accelc.sources.tensorflow.layers import as_whole_operators, batch_norm_operator, wrapped
 from accelc.sources.tensorflow.model import KerasModel, variables_of
 from accelc.sources.tensorflow.operators import onnx_operator
-from accelc.training.frameworks.keras_chance import Draw, drawing, warping_in_plain_operators
+from accelc.sources.tensorflow.saving import save
+from accelc.training.frameworks.keras_chance import Draw, drawing, repeating, require_drawable
+from accelc.training.frameworks.keras_images import augmenting_in_plain_operators
 from accelc.training.frameworks.keras_objects import loss_of, optimizer_for, own_loss, with_optimizer
 from accelc.training.network import PENALTY, Network, OwnLoss, as_for_training
 from accelc.training.options import TrainingOptions
@@ -47,6 +50,7 @@ class KerasTraining:
         self.layers = list(source.model._flatten_layers(include_self=False))
         if bound := [name for name, item in self._variables.items() if item.trainable and item.constraint]:
             raise InputError(f"accelc cannot keep the constraint on {bound[0]!r}.", "--clip bounds every weight.")
+        require_drawable(self.layers)
         for layer in (layer for layer in self.layers if isinstance(layer, keras.layers.RNN)):
             if getattr(layer.cell, "dropout", 0) or getattr(layer.cell, "recurrent_dropout", 0):
                 raise InputError(f"accelc cannot train the dropout inside {layer.name!r}.", "Put a Dropout before it.")
@@ -83,13 +87,16 @@ class KerasTraining:
             return batch_norm_operator(layer, inputs)  # which `momenta` has train
 
         def outputs(tensors: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-            numbers = count()
-            with drawing(
-                self.layers, lambda x: onnx_operator("RandomUniformLike", [x], [x.shape], seed=float(next(numbers)))[0]
-            ):
+            numbers, first = count(), next(iter(tensors.values()))
+
+            def draw(like: Any) -> Any:
+                seed = float(next(numbers))
+                return onnx_operator("RandomUniformLike", [like], [like.shape], after=first, seed=seed)[0]
+
+            with drawing(self.layers, draw):
                 return self.outputs(tensors, given)[0]
 
-        with as_whole_operators(self.layers), warping_in_plain_operators(), ExitStack() as stack:
+        with as_whole_operators(self.layers), augmenting_in_plain_operators(self.layers), ExitStack() as stack:
             for layer in self.layers:
                 if type(layer) is keras.layers.BatchNormalization:
                     stack.enter_context(wrapped(layer, "call", partial(batch_norm, layer)))
@@ -157,6 +164,19 @@ class KerasReference:
         step = tf.function(lambda tensors: self._step(variables, optimizers, tensors)[0], autograph=False)
         return lambda: float(step(dict(batch)))
 
+    def saved(self, weights: Arrays, batch: Arrays, xla: bool) -> Saved:
+        """What `stepping` times."""
+        variables, optimizers = self._start(weights)
+
+        def step(tensors: Mapping[str, Any]) -> dict[str, Any]:
+            return {THE_LOSS: self._step(variables, optimizers, tensors)[0]}
+
+        def steady(tensors: Mapping[str, Any]) -> dict[str, Any]:
+            with drawing(self._model.layers, repeating):
+                return {THE_LOSS: self._forward(variables, tensors)[0]}
+
+        return save(step, batch, self._model.layers, xla, steady if self._turns else None)
+
     def _start(self, weights: Arrays) -> tuple[dict[str, Any], _Optimizers]:
         variables = {name: keras.Variable(array, dtype=array.dtype.name) for name, array in weights.items()}
         optimizers = []
@@ -171,10 +191,8 @@ class KerasReference:
     ) -> tuple[Any, dict[str, Any]]:
         training = self._training
         trained = [variables[name] for name in training.trained]
-        inputs = {name: item for name, item in batch.items() if name != LABELS or not training.criterion.labels}
         with tf.GradientTape() as tape:
-            outputs, after = self._model.outputs(inputs, variables)
-            loss = self._loss(outputs[training.criterion.output], batch.get(LABELS)) + outputs.get(PENALTY, 0.0)
+            loss, after = self._forward(variables, batch)
         free = {name: variables[name] for name in (*training.trained, *self._plan.unreached)}
         found = tape.gradient(loss, list(free.values()), unconnected_gradients=tf.UnconnectedGradients.ZERO)
         gradients = dict(zip(free, map(tf.convert_to_tensor, found), strict=True))
@@ -186,6 +204,13 @@ class KerasReference:
             for variable in trained:
                 variable.assign(tf.clip_by_value(variable, -clip, clip))
         return loss, gradients
+
+    def _forward(self, variables: Mapping[str, Any], batch: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The loss, and the weights as it leaves them."""
+        criterion = self._training.criterion
+        inputs = {name: item for name, item in batch.items() if name != LABELS or not criterion.labels}
+        outputs, after = self._model.outputs(inputs, variables)
+        return self._loss(outputs[criterion.output], batch.get(LABELS)) + outputs.get(PENALTY, 0.0), after
 
     def _loss(self, output: Any, labels: Any) -> Any:
         kind, from_logits = self._training.recipe.loss, not self._training.criterion.probabilities

@@ -20,13 +20,11 @@ from accelc.runtime.training.check import THE_LOSS, batch_of
 from accelc.runtime.training.recipe import Training, seed_of
 from accelc.support.timing import time_calls
 from accelc.training.frameworks.torch_steps import GivenNoise, TorchReference
-from accelc.training.frameworks.traced import Traced
+from accelc.training.frameworks.traced import NOISE_LENGTH, TOLERANCE, Traced, number_among, require_loss
 from accelc.training.noise import uniform
 from accelc.training.reference import StepPlan
 
 _FALLBACK = re.compile(r"The operator '(.+?)' is not currently supported on the DML backend")
-_TOLERANCE = 1e-3
-_NOISE_LENGTH = 1021  # a prime, so that repeating it makes no two rows alike
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _DROPOUT_RATES = {
     **{name + suffix: "p" for name in _DROPOUTS for suffix in ("", "_")},
@@ -40,11 +38,8 @@ Forward = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]
 
 class OnDevice:
     def __init__(self, provider: str, name: str | None, index: int) -> None:
-        """Takes the device of that name if there is one, since PyTorch may number them otherwise."""
         names, open_device = _devices(provider)
-        alike = [number for number, other in enumerate(names) if other == name]
-        index = alike[0] if alike and index not in alike else index
-        if index >= len(names):
+        if (index := number_among(names, name, index)) >= len(names):
             raise UnavailableError(f"PyTorch {torch.__version__} finds no {provider} device {index}.")
         self._device, self._name = open_device(index), names[index]
         self._packages = ["torch", *["torch-directml"] * (provider == "directml")]
@@ -76,7 +71,7 @@ def steady_loss(traced: Traced, device: Any, batch: Arrays, training: Training) 
             zero.node().moveBefore(node)
             node.replaceInput([item.name for item in torch._C.parse_schema(node.schema()).arguments].index(rate), zero)
     step = TorchReference(*_bound(module, traced, device), StepPlan(training), device).stepping({}, batch)
-    with GivenNoise(uniform(number, (_NOISE_LENGTH,), seed_of(1)) for number in count()):
+    with GivenNoise(uniform(number, (NOISE_LENGTH,), seed_of(1)) for number in count()):
         return step()
 
 
@@ -130,8 +125,7 @@ def _stepping(traced: Traced, device: Any, sample: Sample, training: Training) -
     loss, expected = step(), sample.outputs[THE_LOSS].item()
     if traced.steady_loss is not None and math.isfinite(loss):
         loss, expected = steady_loss(traced, device, batch, training), traced.steady_loss
-    if not abs(loss - expected) < _TOLERANCE * max(abs(expected), 1):
-        raise CheckError(f"Wrong result: the loss is {loss:.6g} here, and {expected:.6g} on the CPU.")
+    require_loss(loss, expected)
     return step
 
 
@@ -143,6 +137,6 @@ def _inferring(traced: Traced, device: Any, sample: Sample) -> Callable[[], obje
             outputs = forward({name: torch.tensor(array).to(device) for name, array in feeds.items()})
         return {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
 
-    if problem := check(run, [sample], _TOLERANCE).problem:
+    if problem := check(run, [sample], TOLERANCE).problem:
         raise CheckError(f"Wrong result: {problem}.")
     return partial(run, sample.inputs)
