@@ -104,12 +104,14 @@ def report(name: str, graph: Path, feeds: dict, counts: list[int], shows_phases:
 
 
 def _print_losses(runner: TvmRunner, phases: list[np.ndarray], spans: list[float], cores: int) -> None:
-    layers, losses = runner._program.layers, Counter()
+    layers, losses, examples = runner._program.layers, Counter(), {}
     for number, (tasks, span) in enumerate(zip(phases, spans, strict=True)):
         layer = next(layer for layer in layers if number < layer.end)
-        losses[layer.results[0].rstrip("0123456789_"), len(tasks)] += span - tasks.sum() / cores
-    for (kind, tasks), lost in losses.most_common(8):
-        print(f"  {lost / sum(spans):4.0%} waiting in {kind}, with {tasks} tasks")
+        losses[len(tasks)] += span - tasks.sum() / cores
+        examples.setdefault(len(tasks), []).append(layer.results[0])
+    for tasks, lost in losses.most_common(5):
+        names = examples[tasks]
+        print(f"  {lost / sum(spans):4.0%} waiting in {len(names)} phases of {tasks} tasks, as for {names[0]}")
 
 
 def main() -> None:

@@ -217,12 +217,17 @@ class Split:
         return cls(smaller(tiles, larger(rows, finer)), columns, band, most_panels, usual_tiles)
 
 
-def best_tiles(rows: int, columns: int, cpu: Processor, tallest: int = 14, spare_registers: int = 0) -> list[Schedule]:
-    """The tallest sensible tile of each width, ranked by a count of multiplications, loads and waste at the edges."""
+def best_tiles(
+    rows: int, columns: int, cpu: Processor, tallest: int = 14, spare_registers: int = 0, threads: int = 1
+) -> list[Schedule]:
+    """The tallest sensible tile of each width, ranked by a count of multiplications, loads and waste at the edges.
+
+    Any of the `threads` that share the tiles, and get none in the last round, count as waste too.
+    """
 
     def cost(height: int, vectors: int) -> float:
         each = max(height * vectors, 8) + 0.3 * height + 0.6 * vectors  # 8 sums in flight hide the latency
-        return each * ceil_div(rows, height) * ceil_div(columns, vectors * cpu.lanes)
+        return each * ceil_div(ceil_div(rows, height) * ceil_div(columns, vectors * cpu.lanes), threads)
 
     ranked = []
     for vectors in range(1, min(8, ceil_div(columns, cpu.lanes)) + 1):

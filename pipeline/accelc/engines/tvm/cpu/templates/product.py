@@ -218,7 +218,8 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
         tall = len(self.op.rows.shape) == 1 and self._usual.rows.strides[0] % 512 != 0
         spare = 2 if isinstance(self.op.arithmetic, Bytes) and self.op.arithmetic.dot != "vnni" else 0
         rows = _ANY_ROWS if is_open(self.op.rows.size) else self.op.rows.size
-        return amx_tiles(self.op) + best_tiles(rows, self._usual.columns, self.cpu, 14 if tall else 8, spare)
+        threads = ceil_div(self.cpu.threads, self._usual.batch.size)
+        return amx_tiles(self.op) + best_tiles(rows, self._usual.columns, self.cpu, 14 if tall else 8, spare, threads)
 
     def _depths(self) -> list[int]:
         """In rising order."""

@@ -56,13 +56,12 @@ class WinogradTemplate(CpuTemplate[Convolution]):
         return int(self.op.window.image[3])
 
     def default(self) -> Schedule:
-        return self._around(best_tiles(usual(self._patches), self.op.filters, self.cpu)[0])
+        return self._around(self._tiles()[0])
 
     def alternatives(self, best: Schedule) -> Iterator[Schedule]:
         tiles, panels = usual(self._counts(Tile.of(best, self.cpu)))
         tile, alone = {"rows": best["rows"], "vectors": best["vectors"]}, best["column_parts"] == 1
-        shapes = best_tiles(usual(self._patches), self.op.filters, self.cpu)[:6]
-        others = [self._around(other, alone) for other in shapes if other != tile]
+        others = [self._around(other, alone) for other in self._tiles()[:6] if other != tile]
         yield self._around(tile, not alone)
         yield from others[:2]
         yield from (best | {"row_parts": parts} for parts in nearby_parts(best["row_parts"], tiles))
@@ -212,6 +211,9 @@ class WinogradTemplate(CpuTemplate[Convolution]):
                 for place, length in code.vectors(filters, lanes, output.together):
                     output.finish((done + (x * pixel + place)).load(length), first + place)
 
+    def _tiles(self) -> list[Schedule]:
+        return best_tiles(usual(self._patches), self.op.filters, self.cpu, threads=self.cpu.threads)
+
     def _counts(self, tile: Tile) -> tuple[Dim, int]:
         return ceil_div(self._patches, tile.rows), ceil_div(self.op.filters, tile.width)
 
@@ -223,7 +225,7 @@ class WinogradTemplate(CpuTemplate[Convolution]):
         weights = points * self._channels * self.op.filters
         fitting = self.cpu.cache // 4 // (points * (self._channels + tile.width))
         patches = max(fitting, tile.rows) if weights <= 0.6 * self.cpu.cache else max(2 * fitting, 32)
-        row_parts = min(tiles, max(1, usual(self._patches) // patches))
+        row_parts = min(tiles, max(ceil_div(self.cpu.threads, panels), usual(self._patches) // patches))
         if alone is None:
             alone = usual(self._patches) >= self.cpu.threads * (20 if weights <= 4 * self.cpu.cache else 32)
         if alone or panels == 1:
