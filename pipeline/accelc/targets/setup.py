@@ -106,7 +106,7 @@ def _examine(target_name: str, providers: Sequence[str], python: Path) -> Enviro
         raise UnavailableError(f"{python} cannot be used. {error.message}", needs) from error
     if not (held := [provider for provider in providers if provider in offered]):
         has = ", ".join(f"{name} {version}" for name, version in builds.items()) or "its ONNX Runtime"
-        raise UnavailableError(f"{python} cannot be used: {has} has no {' or '.join(providers)} provider.", needs)
+        raise UnavailableError(f"{python} cannot be used: {has} has no {target_name} provider.", needs)
     return Environment(python, held, builds)
 
 
