@@ -121,7 +121,7 @@ BUILDS = {
         {
             CUDA: _flags(FLAG, "use_tf32 prefer_nhwc fuse_conv_bias enable_cuda_graph")
             | {"cudnn_conv_algo_search": {"EXHAUSTIVE", "HEURISTIC", "DEFAULT"}.__contains__},
-            TENSORRT: _flags(WORD, "trt_fp16_enable trt_cuda_graph_enable")
+            TENSORRT: _flags(WORD, "trt_fp16_enable trt_int8_enable trt_cuda_graph_enable")
             | _flags(WORD, "trt_engine_cache_enable trt_timing_cache_enable")
             | {"trt_engine_cache_path": FOLDER, "trt_timing_cache_path": FOLDER}
             | {"trt_builder_optimization_level": set("012345").__contains__},

@@ -9,9 +9,13 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
+import onnx
+import onnx_ir as ir
 import pytest
 
 import accelc
+from accelc.graph.edits import constant, nodes_of
 from accelc.runtime.errors import AccelcWarning, EngineError, UnavailableError
 from accelc.support import progress
 from accelc.targets.doctor import examine
@@ -237,6 +241,28 @@ def test_a_prepared_variant_runs_where_migraphx_is_the_only_provider(rig_for, ow
     with pytest.warns(AccelcWarning, match="untuned on rocm"), accelc.load("artifact") as session:
         run_right(session)
     assert take_events(python, "work") == ["compile"]
+
+
+@pytest.mark.parametrize("case", ["migraphx", "tensorrt"])
+def test_int8_is_tried_in_the_form_that_the_provider_takes(rig_for, own_home, case):
+    _, target, provider, name = VENDORS[case]
+    register(target, provider, python := rig_for(case)[1])
+    random = np.random.default_rng(0)
+    np.save("real.npy", random.standard_normal((100, 3, 8, 8), np.float32))
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20]>
+        g (float[1, 3, 8, 8] x) => (float[1, 64] y) { a = Conv(x, w, b) f = Flatten(a) y = MatMul(f, v) }""")
+    for key, shape in {"w": (16, 3, 3, 3), "b": (16,), "v": (576, 64)}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(random.standard_normal(shape, np.float32), key))
+    onnx.save(model, "net.onnx")
+    options = {"precision": "int8", "calibration": "real.npy", "engine": "ort", "budget": 0, "out": "net"}
+    artifact = accelc.compile("net.onnx", target=target, **options)
+    (variant,) = (variant for variant in artifact.variants if variant.precision == "int8")
+    conversions = nodes_of(ir.load(artifact.path / variant.graph), "QuantizeLinear", "DequantizeLinear")
+    assert {(zero.dtype.name, zero.any()) for node in conversions for zero in [constant(node.inputs[2])]} == {
+        ("int8", False)
+    }
+    flags = {session[name].get("trt_int8_enable") for session in take_events(python, "session") if name in session}
+    assert (variant.provider, flags) == (provider, {"False", "True"} if case == "tensorrt" else {None})
 
 
 def test_doctor_computes_on_each_device_and_sees_wrong_numbers(rig_for, own_home, monkeypatch):

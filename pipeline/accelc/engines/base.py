@@ -176,6 +176,8 @@ class Space:
     """The same candidates for other processors, whose code a variant carries too."""
     all_in_bf16: Tweak | None = None
     """For an engine that cannot tell which products are marked for bf16, and can only compute everything in it."""
+    for_int8: Tweak = field(default_factory=Tweak)
+    """What its engine needs to compute a quantised graph in integers."""
     keeping_cache: tuple[str, ...] = ()
     """The settings that change nothing of what the engine compiles for itself."""
 

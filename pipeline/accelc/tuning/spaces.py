@@ -45,6 +45,8 @@ def _in_precision(space: Space, precision: str) -> Space:
     default = space.default.in_precision(precision)
     if precision == "bf16" and space.all_in_bf16:
         default = space.all_in_bf16.applied_to(default)
+    if precision == "int8":
+        default = space.for_int8.applied_to(default)
     return replace(space, default=default, remedy=space.remedy if precision in FLOATS else None)
 
 

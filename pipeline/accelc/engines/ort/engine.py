@@ -28,6 +28,8 @@ LOSES_NAN_ON_CPU = frozenset(
 _THROUGH_DOUBLES = frozenset({"Pow", *(f"Reduce{kind}" for kind in ("L1", "L2", "Mean", "Prod", "Sum", "SumSquare"))})
 _GRAPH_CAPTURE, _HIP_GRAPH = Tweak({"graph_capture": True}), Tweak({"hip_graph": True})
 _BIND_THEIR_OWN_BUFFERS = {"graph_capture", "io_binding"}
+_FOR_INT8 = {"migraphx": Tweak(rewrites=("symmetric",)), "tensorrt": Tweak({"int8": True}, ("symmetric",))}
+"""The CUDA and ROCm providers have no convolution of integers."""
 _KERNEL_SUFFIX = "_kernel_time"
 
 
@@ -53,6 +55,7 @@ class OrtEngine(Engine):
     rewrites: ClassVar[Mapping[str, str]] = {
         **Engine.rewrites,
         "keep-nan-in-ort": "accelc.engines.ort.rewrites:keep_nan_on_cpu",
+        "symmetric": "accelc.graph.symmetric:make_symmetric",
         "cached-attention": "accelc.engines.ort.caches:fuse_cached_attention",
         "transformer-fusions": "accelc.engines.ort.rewrites:fuse_transformer",
         **{f"for-{name}": f"accelc.engines.ort.rewrites:for_{name}" for name in ("dml", "rocm", "cuda", "webgpu")},
@@ -63,7 +66,8 @@ class OrtEngine(Engine):
         tweaks = (tweak for tweak, applies in _tweaks(route, operators) if applies and unfit.isdisjoint(tweak.settings))
         remedy = Tweak(rewrites=("keep-nan-in-ort",)) if route.provider == "cpu" else KEEP_NAN
         replaying = ("graph_capture", "hip_graph") if route.compiles_slowly else ()
-        return Space(route, route.default, tuple(tweaks), remedy, keeping_cache=replaying)
+        for_int8 = _FOR_INT8.get(route.provider, Tweak())
+        return Space(route, route.default, tuple(tweaks), remedy, keeping_cache=replaying, for_int8=for_int8)
 
     def lapses(self, provider: str) -> Lapses:
         if provider == "cpu":
@@ -75,7 +79,7 @@ class OrtEngine(Engine):
         if precision in BLOCK_BITS:
             return precision == "w4" or route.target != "rocm"
         if precision == "int8":
-            return route.provider in ("cpu", "dml")
+            return route.provider in ("cpu", "dml", *_FOR_INT8)
         return route.provider != "cpu" or "asimdhp" in route.device.features
 
     def expected_cpu_nodes(self, route: Route, graph: "Graph") -> dict[str, int]:

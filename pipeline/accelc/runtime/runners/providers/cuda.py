@@ -73,7 +73,11 @@ class Cuda(_Nvidia):
 class TensorRt(_Nvidia):
     name = "TensorrtExecutionProvider"
     title = "TensorRT"
-    choices: ClassVar[dict[str, Any]] = {"build_effort": (3, 0, 1, 2, 4, 5), "graph_capture": (False, True)}
+    choices: ClassVar[dict[str, Any]] = {
+        "build_effort": (3, 0, 1, 2, 4, 5),
+        "graph_capture": (False, True),
+        "int8": (False, True),
+    }
     start_hint = advice("It needs TensorRT 10. Run: accelc setup cuda --tensorrt", "It needs TensorRT 10.")
 
     def attach(self, options: Any) -> Attachment:
@@ -92,6 +96,7 @@ class TensorRt(_Nvidia):
     def spelled(self) -> dict[str, str]:
         return {
             "trt_fp16_enable": "False",  # it takes no digits
+            "trt_int8_enable": str(self.settings["int8"]),
             "trt_builder_optimization_level": str(self.settings["build_effort"]),
             "trt_cuda_graph_enable": str(self.settings["graph_capture"]),
         }
