@@ -251,6 +251,21 @@ def test_a_small_lead_on_a_busy_machine_does_not_displace_the_default(toy):
     assert toy.best(toy.search(repeat(True))) == 0
 
 
+@pytest.mark.parametrize(("gain", "tried"), [(0, 10), (0.02, 31)])
+def test_a_search_ends_once_it_has_stopped_gaining(toy, monkeypatch, gain, tried):
+    toy.QUIET = [(1 - gain) ** number for number in range(31)]
+    toy.alternatives = lambda _: ({"number": number} for number in range(31))
+    clock, load = SimpleNamespace(now=0.0, monotonic=lambda: clock.now), toy.load
+
+    def slowly(*given):
+        clock.now += 30
+        return load(*given)
+
+    monkeypatch.setattr(kernel_search, "time", clock)
+    toy.load = slowly
+    assert len(toy.search(repeat(False), deadline=290 if not gain else 400)) == tried
+
+
 def test_no_timing_is_repeated_past_the_deadline(toy, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 60.0 * toy.machine.looks)
     monkeypatch.setattr(kernel_search, "time", clock)

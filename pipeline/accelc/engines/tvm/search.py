@@ -32,6 +32,8 @@ _TOLERANCE, _HALF_TOLERANCE = 5e-5, 4e-3
 _SMALLEST_SHARE = 0.003
 """Of the network's time, for a kernel to be worth tuning."""
 _SMALLEST_GAIN, _SMALLEST_BUSY_GAIN = 0.015, 0.1
+_WORTHWHILE_GAIN, _SHARE_OF_PATIENCE, _LEAST_PATIENCE = 0.005, 0.2, 8.0
+"""A search ends when it has gained less of the network's time than this, in this share of its own or these seconds."""
 _CHALLENGERS = 3
 _ROUNDS, _FURTHER_ROUNDS = 12, 40
 _TURN_SECONDS, _LONGEST_TIMING_SECONDS = 1e-3, 0.5
@@ -188,7 +190,7 @@ def search(
     share: Share,
     largest_winograd: float = math.inf,
 ) -> Iterator[KernelRecord]:
-    """Ends when nothing promising is left, or in time for a build to end by the monotonic `deadline`.
+    """Ends when it has stopped gaining, or in time for a build to end by the monotonic `deadline`.
 
     With a `share` of (i, n) it takes every n-th kernel from the i-th on, and another machine does the build.
     """
@@ -197,14 +199,17 @@ def search(
     tunable = (task for task in tasks if task.op.effort)
     unfinished = sorted(tunable, key=lambda task: -len(task.launches) * task.op.effort)[first::machines]
     stopwatch = _Stopwatch(rig.shares_the_processor, is_quiet=not (rig.shares_the_processor and Watch().was_busy()))
-    overhead = _USUAL_COMPARISON_SECONDS
+    overhead, last_gain, to_beat = _USUAL_COMPARISON_SECONDS, time.monotonic(), math.inf
+    patience = max(_LEAST_PATIENCE, _SHARE_OF_PATIENCE * (deadline - last_gain))
     while True:
         total = sum(task.seconds for task in tasks)
         start = time.monotonic()
+        if total < to_beat or any(not task.leader or task.doubtful for task in unfinished):
+            last_gain, to_beat = start, (1 - _WORTHWHILE_GAIN) * total
         stopwatch.deadline = deadline - (_build_seconds(network, tasks) if machines == 1 else 0)
         for_each_call = (stopwatch.deadline - start - overhead) / _CALLS_IN_A_COMPARISON
         unfinished = [t for t in unfinished if t.seconds >= _SMALLEST_SHARE * total and t.call_seconds < for_each_call]
-        if not unfinished:
+        if not unfinished or start - last_gain > patience:
             return
         task = max(unfinished, key=lambda task: task.seconds / (_CHALLENGERS + len(task.records)))
         if challengers := task.challengers(stopwatch.is_quiet):
