@@ -1,6 +1,9 @@
+import compileall
 import os
 import shutil
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -100,6 +103,12 @@ def llama_artifact(llama, tmp_path_factory, _own_home):
 def generator(llama_artifact):
     with accelc.load_generator(llama_artifact) as loaded:
         yield loaded
+
+
+def pytest_configure(config):
+    """Under PYTHONDONTWRITEBYTECODE, each of the suite's thousands of workers would compile accelc anew."""
+    if sys.dont_write_bytecode and not hasattr(config, "workerinput"):
+        compileall.compile_dir(Path(accelc.__file__).parent, quiet=1)
 
 
 def pytest_xdist_auto_num_workers(config):

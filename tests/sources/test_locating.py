@@ -80,8 +80,8 @@ def test_a_drivers_message_in_cp932_keeps_its_error_code():
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr("accelc.sources.framework.find_spec", lambda module: None)
-    with pytest.raises(UnavailableError, match=r"keras-mlp needs tensorflow.*\n.*\[tensorflow\]"):
+    monkeypatch.setattr("accelc.support.packages.find_spec", lambda module: None)
+    with pytest.raises(UnavailableError, match=r"keras-mlp needs tensorflow.*\n.*(\[tensorflow\]|--with tensorflow)"):
         open_source("keras-mlp", None, SourceOptions())
 
 

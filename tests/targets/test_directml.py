@@ -48,7 +48,9 @@ def test_on_windows_doctor_tune_run_and_bench_work_on_an_artifact(on_windows):
     def command(*arguments):
         return on_windows("-m", "accelc", *arguments, "--json")
 
-    assert [target["name"] for target in command("doctor")["targets"] if target["available"]] == ["cpu", "dml"]
+    checkup = command("doctor")
+    assert [target["name"] for target in checkup["targets"] if target["available"]] == ["cpu", "dml"]
+    assert {"torch", "tvm"} <= {omission["module"] for omission in checkup["omissions"]}
 
     with pytest.warns(accelc.AccelcWarning, match="prepared"):
         accelc.compile(CONVOLUTIONAL.save("model.onnx"), target="dml", out="模型 é")
@@ -61,6 +63,23 @@ def test_on_windows_doctor_tune_run_and_bench_work_on_an_artifact(on_windows):
 
     rows = [row for row in command("bench", "模型 é")["results"] if row["target"] == "dml"]
     assert {(row["provider"], row["status"], row["median_ms"] > 0) for row in rows} == {("dml", "ok", True)}
+
+
+@pytest.mark.xdist_group("on_windows")
+def test_on_windows_an_onnx_file_is_compiled_packed_and_run_among_spaces_and_accents(on_windows, monkeypatch):
+    def command(*arguments):
+        return on_windows("-m", "accelc", *arguments, "--json")
+
+    Path("mes modèles à moi").mkdir()
+    monkeypatch.chdir("mes modèles à moi")
+    CONVOLUTIONAL.save("réseau un.onnx")
+    np.savez("in.npz", **CONVOLUTIONAL.feeds())
+    (variant,) = command("compile", "réseau un.onnx", "-t", "cpu", "--budget", "0", "-o", "déjà vu")["variants"]
+    assert (variant["status"], variant["engine"]) == ("tuned", "ort")
+    command("pack", "déjà vu", "-o", "prêt à partir.zip")
+    command("run", "prêt à partir.zip", "--inputs", "in.npz", "-o", "out.npz")
+    with np.load("out.npz") as outputs:
+        CONVOLUTIONAL.assert_right(dict(outputs), CONVOLUTIONAL.feeds())
 
 
 HANG = """

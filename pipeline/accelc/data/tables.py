@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from accelc.runtime.errors import AccelcWarning, InputError
+from accelc.runtime.errors import AccelcWarning, InputError, needing_packages
 from accelc.runtime.inputs.files import open_text
 from accelc.runtime.memory import require_memory
 from accelc.runtime.tensors import Array
@@ -99,7 +99,8 @@ class Table:
 
 def read_table(path: Path) -> Table:
     """Empty rows are no part of it, and neither is a title above it."""
-    import clevercsv
+    with needing_packages():
+        import clevercsv
 
     with open_text(path, _MOST_MEGABYTES) as stream:
         require_memory(f"Reading {path}", 24 * path.stat().st_size, "Give a part of it, or arrays in .npy files.")

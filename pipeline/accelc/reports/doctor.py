@@ -15,7 +15,8 @@ _WORKS, _FAILS, _ABSENT = "Works here", "Does not work", "Not on this machine (`
 
 
 def checkup_json(checkup: Checkup) -> dict[str, Any]:
-    return {"targets": [_target_json(diagnosis) for diagnosis in checkup.targets], "clashes": to_json(checkup.clashes)}
+    targets = [_target_json(diagnosis) for diagnosis in checkup.targets]
+    return {"targets": targets, "clashes": to_json(checkup.clashes), "omissions": to_json(checkup.omissions)}
 
 
 def _target_json(diagnosis: Diagnosis) -> dict[str, Any]:
@@ -36,7 +37,7 @@ def doctor_report(checkup: Checkup, verbose: bool) -> RenderableType:
             parts.append(lines(state, style="bold"))
             parts += [line for diagnosis in found for line in _target(diagnosis, verbose or state != _ABSENT)]
             parts.append(lines(""))
-    return Group(*parts, *_clashes(checkup), *_verdict(checkup))
+    return Group(*parts, *_omissions(checkup), *_clashes(checkup), *_verdict(checkup))
 
 
 def setup_report(checkup: Checkup) -> RenderableType:
@@ -75,6 +76,14 @@ def _findings(diagnosis: Diagnosis) -> Iterator[str]:
         yield f"{engine_name(finding.engine, finding.provider)}: {said}"
 
 
+def _omissions(checkup: Checkup) -> Iterator[RenderableType]:
+    if checkup.omissions:
+        yield lines("Not installed", style="bold")
+        for item in checkup.omissions:
+            yield Text.assemble((f"  {item.module}", "bold"), f", for {item.needed_for}. {item.hint}")
+        yield lines("")
+
+
 def _clashes(checkup: Checkup) -> Iterator[RenderableType]:
     for clash in checkup.clashes:
         yield Text.assemble(("Clash: ", "bold red"), clash.reason)
@@ -91,5 +100,7 @@ def _verdict(checkup: Checkup) -> Iterator[RenderableType]:
     verdict += f" Software adapters ({', '.join(software)}) are only for checking results." * bool(software)
     verdict += f" To mend, as told above: {', '.join(broken)}." if broken else " Nothing needs mending."
     yield Text.assemble(("Verdict: ", "bold yellow" if broken or not real else "bold green"), verdict)
-    if real:
+    if real and any(item.module == "torch" for item in checkup.omissions):
+        yield from (lines("Next, tune an artifact, or try an ONNX file:"), command("accelc", "compile", "model.onnx"))
+    elif real:
         yield from (lines("Next, try a small model:"), command("accelc", "compile", "mlp"))

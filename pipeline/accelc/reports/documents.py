@@ -14,6 +14,7 @@ from accelc.bench.results import Row
 from accelc.reports.report import Report, RunRow
 from accelc.reports.text import TextTable, one_line
 from accelc.runtime.tensors import format_shape
+from accelc.support.packages import require
 
 # Markup of CommonMark and its dialects, and what forums turn into links, mentions, emoji and formulas.
 _SPECIAL = re.compile(r"[\\`*_\[\]|~#$^{}@]|:(?=\S)|(?<=www)\.|^[-+=]|(?:(?<=^\d)|(?<=^\d\d))[.)](?=\s)", re.IGNORECASE)
@@ -25,6 +26,7 @@ _NUMBER_OR_DATE = re.compile(r"[\d.,:/ -]+(e[+-]?\d+)?%?", re.IGNORECASE)
 
 def page(report: Report) -> str:
     """It holds no script, and fetches nothing."""
+    require("A report in HTML", "matplotlib")
     from accelc.reports import charts  # matplotlib is slow to import
 
     environment = Environment(

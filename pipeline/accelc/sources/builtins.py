@@ -15,12 +15,19 @@ class Builtin:
     aliases: tuple[str, ...] = ()
     extra: str | None = None
     """The pip extra that it needs."""
+    modules: tuple[str, ...] = ()
+    """What else it needs, that an installation may lack."""
 
 
 BUILTINS = (
-    Builtin("resnet", "PyTorch", "ResNet-50 for ImageNet, 224×224", "pretrained", "resnet:resnet50", ("resnet50",)),
-    Builtin("resnet18", "PyTorch", "ResNet-18 for ImageNet, 224×224", "pretrained", "resnet18:resnet18"),
-    Builtin("mobilenet", "PyTorch", "MobileNetV2, 224×224", "seeded", "mobilenet:mobilenet"),
+    Builtin(
+        "resnet", "PyTorch", "ResNet-50 for ImageNet, 224×224", "pretrained", "resnet:resnet50", ("resnet50",),
+        modules=("timm",),
+    ),
+    Builtin(
+        "resnet18", "PyTorch", "ResNet-18 for ImageNet, 224×224", "pretrained", "resnet18:resnet18", modules=("timm",)
+    ),
+    Builtin("mobilenet", "PyTorch", "MobileNetV2, 224×224", "seeded", "mobilenet:mobilenet", modules=("torchvision",)),
     Builtin("mlp", "PyTorch", "Dense network, 100 → 2500 → 2500 → 250 → 10", "seeded", "mlp:mlp"),
     Builtin("wgan", "PyTorch", "A WGAN critic's loss, 32×32", "seeded", "wgan:critic_step", ("wgan-critic",)),
     Builtin("wgan-generator", "PyTorch", "The same WGAN's generator and its loss", "seeded", "wgan:generator_step"),

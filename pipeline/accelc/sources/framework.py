@@ -5,22 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from typing import Any
 
 import onnx_ir as ir
 
-from accelc.runtime.errors import AccelcError, EngineError, InputError, UnavailableError, is_disk_full, message_of
+from accelc.runtime.errors import AccelcError, EngineError, InputError, is_disk_full, message_of
 from accelc.runtime.tensors import Array, Arrays
 from accelc.sources.layouts import Layout, ModelInput
 
 Run = Callable[[Arrays], dict[str, Array]]
-
-_MODULES_OF_EXTRAS = {
-    "transformers": ("transformers",),
-    "diffusers": ("diffusers", "transformers"),
-    "tensorflow": ("tensorflow", "keras", "tf2onnx"),
-}
 
 
 @dataclass(frozen=True)
@@ -113,14 +106,6 @@ def is_pipeline(model: object) -> bool:
 
 def whole_pipeline(name: str) -> InputError:
     return InputError(f"{name} is a diffusers pipeline, and not one network.", "Compile it with --generate.")
-
-
-def require_extra(extra: str | None, purpose: str) -> None:
-    if missing := [module for module in _MODULES_OF_EXTRAS.get(extra or "", ()) if find_spec(module) is None]:
-        raise UnavailableError(
-            f"{purpose} needs {missing[0]}, which is not installed.",
-            f'In accelc\'s checkout, run: pip install ".[{extra}]"',
-        )
 
 
 def is_tensorflow(model: object) -> bool:

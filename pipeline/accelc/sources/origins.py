@@ -22,11 +22,11 @@ from accelc.sources.framework import (
     is_pipeline,
     is_pytorch,
     is_tensorflow,
-    require_extra,
     whole_pipeline,
 )
 from accelc.sources.options import SourceOptions
 from accelc.sources.scripts import build_from_script, split_example
+from accelc.support.packages import require, require_extra
 
 _HUBS = ("hf", "sentence-transformers", "timm", "torchvision")
 _TENSORFLOW_KINDS = (FileKind.KERAS, FileKind.HDF5, FileKind.SAVED_MODEL, FileKind.FROZEN_GRAPH, FileKind.TFLITE)
@@ -80,7 +80,8 @@ def locate(model: str | Path, options: SourceOptions) -> Origin:
             warnings.warn(
                 f"{text} means the built-in model. For the one in this folder, write ./{text}.", AccelcWarning, 2
             )
-        require_extra(builtin.extra, builtin.name)
+        require_extra(builtin.extra or "torch", builtin.name)
+        require(builtin.name, *builtin.modules)
         return Origin(builtin.name, partial(_load_builtin, builtin), builtin.name, builtin.weights == "seeded")
     if text and _exists(path) and path.suffix.lower() != ".py":
         return _file(path, options)
@@ -127,7 +128,7 @@ def _missing(path: Path) -> InputError:
 
 
 def _hub(hub: str, name: str, typed: str) -> Origin:
-    require_extra("transformers" if hub in ("hf", "sentence-transformers") else None, typed)
+    require(typed, "torch", hub if hub in ("timm", "torchvision") else "transformers")
     spec, build = None if _exists(Path(name)) else f"{hub}:{name}", partial(_build_from_hub, name)
     return Origin(Path(name).name, partial(_load_from_hub, hub, name), spec, build=build if hub == "hf" else None)
 
@@ -141,8 +142,8 @@ def _file(path: Path, options: SourceOptions, part: str | None = None) -> Origin
     if kind is FileKind.WEIGHTS:
         raise weights_only(path)
     require_room_for_file(path)
-    if kind in _TENSORFLOW_KINDS:
-        require_extra("tensorflow", str(path))
+    if kind is not FileKind.ONNX:
+        require_extra("tensorflow" if kind in _TENSORFLOW_KINDS else "torch", str(path))
     _refuse_random_weights(path, options)
     return Origin(path.absolute().name if path.is_dir() else path.stem, partial(_load_file, path, kind, part))
 

@@ -19,6 +19,7 @@ import numpy as np
 
 from accelc.runtime.errors import InputError, UnavailableError, did_you_mean, message_of
 from accelc.sources.framework import is_pipeline, is_pytorch, is_tensorflow
+from accelc.support.packages import how_to_get
 
 _CONTRACT = "It must be a model, or a class or function that takes no arguments and gives a model or (model, inputs)."
 
@@ -110,7 +111,7 @@ def script_errors(path: Path) -> Iterator[None]:
         own = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == path]
         where = f"{path}, line {own[-1].lineno}" if own else str(path)
         if isinstance(error, ModuleNotFoundError):
-            hint = "Install it where accelc is installed."
+            hint = how_to_get(str(error.name))
             raise UnavailableError(f"{where}: there is no module {error.name!r}.", hint) from error
         hint = 'accelc imports the file, so put what should not run then under `if __name__ == "__main__":`.'
         raise InputError(

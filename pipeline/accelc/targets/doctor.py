@@ -4,7 +4,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from accelc.runtime.devices import Device
 from accelc.runtime.errors import AccelcError, CheckError
 from accelc.runtime.runners.ort_builds import installed_builds
 from accelc.support.files import File
+from accelc.support.packages import has_no_wheel, how_to_get, is_installed
 from accelc.targets.environments import interpreters_for
 from accelc.targets.registry import CPU, Target, all_targets
 from accelc.targets.survey import explore
@@ -34,6 +35,15 @@ _MODEL = """
 """
 _SHAPES = {"image": (1, 4, 8, 8), "kernel": (4, 4, 3, 3), "matrix": (6, 6)}
 _TIMEOUT = 120.0
+_NEEDED_FOR = {
+    "tvm": "compiling accelc's own kernels",
+    "openvino": "the openvino engine",
+    "onnxruntime_ep_webgpu": "ONNX Runtime on webgpu",
+    "torch": "compiling PyTorch models",
+    "tensorflow": "compiling Keras and TensorFlow models",
+    "clevercsv": "reading CSV files",
+    "soxr": "reading sound",
+}
 
 
 @dataclass(frozen=True)
@@ -76,9 +86,17 @@ class Clash:
 
 
 @dataclass(frozen=True)
+class Omission:
+    module: str
+    needed_for: str
+    hint: str
+
+
+@dataclass(frozen=True)
 class Checkup:
     targets: list[Diagnosis]
     clashes: list[Clash]
+    omissions: list[Omission] = field(default_factory=list)
 
 
 def examine(targets: tuple[Target, ...] = ()) -> Checkup:
@@ -88,7 +106,16 @@ def examine(targets: tuple[Target, ...] = ()) -> Checkup:
         onnx.save(onnx.parser.parse_model(_MODEL), path)
         diagnoses = pool.map(lambda target: _diagnose(target, File.at(path)), targets)
         clashes = pool.map(_clash_in, _interpreters(targets))
-        return Checkup(list(diagnoses), [clash for clash in clashes if clash])
+        return Checkup(list(diagnoses), [clash for clash in clashes if clash], _omissions())
+
+
+def _omissions() -> list[Omission]:
+    """TensorFlow is an extra, so its absence is news only where it cannot be had."""
+    return [
+        Omission(module, needed_for, how_to_get(module))
+        for module, needed_for in _NEEDED_FOR.items()
+        if not is_installed(module) and (module != "tensorflow" or has_no_wheel(module))
+    ]
 
 
 def _diagnose(target: Target, model: File) -> Diagnosis:
@@ -102,6 +129,8 @@ def _compute(target: Target, route: Route, model: File) -> RouteReport:
     if route.reason:
         return RouteReport(engine, provider, reason=route.reason, hint=route.hint)
     python = route.interpreter.name if route.interpreter.command else None
+    if engine == "tvm" and not is_installed("tvm"):  # its kernels run without it, so the survey does not ask
+        return RouteReport(engine, provider, device, reason="TVM is not installed, so nothing can be compiled for it.")
     if target is CPU and engines()[engine].space(route, {}).compiler:
         return RouteReport(engine, provider, device, python)
     random = np.random.default_rng(0)

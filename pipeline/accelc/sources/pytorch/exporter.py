@@ -7,6 +7,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,7 @@ def _export(
 def _program(
     flat: _Positional, tensors: tuple[torch.Tensor, ...], dynamic_shapes: Any
 ) -> tuple[ir.Model, torch.export.ExportedProgram]:
-    with own_decompositions():
+    with own_decompositions(), _without_misnamed_guards():
         program = torch.onnx.export(
             flat, tensors, dynamic_shapes=dynamic_shapes,
             opset_version=OPSET, dynamo=True, optimize=False, verbose=False, custom_translation_table=TABLE,
@@ -105,6 +106,21 @@ def _program(
     if program is None or program.exported_program is None:
         raise RuntimeError("the exporter gave no program")
     return program.model, program.exported_program
+
+
+@contextmanager
+def _without_misnamed_guards() -> Iterator[None]:
+    """PyTorch 2.9 writes checks of dynamic sizes that cannot find `*tensors`. They are no part of the graph."""
+    unlift: Any = import_module("torch.export._unlift")
+    if hasattr(unlift, "_force_gm_signature_match"):
+        yield
+        return
+    stock = unlift._convert_guards_code_to_fn
+    unlift._convert_guards_code_to_fn = lambda _, paths: stock([], paths)
+    try:
+        yield
+    finally:
+        unlift._convert_guards_code_to_fn = stock
 
 
 def _note_origins(model: ir.Model, program: torch.export.ExportedProgram) -> None:

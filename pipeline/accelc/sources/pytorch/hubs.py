@@ -27,10 +27,11 @@ from accelc.runtime.errors import (
 from accelc.runtime.memory import require_memory
 from accelc.runtime.tensors import Array
 from accelc.sources.files import PIPELINE_FILE, needs_trust
-from accelc.sources.framework import model_errors, require_extra, whole_pipeline
+from accelc.sources.framework import model_errors, whole_pipeline
 from accelc.sources.options import SourceOptions
 from accelc.sources.pytorch.descriptions import PROCESSOR_FILE, processor_settings
 from accelc.sources.pytorch.embeddings import MODULES_FILE, build_embedder, hub_file
+from accelc.support.packages import require_extra
 
 logger = logging.getLogger(__name__)
 

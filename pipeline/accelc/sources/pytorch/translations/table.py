@@ -49,12 +49,14 @@ def own_decompositions() -> Iterator[None]:
         return table | {key: partial(_decompose, key, table.get(key)) for key in DECOMPOSITIONS}
 
     _decomp.create_onnx_friendly_decomposition_table = with_own
-    effect = effects._get_effect(_ERROR_CHECK)
-    effects._register_effectful_op(_ERROR_CHECK, None)
+    effect = effects._get_effect(_ERROR_CHECK) if hasattr(effects, "_get_effect") else None  # none in PyTorch 2.9
+    if effect is not None:
+        effects._register_effectful_op(_ERROR_CHECK, None)
     try:
         yield
     finally:
-        effects._register_effectful_op(_ERROR_CHECK, effect)
+        if effect is not None:
+            effects._register_effectful_op(_ERROR_CHECK, effect)
         _decomp.create_onnx_friendly_decomposition_table = stock
 
 
