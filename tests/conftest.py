@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 import shutil
 import sys
@@ -12,6 +13,7 @@ from hypothesis import settings
 import accelc
 from accelc.measure import rounds
 from accelc.support import timing
+from accelc.targets import survey
 from toolkit import save_dense
 
 pytest_plugins = ["target_options", "stub_drivers"]
@@ -37,6 +39,24 @@ def _short_rounds():
         patch.setattr(rounds, "_TURN_SECONDS", 0.005)
         patch.setattr(timing, "_SHORTEST_WATCH_SECONDS", 0.0001)
         patch.setattr(timing, "_seconds_of_others", lambda: 0.0)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _devices_found_once():
+    """Each compile would start a worker for every route, to hear the same again. Stubs differ by their variables."""
+    find, found = survey.find_devices, {}
+
+    def find_once(engine, provider, interpreter):
+        if interpreter.command or engine not in ("ort", "openvino", "tinygrad", "tvm"):
+            return find(engine, provider, interpreter)
+        variables = {item for item in os.environ.items() if item[0] not in ("ACCELC_HOME", "PYTEST_CURRENT_TEST")}
+        if (key := (engine, provider, frozenset(variables))) not in found:
+            found[key] = find(engine, provider, interpreter)
+        return [*found[key]]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(survey, "find_devices", find_once)
         yield
 
 
@@ -106,9 +126,25 @@ def generator(llama_artifact):
 
 
 def pytest_configure(config):
-    """Under PYTHONDONTWRITEBYTECODE, each of the suite's thousands of workers would compile accelc anew."""
-    if sys.dont_write_bytecode and not hasattr(config, "workerinput"):
+    if hasattr(config, "workerinput"):
+        return
+    if sys.dont_write_bytecode:  # each of the suite's thousands of workers would compile accelc anew
         compileall.compile_dir(Path(accelc.__file__).parent, quiet=1)
+    if config.getoption("numprocesses"):  # a thread that spins takes its core from the test beside it
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The frameworks' modules make millions of lasting objects, which each search for garbage would go through."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_xdist_auto_num_workers(config):

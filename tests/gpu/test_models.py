@@ -37,7 +37,12 @@ def folded(graph, folder):
     return folder / "folded.onnx"
 
 
-@pytest.mark.parametrize("model", ["resnet18", "mobilenet", "distilbert", "vit"])
+def beside_its_test_on_windows(model):
+    """The process that runs both exports it once."""
+    return pytest.param(model, marks=pytest.mark.xdist_group("on_windows"))
+
+
+@pytest.mark.parametrize("model", ["resnet18", *map(beside_its_test_on_windows, ("mobilenet", "distilbert")), "vit"])
 def test_a_built_in_model_matches_pytorch_in_fp32_and_in_fp16(workshop, model):
     export, bound = exported(model), bound_for("fp16", None)
     in_fp16 = reduce(export, "fp16", bound, None, workshop.folder, 600)

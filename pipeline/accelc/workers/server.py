@@ -1,6 +1,7 @@
 """The worker's end: runs the functions that it is sent, one at a time, until its input closes."""
 
 import faulthandler
+import gc
 import os
 import shutil
 import sys
@@ -15,6 +16,8 @@ from typing import IO, Any
 from accelc.runtime.errors import AccelcError, AccelcWarning, EngineError, is_disk_full, message_of
 from accelc.workers import lifeline
 from accelc.workers.protocol import GREETING, Handle, Reply, Request, receive, send
+
+_MANY_MODULES = 100
 
 
 def scratch_folder() -> Path:
@@ -57,9 +60,21 @@ def serve(folder: str | None = None) -> None:
     kept: list[Any] = []
     while requests.peek(1):
         try:
-            send(replies, Reply("result", _perform(receive(requests), kept, replies)))
+            send(replies, Reply("result", _perform(_next_request(requests), kept, replies)))
         except (Exception, SystemExit) as error:  # noqa: BLE001 (the caller raises it)
             send(replies, Reply("error", _portable(error)))
+
+
+def _next_request(requests: IO[bytes]) -> Any:
+    """Unpickling imports modules. Their many lasting objects are kept out of every search for garbage."""
+    modules = len(sys.modules)
+    gc.disable()
+    try:
+        return receive(requests)
+    finally:
+        if len(sys.modules) > modules + _MANY_MODULES:
+            gc.freeze()
+        gc.enable()
 
 
 def _claim_standard_streams() -> tuple[BufferedReader, IO[bytes]]:
