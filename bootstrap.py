@@ -17,6 +17,7 @@ import re
 import shutil
 import subprocess
 import sys
+import urllib.error
 import urllib.request
 import venv
 from pathlib import Path
@@ -109,6 +110,8 @@ def answers(index: str) -> bool:
     """Asked first, since pip would try again and again, and then print an error that is none."""
     try:
         urllib.request.urlopen(f"{index.rstrip('/')}/torch/", timeout=10).close()
+    except urllib.error.HTTPError:  # it may refuse this client, and still serve pip
+        return True
     except OSError as error:
         say(f"{index} cannot be reached ({error}).")
         return False
@@ -130,7 +133,7 @@ def install_torch() -> None:
     elif chosen is None and sys.platform == "linux":
         say("==> Installing PyTorch's build for the CPU")
         if not (answers(CPU_INDEX) and take_from(CPU_INDEX)):
-            say("PyPI's build will be taken instead. It works as well, but brings 4 GB of CUDA's libraries.")
+            say("PyPI's build will be taken instead. It works as well, but brings 5 GB of CUDA's libraries.")
 
 
 def install(parts: "set[str]") -> None:

@@ -34,7 +34,7 @@ def _destination() -> Installed:
     """pip builds with the destination's own Python, and hides its packages through variables that -E ignores."""
     path = subprocess.check_output([sys.executable, "-E", "-P", "-c", "import json, sys; print(json.dumps(sys.path))"])
     found = [*metadata.distributions(path=json.loads(path.splitlines()[-1]))]
-    return {canonicalize_name(name): package for package in reversed(found) if (name := package.metadata.get("Name"))}
+    return {canonicalize_name(name): package for package in reversed(found) if (name := package.name)}
 
 
 def _keeping_ort(requirements: list[Requirement], installed: Installed) -> list[Requirement]:
@@ -53,7 +53,8 @@ def _keeping_torch(requirements: list[Requirement], installed: Installed) -> lis
     if "torch" not in installed or "torch" not in wanted:
         return requirements
     version = Version(installed["torch"].version)
-    is_pypis = version.local is None and not version.is_prerelease and "torch-directml" not in installed
+    is_condas = (installed["torch"].read_text("INSTALLER") or "").strip() == "conda"
+    is_pypis = not (version.local or version.is_prerelease or is_condas or "torch-directml" in installed)
     if not wanted["torch"].specifier.contains(version, prereleases=True):
         if is_pypis:
             return requirements

@@ -57,10 +57,12 @@ def describe(site, name, version, *lines):
 def dependencies_beside(tmp_path):
     """Asks the build backend as pip does: in the destination's Python, with the backend on PYTHONPATH."""
 
-    def ask(installed, **variables):
+    def ask(installed, installer="pip", **variables):
         venv.create("destination", symlinks=os.name != "nt")
         for pin in installed.split():
             describe(next(Path("destination").rglob("site-packages")), *pin.split("=="))
+        for records in Path("destination").rglob("*.dist-info"):
+            (records / "INSTALLER").write_text(f"{installer}\n")
         python = next(tmp_path.glob("destination/*/python.exe" if os.name == "nt" else "destination/bin/python"))
         environment = os.environ | {"PYTHONPATH": str(Path(hatchling.__file__).parents[1]), "ACCELC_LIGHT": ""}
         done = subprocess.run(
@@ -88,6 +90,10 @@ def dependencies_beside(tmp_path):
 def test_pip_is_not_asked_for_what_would_break_a_vendors_build(dependencies_beside, installed, left_out):
     everything = {Requirement(text).name for texts in LISTS.values() for text in texts}
     assert everything - dependencies_beside(installed).keys() == {*left_out.split()}
+
+
+def test_condas_pytorch_gets_no_torchvision_from_pypi(dependencies_beside):
+    assert dependencies_beside("torch==2.9.1", installer="conda").keys() & {"torch", "torchvision"} == {"torch"}
 
 
 def test_torchvision_is_the_one_for_the_pytorch_that_is_there(dependencies_beside):
@@ -222,6 +228,8 @@ def test_bootstrap_takes_the_cpu_build_if_its_index_answers_and_goes_on_if_not(s
         script["install_torch"]()
     assert "will be taken instead" not in capfd.readouterr().err
     assert not script["lacks_pinned_torch"]()
+    script["install_torch"]()  # the server has gone
+    assert "cannot be reached" in capfd.readouterr().err
 
 
 @contextmanager
