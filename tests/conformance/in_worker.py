@@ -1,41 +1,13 @@
-"""What the suite does beside a runner, in its worker. That may be a Python with only NumPy and one engine."""
+"""What tests do beside a runner, in its worker. That may be a Python with only NumPy and one engine."""
 
-import gc
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import count, cycle
+from itertools import count
 from unittest.mock import patch
 
 import numpy as np
 
 from accelc.runtime.errors import EngineError
 from accelc.workers.server import scratch_folder
-
-
-def run_twice(loaded, first, second):
-    return loaded.runner.run(first), loaded.runner.run(second)
-
-
-def run_in_threads(loaded, all_feeds):
-    with ThreadPoolExecutor(4) as pool:
-        return list(pool.map(loaded.runner.run, all_feeds))
-
-
-def call_in_threads(loaded, all_feeds):
-    """With its guards. Gives each call's outputs, or its error."""
-    with ThreadPoolExecutor(4) as pool:
-        calls = [pool.submit(loaded.run, feeds) for feeds in all_feeds]
-    return [call.exception() or call.result() for call in calls]
-
-
-def feed_back(loaded, feeds, steps):
-    """Every step's `y`, which is the next one's `x`. All are read only at the end, and other inputs are given once."""
-    runner = loaded.runner
-    given = {name: runner.upload(array) for name, array in feeds.items()}
-    buffers = [given["x"]]
-    for _ in range(steps):
-        buffers.append(runner.run_on_device(given | {"x": buffers[-1]})["y"])
-    return [runner.download(buffer) for buffer in buffers]
 
 
 def outputs_on_the_host(loaded, feeds):
@@ -96,20 +68,3 @@ def devices_timed_on(loaded, feeds):
     with patch.object(search, "_time_program", timed):
         loaded.runner.run(feeds)
     return devices
-
-
-def outlive_a_newer_session(loaded, plan, feeds):
-    """The outputs of an older runner, after a newer one has come and gone."""
-    newer = type(loaded.runner)(scratch_folder(), plan)
-    newer.run(feeds)
-    newer.close()
-    del newer
-    gc.collect()
-    return loaded.runner.run(feeds)
-
-
-def run_side_by_side(loaded, plan, all_feeds):
-    runners = cycle([loaded.runner, type(loaded.runner)(scratch_folder(), plan)])
-    with ThreadPoolExecutor(4) as pool:
-        calls = [pool.submit(next(runners).run, feeds) for feeds in all_feeds]
-    return [call.result() for call in calls]

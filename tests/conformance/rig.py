@@ -1,20 +1,17 @@
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from tempfile import mkdtemp
 
 import pytest
 
-from accelc.engines.base import Route
-from accelc.engines.compiling import compile_in
+from accelc.conformance import rig
 from accelc.engines.guarding import guard
 from accelc.engines.registry import engines, rewrite
-from accelc.graph.store import Graph, save_graph
+from accelc.graph.store import save_graph
 from accelc.runtime.errors import AccelcError
 from accelc.runtime.functions import Guarded
 from accelc.runtime.runner import Plan
 from accelc.support.files import File
-from accelc.workers.runner import RemoteRunner
 from conformance import in_worker
 
 WINES_REFUSAL = "80004005"
@@ -22,22 +19,12 @@ WINES_REFUSAL = "80004005"
 _HELPERS = {"conformance/in_worker.py": File.at(Path(in_worker.__file__))}
 
 
-@dataclass(frozen=True)
-class Rig:
-    """Loads graphs on one route, as the tuner does."""
-
-    route: Route
-    folder: Path
+class Rig(rig.Rig):
+    """Also sends the tests' own helpers to its workers, and allows for Wine."""
 
     @property
     def is_under_wine(self):
         return self.route.provider == "dml" and self.route.device.name.startswith("llvmpipe")
-
-    def graph(self, case):
-        return case if isinstance(case, Graph) else save_graph(case.model(), self.folder)
-
-    def space(self, case):
-        return engines()[self.route.engine].space(self.route, self.graph(case).operators)
 
     def candidate(self, case, **settings):
         return replace(self.space(case).default, settings=settings)
@@ -47,23 +34,8 @@ class Rig:
             worker.put(graph.files | _HELPERS)
             return worker.call(in_worker.directml_placement, graph.name)
 
-    def build(self, case, candidate=None, caches=None):
-        """A plan, and its files."""
-        candidate = candidate or self.space(case).default
-        graph = rewrite(self.graph(case), candidate.rewrites, self.folder)
-        if compiler := self.space(case).compiler:
-            with self.route.interpreter.start(600) as worker:
-                worker.put(graph.files)
-                caches, _ = compile_in(worker, compiler, graph.name, candidate, (), Path(mkdtemp(dir=self.folder)))
-        files = graph.files | guard(graph, candidate, self.folder)
-        files |= {file.path.name: file for file in (caches or {}).values()}
-        roles = {role: file.path.name for role, file in (caches or {}).items()}
-        index = self.route.device.index
-        plan = Plan(candidate.engine, candidate.provider, graph.name, index, candidate.settings, roles, tuple(files))
-        return plan, files
-
     def start(self, plan, files):
-        return RemoteRunner(plan, files | _HELPERS, self.route.interpreter)
+        return super().start(plan, files | _HELPERS)
 
     @contextmanager
     def load(self, case, candidate=None, caches=None):

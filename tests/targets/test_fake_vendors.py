@@ -15,6 +15,7 @@ import onnx_ir as ir
 import pytest
 
 import accelc
+from accelc.conformance.in_worker import feed_back
 from accelc.graph.edits import constant, nodes_of
 from accelc.runtime.errors import AccelcWarning, EngineError, UnavailableError
 from accelc.support import progress
@@ -22,7 +23,6 @@ from accelc.targets.doctor import examine
 from accelc.targets.environments import interpreter_at, register
 from accelc.targets.registry import parse_target
 from accelc.workers.runner import find_devices
-from conformance import in_worker
 from conformance.models import CONVOLUTIONAL, RECURRENT
 from conformance.rig import Rig
 from fake_vendors import CUDA, MIGRAPHX, ROCM, SLOW_SECONDS, TENSORRT, make_python, take_events
@@ -112,7 +112,7 @@ def test_buffers_lie_on_the_chosen_device_and_what_does_not_change_is_sent_once(
     rig, python = rig_for(case)
     feeds = RECURRENT.feeds()
     with rig.load(RECURRENT) as runner:
-        for before, after in pairwise(runner.loaded.call(in_worker.feed_back, feeds, 3)):
+        for before, after in pairwise(runner.loaded.call(feed_back, feeds, 3)):
             RECURRENT.assert_right({"y": after}, feeds | {"x": before})
     assert take_events(python, "outputs on") == [1]
     assert take_events(python, "bound") == ["x", "weight", "x", "x"]

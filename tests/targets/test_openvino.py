@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import accelc
+from accelc.conformance.in_worker import feed_back
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import EngineError, InputError
 from accelc.runtime.runner import Plan, runner_class
@@ -106,6 +107,6 @@ def test_on_a_gpu_state_stays_there_and_a_mask_can_be_gathered(intel_gpus, tmp_p
     feeds = case.feeds() | {"mask": np.array([[True, False], [True, True]])}
     with Rig(replace(route, device=Device("", 1)), tmp_path).load(case) as runner:
         case.assert_right(runner.run(feeds), feeds)
-        first, second, third = runner.loaded.call(in_worker.feed_back, feeds, 2)
+        first, second, third = runner.loaded.call(feed_back, feeds, 2)
         assert "y" not in runner.loaded.call(in_worker.outputs_on_the_host, feeds)
     np.testing.assert_array_equal([second, third], [first * [[-1, -1], [-1, 1]], first])

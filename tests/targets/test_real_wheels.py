@@ -10,6 +10,7 @@ import pytest
 
 import accelc
 import fake_vendors
+from accelc.conformance.in_worker import feed_back
 from accelc.engines.base import Candidate
 from accelc.runtime.errors import AccelcWarning
 from accelc.runtime.runner import Plan
@@ -17,7 +18,6 @@ from accelc.support.files import files_in
 from accelc.targets.environments import interpreter_at, register
 from accelc.targets.registry import parse_target
 from accelc.workers.runner import RemoteRunner, find_devices
-from conformance import in_worker
 from conformance.models import ATTENTION, CONVOLUTIONAL, Case, ints
 from conformance.rig import Rig
 from target_options import installed
@@ -92,7 +92,7 @@ def test_buffers_go_to_the_real_providers_memory_and_back(provider):
     with over_stub(provider).load(
         copy, Candidate(provider, "ort", provider, settings={"optimisation": "none"})
     ) as runner:
-        steps = runner.loaded.call(in_worker.feed_back, copy.feeds(), 2)
+        steps = runner.loaded.call(feed_back, copy.feeds(), 2)
     np.testing.assert_array_equal(steps, [copy.feeds()["x"]] * 3)
 
 

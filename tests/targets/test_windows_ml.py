@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import accelc
+from accelc.conformance.in_worker import feed_back
 from accelc.targets.environments import register
 from accelc.targets.registry import DML
 from accelc.targets.survey import survey
-from conformance import in_worker
 from conformance.models import RECURRENT
 from conformance.rig import Rig
 from fake_vendors import AMDGPU, OPENVINO, RTX, make_python, take_events
@@ -95,5 +95,5 @@ def test_one_competes_with_directml_and_ships_with_its_cache_and_packages(python
 
     (route,) = (route for route in survey(DML).working if route.provider == "amdgpu")
     with Rig(route, Path.cwd()).load(RECURRENT) as runner:
-        runner.loaded.call(in_worker.feed_back, RECURRENT.feeds(), 1)
+        runner.loaded.call(feed_back, RECURRENT.feeds(), 1)
     assert take_events(python, "outputs on") == [1]

@@ -51,7 +51,7 @@ def markdown(report: Report) -> str:
     return "\n\n".join(_blocks(report)) + "\n"
 
 
-def _escaped(text: str) -> str:
+def markdown_text(text: str) -> str:
     # Entities, since some forums take no backslash before an angle bracket.
     text = one_line(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return _SPECIAL.sub(lambda found: f"\\{found[0]}", text)
@@ -59,31 +59,31 @@ def _escaped(text: str) -> str:
 
 def _blocks(report: Report) -> Iterator[str]:
     yield "# accelc bench"
-    yield from (f"The run {_escaped(name)} was not finished." for name in report.unfinished)
-    yield from map(_table, (report.machines(), report.devices()))
+    yield from (f"The run {markdown_text(name)} was not finished." for name in report.unfinished)
+    yield from map(markdown_table, (report.machines(), report.devices()))
     for section in report.sections:
-        yield f"## {_escaped(section.title)}"
-        yield _table(section.table())
-        yield from map(_escaped, section.notes)
+        yield f"## {markdown_text(section.title)}"
+        yield markdown_table(section.table())
+        yield from map(markdown_text, section.notes)
     if report.crossovers:
         yield "## From which batch size a device pays"
-        yield "\n".join(f"- {_escaped(line)}" for line in report.crossovers)
+        yield "\n".join(f"- {markdown_text(line)}" for line in report.crossovers)
     if (failures := report.failures()).rows:
         yield "## What failed, and why"
-        yield _table(failures)
+        yield markdown_table(failures)
     if report.quotations:
         yield "## Quotations"
         yield "Published by others, on other hardware. accelc did not measure these."
         for item in report.quotations:
-            yield f"> {_escaped(f'{item.workload} ({item.definition}): {item.published} Source: {item.source}.')}"
+            yield f"> {markdown_text(f'{item.workload} ({item.definition}): {item.published} Source: {item.source}.')}"
     yield "## What the columns mean"
     brief = {header: meaning.partition(". ")[0].removesuffix(".") for header, meaning in report.legend().items()}
     yield "\n".join(f"- {header}: {meaning}." for header, meaning in brief.items())
 
 
-def _table(table: TextTable) -> str:
+def markdown_table(table: TextTable) -> str:
     rule = ["---:" if header in table.numeric else "---" for header in table.headers]
-    lines = [table.headers, rule, *([_escaped(cell) for cell in row] for row in table.rows)]
+    lines = [table.headers, rule, *([markdown_text(cell) for cell in row] for row in table.rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines) if table.rows else ""
 
 
