@@ -204,8 +204,9 @@ def search(
     while True:
         total = sum(task.seconds for task in tasks)
         start = time.monotonic()
-        if total < to_beat or any(not task.leader or task.doubtful for task in unfinished):
-            last_gain, to_beat = start, (1 - _WORTHWHILE_GAIN) * total
+        is_guess = any(not task.leader or task.doubtful for task in unfinished)
+        if is_guess or total < to_beat:
+            last_gain, to_beat = start, math.inf if is_guess else (1 - _WORTHWHILE_GAIN) * total
         stopwatch.deadline = deadline - (_build_seconds(network, tasks) if machines == 1 else 0)
         for_each_call = (stopwatch.deadline - start - overhead) / _CALLS_IN_A_COMPARISON
         unfinished = [t for t in unfinished if t.seconds >= _SMALLEST_SHARE * total and t.call_seconds < for_each_call]
