@@ -84,6 +84,17 @@ def test_without_an_intel_gpu_it_is_neither_asked_nor_mentioned(monkeypatch, own
     assert ([route.engine for route in found.working], found.failing) == (["tinygrad", "tvm"], [])
 
 
+FROM_CACHE = """
+from dataclasses import replace
+from pathlib import Path
+from accelc.runtime.manifest import read_manifest
+from accelc.runtime.runners.openvino_gpu import OpenVinoGpuRunner
+
+plan = replace(read_manifest(Path("out")).variants[0].plan(), device_index=2)
+print(OpenVinoGpuRunner(Path("out"), plan)._compiled.get_property("LOADED_FROM_CACHE"))
+"""
+
+
 def test_on_an_intel_gpu_it_competes_under_opencls_index_and_its_cache_ships(intel_gpus):
     assert [device.index for device in find_devices("openvino", "opencl")] == [1, 2]
     assert find_devices("tvm", "opencl")[0].name == "AMD Radeon Stub"
@@ -91,6 +102,7 @@ def test_on_an_intel_gpu_it_competes_under_opencls_index_and_its_cache_ships(int
     (variant,) = artifact.manifest.variants
     assert (variant.engine, variant.tuned_on.index, list(variant.files)) == ("openvino", 2, ["cache"])
     assert [outcome.engine for outcome in variant.measurements.finalists] == ["tinygrad"]
+    assert subprocess.check_output([sys.executable, "-c", FROM_CACHE], text=True).split() == ["True"]
 
 
 def test_on_a_gpu_state_stays_there_and_a_mask_can_be_gathered(intel_gpus, tmp_path):
