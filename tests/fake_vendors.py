@@ -114,7 +114,7 @@ BUILDS = {
             RTX: _flags(FLAG, "enable_cuda_graph"),
             OPENVINO: {"load_config": lambda text: json.loads(text).keys() == {"GPU"}},
         },
-        ("gpu", 0x1002),
+        (),
     ),
     "cuda": Build(
         {"onnxruntime-gpu": "1.32.0"},
@@ -189,7 +189,12 @@ def install(name):
     real_value, real_device, real_library = ort.OrtValue.ortvalue_from_numpy, ort.OrtDevice.make, ctypes.CDLL
 
     def require_memory(kind, index, *vendor):
-        if (kind, *vendor) != build.memory or not INDEX(str(index)):
+        if DML in build.options:  # a plugin's memory exists once it is registered, under an index of its own choice
+            offered = filter(None, (device.memory_info(None) for device in ort.get_ep_devices()))
+            exists = any((kind, index, *vendor) == ("gpu", own.device_id, own.device_vendor_id) for own in offered)
+        else:
+            exists = (kind, *vendor) == build.memory and INDEX(str(index))
+        if not exists:
             raise RuntimeError("Can't allocate memory on the device using this package of OnnxRuntime.")
 
     def value_from(array, *device):
@@ -250,7 +255,7 @@ def _install_windows_ml():
             facts["DxgiHighPerformanceIndex"] = str((1, 2, 0, 3).index(number))
             if vendor in (None, own):
                 options = {DML: {"device_id": str(number)}, RTX: {"device_id": "0"}}.get(name, {})
-                yield _ep_device(name, "GPU", own, facts, options, number if name == AMDGPU else None)
+                yield _ep_device(name, "GPU", own, facts, options, {AMDGPU: number, RTX: 0}.get(name))
 
     class Catalogue:
         def find_all_providers(self):

@@ -70,6 +70,12 @@ def test_a_radeon_goes_before_the_processors_own_graphics(hip_stub, built_in):
     assert [device.index for device in HipLauncher.devices("hip")] == [1, 0]
 
 
+def test_rocms_libraries_are_also_sought_where_it_keeps_them_from_7_13_on(tmp_path, monkeypatch):
+    (tmp_path / "core-7.13").mkdir()
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    assert str(tmp_path / "core-7.13/lib/libamdhip64.so.7") in comgr.rocm_libraries("amdhip64", (7,))
+
+
 def test_the_variables_that_change_hips_view_of_a_card_are_heeded(hip_stub, monkeypatch):
     hip_stub.have(("Stub RX 6700", "gfx1030", 40, 8192))
     monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "10.3.0")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 import subprocess
 import sys
@@ -215,7 +216,7 @@ def test_a_compiler_that_outlasts_the_budget_is_waited_for_once(rig_for, own_hom
     lines = [line for path in Path("tuning_logs/rocm").glob("*.jsonl") for line in path.read_text().splitlines()]
     first = next(result for result in map(json.loads, lines) if result["candidate"]["provider"] == "migraphx")
     assert (first["status"], take_events(python, "work").count("compile")) == ("ok", 1)
-    assert "is compiling, which can take minutes (2 s so far)" in caplog.text
+    assert re.search(r"is compiling, which can take minutes \(\d+ s so far\)", caplog.text)
 
 
 def test_a_setting_that_only_replays_shares_its_slow_compilers_cache(rig_for, own_home):

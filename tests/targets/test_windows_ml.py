@@ -65,6 +65,7 @@ def test_a_download_that_fails_is_an_error_with_its_cause(python):
             3,
             {"device_id": "0", "profile": "migraphx", "hip_graph_enable": "1", "exhaustive_tune": "1"},
         ),
+        ("tensorrt-rtx", RTX, 2, {"device_id": "0", "enable_cuda_graph": "1"}),
         ("openvino", OPENVINO, 0, {"load_config": '{"GPU": {"EXECUTION_MODE_HINT": "ACCURACY", "CACHE_DIR": "/'}),
     ],
 )
@@ -79,6 +80,13 @@ def test_each_gets_its_own_index_for_the_card_and_keeps_its_precision(python, pr
         RECURRENT.assert_right(runner.run(RECURRENT.feeds()), RECURRENT.feeds())
     (session,) = take_events(python, "session")
     assert {key: session[name][key][: len(text)] for key, text in wanted.items()} == wanted
+
+
+def test_directml_is_not_searched_for_a_setting_that_does_nothing_from_python(python):
+    register("dml", "dml", python)
+    (route,) = (route for route in survey(DML, 0).working if route.provider == "dml")
+    searched = {key for tweak in Rig(route, Path.cwd()).space(RECURRENT).tweaks for key in tweak.settings}
+    assert searched == {"metacommands", "graph_fusion", "graph_capture"}
 
 
 def test_one_competes_with_directml_and_ships_with_its_cache_and_packages(python):
