@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from time import monotonic
 from typing import Self
 
 from accelc.engines.base import Candidate, Route
@@ -42,6 +43,7 @@ class Trial:
     load_seconds: float = 0.0
     first_call_seconds: float = 0.0
     cpu_nodes: dict[str, int] = field(default_factory=dict)
+    started: float = field(default_factory=monotonic)
 
     @property
     def runner(self) -> RemoteRunner:

@@ -262,12 +262,15 @@ class Search:
         return self._time(self._start(space, blank.candidate, not_after), blank, not_after)
 
     def _start(self, space: Space, candidate: Candidate, not_after: float) -> Trial:
+        """The wait for a slow compiler is free. The start from its cache, which follows, counts like any other."""
         started, is_free = time.monotonic(), not_after == math.inf and self.builder.will_wait(space, candidate)
+        trial = None
         try:
-            return self.builder.start(self.trials, space, candidate, not_after)
+            return (trial := self.builder.start(self.trials, space, candidate, not_after))
         finally:
             if is_free:
-                self._compiler_seconds[space] = waited = time.monotonic() - started
+                compiled = trial.started if trial and trial.plan.files else time.monotonic()
+                self._compiler_seconds[space] = waited = compiled - started
                 self._clock += waited
                 self.seconds += waited
 
