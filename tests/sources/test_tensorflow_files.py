@@ -135,3 +135,16 @@ def test_a_lite_file_that_keeps_state_is_refused(opened, tf):
     file = write_lite(tf, {"sum": lambda image: total.assign_add(tf.reduce_sum(image)) + 0}, variable=total)
     with pytest.raises(InputError, match="keeps state between calls, in its ASSIGN_VARIABLE"):
         opened(file)
+
+
+@pytest.mark.parametrize("name", ["saved", "frozen.pb"])
+def test_a_bench_can_give_tensorflows_own_files_to_another_build(opened, tf, name):
+    from accelc.training.frameworks.tensorflow_devices import OnDevice
+
+    module, spec = tf.Module(), [tf.TensorSpec((2, 8, 8, 3), name="image")]
+    module.gain = tf.Variable(3.0)
+    tf.saved_model.save(module, "saved", tf.function(lambda image: network(tf, image * module.gain), spec))
+    write_graph(tf, "frozen.pb", [2, 8, 8, 3])
+    source = opened(name)
+    sample = source.exports[0].samples[0]
+    assert OnDevice("cpu", ["CPU"], 0, xla=False).load(source.saved(sample.inputs), sample.outputs, 0.0, False) == {}

@@ -154,8 +154,12 @@ class KerasModel(TensorFlowModel):
     version = keras.__version__
 
     def __init__(self, model: Any, forward: Forward, inputs: tuple[ModelInput, ...]) -> None:
+        @without_seed_generators()
+        def outputs(tensors: Mapping[str, Any]) -> dict[str, Any]:  # AutoGraph warns of a decorated lambda
+            return forward(tensors, False)
+
         self.model, self.forward = model, forward
-        super().__init__(without_seed_generators()(lambda tensors: forward(tensors, False)), inputs, None)
+        super().__init__(outputs, inputs, None)
         self._layers = {layer.name: layer for layer in model._flatten_layers(include_self=False)}
 
     def outputs_with(
