@@ -23,6 +23,7 @@ from accelc.runtime.launchers.submissions import EFFORT_FOR_EACH_UNIT
 from accelc.sources.options import SourceOptions
 from accelc.sources.source import open_source
 from generative_models import compiled, decoder, greedy
+from workshops import software_gpu
 
 
 def exported(model):
@@ -44,6 +45,7 @@ def beside_its_test_on_windows(model):
 
 @pytest.mark.parametrize("model", ["resnet18", *map(beside_its_test_on_windows, ("mobilenet", "distilbert")), "vit"])
 def test_a_built_in_model_matches_pytorch_in_fp32_and_in_fp16(workshop, model):
+    software_gpu(workshop.provider)  # before the download
     export, bound = exported(model), bound_for("fp16", None)
     in_fp16 = reduce(export, "fp16", bound, None, workshop.folder, 600)
     assert in_fp16.narrowing.narrow_layers > len(in_fp16.narrowing.float_layers)
@@ -119,8 +121,8 @@ def training():
     return partial(accelc.compile, model, images, out="out", **options), batch, pytest.approx(losses, rel=1e-4)
 
 
-@pytest.mark.usefixtures("workshop")
 def test_training_on_webgpu_follows_pytorch(training):
+    software_gpu("vulkan")
     compile_for, batch, losses = training
     compile_for(target="webgpu")
     with accelc.load_trainer("out", target="webgpu") as trainer:

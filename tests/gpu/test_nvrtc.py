@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 
 import pytest
 
@@ -61,6 +62,9 @@ def test_what_cannot_be_compiled_is_named(source, architecture, message):
         compile_cuda(source, architecture)
 
 
+@pytest.mark.skipif(
+    not any(metadata.distributions(name="nvidia-cuda-nvrtc")), reason="Only PyTorch's build for CUDA brings that wheel."
+)
 def test_the_wheel_of_cuda_13_serves_where_it_is_alone():
     script = f"""
 from accelc.engines.tvm.gpu import nvrtc
