@@ -22,7 +22,7 @@ from accelc.sources.framework import Conversion
 from accelc.sources.layouts import Layout
 from accelc.sources.pytorch.failures import export_error, source_operator
 from accelc.sources.pytorch.scripted import placeholders, spell_out
-from accelc.sources.pytorch.translations import TABLE, own_decompositions, own_functions
+from accelc.sources.pytorch.translations import TABLE, own_decompositions, own_functions, own_translations_first
 
 Outputs = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]
 
@@ -98,7 +98,7 @@ def _export(
 def _program(
     flat: _Positional, tensors: tuple[torch.Tensor, ...], dynamic_shapes: Any
 ) -> tuple[ir.Model, torch.export.ExportedProgram]:
-    with own_decompositions(), _without_misnamed_guards():
+    with own_decompositions(), own_translations_first(), _without_misnamed_guards():
         program = torch.onnx.export(
             flat, tensors, dynamic_shapes=dynamic_shapes,
             opset_version=OPSET, dynamo=True, optimize=False, verbose=False, custom_translation_table=TABLE,

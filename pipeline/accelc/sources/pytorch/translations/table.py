@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._higher_order_ops import effects
-from torch.onnx._internal.exporter import _decomp
+from torch.onnx._internal.exporter import _decomp, _dispatching
 from torch.utils._pytree import tree_map_only
 
 Translation = TypeVar("Translation", bound=Callable[..., Any])
@@ -58,6 +58,24 @@ def own_decompositions() -> Iterator[None]:
         if effect is not None:
             effects._register_effectful_op(_ERROR_CHECK, effect)
         _decomp.create_onnx_friendly_decomposition_table = stock
+
+
+@contextmanager
+def own_translations_first() -> Iterator[None]:
+    """PyTorch 2.9 passes over a translation whose parameters are not named as its operator's are."""
+    dispatching: Any = _dispatching
+    if (stock := getattr(dispatching, "get_matching_overload", None)) is None:
+        yield
+        return
+
+    def match(node: torch.fx.Node, overloads: list[Any]) -> Any:
+        return (overloads[0].onnx_function, "") if overloads[0].is_custom else stock(node, overloads)
+
+    dispatching.get_matching_overload = match
+    try:
+        yield
+    finally:
+        dispatching.get_matching_overload = stock
 
 
 def _decompose(operator: Any, stock: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
