@@ -49,7 +49,7 @@ def _is_convolution(node: ir.Node) -> bool:
     are_fixed = is_plain and len(sizes_of(operand(node, 0))) == len(sizes_of(node.outputs[0])) == 4
     if not (are_fixed and all(not value or constant(value) is not None for value in node.inputs[1:])):
         return False
-    return max(attribute(node, "pads", (0,))) < len(_reach(node, range(1)))  # or a band may see only padding
+    return int(max(attribute(node, "pads", (0,)))) < len(_reach(node, range(1)))  # or a band may see only padding
 
 
 def _is_depthwise(node: ir.Node) -> bool:

@@ -104,7 +104,7 @@ def _as_integer_product(node: ir.Node, grid: tuple[float, int] | None, traits: D
     words = View.of(recipe.apply(stored.numpy()).reshape(recipe.shape), recipe if recipe.source else None)
     if dot != WIDENED and _largest_pair(words.array()) > traits.largest_pair:
         return None
-    return IntegerProduct(Bytes(dot, zero), words, scales.astype(np.float32), biases.astype(np.float32))
+    return IntegerProduct(Bytes(dot, zero), words, scales.astype(np.float32), np.asarray(biases, np.float32))
 
 
 def _largest_pair(words: Array) -> int:

@@ -12,6 +12,7 @@ from accelc.graph.analysis import SIZED_BY_DATA
 from accelc.graph.bf16 import PRODUCTS
 from accelc.graph.derived import collapse
 from accelc.graph.edits import sizes_of
+from accelc.graph.ranges import subgraphs_of
 from accelc.graph.schemas import definition_of
 from accelc.runtime.runner import NEXT
 
@@ -80,7 +81,7 @@ def cut_off_rest(model: ir.Model, graph: Path) -> Rest | None:
     model.graph.extend(copies)
     model.graph.outputs[:] = [copy.outputs[0] for copy in copies]
     for node in (node for node in reversed(nodes) if node not in own):
-        for inner in ir.traversal.RecursiveGraphIterator([node]):
+        for inner in (node, *(each for graph in subgraphs_of(node) for each in graph.all_nodes())):
             inner.resize_inputs(0)
         model.graph.remove(node)
     return rest

@@ -55,7 +55,7 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
 
     def alternatives(self, best: Schedule) -> Iterator[Schedule]:
         tiles, panels = usual(self._counts(Tile.of(best, self.cpu)))
-        tile = {name: best[name] for name in ("rows", "vectors", "amx") if name in best}
+        tile = {name: value for name, value in best.items() if name in ("rows", "vectors", "amx")}
         others = [self._around(other, best["by_rows"]) for other in self._tiles()[:6] if other != tile]
         depths = self._depths()
         yield from others[:1]
