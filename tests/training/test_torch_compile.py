@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import accelc
 from accelc.api import torch_backend, torch_passes
@@ -250,3 +251,64 @@ def test_a_transformers_trainer_follows_eager(tmp_path):
     for each in (model, twin):
         transformers.Trainer(each, arguments, train_dataset=rows).train()
     assert_same(model, twin)
+
+
+def test_a_fused_optimisers_change_to_a_few_rows_reaches_the_device():
+    twin = copy.deepcopy(model := nn.Sequential(nn.Embedding(5000, 4), nn.Linear(4, 2)))
+    for run, module in ((compiled(model, "webgpu", require_device=True), model), (twin, twin)):
+        optimizer = torch.optim.SGD(module.parameters(), 0.1, fused=True)
+        for _ in range(3):
+            optimizer.zero_grad(), run(torch.tensor([3, 4])).square().sum().backward(), optimizer.step()
+    assert_same(model, twin)
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.main, self.spare, self.warmth = nn.LayerNorm(3), nn.Linear(3, 2), nn.Linear(3, 2), 0.0
+
+    def forward(self, x):
+        return self.main(x := self.norm(x)) / (1 + self.warmth), self.spare(x)
+
+
+def test_an_unused_head_rests_and_a_float_may_change_in_every_step(loaded):
+    twin, x = copy.deepcopy(model := Heads()), torch.randn(4, 3)
+    options = {"target": "cpu", "engine": "ort", "budget": 0, "require_device": True}
+    for run, module in ((torch.compile(model, backend="accelc", dynamic=True, options=options), model), (twin, twin)):
+        optimizer = torch.optim.SGD(module.parameters(), 0.1, weight_decay=0.5)
+        for module.warmth in (0.3, 0.7, 1.5):
+            optimizer.zero_grad(), run(x)[0].square().sum().backward(), optimizer.step()
+    assert_same(model, twin)
+    assert len(loaded) == 1
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.early = nn.TransformerEncoderLayer(8, 2, 4, batch_first=True, norm_first=True, activation="gelu")
+        self.late = nn.TransformerEncoderLayer(8, 2, 4, batch_first=True)
+        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+
+    def forward(self, x, padding, future):
+        x = self.late(self.early(x, src_key_padding_mask=padding), future)
+        return self.attention(x, x, x)
+
+
+def test_pytorchs_attention_layers_validate_on_the_device():
+    model, future = Attending().eval(), torch.ones(3, 3).triu(1).bool()
+    given = torch.randn(2, 3, 8), future[1:], future
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(model, require_device=True)(*given), model(*given))
+
+
+def test_sparse_gradients_and_checkpointing_are_left_to_pytorch_by_name():
+    with pytest.warns(accelc.AccelcWarning, match="has a sparse gradient"):
+        compiled(table := nn.Embedding(5, 2, sparse=True))(torch.tensor([1])).sum().backward()
+    assert table.weight.grad.is_sparse
+    with pytest.warns(accelc.AccelcWarning, match="activation checkpointing"):
+        compiled(lambda x: checkpoint(torch.sin, x, use_reentrant=False))(torch.ones(2, requires_grad=True))
+
+
+def test_inductors_modes_are_refused_by_name():
+    with pytest.raises(Exception, match="mode='max-autotune' is for Inductor"):
+        torch.compile(dense(2, 2), backend="accelc", mode="max-autotune")(torch.ones(2))

@@ -12,9 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from accelc.api import torch_gaps
 from accelc.api.compile import several
+from accelc.api.torch_floats import take_floats_directly
 from accelc.api.torch_passes import LoadedPasses, load_passes
 from accelc.runtime.errors import AccelcError, InputError, UnavailableError, did_you_mean, file_errors
 from accelc.runtime.tensors import Array
@@ -37,13 +40,25 @@ _WATCHED_ELEMENTS = 256
 Call = Callable[..., Sequence[Any]]
 
 
-def backend(module: torch.fx.GraphModule, _: Sequence[Any], options: Mapping[str, Any] | None = None) -> Call:
+def backend(
+    module: torch.fx.GraphModule, _: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Call:
     """Nothing is compiled until the first call, which brings real tensors, and whose errors Dynamo does not wrap."""
+    if mode:
+        raise InputError(f"mode={mode!r} is for Inductor.", 'Drop it. accelc searches for options={"budget": "10m"}.')
     listener.listen()
     return _AnySizes(module, dict(options or {}))
 
 
+def _count_updates(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """A fused optimiser, or one that writes to `.data`, leaves the versions of its weights as they were."""
+    for weight in (each for group in optimizer.param_groups for each in group["params"] if each.grad is not None):
+        _updates[weight] = _updates.get(weight, 0) + 1
+
+
 listener = torch_gaps.Listener(backend)
+_updates: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+register_optimizer_step_post_hook(_count_updates)
 
 
 @dataclass(frozen=True)
@@ -72,11 +87,14 @@ class _AnySizes:
 
     def __init__(self, module: torch.fx.GraphModule, options: Mapping[str, Any]) -> None:
         self._module, self._options = module, options
+        self._floats = take_floats_directly(module)
         self._by_sizes: dict[object, Call] = {}
         self._request: _Request | None = None
         self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
+        if floats := self._floats:
+            arguments = tuple(floats[at](each) if at in floats else each for at, each in enumerate(arguments))
         sizes = tuple(each.shape if isinstance(each, Tensor) else each for each in arguments)
         with self._lock:
             if sizes not in self._by_sizes:
@@ -90,7 +108,7 @@ class _AnySizes:
         if reason and reason.graph_break:
             torch_gaps.leave_break(self._options, reason)
         if len(self._by_sizes) >= _MOST_SIZES:
-            leave(self._description, f"It has been compiled for {_MOST_SIZES} sets of sizes. Pad to fewer.")
+            leave(self._description, f"It has been compiled for {_MOST_SIZES} sets of sizes or settings. Pad to fewer.")
             return self._module
         try:
             surveys = _surveys(request.targets, request.tuning.engine, request.tuning.provider)
@@ -103,7 +121,7 @@ class _AnySizes:
         except AccelcError as error:
             leave(self._description, error.message)
             return self._module
-        if left := loaded.variant.cpu_nodes:
+        if left := [name for name in loaded.variant.cpu_nodes if name != "Identity"]:  # which computes nothing
             leave(", ".join(left), f"{loaded.variant.target} lacks that.", by="ONNX Runtime")
         won = replace(request.tuning, engine=loaded.variant.engine, provider=loaded.variant.provider, budget=0)
         self._request = replace(request, tuning=won, targets=request.targets or (loaded.variant.target,))
@@ -157,16 +175,19 @@ class _OnDevice:
         weakref.finalize(memory := np.zeros(1, np.float32), self._ended.append, call)
         return torch.from_numpy(memory)
 
-    def backward(self, call: int, seeds: Sequence[Tensor]) -> list[Tensor | None]:
-        results = (result for result in self.results if result.name)
-        feeds = {
-            GRADIENT + own.name: _array(seed) for own, seed in zip(results, seeds, strict=False) if own.has_gradient
-        }
+    def backward(self, call: int, seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """What only unused results depend on gets no gradient, not a zero, or an optimiser would go on moving it."""
+        feeds, reached = {}, set[int]()
+        for own, seed in zip((result for result in self.results if result.name), seeds, strict=False):
+            if own.has_gradient:
+                feeds[GRADIENT + own.name] = np.zeros(own.shape, np.float32) if seed is None else _array(seed)
+                reached.update(() if seed is None else own.sources)
         is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
         with self._lock:
             found = self.loaded.passes.call(Passes.backward, call, feeds, is_last)
         return [
-            torch.from_numpy(found[key]) if (key := GRADIENT + name) in found else None for name in self.names.values()
+            torch.from_numpy(found[key]) if place in reached and (key := GRADIENT + name) in found else None
+            for place, name in self.names.items()
         ]
 
 
@@ -183,10 +204,11 @@ class _Differentiable(torch.autograd.Function):
         context.save_for_backward(device.token_for(context.call), *read)
         differentiable = [result.has_gradient for result in device.results if result.name]
         context.mark_non_differentiable(*(each for each, has in itertools.zip_longest(made, differentiable) if not has))
+        context.set_materialize_grads(False)
         return tuple(made)
 
     @staticmethod
-    def backward(context: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise InputError(
                 "accelc cannot differentiate a gradient, as a gradient penalty does with create_graph=True.",
@@ -204,4 +226,4 @@ def _stamp(weight: Tensor) -> object:
     """A change through `.data` or NumPy counts in no version, so some of its elements are watched too."""
     array = weight.numpy(force=True)
     watched = array.flat[:: max(1, array.size // _WATCHED_ELEMENTS) | 1].tobytes()
-    return id(weight), weight.data_ptr(), weight.is_inference() or weight._version, watched
+    return id(weight), weight.data_ptr(), weight.is_inference() or weight._version, _updates.get(weight), watched

@@ -34,6 +34,7 @@ from accelc.support.files import File
 from accelc.training import symbols
 from accelc.training.autodiff import gradients, trace
 from accelc.training.frameworks.pytorch import MarkingDetached, NotingPadding
+from accelc.training.frameworks.torch_fast_paths import WithoutFastPaths
 from accelc.training.frameworks.torch_steps import GivenNoise
 from accelc.training.network import as_for_training
 from accelc.training.noise import uniform
@@ -54,13 +55,20 @@ class Result:
     value: object = None
     has_gradient: bool = False
     argument: int | None = None
+    shape: tuple[int, ...] = ()
+    sources: frozenset[int] = frozenset()
+    """The places of the arguments that its gradient reaches."""
 
     @classmethod
     def of(cls, number: int, result: object, arguments: Mapping[int, Tensor]) -> "Result":
         if not isinstance(result, Tensor):
             return cls(value=result)
         place = next((place for place, each in arguments.items() if each is result), None)
-        return cls(f"result {number}", has_gradient=result.requires_grad) if place is None else cls(argument=place)
+        if place is not None:
+            return cls(argument=place)
+        leaves = _leaves_of(result)
+        sources = frozenset(place for place, each in arguments.items() if id(each) in leaves)
+        return cls(f"result {number}", has_gradient=result.requires_grad, shape=tuple(result.shape), sources=sources)
 
 
 class CapturedGraph:
@@ -78,6 +86,10 @@ class CapturedGraph:
             raise InputError("It takes a tensor that is sparse, or is not on PyTorch's CPU.")
         if module.state_dict():
             raise InputError("It holds weights that are not among its arguments.")
+        if module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint):
+            raise InputError(
+                "It has activation checkpointing, and accelc would keep every activation. Switch that off."
+            )
         self._gives_gradients = torch.is_grad_enabled()
         self._differentiable = {place for place, tensor in given.items() if tensor.requires_grad}
         copies = self._copies(given)
@@ -98,9 +110,6 @@ class CapturedGraph:
         is_trained = any(result.has_gradient for result in self.results)
         self.wanted = [self.names[place] for place in sorted(self._differentiable) if is_trained]
         self._given = {self.names[place]: tensor.numpy(force=True) for place, tensor in given.items()}
-        self._shapes = {
-            own.name: tuple(each.shape) for own, each in zip(self.results, results, strict=True) if own.name
-        }
         by_address = {copies[place].data_ptr(): name for place, name in self.names.items()}
         self._padding_rows = {by_address[at]: row for at, row in padding.rows.items() if at in by_address}
 
@@ -121,7 +130,7 @@ class CapturedGraph:
         """Raises `CheckError` unless it gives PyTorch's results and gradients on its own arguments."""
         model, draws = self._whole_pass()
         random, names = np.random.default_rng(0), [str(value.name) for value in model.graph.inputs]
-        seeds = {GRADIENT + own.name: self._shapes[own.name] for own in self.results if own.has_gradient}
+        seeds = {GRADIENT + own.name: own.shape for own in self.results if own.has_gradient}
         inputs = {name: np.array(array, order="C") for name, array in self._given.items()} | {SEED: seed_of(1)}
         inputs |= {name: random.standard_normal(shape, np.float32) for name, shape in seeds.items()}
         floats = [name for name, array in self._given.items() if array.dtype.kind == "f"]
@@ -150,9 +159,7 @@ class CapturedGraph:
         outputs = trace(model, inputs, context, for_gradients=bool(self.wanted or norms.momenta))
         outputs |= {NEW + name: updates[-1] for name, updates in context.statistics.items()}
         ends = [outputs[result.name] for result in self.results if result.has_gradient]
-        seeds = [
-            symbols.Tensor(self._shapes[own.name], name=GRADIENT + own.name) for own in self.results if own.has_gradient
-        ]
+        seeds = [symbols.Tensor(own.shape, name=GRADIENT + own.name) for own in self.results if own.has_gradient]
         root = symbols.with_gradient(symbols.constant(0), ends, lambda _: seeds)
         found = gradients(root, root, [inputs[name] for name in self.wanted])
         return symbols.emit(outputs | {f"{GRADIENT}{own.name}": each for own, each in found.items()}), context.draws
@@ -161,7 +168,7 @@ class CapturedGraph:
         def outputs(given: dict[str, Tensor]) -> dict[str, Tensor]:
             own = {name: tensor.clone() if name in self.changed else tensor for name, tensor in given.items()}
             norms.names, norms.momenta = {id(tensor): name for name, tensor in own.items()}, {}
-            with torch.enable_grad(), MarkingDetached(), norms:
+            with torch.enable_grad(), MarkingDetached(), norms, WithoutFastPaths():
                 results = self._call({place: own[name] for place, name in self.names.items()})
             named = {own.name: each for own, each in zip(self.results, results, strict=True) if own.name}
             return named | {NEW + name: own[name] for name in self.changed}
@@ -189,6 +196,8 @@ class CapturedGraph:
             torch.autograd.backward([results[name] for name in ends], seeds) if ends else None
         results |= {NEW + name: by_name[name] for name in self.changed}
         results |= {GRADIENT + name: found for name in self.wanted if (found := by_name[name].grad) is not None}
+        if sparse := next((name for name, each in results.items() if each.is_sparse), None):
+            raise InputError(f"{sparse.removeprefix(GRADIENT)!r} has a sparse gradient. Drop sparse=True.")
         if lost := next((name for name in results if name not in names and results[name].any()), None):
             raise InputError(f"Its export gives no gradient for {lost.removeprefix(GRADIENT)!r}.")
         shapes = {GRADIENT + name: array for name, array in self._given.items()}
@@ -251,6 +260,17 @@ class _Norms(TorchFunctionMode):
             if self._as_for_inference:
                 self.momenta[self.names[id(args[1])]], kwargs = kwargs["momentum"], kwargs | {"training": False}
         return func(*args, **kwargs)
+
+
+def _leaves_of(result: Tensor) -> set[int]:
+    """The ids of the tensors in which autograd's way back from it ends."""
+    pending: list[Any] = [result.grad_fn] if result.grad_fn else []
+    seen = set(pending)
+    while pending:
+        new = {node for node, _ in pending.pop().next_functions if node} - seen
+        seen |= new
+        pending += new
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
 def _name(placeholder: torch.fx.Node, tensor: Tensor, is_changed: bool) -> str:
