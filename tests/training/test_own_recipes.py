@@ -13,6 +13,7 @@ import accelc
 from accelc.data.augment import Augmenter
 from accelc.runtime.tensors import TensorSpec
 from accelc.runtime.training.recipe import WEIGHT
+from accelc.runtime.training.step import out_of_range
 from accelc.training.schedules import Schedule
 from toolkit import in_process
 from training.test_pytorch_steps import Net, dense
@@ -70,6 +71,15 @@ def test_a_loss_and_an_optimiser_with_groups_go_as_in_the_script(stepper_of, los
     stepper = stepper_of(model, torch.randn(6, 5), loss=loss, optimizer=optimizer, **extras)
     assert {*stepper.training.trained} == {"0.weight", "3.weight", "3.bias"}
     assert_follows(stepper, model, optimizer, loss, labels, **extras)
+
+
+def test_the_label_that_a_loss_ignores_is_not_out_of_range(stepper_of):
+    model, loss = dense(), nn.CrossEntropyLoss(ignore_index=255, label_smoothing=0.1)
+    stepper = stepper_of(model, torch.randn(6, 5), loss=loss, optimizer="sgd", lr=0.2)
+    assert out_of_range("labels", np.array([0, 255]), stepper.training) is None
+    assert "has -100" in out_of_range("labels", np.array([0, -100]), stepper.training)
+    labels = torch.tensor([0, 255, 2, 1, 255, 1])
+    assert_follows(stepper, model, optim.SGD(model.parameters(), 0.2), loss, lambda rows: labels[:rows])
 
 
 def test_the_options_by_name_are_pytorchs(stepper_of):

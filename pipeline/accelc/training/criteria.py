@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from accelc.graph.edits import attribute, operand, static_shape
+from accelc.graph.edits import attribute, nodes_of, operand, static_shape
 from accelc.runtime.errors import InputError
 from accelc.runtime.tensors import TensorSpec, format_shape
-from accelc.runtime.training.recipe import LABELS, Classes, Criterion, Recipe
+from accelc.runtime.training.recipe import IGNORED_LABEL, LABELS, Classes, Criterion, Recipe
 from accelc.training.algebra import along, total
 from accelc.training.autodiff import trace
 from accelc.training.network import OUTPUT, PENALTY, OwnLoss
@@ -33,7 +33,9 @@ def choose_criterion(
         raise InputError(f"--loss {recipe.loss} takes its own {LABELS!r}, and the model has an input so named.", own)
     if loss:
         classes = None if loss.class_axis is None else output.shape[loss.class_axis]
-        return Criterion(name, loss.labels, classes, loss.class_axis)
+        nodes = (node for kind in _LOSSES for node in nodes_of(loss.model, kind))
+        ignored = next((attribute(node, "ignore_index", IGNORED_LABEL) for node in nodes), IGNORED_LABEL)
+        return Criterion(name, loss.labels, classes, loss.class_axis, ignored=ignored)
     is_classes = recipe.loss == "cross-entropy"
     if output.dtype != FLOAT or output.rank < 1 + is_classes or output.shape[0] % batch:
         wanted = "scores of the classes" if is_classes else "values"

@@ -17,7 +17,7 @@ from accelc.runtime.errors import AccelcWarning, CheckError, InputError
 from accelc.runtime.records import from_json, to_json
 from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.checkpoints import read_notes
-from accelc.runtime.training.recipe import IGNORED_LABEL, LABELS, Recipe, Training
+from accelc.runtime.training.recipe import LABELS, Recipe, Training
 from accelc.runtime.training.step import rows_in
 from accelc.runtime.training.trainer import DIVERGED, Trainer
 from accelc.support import progress
@@ -245,7 +245,8 @@ def _held_out_metrics(trainer: Trainer, data: Dataset, rows: int) -> dict[str, f
 def _hits(training: Training, output: Array, labels: Array) -> Array | None:
     criterion = training.criterion
     if criterion.class_axis is not None:
-        return np.extract(labels != IGNORED_LABEL, output.argmax(criterion.class_axis).reshape(labels.shape) == labels)
+        chosen = output.argmax(criterion.class_axis).reshape(labels.shape)
+        return np.extract(labels != criterion.ignored, chosen == labels)
     if training.recipe.loss == "bce":
         return np.asarray((output.reshape(labels.shape) > 0.5 * criterion.probabilities) == (labels > 0.5))
     return None

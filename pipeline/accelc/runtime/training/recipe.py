@@ -162,6 +162,8 @@ class Criterion:
     class_axis: int | None = None
     probabilities: bool = False
     """Whether the model ends in the softmax or sigmoid that the loss would otherwise apply."""
+    ignored: int = IGNORED_LABEL
+    """The label that counts for nothing."""
 
 
 @dataclass(frozen=True)
@@ -206,7 +208,7 @@ class Training:
 
     def classes_of(self, name: str) -> Classes | None:
         if name == LABELS and self.criterion.classes:
-            return Classes(self.criterion.classes, IGNORED_LABEL)
+            return Classes(self.criterion.classes, self.criterion.ignored)
         return self.own_labels.get(name)
 
     @property

@@ -58,8 +58,9 @@ class KerasTraining:
     def completed(self, options: TrainingOptions) -> TrainingOptions:
         model = self._source.model
         if options.has_own_optimizer:
-            options = replace(options, loss=options.loss or loss_of(model)) if options.optimizer == "model" else options
-            optimizer = getattr(model, "optimizer", None) if isinstance(options.optimizer, str) else options.optimizer
+            is_named = isinstance(options.optimizer, str)
+            options = replace(options, loss=options.loss or loss_of(model)) if is_named else options
+            optimizer = getattr(model, "optimizer", None) if is_named else options.optimizer
             return with_optimizer(options, optimizer, self._variables)
         if getattr(model, "optimizer", None) and not (options.optimizer and options.loss):
             message = (
