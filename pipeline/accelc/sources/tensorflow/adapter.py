@@ -40,7 +40,7 @@ def adapt_tensorflow(model: Any, example: object, options: SourceOptions) -> Ten
             "Save the model as a .keras file, and compile that.",
         )
     is_functional = model.built and getattr(model, "inputs", None)
-    adapted = _functional(model, example) if is_functional else _subclassed(model, example, options)
+    adapted = _functional(model, example, options) if is_functional else _subclassed(model, example, options)
     if options.weights:
         load_keras_weights(model, options.weights)
     return adapted
@@ -98,7 +98,7 @@ def _input_signature(function: Any) -> tuple[Sequence[Any], Mapping[str, Any]] |
     return found
 
 
-def _functional(model: Any, example: object) -> KerasModel:
+def _functional(model: Any, example: object, options: SourceOptions) -> KerasModel:
     structure = model.inputs[0] if isinstance(model, keras.Sequential) and len(model.inputs) == 1 else model.input
     tensors = named_tensors(structure)
     names = [
@@ -114,7 +114,12 @@ def _functional(model: Any, example: object) -> KerasModel:
             return {layer.name: tensor for layer, tensor in zip(layers, tf.nest.flatten(result), strict=True)}
         return named_outputs(result, names)
 
-    return KerasModel(model, forward, declared_by(names, [tensor for _, tensor in tensors], example))
+    specs = [tensor for _, tensor in tensors]
+    is_stateful = any(getattr(layer, "stateful", False) for layer in model._flatten_layers())
+    if isinstance(model, keras.Sequential) and not is_stateful and (example is not None or options.batch):
+        # One without an Input declares the size of the first batch that it saw, and takes any other too.
+        specs = [tf.TensorSpec((None, *spec.shape[1:]), spec.dtype) for spec in specs]
+    return KerasModel(model, forward, declared_by(names, specs, example))
 
 
 def _subclassed(model: Any, example: object, options: SourceOptions) -> KerasModel:
