@@ -7,6 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from accelc.runtime.errors import AccelcWarning, CheckError, InputError
 from accelc.runtime.training.recipe import WEIGHT
+from accelc.runtime.training.step import out_of_range
 from accelc.sources.options import SourceOptions
 from accelc.sources.origins import locate
 from accelc.training.options import TrainingOptions
@@ -140,6 +141,31 @@ def test_a_keras_model_trains_with_what_it_was_compiled_with(stepper_of, keras, 
     weights_writer(tmp_path / "trained.weights.h5", plain.training)(weights)
     model.load_weights(tmp_path / "trained.weights.h5")
     assert not any(map(np.any, model.get_weights()))
+
+
+@pytest.mark.xdist_group("sources-tensorflow")
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_keras_loss_learns_from_rows_on_which_a_softmax_is_sure_and_wrong(stepper_of, keras, is_sparse):
+    model = keras.Sequential([keras.Input((5,), name="x"), keras.layers.Dense(3, "softmax")])
+    sparse = keras.losses.SparseCategoricalCrossentropy(ignore_class=-1, name="main")
+    model.compile("sgd", [sparse if is_sparse else "categorical_crossentropy"], run_eagerly=True)
+    stepper = stepper_of(model, options=SourceOptions(batch=(4,)), optimizer="model")
+    x, classes = np.tile(np.float32([300, -200, 100, 0, 50]), (4, 1)), np.array([0, 1, 2, -1])
+    labels = classes if is_sparse else np.eye(3, dtype=np.float32)[classes]
+    assert out_of_range("labels", labels, stepper.training) is None
+    assert stepper.step({"x": x, "labels": labels}, 1, 0.01) == pytest.approx(model.train_on_batch(x, labels), rel=1e-4)
+
+
+@pytest.mark.xdist_group("sources-tensorflow")
+def test_a_sequential_with_no_input_and_a_loss_object_takes_any_batch(stepper_of, keras):
+    model, x = keras.Sequential([keras.layers.Dense(3)]), np.eye(4, dtype=np.float32)
+    labels = np.eye(3, dtype=np.float32)[[0, 1, 2, 0]]
+    model.compile("sgd", keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.1), run_eagerly=True)
+    model(x[:2])
+    stepper = stepper_of(model, options=SourceOptions(batch=(6,)), optimizer="model")
+    assert (stepper.training.smallest_batch, stepper.training.batch) == (1, 6)
+    batch = {next(name for name in stepper.training.step_inputs if name.startswith("input")): x, "labels": labels}
+    assert stepper.step(batch, 1, 0.01) == pytest.approx(model.train_on_batch(x, labels), rel=1e-4)
 
 
 @pytest.mark.xdist_group("sources-tensorflow")

@@ -111,6 +111,8 @@ def test_dropout_between_recurrent_layers_passes_the_check_against_pytorch(stepp
         (lambda weights: {"optimizer": optim.Adam(weights, amsgrad=True)}, "optimiser's amsgrad"),
         (lambda weights: {"optimizer": optim.SGD(weights), "lr": 0.1}, "has its own lr"),
         (lambda _: {"optimizer": optim.SGD(dense().parameters())}, "not this model's"),
+        (lambda _: {"optimizer": optim.Adam}, "is the class Adam"),
+        (lambda weights: {"loss": lambda *given: focal(*given) + weights[0].norm()}, "The loss reads weights"),
         (lambda _: {"optimizer": "model"}, "is for Keras"),
         (lambda _: {"loss": nn.CrossEntropyLoss(reduction="none")}, "must give one number"),
         (lambda _: {"class_weights": [1, 2]}, "has 2 numbers, and the model has 3 classes"),
@@ -122,7 +124,19 @@ def test_dropout_between_recurrent_layers_passes_the_check_against_pytorch(stepp
 )
 def test_what_cannot_be_honoured_is_refused_by_name(stepper_of, recipe, words):
     with pytest.raises(accelc.InputError, match=words):
-        stepper_of(model := dense(), torch.randn(6, 5), **recipe(model.parameters()))
+        stepper_of(model := dense(), torch.randn(6, 5), **recipe([*model.parameters()]))
+
+
+@pytest.mark.parametrize("only_in_training", [False, True])
+def test_a_gradient_penalty_is_refused_as_one(stepper_of, only_in_training):
+    def penalised(x, critic):
+        score = critic(x := x.clone().requires_grad_()).tanh().sum()
+        if only_in_training and not critic.training:
+            return score
+        return score + torch.autograd.grad(score, x, create_graph=True)[0].square().sum()
+
+    with pytest.raises(accelc.InputError, match="as a gradient penalty does"):
+        stepper_of(Net(penalised, critic=nn.Linear(5, 1)), torch.randn(6, 5))
 
 
 def test_weights_go_back_into_the_live_model_which_then_predicts_the_same(digits_artifact, digits_net, batches):

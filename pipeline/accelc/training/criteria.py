@@ -11,7 +11,7 @@ from accelc.runtime.tensors import TensorSpec, format_shape
 from accelc.runtime.training.recipe import IGNORED_LABEL, LABELS, Classes, Criterion, Recipe
 from accelc.training.algebra import along, total
 from accelc.training.autodiff import trace
-from accelc.training.network import OUTPUT, PENALTY, OwnLoss
+from accelc.training.network import LOGITS, OUTPUT, PENALTY, OwnLoss
 from accelc.training.rules.activations import log_softmax, softplus
 from accelc.training.rules.base import StepContext
 from accelc.training.rules.reductions import negative_likelihood, one_hot, real_mean
@@ -34,7 +34,8 @@ def choose_criterion(
     if loss:
         classes = None if loss.class_axis is None else output.shape[loss.class_axis]
         nodes = (node for kind in _LOSSES for node in nodes_of(loss.model, kind))
-        ignored = next((attribute(node, "ignore_index", IGNORED_LABEL) for node in nodes), IGNORED_LABEL)
+        usual = IGNORED_LABEL if loss.ignored is None else loss.ignored
+        ignored = next((attribute(node, "ignore_index", usual) for node in nodes), usual)
         return Criterion(name, loss.labels, classes, loss.class_axis, ignored=ignored)
     is_classes = recipe.loss == "cross-entropy"
     if output.dtype != FLOAT or output.rank < 1 + is_classes or output.shape[0] % batch:
@@ -67,7 +68,8 @@ def loss_of(
 ) -> Tensor:
     output = outputs[criterion.output]
     if own:
-        loss = reshape(trace(own.model, {OUTPUT: output}, context)["loss"], ())
+        logits = {LOGITS: first(output)} if output.operator in ("Softmax", "Sigmoid") else {}
+        loss = reshape(trace(own.model, {OUTPUT: output, **logits}, context)["loss"], ())
     else:
         loss = _measured(recipe, criterion, output, context)
     return loss + outputs[PENALTY] if PENALTY in outputs else loss

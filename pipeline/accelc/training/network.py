@@ -22,6 +22,8 @@ PENALTY = "step/penalty"
 
 OUTPUT = "step/output"
 """The input of a loss that stands for the model's first output."""
+LOGITS = "step/logits"
+"""A further one, for what that was before the softmax or sigmoid that the model ends in."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class OwnLoss:
     """From `OUTPUT` and the labels to one number."""
     labels: TensorSpec
     class_axis: int | None
+    ignored: int | None = None
+    """The label that counts for nothing, unless an operator of its graph names that."""
 
 
 @dataclass(frozen=True)

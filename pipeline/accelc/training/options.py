@@ -31,6 +31,8 @@ class TrainingOptions:
 
     def __post_init__(self) -> None:
         recipe = self.recipe()
+        if isinstance(self.optimizer, type):
+            raise InputError(f"The optimiser is the class {self.optimizer.__name__}.", "Give one that you have made.")
         if self.has_own_optimizer and (self.lr, self.momentum, self.weight_decay) != (None, None, None):
             raise InputError("The optimiser has its own lr, momentum and weight_decay, so none can be given beside it.")
         losses = get_args(Loss)
@@ -64,9 +66,9 @@ class TrainingOptions:
     def with_loss_loaded(self) -> "TrainingOptions":
         from accelc.sources.scripts import load_function
 
-        if not (isinstance(self.loss, str) and self._has_own_loss):
-            return self
-        found = load_function(self.loss, "--loss", "It is called as NAME(output, labels), and gives one number.")
+        found = self.loss
+        if isinstance(found, str) and self._has_own_loss:
+            found = load_function(found, "--loss", "It is called as NAME(output, labels), and gives one number.")
         return replace(self, loss=found() if isinstance(found, type) else found)
 
     def require_none(self) -> None:

@@ -67,6 +67,9 @@ def labelled(inputs: Arrays, recipe: Recipe, criterion: Criterion, seed: int) ->
         return dict(inputs)
     random, shape = np.random.default_rng(seed), tuple(map(int, spec.shape))
     labels = random.normal(size=shape) if recipe.loss == "mse" else random.integers(criterion.classes or 2, size=shape)
+    if recipe.keras and recipe.loss == "own" and spec.dtype.kind == "f" and shape[1:] and shape[-1] > 1:
+        # TensorFlow's gradient of a cross-entropy is right only for rows that add up to one.
+        labels = random.integers(shape[-1], size=(*shape[:-1], 1)) == np.arange(shape[-1])
     return {**inputs, LABELS: np.asarray(labels, spec.dtype)}
 
 

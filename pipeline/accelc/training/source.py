@@ -16,7 +16,7 @@ from accelc.graph.analysis import index_limits, peak_bytes
 from accelc.graph.reference import in_this_process
 from accelc.graph.store import Graph, save_graph
 from accelc.runtime.compare import Verdict
-from accelc.runtime.errors import AccelcWarning, CheckError, EngineError, InputError
+from accelc.runtime.errors import AccelcError, AccelcWarning, CheckError, EngineError, InputError
 from accelc.runtime.files import atomic_write, write_arrays
 from accelc.runtime.functions import MAIN, only
 from accelc.runtime.manifest import Difference, Findings, ModelInfo
@@ -88,6 +88,9 @@ class Trainable(Protocol):
     def own_loss(self, loss: Callable[..., Any], shape: tuple[int, ...]) -> OwnLoss:
         """For a first output of this shape. The reference then uses it too."""
 
+    def takes_gradients(self, layout: Layout) -> bool:
+        """Whether the model differentiates something itself. This explains a failure, and so raises none of its own."""
+
     def network(self, layout: Layout, example: Arrays) -> Network: ...
 
     def reference(self, network: Network, plan: StepPlan) -> Reference: ...
@@ -111,6 +114,17 @@ class TrainingHost(ModelHost):
 
     def export_step(self, index: int, may_reuse: bool = True) -> Export:
         """Raises `CheckError` unless the step does what the framework's own does."""
+        try:
+            return self._export_step(index, may_reuse)
+        except AccelcError as error:
+            if self._trainable.takes_gradients(self._layouts[index]):
+                raise InputError(
+                    "The model takes a gradient, as a gradient penalty does, and a step cannot differentiate that.",
+                    'In PyTorch, use torch.compile(backend="accelc"), and call the model itself for that one term.',
+                ) from error
+            raise
+
+    def _export_step(self, index: int, may_reuse: bool) -> Export:
         unchecked, framework = self.export(index, may_reuse), self._model.framework
         inference, layout = unchecked.export, unchecked.layout
         gives_loss = any(not spec.shape and spec.dtype.kind == "f" for spec in inference.signature.outputs)
@@ -127,7 +141,7 @@ class TrainingHost(ModelHost):
         weights = only(network.weights, network.weights.keys() - network.aliases.keys())
         verdict = _verdict(export.functions[EVALUATION], weights, self._options.tolerance)
         if verdict.problem and unchecked.was_cached:  # the model depends on something that its fingerprint does not see
-            return self.export_step(index, may_reuse=False)
+            return self._export_step(index, may_reuse=False)
         if verdict.problem:
             hint = "Compiling without --train shows the first node that diverges."
             raise CheckError(f"The export does not match {framework}: {verdict.problem}.", hint)

@@ -3,7 +3,7 @@
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -21,6 +21,7 @@ from accelc.runtime.tensors import Array, Arrays
 from accelc.runtime.training.check import THE_LOSS, TIMING_LR, WATCHED_STEP, Observations, Steps, observe
 from accelc.runtime.training.recipe import LABELS, Recipe
 from accelc.sources.layouts import Layout
+from accelc.sources.samples import plain_inputs
 from accelc.sources.saved import Saved
 from accelc.sources.tensorflow.exporter import convert_function
 from accelc.sources.tensorflow.layers import as_whole_operators, batch_norm_operator, wrapped
@@ -29,7 +30,7 @@ from accelc.sources.tensorflow.operators import onnx_operator
 from accelc.sources.tensorflow.saving import save
 from accelc.training.frameworks.keras_chance import Draw, drawing, repeating, require_drawable
 from accelc.training.frameworks.keras_images import augmenting_in_plain_operators
-from accelc.training.frameworks.keras_objects import loss_of, optimizer_for, own_loss, with_optimizer
+from accelc.training.frameworks.keras_objects import loss_of, mean_of, optimizer_for, own_loss, with_optimizer
 from accelc.training.network import PENALTY, Network, OwnLoss, as_for_training
 from accelc.training.options import TrainingOptions
 from accelc.training.reference import StepPlan, fitted
@@ -46,6 +47,7 @@ class KerasTraining:
     def __init__(self, source: KerasModel) -> None:
         self._source = source
         self.loss: Callable[[Any, Any], Any] | None = None
+        self._last_operator = ""
         self._variables = variables_of(source.model)
         self.layers = list(source.model._flatten_layers(include_self=False))
         if bound := [name for name, item in self._variables.items() if item.trainable and item.constraint]:
@@ -70,9 +72,16 @@ class KerasTraining:
         return options
 
     def own_loss(self, loss: Callable[..., Any], shape: tuple[int, ...]) -> OwnLoss:
-        # A new tensor has no logits attached, for Keras's losses to find where the graph does not.
-        self.loss = lambda output, labels: tf.reduce_mean(loss(labels, tf.identity(output)))
-        return own_loss(self.loss, shape, is_sparse="sparse" in getattr(loss, "name", getattr(loss, "__name__", "")))
+        has_logits = self._last_operator in ("Softmax", "Sigmoid")
+        self.loss = lambda output, labels: mean_of(
+            loss, output, labels, getattr(output, "_keras_logits", None) if has_logits else None
+        )
+        return own_loss(loss, shape, has_logits)
+
+    def takes_gradients(self, layout: Layout) -> bool:
+        with patch.object(tf.GradientTape, "gradient") as gradient, suppress(Exception):
+            self.outputs({name: tf.constant(array) for name, array in plain_inputs(layout).items()}, {})
+        return gradient.called
 
     def network(self, layout: Layout, example: Arrays) -> Network:
         names = {id(variable): name for name, variable in self._variables.items()}
@@ -104,6 +113,7 @@ class KerasTraining:
             conversion = convert_function(outputs, layout, weights, lambda _: "")
         parameters = tuple(names[id(variable)] for variable in self._source.model.trainable_weights)
         model = as_for_training(conversion.model, conversion.parameters)
+        self._last_operator = last.op_type if (last := model.graph.outputs[0].producer()) else ""
         return Network(model, weights, parameters, momenta, keras_datasets=self._datasets())
 
     def reference(self, network: Network, plan: StepPlan) -> "KerasReference":

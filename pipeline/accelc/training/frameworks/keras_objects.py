@@ -7,13 +7,14 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from accelc.runtime.errors import AccelcWarning, InputError
 from accelc.runtime.tensors import TensorSpec
 from accelc.runtime.training.recipe import LABELS, Group, Optimizer, Recipe
 from accelc.sources.layouts import InputAxis, Layout, ModelInput
 from accelc.sources.tensorflow.exporter import convert_function
-from accelc.training.network import OUTPUT, OwnLoss, as_for_training
+from accelc.training.network import LOGITS, OUTPUT, OwnLoss, as_for_training
 from accelc.training.options import TrainingOptions
 
 _KINDS: dict[Optimizer, Any] = {
@@ -23,6 +24,7 @@ _KINDS: dict[Optimizer, Any] = {
     "adamw": keras.optimizers.AdamW,
 }
 _LACKING = ("amsgrad", "centered", "clipnorm", "clipvalue", "use_ema")
+_MEANS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
 _USUAL_LOSSES = {"sparse_categorical_crossentropy": "cross-entropy", "binary_crossentropy": "bce"}
 """accelc's own find the logits behind a softmax or a sigmoid, as these do."""
 
@@ -91,9 +93,9 @@ def loss_of(model: Any) -> str | Callable[..., Any] | None:
     """The one that it was compiled with."""
     if (given := getattr(model, "loss", None)) is None:
         return None
-    if isinstance(given, dict | list | tuple):
+    if len(losses := keras.tree.flatten(given)) > 1:
         raise InputError("A compiled step has one loss, and this model has one for each output.", "Give --loss.")
-    loss: Callable[..., Any] = keras.losses.get(given)
+    loss: Callable[..., Any] = keras.losses.get(losses[0])
     name = getattr(getattr(loss, "fn", loss), "__name__", "")
     if name not in _USUAL_LOSSES:
         return loss
@@ -104,15 +106,37 @@ def loss_of(model: Any) -> str | Callable[..., Any] | None:
     return loss if changed else _USUAL_LOSSES[name]
 
 
-def own_loss(loss: Callable[[Any, Any], Any], shape: tuple[int, ...], is_sparse: bool) -> OwnLoss:
-    """Its labels are classes if it `is_sparse`, and otherwise have the output's shape, as in Keras."""
+def own_loss(loss: Callable[..., Any], shape: tuple[int, ...], has_logits: bool) -> OwnLoss:
+    """Its labels are classes if it is a sparse one, and otherwise have the output's shape, as in Keras."""
+    is_sparse = any("sparse" in name.lower() for name in _names_of(loss))
     output = TensorSpec(OUTPUT, shape, np.dtype(np.float32))
     labels = TensorSpec(LABELS, shape[:-1], np.dtype(np.int64)) if is_sparse else replace(output, name=LABELS)
     inputs = (
         ModelInput(each.name, each.dtype, tuple(InputAxis(int(size)) for size in each.shape))
-        for each in (output, labels)
+        for each in (output, labels, *[replace(output, name=LOGITS)] * has_logits)
     )
-    conversion = convert_function(
-        lambda given, _: {"loss": loss(*given.values())}, Layout(tuple(inputs)), {}, lambda _: ""
-    )
-    return OwnLoss(as_for_training(conversion.model, ()), labels, len(shape) - 1 if is_sparse else None)
+
+    def outputs(given: Mapping[str, Any], _: object) -> dict[str, Any]:
+        return {"loss": mean_of(loss, given[OUTPUT], given[LABELS], given.get(LOGITS))}
+
+    model = as_for_training(convert_function(outputs, Layout(tuple(inputs)), {}, lambda _: "").model, ())
+    return OwnLoss(model, labels, len(shape) - 1 if is_sparse else None, _ignored_by(loss))
+
+
+def mean_of(loss: Callable[..., Any], output: Any, labels: Any, logits: Any) -> Any:
+    """Keras's cross-entropies read an output's logits if it has any. Otherwise they clip it, which stops gradients."""
+    output = tf.identity(output)
+    if logits is not None:
+        output._keras_logits = logits
+    if isinstance(loss, keras.losses.Loss) and loss.reduction in _MEANS and _ignored_by(loss) is None:
+        # Its own mean divides by the full size, even in a short batch.
+        return tf.reduce_mean(loss.call(tf.cast(labels, loss.dtype), output))
+    return tf.reduce_mean(loss(labels, output))
+
+
+def _ignored_by(loss: Any) -> int | None:
+    return loss.get_config().get("ignore_class") if isinstance(loss, keras.losses.Loss) else None
+
+
+def _names_of(loss: object) -> tuple[str, ...]:
+    return type(loss).__name__, getattr(loss, "name", ""), getattr(loss, "__name__", "")

@@ -44,6 +44,9 @@ class OnnxTraining:
     def own_loss(self, loss: object, shape: tuple[int, ...]) -> OwnLoss:
         raise InputError("An ONNX file has no framework, and so takes a loss only by name.")
 
+    def takes_gradients(self, layout: Layout) -> bool:
+        return False
+
     def network(self, layout: Layout, example: Arrays) -> Network:
         conversion = self._source.convert(layout, example)
         model = as_for_training(conversion.model, conversion.parameters)

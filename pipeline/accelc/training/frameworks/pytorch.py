@@ -3,7 +3,7 @@
 import copy
 import io
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -94,6 +94,11 @@ class TorchTraining:
     def reference(self, network: Network, plan: StepPlan) -> TorchReference:
         return TorchReference(self._module.state_dict(keep_vars=True), self.source.outputs, plan, own_loss=self._loss)
 
+    def takes_gradients(self, layout: Layout) -> bool:
+        with (noted := _NotingAutograd()), suppress(Exception), torch.random.fork_rng(devices=[]), torch.enable_grad():
+            self.source.outputs({name: torch.tensor(array) for name, array in plain_inputs(layout).items()})
+        return noted.was_called
+
     def _marked_outputs(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         is_scripted = any(isinstance(part, torch.jit.ScriptModule) for part in self._module.modules())
         with nullcontext() if is_scripted else MarkingDetached():
@@ -111,6 +116,14 @@ class MarkingDetached(TorchFunctionMode):
         if func in (torch.Tensor.detach, torch.detach) or (is_new and not torch.is_grad_enabled()):
             return torch.onnx.ops.symbolic(DETACH, [result], dtype=result.dtype, shape=result.shape, version=1)
         return result
+
+
+class _NotingAutograd(TorchFunctionMode):
+    was_called = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.was_called |= func is torch.autograd.grad
+        return func(*args, **(kwargs or {}))
 
 
 class NotingPadding(TorchDispatchMode):

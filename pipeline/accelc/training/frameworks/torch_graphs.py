@@ -35,6 +35,7 @@ from accelc.training import symbols
 from accelc.training.autodiff import gradients, trace
 from accelc.training.frameworks.pytorch import MarkingDetached, NotingPadding
 from accelc.training.frameworks.torch_fast_paths import WithoutFastPaths
+from accelc.training.frameworks.torch_objects import leaves_of
 from accelc.training.frameworks.torch_steps import GivenNoise
 from accelc.training.network import as_for_training
 from accelc.training.noise import uniform
@@ -66,7 +67,7 @@ class Result:
         place = next((place for place, each in arguments.items() if each is result), None)
         if place is not None:
             return cls(argument=place)
-        leaves = _leaves_of(result)
+        leaves = leaves_of(result)
         sources = frozenset(place for place, each in arguments.items() if id(each) in leaves)
         return cls(f"result {number}", has_gradient=result.requires_grad, shape=tuple(result.shape), sources=sources)
 
@@ -260,17 +261,6 @@ class _Norms(TorchFunctionMode):
             if self._as_for_inference:
                 self.momenta[self.names[id(args[1])]], kwargs = kwargs["momentum"], kwargs | {"training": False}
         return func(*args, **kwargs)
-
-
-def _leaves_of(result: Tensor) -> set[int]:
-    """The ids of the tensors in which autograd's way back from it ends."""
-    pending: list[Any] = [result.grad_fn] if result.grad_fn else []
-    seen = set(pending)
-    while pending:
-        new = {node for node, _ in pending.pop().next_functions if node} - seen
-        seen |= new
-        pending += new
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
 def _name(placeholder: torch.fx.Node, tensor: Tensor, is_changed: bool) -> str:

@@ -57,8 +57,6 @@ def _group(kind: Optimizer, settings: Mapping[str, Any], names: Mapping[int, str
 
 def own_loss(loss: Loss, shape: tuple[int, ...]) -> OwnLoss:
     """For a model whose first output has this shape. Its labels are the first of the usual kinds that it takes."""
-    if isinstance(loss, torch.nn.Module) and any(weight.requires_grad for weight in loss.parameters()):
-        raise InputError("The loss has weights of its own.", "Compute it in the model, and give --loss model.")
     problems = []
     for labels, axis in _usual_labels(shape):
         if problem := _refusal(loss, shape, labels):
@@ -71,6 +69,17 @@ def own_loss(loss: Loss, shape: tuple[int, ...]) -> OwnLoss:
         return OwnLoss(as_for_training(conversion.model, ()), labels, axis)
     first = f"The loss takes an output of {format_shape(shape)} with none of the usual labels."
     raise InputError("\n".join([first, *problems]), "It is called as loss(output, labels), and must give one number.")
+
+
+def leaves_of(result: Tensor) -> set[int]:
+    """The ids of the tensors in which autograd's way back from it ends."""
+    pending: list[Any] = [result.grad_fn] if result.grad_fn else []
+    seen = set(pending)
+    while pending:
+        new = {node for node, _ in pending.pop().next_functions if node} - seen
+        seen |= new
+        pending += new
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
 def _usual_labels(shape: tuple[int, ...]) -> Iterator[tuple[TensorSpec, int | None]]:
@@ -90,7 +99,12 @@ def _refusal(loss: Loss, shape: tuple[int, ...], labels: TensorSpec) -> str | No
         with torch.enable_grad(), warnings.catch_warnings():
             warnings.filterwarnings("error", ".*target size")
             value = loss(output, torch.from_numpy(np.ones((rows, *map(int, labels.shape[1:])), labels.dtype)))
-            torch.autograd.backward(value.reshape(()))
+            torch.autograd.grad(value.reshape(()), output)
     except Exception as error:  # noqa: BLE001 (it is the answer)
         return f"{type(error).__name__}: {message_of(error)}"
+    if leaves_of(value) - {id(output)}:
+        raise InputError(
+            "The loss reads weights, its own or the model's, and a compiled step would hold them constant there.",
+            "Compute it in the model, and give --loss model. An L2 penalty is the optimiser's weight_decay.",
+        )
     return None
