@@ -57,7 +57,7 @@ def _count_updates(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 
 listener = torch_gaps.Listener(backend)
-_updates: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_updates: Any = WeakIdKeyDictionary()
 register_optimizer_step_post_hook(_count_updates)
 
 

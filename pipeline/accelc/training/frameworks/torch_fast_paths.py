@@ -24,7 +24,7 @@ def _attention(
     mask: Tensor | None = None, needs_shares: bool = True, averages: bool = True, mask_kind: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     query, key, value = (
-        functional.linear(*parts).unflatten(-1, (heads, -1)).transpose(1, 2)
+        torch.unflatten(functional.linear(*parts), -1, (heads, -1)).transpose(1, 2)
         for parts in zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
     )
     scores = query @ key.mT / math.sqrt(width // heads)
@@ -41,7 +41,7 @@ def _encoder_layer(x: Tensor, *arguments: Any) -> Tensor:
     activation: Callable[[Tensor], Tensor] = functional.gelu if has_gelu else functional.relu
 
     def attend(y: Tensor) -> Tensor:
-        return _attention(y, y, y, *attention, mask, False, False, mask_kind)[0]
+        return _attention(y, y, y, *(*attention, mask, False, False, mask_kind))[0]
 
     def widen(y: Tensor) -> Tensor:
         return functional.linear(activation(functional.linear(y, *dense[:2])), *dense[2:])
