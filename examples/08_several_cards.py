@@ -19,7 +19,7 @@ labels = (points.norm(dim=-1) < 1).long()
 
 # The weights stay PyTorch's, on the CPU, where gloo averages their gradients.
 options = {"target": sys.argv[1 + rank], "budget": "1s", "require_device": True}
-run = torch.compile(DistributedDataParallel(model), backend="accelc", options=options)
+run = DistributedDataParallel(torch.compile(model, backend="accelc", options=options))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
 for x, y in zip(points[:, rank::ranks], labels[:, rank::ranks], strict=True):

@@ -116,11 +116,12 @@ def test_07_trains_both_networks_and_clips_the_critic(example):
         assert np.asarray(sheet).std() > 0
 
 
-def test_08_on_two_kinds_of_device_ends_where_one_process_would():
+def test_08_on_two_kinds_of_device_ends_where_one_process_would(capfd):
     software_gpu("vulkan")
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     script = [EXAMPLES / "08_several_cards.py", "cpu", "webgpu"]
     subprocess.run([sys.executable, *launcher, *script], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True)
+    assert sorted(re.findall(r"tuning a graph for (\w+)", capfd.readouterr().err)) == ["cpu", "webgpu"]
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(2, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)

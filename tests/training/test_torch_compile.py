@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 import transformers
-from torch import nn
+from torch import distributed, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -307,6 +307,15 @@ def test_sparse_gradients_and_checkpointing_are_left_to_pytorch_by_name():
     assert table.weight.grad.is_sparse
     with pytest.warns(accelc.AccelcWarning, match="activation checkpointing"):
         compiled(lambda x: checkpoint(torch.sin, x, use_reentrant=False))(torch.ones(2, requires_grad=True))
+
+
+def test_a_model_that_data_parallel_hides_from_dynamo_is_named():
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.warns(accelc.AccelcWarning, match="all of the model on the CPU. Compile it first"):
+            compiled(nn.parallel.DistributedDataParallel(dense(2, 2)))(torch.ones(1, 2))
+    finally:
+        distributed.destroy_process_group()
 
 
 def test_inductors_modes_are_refused_by_name():

@@ -14,6 +14,7 @@ from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.output_graph import GraphCompileReason
 from torch._dynamo.utils import graph_break_reasons
+from torch.nn.parallel import DistributedDataParallel
 
 from accelc.runtime.errors import AccelcWarning, UnavailableError
 
@@ -55,6 +56,8 @@ class Listener:
             return
         options, code = wrapper.kwargs.get("options", {}), names["code"]
         try:
+            if _hides_its_model(names["locals"].get("fn")):
+                leave(options, "all of the model", "Compile it first, and wrap that in DistributedDataParallel.")
             if isinstance(error := sys.exception(), Unsupported) and not _is_bookkeeping(code.co_filename):
                 is_wrapper = "_dynamo" in code.co_filename  # which it puts around a module of PyTorch's own
                 what = f"{code.co_qualname} ({code.co_filename}, line {code.co_firstlineno})"
@@ -70,6 +73,13 @@ def _is_bookkeeping(filename: str) -> bool:
     """`DistributedDataParallel` and its context managers break the graph around the model, and compute nothing."""
     folders = (Path(torch.__file__).parent / own for own in ("nn/parallel", "distributed", "autograd"))
     return filename == contextlib.__file__ or any(map(Path(filename).is_relative_to, folders))
+
+
+def _hides_its_model(wrapper: object) -> bool:
+    """After the break before the model, Dynamo starts anew only in code that is not PyTorch's own."""
+    if not isinstance(wrapper, DistributedDataParallel):
+        return False
+    return type(wrapper.module).forward.__module__.startswith("torch.nn.") and not wrapper.module._compiled_call_impl
 
 
 def _not_captured(reason: str) -> str:

@@ -41,7 +41,8 @@ def _encoder_layer(x: Tensor, *arguments: Any) -> Tensor:
     activation: Callable[[Tensor], Tensor] = functional.gelu if has_gelu else functional.relu
 
     def attend(y: Tensor) -> Tensor:
-        return _attention(y, y, y, *(*attention, mask, False, False, mask_kind))[0]
+        settings: tuple[Any, ...] = (*attention, mask, False, False, mask_kind)
+        return _attention(y, y, y, *settings)[0]
 
     def widen(y: Tensor) -> Tensor:
         return functional.linear(activation(functional.linear(y, *dense[:2])), *dense[2:])
