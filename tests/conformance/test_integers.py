@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from accelc.conformance.cases import Case, ints
 from accelc.runtime.errors import EngineError, InputError, OutOfRangeError
-from conformance.models import Case, ints
 from conformance.rig import load_here
 
 pytestmark = pytest.mark.parametrize("engine", ["ort", "openvino"])

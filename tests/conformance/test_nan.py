@@ -6,8 +6,8 @@ import torch
 from torch.nn import functional
 
 import accelc
+from accelc.conformance.cases import Case, ints
 from accelc.runtime.errors import EngineError
-from conformance.models import Case, ints
 from conformance.rig import load_here
 
 SHAPE = (1, 16, 4, 16)

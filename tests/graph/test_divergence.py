@@ -1,10 +1,10 @@
 import onnx_ir as ir
 import pytest
 
+from accelc.conformance.cases import CONVOLUTIONAL, on_cpu
 from accelc.graph.divergence import first_divergence
 from accelc.graph.edits import MODULE, become, nodes_of
 from accelc.graph.store import save_graph
-from conformance.models import CONVOLUTIONAL, on_cpu
 
 
 def run(graph, feeds, change=lambda model: None):

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from accelc.conformance.cases import Case, ints, on_cpu
 from accelc.graph.canonical import make_canonical
 from accelc.graph.fold import fold
-from conformance.models import Case, ints, on_cpu
 
 TO_FIRST, TO_LAST = "Transpose<perm = [0, 3, 1, 2]>", "Transpose<perm = [0, 2, 3, 1]>"
 POSITIVE = np.linspace(0.5, 2, 4, dtype=np.float32)

@@ -7,11 +7,11 @@ import numpy as np
 import onnx_ir as ir
 from onnx.backend.test.case.node import collect_testcases
 
+from accelc.conformance.cases import on_cpu
 from accelc.graph.canonical import IR_VERSION, OPSET, make_canonical
 from accelc.graph.fold import fold
 from accelc.graph.opsets import lower_opset, raise_opset
 from accelc.runtime.errors import EngineError
-from conformance.models import on_cpu
 
 RANDOM = {"Bernoulli", "Dropout", "RandomUniformLike"}
 

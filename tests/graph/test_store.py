@@ -1,10 +1,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from accelc.conformance.cases import CONVOLUTIONAL, Case, on_cpu
 from accelc.graph.canonical import make_canonical
 from accelc.graph.store import open_graph, save_graph
 from accelc.support.files import copy_files
-from conformance.models import CONVOLUTIONAL, Case, on_cpu
 
 
 def test_a_graph_laid_out_elsewhere_is_the_same(tmp_path):

@@ -3,9 +3,9 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from accelc.conformance.cases import Case, on_cpu
 from accelc.graph.edits import MODULE
 from accelc.graph.writer import Writer, write_after
-from conformance.models import Case, on_cpu
 
 CHAIN = Case.parse("(double[3] x) => (double[3] y, double[3] z) { a = Abs(x) y = Neg(a) z = Sqrt(a) }")
 

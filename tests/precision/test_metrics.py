@@ -9,11 +9,11 @@ import pytest
 
 import accelc
 from accelc import InputError
+from accelc.conformance.cases import Case, ints
 from accelc.graph.store import open_graph
 from accelc.precision.choice import MetricRequest, chosen_bound
 from accelc.runtime.tensors import Sample
 from accelc.sources.export import Function
-from conformance.models import Case, ints
 from toolkit import in_process
 
 RANKS = "(float[9] x) => (y, at) { y, at = TopK(x, k) }"

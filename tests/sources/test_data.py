@@ -10,11 +10,11 @@ from PIL import Image
 
 import accelc
 from accelc import AccelcWarning, InputError
+from accelc.conformance.cases import Case, ints
 from accelc.data.samples import Reader
 from accelc.runtime.arrays import as_inputs, read_named
 from accelc.runtime.session import run_all
 from accelc.runtime.tensors import Signature, TensorSpec
-from conformance.models import Case, ints
 from toolkit import assert_dense, cli, edit_manifest, in_process, rows, save_dense
 
 FLOAT = np.dtype(np.float32)

@@ -6,9 +6,9 @@ from PIL import Image
 
 import accelc
 from accelc import InputError
+from accelc.conformance.cases import Case
 from accelc.data.scaling import Scaling
 from accelc.runtime.tensors import TensorSpec
-from conformance.models import Case
 from toolkit import in_process
 
 

@@ -8,8 +8,8 @@ import pytest
 
 import accelc
 from accelc import AccelcWarning, InputError
+from accelc.conformance.cases import DYNAMIC, Case, ints
 from accelc.graph.canonical import OPSET
-from conformance.models import DYNAMIC, Case, ints
 from toolkit import assert_dense, cli, rows, save_dense
 
 

@@ -8,9 +8,9 @@ import pytest
 
 import accelc
 from accelc import AccelcWarning, InputError
+from accelc.conformance.cases import Case
 from accelc.data.samples import Reader
 from accelc.runtime.tensors import Signature, TensorSpec
-from conformance.models import Case
 from toolkit import in_process
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Skipped|title|not Unicode):accelc.AccelcWarning")

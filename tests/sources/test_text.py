@@ -10,12 +10,12 @@ import torch
 
 import accelc
 from accelc import AccelcWarning, InputError
+from accelc.conformance.cases import Case
 from accelc.data.samples import Reader
 from accelc.precision.calibration import read_calibration
 from accelc.runtime.inputs.text import load_tokenizer
 from accelc.sources.pytorch.descriptions import preprocessing
 from accelc.support.cache import cache_folder
-from conformance.models import Case
 from toolkit import in_process, save_dense
 
 transformers = pytest.importorskip("transformers")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import accelc
-from conformance.models import CONVOLUTIONAL, Case
+from accelc.conformance.cases import CONVOLUTIONAL, Case
 from toolkit import cli
 
 pytestmark = pytest.mark.usefixtures("own_home")

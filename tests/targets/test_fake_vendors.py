@@ -16,6 +16,7 @@ import onnx_ir as ir
 import pytest
 
 import accelc
+from accelc.conformance.cases import CONVOLUTIONAL, RECURRENT
 from accelc.conformance.in_worker import feed_back
 from accelc.graph.edits import constant, nodes_of
 from accelc.runtime.errors import AccelcWarning, EngineError, UnavailableError
@@ -24,7 +25,6 @@ from accelc.targets.doctor import examine
 from accelc.targets.environments import interpreter_at, register
 from accelc.targets.registry import parse_target
 from accelc.workers.runner import find_devices
-from conformance.models import CONVOLUTIONAL, RECURRENT
 from conformance.rig import Rig
 from fake_vendors import CUDA, MIGRAPHX, ROCM, SLOW_SECONDS, TENSORRT, make_python, take_events
 from toolkit import cli

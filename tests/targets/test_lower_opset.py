@@ -3,9 +3,9 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from accelc.conformance.cases import Case, ints, on_cpu
 from accelc.graph.opsets import lower_opset
 from accelc.runtime.errors import EngineError
-from conformance.models import Case, ints, on_cpu
 
 IMAGE = "float[1, 4, 5, 6] x"
 

@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from accelc.conformance.cases import ATTENTION, Case, ints, on_cpu
 from accelc.engines.registry import engines, rewrite
 from accelc.graph.spellings import RULES, spell_out
 from accelc.graph.store import save_graph
@@ -16,7 +17,6 @@ from accelc.runtime.errors import AccelcWarning, EngineError, InputError, Unavai
 from accelc.runtime.runner import Plan
 from accelc.runtime.runners.ort import OrtRunner
 from accelc.targets.registry import parse_target
-from conformance.models import ATTENTION, Case, ints, on_cpu
 from target_options import missing
 
 AWKWARD = np.array([-2.5, -1.5, -0.5, 0, 0.5, 1.5, 2.5, 0.49999997, -7.2, 3.7, 1e7, np.nan], np.float32)

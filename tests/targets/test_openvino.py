@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import accelc
+from accelc.conformance.cases import RECURRENT, Case, ints
 from accelc.conformance.in_worker import feed_back
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import EngineError, InputError
@@ -15,7 +16,6 @@ from accelc.targets import hardware, survey
 from accelc.targets.registry import OPENCL
 from accelc.workers.runner import find_devices
 from conformance import in_worker
-from conformance.models import RECURRENT, Case, ints
 from conformance.rig import Rig
 from target_options import installed
 

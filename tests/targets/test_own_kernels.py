@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 import accelc
 from accelc import AccelcWarning, InputError
 from accelc.cli import app
+from accelc.conformance.cases import Case
 from accelc.engines.base import Route, Space
 from accelc.engines.ort.engine import OrtEngine
 from accelc.engines.tvm.engine import TvmEngine
@@ -32,7 +33,6 @@ from accelc.targets.survey import Survey, survey
 from accelc.tuning import sites
 from accelc.tuning.builds import Builder
 from accelc.workers.interpreter import THIS_PYTHON
-from conformance.models import Case
 from target_options import installed
 from toolkit import assert_dense, edit_manifest, rows, save_dense
 

@@ -10,6 +10,7 @@ import pytest
 
 import accelc
 import fake_vendors
+from accelc.conformance.cases import ATTENTION, CONVOLUTIONAL, Case, ints
 from accelc.conformance.in_worker import feed_back
 from accelc.engines.base import Candidate
 from accelc.runtime.errors import AccelcWarning
@@ -18,7 +19,6 @@ from accelc.support.files import files_in
 from accelc.targets.environments import interpreter_at, register
 from accelc.targets.registry import parse_target
 from accelc.workers.runner import RemoteRunner, find_devices
-from conformance.models import ATTENTION, CONVOLUTIONAL, Case, ints
 from conformance.rig import Rig
 from target_options import installed
 from toolkit import cli

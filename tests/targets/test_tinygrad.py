@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
+from accelc.conformance.cases import DYNAMIC, Case
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import AccelcWarning, EngineError, UnavailableError
 from accelc.targets.registry import OPENCL
 from accelc.workers.interpreter import THIS_PYTHON
 from accelc.workers.runner import find_devices
 from conformance import in_worker
-from conformance.models import DYNAMIC, Case
 from conformance.rig import Rig
 from target_options import missing
 

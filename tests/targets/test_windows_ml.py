@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 import accelc
+from accelc.conformance.cases import RECURRENT
 from accelc.conformance.in_worker import feed_back
 from accelc.targets.environments import register
 from accelc.targets.registry import DML
 from accelc.targets.survey import survey
-from conformance.models import RECURRENT
 from conformance.rig import Rig
 from fake_vendors import AMDGPU, OPENVINO, RTX, make_python, take_events
 from toolkit import cli
