@@ -6,6 +6,7 @@ import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -22,6 +23,7 @@ from accelc.bench.results import Row, read_results
 from accelc.cli import app
 from accelc.measure import peak
 from accelc.runtime.devices import cpu_device
+from accelc.runtime.errors import UnavailableError
 from accelc.runtime.tensors import Signature, TensorSpec
 from accelc.sources.builtins import find_builtin
 from accelc.sources.options import SourceOptions
@@ -127,6 +129,14 @@ def test_keras_is_timed_with_and_without_xla_and_the_faster_is_the_baseline():
     best = min(own, key=lambda row: row.median_ms)
     assert (best.over_framework.value, engine.status) == (1, "ok")
     assert f"fastest as a tf.function {'with' if best.label == 'XLA' else 'without'} XLA" in done.stdout
+
+
+def test_xla_is_left_out_where_it_would_take_an_engines_memory():
+    subject = SimpleNamespace(
+        export=SimpleNamespace(signature=Signature((), ()), working_bytes=2**50), origin=("net", None)
+    )
+    with pytest.raises(UnavailableError, match="no memory"):
+        peers.Peer("tensorflow", "cpu", xla=True).start(subject, cpu_device(), None)
 
 
 def test_a_step_in_fp16_is_timed_beside_fp32_on_a_gpu():

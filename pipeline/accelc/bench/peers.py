@@ -9,6 +9,7 @@ from operator import methodcaller
 from typing import Any, cast
 
 from accelc.bench.subjects import Subject
+from accelc.measure.trials import has_room_for
 from accelc.runtime.devices import Device
 from accelc.runtime.errors import AccelcError, UnavailableError
 from accelc.runtime.memory import forget_peak_memory
@@ -56,6 +57,8 @@ class Peer:
         export, (model, options) = subject.export, cast(tuple[str, SourceOptions], subject.origin)
         if export.signature.draws:
             raise UnavailableError("The model draws random numbers, so its results here could not be checked.")
+        if self.provider == "cpu" and not has_room_for(2 * export.working_bytes):
+            raise UnavailableError("There is no memory for it beside an engine.", "Give a smaller batch.")
         (interpreter,) = interpreters_for(f"{self.package}-{self.provider}", self.package) or [THIS_PYTHON]
         with ExitStack() as undo:
             worker = undo.enter_context(Worker(interpreter, timeout=options.timeout))

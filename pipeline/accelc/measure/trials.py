@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Self
 
+import psutil
+
 from accelc.engines.base import Candidate, Route
 from accelc.measure.rounds import Key, Rounds, percentile_ms, warm_up
 from accelc.precision.accuracy import Bound
@@ -20,6 +22,8 @@ from accelc.support.timing import Timer
 from accelc.workers.runner import START, RemoteRunner
 
 # An engine holds weights as read and as packed, and needs room for activations.
+_MARGIN = 1.5
+"""Engines hold more than the tensors that are alive at once."""
 _MEMORY_FOR_EACH_BYTE_ON_DISK = 3
 _LARGEST_BYTES_IN_COMPANY = 2e9
 
@@ -159,7 +163,8 @@ class Trials:
         export, route = self.export, trial.route
         needed = _MEMORY_FOR_EACH_BYTE_ON_DISK * size_of(trial.files) + export.working_bytes
         room = 0 if self.take_turns else route.device.memory or physical_memory()
-        while self._loaded and needed * (len(self._loaded) + 1) > room:
+        is_here = route.interpreter.is_local and not route.device.memory
+        while self._loaded and (needed * (len(self._loaded) + 1) > room or (is_here and not has_room_for(needed))):
             self.unload(next(iter(self._loaded)))
         files = {**trial.files, START: export.state} if export.state else trial.files
         runner = RemoteRunner(trial.plan, files, route.interpreter, self._timeout, not_after)
@@ -172,6 +177,11 @@ class Trials:
             runner.close()
             raise
         return self._loaded[trial]
+
+
+def has_room_for(needed: int) -> bool:
+    """Beside all else that runs here, such as the model's own framework."""
+    return bool(_MARGIN * needed <= psutil.virtual_memory().available)
 
 
 def is_loaded_alone(files: Files) -> bool:
