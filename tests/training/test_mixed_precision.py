@@ -57,7 +57,7 @@ def test_it_follows_fp32_with_the_same_dropout_and_retakes_what_overflows(in_fp1
     assert function.narrowing.narrow_layers == 5
     emulate(rounding := function.graph.load())
     with in_this_process(export.graph) as wide, in_this_process(save_graph(rounding, tmp_path)) as narrow:
-        steppers = Stepper(export.training, wide), Stepper(export.training.with_loss_scale(), narrow)
+        steppers = Stepper(export.training, wide), Stepper(export.training.in_precision("fp16"), narrow)
         steppers[1].scale.value = 2.0**24
         for stepper in steppers:
             stepper.start(read_weights(export.state.path))
@@ -90,7 +90,7 @@ class Saturating:
 
 
 def test_the_scale_falls_and_rises_without_any_infinity(stepper_of):
-    training = stepper_of(network(), torch.randn(8, 1, 4, 4)).training.with_loss_scale()
+    training = stepper_of(network(), torch.randn(8, 1, 4, 4)).training.in_precision("fp16")
     stepper = Stepper(training, Resident(device := Saturating(100.0)))
     stepper.device.put({"count": np.zeros(1)})
     stepper.step(batch(0), 1, 0.1)
