@@ -169,7 +169,7 @@ def test_an_input_without_a_batch_axis_is_calibrated_on_whole_samples(export_of)
         ({"metric": "kl"}, "--metric is for use with --precision"),
         ({"precision": "int8", "calibration": "absent.npz"}, "does not exist"),
         ({"precision": "int8", "calibration": "zeros.npy"}, "at least 12 different samples, and zeros.npy has 1"),
-        ({"precision": "w8", "train": True}, "computed in fp32 or fp16"),
+        ({"precision": "w8", "train": True}, "is in fp32, fp16 or bf16"),
     ],
 )
 def test_bad_requests_are_refused(residual, options, words):

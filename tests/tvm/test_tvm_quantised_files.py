@@ -54,7 +54,7 @@ def test_a_statically_quantised_file_runs(workshop, cnn, form, activations, weig
     launches = workshop.lower(graph, Processor(VNNI, 1, 4096)).launches
     in_integers = [launch for launch in launches if getattr(launch.op, "arithmetic", None)]
     if (activations, weights) == (UNSIGNED, SIGNED):
-        assert len(in_integers) == 3
+        assert len(in_integers) == 4
 
 
 @pytest.mark.parametrize(("weights", "per_channel"), [(UNSIGNED, False), (SIGNED, True)])
