@@ -26,14 +26,14 @@ from accelc.workers.worker import Worker
 from contenders import Contender
 
 _CALIBRATION_ROWS, _UNSEEN_ROWS = 200, 300
-_TOLERANCES = {"fp32": 1e-3, "bf16": 0.2, "int8": np.inf}
-"""int8 is calibrated on real data, and the timed sample is generated."""
+_TOLERANCES = {"fp32": 1e-3, "bf16": 0.2, "int8": None}
+"""int8 is calibrated on real data and the timed sample is generated, so its results need only be finite."""
 
 
-def compare(model: str, artifact: accelc.Artifact, precision: str, rounds: int) -> str:
+def compare(model: str, artifact: accelc.Artifact, precision: str, theirs: str, rounds: int) -> str:
     sample = read_samples(artifact.path / artifact.manifest.exports[0].samples)[0]
     graph = artifact.path / "model.onnx"
-    if precision == "int8":  # PyTorch has no int8 of its own that takes the same ranges
+    if theirs == "int8":  # PyTorch has no int8 of its own that takes the same ranges
         (kept,) = (variant.reduction for variant in artifact.variants if variant.precision == precision)
         field = {
             "ONNX Runtime": (contenders.onnx_runtime, (artifact.path / kept.graph,)),
@@ -42,10 +42,10 @@ def compare(model: str, artifact: accelc.Artifact, precision: str, rounds: int) 
         }
     else:  # ONNX Runtime has no bf16 on x86, and stays in fp32
         field = {
-            "PyTorch": (contenders.pytorch, (model, False, precision)),
-            "torch.compile": (contenders.pytorch, (model, True, precision)),
+            "PyTorch": (contenders.pytorch, (model, False, theirs)),
+            "torch.compile": (contenders.pytorch, (model, True, theirs)),
             "ONNX Runtime": (contenders.onnx_runtime, (graph,)),
-            "OpenVINO": (contenders.openvino, (graph, precision)),
+            "OpenVINO": (contenders.openvino, (graph, theirs)),
         }
     field["accelc"] = contenders.artifact, (artifact.path, precision)
     with ExitStack() as stack:
@@ -54,8 +54,9 @@ def compare(model: str, artifact: accelc.Artifact, precision: str, rounds: int) 
             contender = stack.enter_context(Worker()).keep(Contender, make, arguments, sample.inputs)
             outputs = contender.call(Contender.outputs)
             for given, expected in zip(outputs, sample.outputs.values(), strict=True):
-                bound = _TOLERANCES[precision] * np.abs(expected).max()
-                np.testing.assert_allclose(given, expected, atol=bound, err_msg=name)
+                assert np.isfinite(given).all(), name
+                if tolerance := _TOLERANCES[precision]:
+                    np.testing.assert_allclose(given, expected, atol=tolerance * np.abs(expected).max(), err_msg=name)
             timers[name] = partial(contender.call, Contender.time)
         timing = Rounds(timers)
         timing.run(rounds)
@@ -84,6 +85,7 @@ def main() -> None:
     parser.add_argument(
         "--precision", choices=_TOLERANCES, default="fp32", help="int8 is for ImageNet classifiers and distilbert"
     )
+    parser.add_argument("--peers-in-fp32", action="store_true")
     parser.add_argument("--photographs", type=Path, help="a folder of JPEG files, on which int8 is judged")
     parser.add_argument("--rounds", type=int, default=11)
     given = parser.parse_args()
@@ -101,7 +103,7 @@ def main() -> None:
             )  # fmt: skip
             (variant,) = (variant for variant in artifact.variants if variant.precision == precision)
             notes = [f"search {variant.measurements.search_seconds:.0f} s"]
-            row = compare(model, artifact, precision, given.rounds)
+            row = compare(model, artifact, precision, "fp32" if given.peers_in_fp32 else precision, given.rounds)
             if variant.reduction:
                 notes.append(f"{len(variant.reduction.narrowing.float_layers)} layers in float")
             if calibration:
