@@ -22,9 +22,9 @@ from accelc.support.timing import Timer
 from accelc.workers.runner import START, RemoteRunner
 
 # An engine holds weights as read and as packed, and needs room for activations.
+_MEMORY_FOR_EACH_BYTE_ON_DISK = 3
 _MARGIN = 1.5
 """Engines hold more than the tensors that are alive at once."""
-_MEMORY_FOR_EACH_BYTE_ON_DISK = 3
 _LARGEST_BYTES_IN_COMPANY = 2e9
 
 

@@ -14,7 +14,7 @@ from tvm import tirx
 
 from ..ops import MatrixProduct, may_use_amx
 from ..search import Schedule
-from ..shapes import Axes, ceil_div
+from ..shapes import Axes, ceil_div, divisors
 from ..sizes import Dim, is_open
 from ..tir import Expr, offset_of, typed
 from .bf16 import PLACEHOLDER
@@ -90,7 +90,7 @@ class AmxTile(Tile):
 
 
 def _largest_part(count: int) -> int:
-    return max(part for part in range(1, _SIDE + 1) if count % part == 0)
+    return max(part for part in divisors(count) if part <= _SIDE)
 
 
 def _move(code: Code, name: str, register: int, start: Pointer, stride: Dim) -> None:

@@ -24,7 +24,7 @@ def fuse_attention(network: LoweredNetwork, largest_head: int) -> None:
     for launch in network.launches:
         if (chain := _chain(launch, feeders)) and chain[0] not in replaced and (fused := _fused(chain, largest_head)):
             replaced |= dict.fromkeys(chain) | {launch: fused}
-    network.launches = [kept for launch in network.launches if (kept := replaced.get(launch, launch))]
+    network.substitute(replaced)
 
 
 def _feeds(writer: Launch, reader: Launch) -> bool:

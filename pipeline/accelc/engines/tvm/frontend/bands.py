@@ -96,14 +96,14 @@ def _repeat(graph: ir.Graph, run: Sequence[ir.Node], tallest: int) -> None:
 
 
 def _band(run: Sequence[ir.Node], wanted: range) -> list[ir.Node]:
-    made, read = {}, {}
+    spans = {}
     for node in reversed(run):
-        made[node], read[node] = wanted, _reach(node, wanted)
-        wanted = range(max(read[node].start, 0), min(read[node].stop, sizes_of(_image_of(node))[_DOWN]))
+        reach = _reach(node, wanted)
+        rows = range(max(reach.start, 0), min(reach.stop, sizes_of(_image_of(node))[_DOWN]))
+        spans[node], wanted = (wanted, reach, rows), rows
     slices, nodes, parts = [], [], dict[ir.Value, ir.Value]()
     for node in run:
-        reach = read[node]
-        rows = range(max(reach.start, 0), min(reach.stop, sizes_of(_image_of(node))[_DOWN]))
+        made, reach, rows = spans[node]
         inputs = [parts.get(value, value) if value else None for value in node.inputs]
         for place, value in enumerate(node.inputs):
             if value and value not in parts and len(sizes_of(value)) == 4 and constant(value) is None:
@@ -112,7 +112,7 @@ def _band(run: Sequence[ir.Node], wanted: range) -> list[ir.Node]:
                 ]
                 slices.append(ir.node("Slice", [value, *bounds], outputs=[_rows_of(value, len(rows))]))
                 inputs[place] = slices[-1].outputs[0]
-        parts[node.outputs[0]] = part = _rows_of(node.outputs[0], len(made[node]))
+        parts[node.outputs[0]] = part = _rows_of(node.outputs[0], len(made))
         attributes, marks = node.attributes.values(), node.metadata_props
         nodes.append(ir.Node("", node.op_type, inputs, attributes, outputs=[part], metadata_props=marks))
         if node.op_type == "Conv":

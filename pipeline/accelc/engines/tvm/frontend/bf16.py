@@ -4,7 +4,6 @@ A left factor is read from a twin of its block, which holds the same elements ro
 write the twin too, or only the twin if nothing needs the floats.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
@@ -34,17 +33,17 @@ def round_products(planner: Planner) -> None:
     products = {launch for launch in network.launches if _can_round(launch, amx)}
     ends = {view.block for view in (*network.inputs.values(), *network.outputs.values())}
     twins = {block: Block(block.size // 2) for block in {_left(launch).block for launch in products}}
-    writers, opaque, read = defaultdict[Block, list[Launch]](list), set[Block](), set(ends)
+    stored, opaque, read = set[Block](), set[Block](), set(ends)
     for launch in network.launches:
         written = _written(launch)
         for position, view in enumerate(launch.tensors):
             if position in written:
-                writers[view.block].append(launch)
+                stored.add(view.block)
             elif not written:  # it may write this, and cannot round
                 opaque.add(view.block)
             elif not (launch in products and position == _epilogue(launch).arity):
                 read.add(view.block)
-    fused = {block: twin for block, twin in twins.items() if block in writers and block not in opaque}
+    fused = {block: twin for block, twin in twins.items() if block in stored and block not in opaque}
     launches, network.launches, copied, words = network.launches, [], set[View](), dict[View, View]()
     for launch in launches:
         if launch in products:

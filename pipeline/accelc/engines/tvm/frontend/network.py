@@ -66,6 +66,10 @@ class LoweredNetwork:
     def axes(self) -> list[OpenAxis]:
         return list(axes_in(*(size for view in self.inputs.values() for size in view.shape)))
 
+    def substitute(self, replaced: Mapping[Launch, Launch | None]) -> None:
+        """None drops a launch."""
+        self.launches = [kept for launch in self.launches if (kept := replaced.get(launch, launch))]
+
     def notices(self) -> tuple[str, ...]:
         """A sentence for each kind of fallback that costs enough to matter."""
         efforts: dict[tuple[str, str | None], float] = defaultdict(float)

@@ -19,7 +19,7 @@ def fuse_prologues(network: LoweredNetwork) -> None:
     for first, second in pairwise(network.launches):
         if uses[first.tensors[0].block] == 2 and (fused := _fused(first, second)):
             replaced |= {first: None, second: fused}
-    network.launches = [kept for launch in network.launches if (kept := replaced.get(launch, launch))]
+    network.substitute(replaced)
 
 
 def _fused(first: Launch, second: Launch) -> Launch | None:

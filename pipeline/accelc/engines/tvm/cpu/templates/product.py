@@ -124,9 +124,8 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
         block_size, tile_size = walk.size * tile.width, tile.rows * tile.width
         spacing = tile_size * smaller(1, blocks - 1)  # sums that are finished at once all have the same place
         sums = code.reserve(larger(tile_size, spacing * split.most_tiles * split.most_panels))
-        pitch = (
-            round_up(walk.size, 2 * LINE) + LINE if op.prologue else 0
-        )  # odd in lines, to use all of the cache's sets
+        # An odd number of lines, to use all of the cache's sets.
+        pitch = round_up(walk.size, 2 * LINE) + LINE if op.prologue else 0
         band = code.reserve(split.most_tiles * tile.rows * pitch)
 
         parts = split.rows * split.columns
