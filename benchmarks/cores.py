@@ -12,6 +12,7 @@ import heapq
 import tempfile
 import time
 from collections import Counter, deque
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from accelc.runtime.files import read_samples
 from accelc.runtime.kernels.pool import Phases, Pool, allocate
 from accelc.runtime.runner import Plan
 from accelc.runtime.runners.tvm import TvmRunner
+from accelc.support.timing import time_calls
 
 _TASK = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
 _NOTHING = ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p).value
@@ -58,7 +60,7 @@ def barrier_seconds(runner: TvmRunner) -> float:
     phases, times = Phases([pause] * 20_000, [0] * 20_000, 1), []
     for threads in (1, 2):
         pool, phases.tasks[:] = Pool(runner._code, threads), threads
-        times.append(np.median([_timed(pool.run, phases, 0) for _ in range(9)]) / len(phases.tasks))
+        times.append(np.median(time_calls(partial(pool.run, phases, 0), 9)) / len(phases.tasks))
     return times[1] - times[0]
 
 
@@ -74,12 +76,6 @@ def phase_seconds(tasks: np.ndarray, cores: int, barrier: float) -> float:
     return end + barrier * engaged / 2 * (engaged > 1)
 
 
-def _timed(function, *arguments) -> float:
-    start = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - start
-
-
 def report(name: str, graph: Path, feeds: dict, counts: list[int], shows_phases: bool) -> str:
     cells = []
     with tempfile.TemporaryDirectory(dir=graph.parent) as scratch:
@@ -91,9 +87,7 @@ def report(name: str, graph: Path, feeds: dict, counts: list[int], shows_phases:
             spans = [phase_seconds(tasks, cores, barrier) for tasks in phases]
             cells.append(f"{cores}: {1e3 * sum(spans):.2f} ms, {alone / cores / sum(spans):.0%}")
             if cores == 2:
-                cells[-1] += (
-                    f" (measured {1e3 * np.quantile([_timed(runner.run, feeds) for _ in range(40)], 0.25):.2f})"
-                )
+                cells[-1] += f" (measured {1e3 * np.quantile(time_calls(partial(runner.run, feeds), 40), 0.25):.2f})"
             if shows_phases:
                 print(
                     f"{name} on {cores}: the tasks sum to {sum(map(np.sum, phases)) / alone:.2f} of one thread's time"
