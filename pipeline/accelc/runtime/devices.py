@@ -108,6 +108,7 @@ def cpu_name() -> str:
 AMX, AVX_VNNI, BF16 = "amxbf16", "avxvnni", "avx512bf16"
 _CPUID_7_0_EDX = "53 b807000000 31c9 0fa2 89d0 5b c3"  # push rbx; eax = 7; ecx = 0; cpuid; eax = edx; pop rbx; ret
 _CPUID_7_1_EAX = "53 b807000000 b901000000 0fa2 5b c3"  # push rbx; eax = 7; ecx = 1; cpuid; pop rbx; ret
+_CPUID_80000001_ECX = "53 b801000080 0fa2 89c8 5b c3"  # push rbx; eax = 0x80000001; cpuid; eax = ecx; pop rbx; ret
 _SAVED_REGISTERS = "31c9 0f01d0 c3"  # ecx = 0; xgetbv; ret
 _ASK_FOR_TILES = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 # Names that every supported NumPy reports alike; its other names come and go between releases.
@@ -124,6 +125,12 @@ def cpu_features() -> tuple[str, ...]:
     known = (name.lower() for name in _INSTRUCTION_SETS if present.get(name))
     has_vnni = present.get("AVX2", False) and _has_bits(_CPUID_7_1_EAX, 4)
     return (system, *known, *[AVX_VNNI] * has_vnni, *[AMX] * (present.get("AVX512BF16", False) and _obtain_amx()))
+
+
+@cache
+def has_spare_adders() -> bool:
+    """Whether 512-bit additions run beside multiplications, as they do from Zen 4 on. Only AMD has SSE4a."""
+    return "avx512f" in cpu_features() and _has_bits(_CPUID_80000001_ECX, 6)
 
 
 def _obtain_amx() -> bool:

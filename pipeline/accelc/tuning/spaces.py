@@ -63,7 +63,8 @@ def _fitted(space: Space, export: Export, options: TuningOptions) -> Space:
     space = replace(space, compiler=compiler, carried=tuple(_fitted(each, export, options) for each in space.carried))
     if options.threads and space.route.target == "cpu":
         space = replace(space, default=Tweak({"threads": options.threads}).applied_to(space.default))
-    if space.without_winograd and "Conv" in export.graph.operators and not allows_winograd(export, options):
+    is_at_stake = "Conv" in export.graph.operators or options.winograd is not None
+    if space.without_winograd and is_at_stake and not allows_winograd(export, options):
         return replace(space, default=space.without_winograd.applied_to(space.default), remedy=None)
     return space
 

@@ -105,7 +105,8 @@ class CpuCompiler(TvmCompiler):
         )
 
     def _traits(self, candidate: Candidate) -> "DeviceTraits":
-        return self._processor(candidate).traits
+        traits = self._processor(candidate).traits
+        return traits if _largest_winograd(candidate) == math.inf else replace(traits, pairs=False)
 
     def _rig(self, candidate: Candidate) -> "Rig":
         from .cpu.rig import CpuRig

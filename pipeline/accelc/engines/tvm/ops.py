@@ -10,6 +10,7 @@ from math import prod
 from typing import Any, ClassVar, Literal
 
 from accelc.runtime.kernels.recipes import Recipe
+from accelc.runtime.tensors import Array
 
 from .shapes import Axes, Dims
 from .sizes import Dim, usual
@@ -175,8 +176,27 @@ class Bf16:
         return "amx" if self.amx else "bf16"
 
 
-Arithmetic = Bytes | Bf16 | None
-"""What a product's words hold. None is one float."""
+@dataclass(frozen=True)
+class Pairs:
+    """Has a product of floats take most of its terms in pairs, as `frontend.pairs` explains.
+
+    Its operator gains a last tensor. That holds what undoes each of the two sets of factors, and then, for each column,
+    the sum of the products of its own pairs.
+    """
+
+    RUN: ClassVar[int] = 16
+    FIRSTS: ClassVar[range] = range(0, RUN - 1, 3)
+    """In each run of terms, those that pair up with the next."""
+    term_factors: Array = field(compare=False, repr=False)
+    column_factors: Array = field(compare=False, repr=False)
+    """Together they bring the weights to a size of about one."""
+
+    def __str__(self) -> str:
+        return "pairs"
+
+
+Arithmetic = Bytes | Bf16 | Pairs | None
+"""What a product's words hold, and how they are multiplied. None is one float, in the ordinary way."""
 
 
 @dataclass(frozen=True)
@@ -213,6 +233,12 @@ class MatrixProduct(Op):
     arithmetic: Arithmetic = None
     prologue: Epilogue | None = None
     """Makes the left factor, row by row. Its tensors are the operator's last, and the first of them is its source."""
+    warm: bool = False
+    """Whether its weights have just been read, and so are in the cache."""
+
+    @property
+    def key(self) -> str:
+        return super().key + " warm" * self.warm
 
     @property
     def effort(self) -> float:

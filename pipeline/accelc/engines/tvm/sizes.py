@@ -46,7 +46,7 @@ class OpenAxis:
 
 @dataclass(frozen=True)
 class _Function:
-    """What no polynomial can say: a quotient, or the least or the most of two sizes."""
+    """What no polynomial can say: a quotient, or one of two sizes."""
 
     operation: str
     first: Dim
@@ -63,6 +63,8 @@ class _Function:
     @cached_property
     def bounds(self) -> tuple[float, float]:
         (low, high), (other_low, other_high) = bounds(self.first), bounds(self.second)
+        if self.operation == "by adders":
+            return min(low, other_low), max(high, other_high)
         if self.operation != "divide":
             extreme = min if self.operation == "least" else max
             return extreme(low, other_low), extreme(high, other_high)
@@ -170,6 +172,8 @@ class Size:
 
 
 THREADS = OpenAxis("(threads)", AxisRange(), 1).size
+SPARE_ADDERS = Size({(_Function("by adders", 1, 0),): 1})
+"""One on a processor that has them, and otherwise zero."""
 
 
 def is_open(*sizes: Dim) -> bool:

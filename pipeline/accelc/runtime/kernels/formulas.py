@@ -1,4 +1,4 @@
-"""The numbers of a program that depend on the sizes of its inputs, or on its threads."""
+"""The numbers of a program that depend on the sizes of its inputs, or on the processor."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..devices import has_spare_adders
 from ..errors import InputError
 from ..tensors import Array, AxisRange, Signature, TensorSpec
 
@@ -20,6 +21,7 @@ OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "divide": lambda dividend, divisor: dividend // (divisor or 1),  # a condition then fails
     "least": min,
     "most": max,
+    "by adders": lambda with_spare, without: with_spare if has_spare_adders() else without,
 }
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from accelc.runtime.devices import AMX, AVX_VNNI, BF16, X86, cpu_features
+from accelc.runtime.devices import AMX, AVX_VNNI, BF16, X86, cpu_features, has_spare_adders
 
 from ..frontend import DeviceTraits
 from ..ops import Op, may_use_amx, multiplies_bytes, uses_bf16
@@ -72,10 +72,11 @@ class Processor:
     threads: int
     cache: int
     """Floats in one core's second-level cache."""
+    spare_adders: bool = False
 
     @classmethod
     def here(cls, threads: int) -> "Processor":
-        return cls(instruction_set(cpu_features()), threads, _cache_bytes() // 4)
+        return cls(instruction_set(cpu_features()), threads, _cache_bytes() // 4, has_spare_adders())
 
     @classmethod
     def typical(cls, instructions: InstructionSet, threads: int) -> "Processor":
@@ -92,7 +93,7 @@ class Processor:
         return DeviceTraits(
             self.instructions.dot, largest_pair, _CACHES_IN_A_SLICE * caches, caches // 3, LINE,
             largest_head=512, short_scales=True, leaves_rest=True, prologues=True,
-            bf16=BF16 in self.instructions.needs, amx=AMX in self.instructions.needs,
+            bf16=BF16 in self.instructions.needs, amx=AMX in self.instructions.needs, pairs=self.spare_adders,
         )  # fmt: skip
 
 

@@ -11,6 +11,9 @@ from .bf16 import rounded as rounded_to_bf16
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 ROUNDER = 1.5 * 2**23
 """Adding this rounds to an integer, which is then the low bits of the sum."""
+_EXPONENT_BIAS = 127
+_POWER_OF_TWO = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151264, 0.00132647291)
+"""Of all polynomials of its degree that start with 1, the nearest between -1/2 and 1/2. It is within 1e-7."""
 _BITS_OF_ROOT_HALF = 0x3F3504F3
 
 
@@ -30,19 +33,26 @@ class VectorMaths(Maths):
         return tirx.isnan(x)
 
     def exp(self, x: Expr) -> Expr:
-        """2^n · e^r for a small r. What would be subnormal is zero."""
+        """2^n · 2^r, for the nearest whole n. Its relative error grows with x, to 5e-6. Subnormals are zero."""
+        x = self.let(self.clip(x * math.log2(math.e), -_EXPONENT_BIAS, _EXPONENT_BIAS + 1))
+        rounded = self.let(x + (ROUNDER + _EXPONENT_BIAS))
+        r = self.let(x - (rounded - (ROUNDER + _EXPONENT_BIAS)))
+        return polynomial(r, _POWER_OF_TWO) * tirx.reinterpret(x.ty, bits_of(rounded) << 23)
+
+    def _exact_exp(self, x: Expr) -> Expr:
+        """2^n · e^r for a small r."""
         x = self.let(self.clip(x, -88.0, 89.0))
         rounded = self.let(x * math.log2(math.e) + ROUNDER)
         n = self.let(rounded - ROUNDER)
         r = self.let(n * -_LN2_LOW + (n * -_LN2_HIGH + x))
-        power = tirx.reinterpret(x.ty, (bits_of(rounded) + 127) << 23)
+        power = tirx.reinterpret(x.ty, (bits_of(rounded) + _EXPONENT_BIAS) << 23)
         return polynomial(r, [1 / math.factorial(k) for k in range(7)]) * power
 
     def full_exp(self, x: Expr) -> Expr:
         def by_range(low: float, usual: float, high: float) -> Expr:
             return tirx.Select(x < -80.0, like(x, low), tirx.Select(x > 80.0, like(x, high), like(x, usual)))
 
-        return self.exp(self.held(x - by_range(-32, 0, 32))) * by_range(math.exp(-32), 1, math.exp(32))
+        return self._exact_exp(self.held(x - by_range(-32, 0, 32))) * by_range(math.exp(-32), 1, math.exp(32))
 
     def log(self, x: Expr) -> Expr:
         """x is 2^n · m with m between √½ and √2, and ln m = 2 artanh((m - 1) / (m + 1))."""

@@ -13,7 +13,7 @@ from accelc.runtime.tensors import Array
 
 from ..frontend.network import Launch
 from ..frontend.views import View
-from ..ops import Op
+from ..ops import MatrixProduct, Op
 from ..search import LoadedKernel, Schedule
 from ..shapes import round_up
 from ..sizes import evaluated, usual
@@ -77,7 +77,7 @@ class _CpuKernel:
     def __init__(self, rig: CpuRig, launch: Launch, memory: list[Array], schedule: Schedule, code: ObjectCode) -> None:
         self._rig, self._views, self._memory, self._entries = rig, launch.tensors, memory, code.entries
         self._code = load_code(*joined([code], rig.cpu))
-        weights = launch.weights
+        weights, self._is_warm = launch.weights, isinstance(launch.op, MatrixProduct) and launch.op.warm
         self._weights = aligned(rig.template(launch.op).packed(weights, schedule) if weights else np.empty(0))
         scratch, self._workspace = evaluated([code.scratch, code.workspace], rig.cpu.threads)
         self._scratch = allocate(scratch)
@@ -89,6 +89,9 @@ class _CpuKernel:
         return self._memory[0].view(self._views[0].dtype).astype(np.float32)
 
     def seconds(self, calls: int) -> float:
+        if self._is_warm:
+            self._run([self._weights])
+            return self._run([self._weights] * calls) / calls
         return self._run([self._rig.cold(self._weights) for _ in range(calls)]) / calls
 
     def _run(self, weights: Sequence[Array]) -> float:

@@ -70,20 +70,10 @@ class Tile:
         adds: Expr = False,
     ) -> None:
         """Multiplies rows by a stretch of a panel. The result replaces what is at `target`, unless it `adds` to it."""
-        (*taps, run), (*tap_strides, stride) = depth.shape, depth.strides
         panel, target, adds = code.at(panel), code.at(target), code.let(choose(adds, 1, 0))
-        unrolled = 4 if run % 4 == 0 and usual(run) >= 32 and self.rows * self.vectors <= 16 else 1
         with code.apart():
             sums = [[code.variable(splat(0.0, self.lanes)) for _ in range(self.vectors)] for _ in rows]
-            for tap in code.loop(prod(taps)):
-                skipped = code.let(offset_of(tap, tuple(taps), tuple(tap_strides)))
-                for position, steps in code.vectors(run, unrolled):
-                    step, along = code.let(tap * run + position), code.let(skipped + position * stride)
-                    if upcoming:
-                        upcoming.fetch(code, step, steps)
-                    for later in range(steps):
-                        column = [row + (along + later * stride) for row in rows]
-                        self._step(code, column, panel + (step + later) * self.width, sums)
+            self._sum(code, rows, depth, panel, upcoming, sums)
             places = [(target + number * self.lanes, total) for number, total in enumerate(chain(*sums))]
             for _ in code.when(adds > 0):
                 for place, total in places:
@@ -95,10 +85,30 @@ class Tile:
         """The floats that a finished sum means."""
         return bits_of(total).astype(total.ty) if isinstance(self.arithmetic, Bytes) else total
 
-    def _step(self, code: Code, column: Sequence[Pointer], line: Pointer, sums: list[list[Variable]]) -> None:
-        right = [code.let((line + vector * self.lanes).load(self.lanes)) for vector in range(self.vectors)]
+    def _sum(
+        self, code: Code, rows: Sequence[Pointer], depth: Axes, panel: Pointer, upcoming: "Upcoming | None",
+        sums: list[list[Variable]],
+    ) -> None:  # fmt: skip
+        (*taps, run), (*tap_strides, stride) = depth.shape, depth.strides
+        unrolled = 4 if run % 4 == 0 and usual(run) >= 32 and self.rows * self.vectors <= 16 else 1
+        for tap in code.loop(prod(taps)):
+            skipped = code.let(offset_of(tap, tuple(taps), tuple(tap_strides)))
+            for position, steps in code.vectors(run, unrolled):
+                step, along = code.let(tap * run + position), code.let(skipped + position * stride)
+                if upcoming:
+                    upcoming.fetch(code, step, steps)
+                for later in range(steps):
+                    column = [row + (along + later * stride) for row in rows]
+                    self._step(code, column, panel + (step + later) * self.width, sums)
+
+    def _line(self, code: Code, line: Pointer) -> list[Expr]:
+        vectors = [code.let((line + vector * self.lanes).load(self.lanes)) for vector in range(self.vectors)]
         for start in range(0, self.width * self.prefetch, LINE):
             code.prefetch(line + (_STEPS_AHEAD * self.width + start), level=1)
+        return vectors
+
+    def _step(self, code: Code, column: Sequence[Pointer], line: Pointer, sums: list[list[Variable]]) -> None:
+        right = self._line(code, line)
         for element, totals in zip(column, sums, strict=True):
             left = code.let(element.load(self.lanes, 0))
             for factor, total in zip(right, totals, strict=True):
@@ -218,11 +228,13 @@ class Split:
 
 
 def best_tiles(
-    rows: int, columns: int, cpu: Processor, tallest: int = 14, spare_registers: int = 0, threads: int = 1
-) -> list[Schedule]:
+    rows: int, columns: int, cpu: Processor, tallest: int = 14, spare_registers: int = 0, threads: int = 1,
+    lines: int = 1,
+) -> list[Schedule]:  # fmt: skip
     """The tallest sensible tile of each width, ranked by a count of multiplications, loads and waste at the edges.
 
-    Any of the `threads` that share the tiles, and get none in the last round, count as waste too.
+    Any of the `threads` that share the tiles, and get none in the last round, count as waste too. So many `lines`
+    of the panel are in registers at once.
     """
 
     def cost(height: int, vectors: int) -> float:
@@ -231,7 +243,7 @@ def best_tiles(
 
     ranked = []
     for vectors in range(1, min(8, ceil_div(columns, cpu.lanes)) + 1):
-        fitting = min(rows, tallest, (cpu.instructions.registers - 1 - spare_registers) // vectors - 1)
+        fitting = min(rows, tallest, (cpu.instructions.registers - 1 - spare_registers) // vectors - lines)
         ranked += sorted((cost(height, vectors), height, vectors) for height in range(1, fitting + 1))[:2]
     return [{"rows": height, "vectors": vectors} for _, height, vectors in sorted(ranked)]
 

@@ -37,6 +37,8 @@ class DeviceTraits:
     """Whether it multiplies in bf16. Without that, products that are marked for it stay in fp32."""
     amx: bool = False
     """Whether it has matrix units for that, which outrun Winograd's method in fp32."""
+    pairs: bool = False
+    """Whether its products gain by trading multiplications for additions."""
 
     @property
     def dot_for_blocks(self) -> str | None:

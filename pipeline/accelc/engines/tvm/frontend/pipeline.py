@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 from heapq import heappop, heappush
-from math import prod
+from math import inf, prod
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +26,7 @@ from .group_norms import normalize_groups_by_channel
 from .idioms import gather_idioms
 from .network import LoweredNetwork, name_of, origin_of, refusal, refusing
 from .overflow import guard_overflow
+from .pairs import pair_products
 from .planner import NoTemplateError, Planner
 from .pooling import pool_before_convolving
 from .prologues import fuse_prologues
@@ -41,6 +42,7 @@ from .speller import spell
 from .spellings import SPELLINGS
 from .values import known_shape, set_shape, shape_of
 from .views import View
+from .warmth import mark_warm_weights
 
 _OLDEST_OPSET = 18
 _SMALL = 4096
@@ -96,6 +98,10 @@ def lower(graph: Path, traits: DeviceTraits, axes: Mapping[tuple[str, int], Open
         round_products(planner)
     if traits.prologues:
         fuse_prologues(planner.network)
+    if traits.pairs:
+        pair_products(planner.network)
+    if traits.near_room < inf:
+        mark_warm_weights(planner.network)
     return planner.network
 
 

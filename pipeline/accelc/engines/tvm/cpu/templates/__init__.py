@@ -1,5 +1,6 @@
 """The CPU's template for each operator."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ... import ops
@@ -10,12 +11,12 @@ from .blocks import BlockProductTemplate, RoundingTemplate
 from .channelwise import ChannelwiseTemplate
 from .elementwise import CountTemplate, GuardTemplate, MapTemplate, PutTemplate, TakeTemplate
 from .imported import ImportedTemplate
-from .product import ProductTemplate
+from .pairs import product_template
 from .reductions import ReduceTemplate, RowTemplate
 from .sort import SortTemplate
 from .windows import ConvolutionTemplate
 
-TEMPLATES: dict[type[ops.Op], type[CpuTemplate[Any]]] = {
+TEMPLATES: dict[type[ops.Op], Callable[[Any, Processor], CpuTemplate[Any]]] = {
     ops.Attention: AttentionTemplate,
     ops.BlockProduct: BlockProductTemplate,
     ops.Channelwise: ChannelwiseTemplate,
@@ -24,7 +25,7 @@ TEMPLATES: dict[type[ops.Op], type[CpuTemplate[Any]]] = {
     ops.Guard: GuardTemplate,
     ops.Imported: ImportedTemplate,
     ops.Map: MapTemplate,
-    ops.MatrixProduct: ProductTemplate,
+    ops.MatrixProduct: product_template,
     ops.Normalize: RowTemplate,
     ops.Put: PutTemplate,
     ops.Reduce: ReduceTemplate,

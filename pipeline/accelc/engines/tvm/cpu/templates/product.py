@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 from tvm import tirx
@@ -27,8 +27,36 @@ _LONGEST_BAND = 384
 _FEW_ROWS = 64
 _STREAMS, _AHEAD = 8, 256
 """For a single row: how many places of a panel are read at once, and how many floats ahead each is fetched."""
+_WIDEST_WARM_PANEL = 4 * LINE
+"""The processor fetches a wider one from its second-level cache at only two thirds of the speed."""
 _SHORT_BLOCK = 6144
 """Floats of the right factor that stay in the first-level cache."""
+
+
+@dataclass(frozen=True)
+class _Share:
+    """What falls to one task."""
+
+    batch: Expr
+    tiles: Expr
+    first_tile: Expr
+    panels: Expr
+    first_panel: Expr
+
+
+@dataclass(frozen=True)
+class _Visit:
+    """One tile of rows meets one block of a panel."""
+
+    block: Expr
+    panel: Expr
+    number: Expr
+    """The tile's, among its task's."""
+    row: Expr
+    height: Expr
+    right: Pointer
+    upcoming: Upcoming | None
+    sums: Pointer
 
 
 class ProductTemplate(CpuTemplate[MatrixProduct]):
@@ -119,46 +147,55 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
         if schedule.get("amx"):
             tile = AmxTile(tile.rows, tile.vectors, tile.lanes, row_stride=op.rows.strides[-1])
         walk, blocks = self._blocks(schedule, tile)
-        tiles, panels = self._counts(tile)
-        split = Split.of(schedule, tiles, panels, op.batch.size, self.cpu.threads)
-        block_size, tile_size = walk.size * tile.width, tile.rows * tile.width
-        spacing = tile_size * smaller(1, blocks - 1)  # sums that are finished at once all have the same place
-        sums = code.reserve(larger(tile_size, spacing * split.most_tiles * split.most_panels))
+        split = Split.of(schedule, *self._counts(tile), op.batch.size, self.cpu.threads)
         # An odd number of lines, to use all of the cache's sets.
         pitch = round_up(walk.size, 2 * LINE) + LINE if op.prologue else 0
-        band = code.reserve(split.most_tiles * tile.rows * pitch)
+        band, share = code.reserve(split.most_tiles * tile.rows * pitch), self._share(code, schedule, split, tile)
+        left = code.at(left + offset_in(op.batch, share.batch))
+        with tile.set_up(code, walk):
+            for visit in self._visits(code, right, share, split, tile, walk.size, blocks):
+                first, row = code.let(visit.block * walk.size), visit.row
+                start, own = left + offset_in(op.depth, first), code.at(band + visit.number * (tile.rows * pitch))
+                for _ in code.when(op.prologue is not None and code.below(visit.panel - share.first_panel, 1)):
+                    self._make_rows(code, own, pitch, row, tile.rows, first, walk.size)
+                for fitted in _fitted(code, visit.height, tile):
+                    made = [own + below * pitch for below in range(fitted.rows)]
+                    rows = made if op.prologue else self._starts(code, start, row, fitted, tile)
+                    fitted.multiply(code, rows, walk, visit.right, visit.upcoming, visit.sums, adds=visit.block > 0)
+                for _ in code.when(code.below(blocks - 2, visit.block)):
+                    self._finish(code, visit.sums, share.batch * op.rows.size + row, visit.height, visit.panel, tile)
+        return code.phase(op.batch.size * split.rows * split.columns)
 
-        parts = split.rows * split.columns
-        batch, part = divide(code.task, op.batch.size)[::-1] if self._is_interleaved else divide(code.task, parts)
+    def _share(self, code: Code, schedule: Schedule, split: Split, tile: Tile) -> _Share:
+        (tiles, panels), size, parts = self._counts(tile), self.op.batch.size, split.rows * split.columns
+        batch, part = divide(code.task, size)[::-1] if self._is_interleaved else divide(code.task, parts)
         row_part, column_part = divide(part, split.columns) if schedule["by_rows"] else divide(part, split.rows)[::-1]
         batch, row_part, column_part = map(code.let, (batch, row_part, column_part))
-        own_tiles, first_tile = code.part(row_part, split.rows, tiles)
-        own_panels, first_panel = code.part(column_part, split.columns, panels)
-        right = code.at(right + (batch * panels + first_panel) * (blocks * block_size))
-        fetching = own_tiles if is_open(tiles) else split.usual_tiles
-        with tile.set_up(code, walk):
-            for block in code.loop(blocks):
-                start = code.at(left + (offset_in(op.batch, batch) + offset_in(op.depth, block * walk.size)))
-                for panel in code.loop(own_panels):
-                    this = code.let(panel * blocks + block)
-                    wrapped = choose(code.below(block + 1, blocks), block + 1, own_panels * blocks)
-                    following = (
-                        right + code.let(choose(code.below(panel + 1, own_panels), this + blocks, wrapped)) * block_size
+        return _Share(batch, *code.part(row_part, split.rows, tiles), *code.part(column_part, split.columns, panels))
+
+    def _visits(
+        self, code: Code, right: Pointer, share: _Share, split: Split, tile: Tile, depth: Dim, blocks: Dim
+    ) -> Iterator[_Visit]:
+        """Loops over a task's blocks of this depth, within them its panels, and within them its tiles."""
+        tiles, panels = self._counts(tile)
+        block_size, tile_size = depth * tile.width, tile.rows * tile.width
+        spacing = tile_size * smaller(1, blocks - 1)  # sums that are finished at once all have the same place
+        sums = code.reserve(larger(tile_size, spacing * split.most_tiles * split.most_panels))
+        right = code.at(right + (share.batch * panels + share.first_panel) * (blocks * block_size))
+        fetching = share.tiles if is_open(tiles) else split.usual_tiles
+        for block in code.loop(blocks):
+            for panel in code.loop(share.panels):
+                this = code.let(panel * blocks + block)
+                wrapped = choose(code.below(block + 1, blocks), block + 1, share.panels * blocks)
+                following = code.let(choose(code.below(panel + 1, share.panels), this + blocks, wrapped))
+                for number in code.loop(share.tiles):
+                    ahead = right + following * block_size
+                    upcoming = (
+                        None if self.op.warm else Upcoming.share(code, ahead, block_size, number, fetching, depth)
                     )
-                    for number in code.loop(own_tiles):
-                        row, height = self._rows_of(code, first_tile + number, tile)
-                        upcoming = Upcoming.share(code, following, block_size, number, fetching, walk.size)
-                        kept = code.at(sums + (panel * split.most_tiles + number) * spacing)
-                        own = code.at(band + number * (tile.rows * pitch))
-                        for _ in code.when(op.prologue is not None and code.below(panel, 1)):
-                            self._make_rows(code, own, pitch, row, tile.rows, block * walk.size, walk.size)
-                        for fitted in _fitted(code, height, tile):
-                            made = [own + below * pitch for below in range(fitted.rows)]
-                            rows = made if op.prologue else self._starts(code, start, row, fitted, tile)
-                            fitted.multiply(code, rows, walk, right + this * block_size, upcoming, kept, adds=block > 0)
-                        for _ in code.when(code.below(blocks - 2, block)):
-                            self._finish(code, kept, batch * op.rows.size + row, height, first_panel + panel, tile)
-        return code.phase(op.batch.size * parts)
+                    row, height = self._rows_of(code, share.first_tile + number, tile)
+                    kept, own = code.at(sums + (panel * split.most_tiles + number) * spacing), right + this * block_size
+                    yield _Visit(block, share.first_panel + panel, number, row, height, own, upcoming, kept)
 
     def _blocks(self, schedule: Schedule, tile: Tile) -> tuple[Axes, Dim]:
         """What is summed at a time, and how often. Few rows wait for the weights, and short blocks hide that better."""
@@ -218,7 +255,10 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
         spare = 2 if isinstance(self.op.arithmetic, Bytes) and self.op.arithmetic.dot != "vnni" else 0
         rows = _ANY_ROWS if is_open(self.op.rows.size) else self.op.rows.size
         threads = ceil_div(self.cpu.threads, self._usual.batch.size)
-        return amx_tiles(self.op) + best_tiles(rows, self._usual.columns, self.cpu, 14 if tall else 8, spare, threads)
+        tiles = best_tiles(rows, self._usual.columns, self.cpu, 14 if tall else 8, spare, threads)
+        if self.op.warm:
+            tiles.sort(key=lambda tile: tile["vectors"] * self.cpu.lanes > _WIDEST_WARM_PANEL)
+        return amx_tiles(self.op) + tiles
 
     def _depths(self) -> list[int]:
         """In rising order."""
@@ -234,7 +274,7 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
         fitting = [
             depth
             for depth in self._depths()
-            if depth * tile.width <= cpu.cache // (6 if tiles > 1 or has_open_rows else 64)
+            if depth * tile.width <= cpu.cache // (6 if tiles > 1 or has_open_rows or op.warm else 64)
         ]
         depth = fitting[-1] if fitting else self._depths()[0]
         if by_rows is None:

@@ -15,6 +15,7 @@ from .. import LINE
 from ..code import Code, CpuTemplate, Phase, Routine
 from ..tiles import padding
 from .channelwise import GroupedTemplate, has_small_groups
+from .pairs import product_template
 from .product import ProductTemplate
 from .winograd import WinogradTemplate, estimated_cycles
 
@@ -71,7 +72,7 @@ class ConvolutionTemplate(CpuTemplate[Convolution]):
 
     def _direct(self) -> ProductTemplate:
         strides = dense_strides(self._padded()) if self._needs_copy() else self.op.window.strides
-        return ProductTemplate(self.op.as_product(strides), self.cpu)
+        return product_template(self.op.as_product(strides), self.cpu)
 
     def _needs_copy(self) -> bool:
         return any(self.op.window.before + self.op.window.after) or self.op.window.strides[3] != 1
