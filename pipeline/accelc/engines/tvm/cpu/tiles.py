@@ -115,10 +115,10 @@ class Tile:
                 code.assign(total, self._accumulate(total.load(), left, factor))
 
     def _accumulate(self, total: Expr, left: Expr, right: Expr) -> Expr:
-        if not self.arithmetic:
-            return left * right + total
         if isinstance(self.arithmetic, Bf16):
             return multiply_twos(total, left, right)
+        if not isinstance(self.arithmetic, Bytes):
+            return left * right + total
         if self.arithmetic.dot == "signed":
             centred = _as_bytes(bits_of(left) ^ splat(tirx.IntImm("int32", _TOP_BITS), self.lanes))
             sums, signed = bits_of(total), _as_bytes(right)

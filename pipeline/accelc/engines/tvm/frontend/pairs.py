@@ -63,7 +63,7 @@ def _balanced(weights: View) -> tuple[Pairs, View] | None:
     if not is_live.any() or large[is_live].min() < (1 - _MOST_SMALL) * live_terms:
         return None
     # With mixed signs, the products within a row cancel even if it is all positive, and the sums stay small.
-    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), len(matrix))
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(matrix))
     pairs = Pairs(signs * _inverse(of_terms), _inverse(of_columns))
     np.multiply(matrix, pairs.term_factors[:, None], out=sizes)
     runs = np.multiply(sizes, pairs.column_factors, out=sizes).reshape(-1, Pairs.RUN, matrix.shape[1])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from math import inf, prod
+from math import inf, log, prod
 from typing import ClassVar
 
 from tvm import tirx
@@ -10,14 +10,17 @@ from tvm import tirx
 from accelc.runtime.kernels.recipes import Recipe
 
 from ...functions import counted
-from ...ops import Access, Channelwise, Convolution
+from ...ops import TERMS, Access, Channelwise, Convolution
 from ...search import Schedule
 from ...shapes import ceil_div, divisors
-from ...sizes import is_open, usual
+from ...sizes import THREADS, is_open, smaller, usual
 from ...tir import Expr, all_of, divide, least, splat, typed, within
-from .. import Processor
+from .. import LINE, Processor
 from ..code import Code, CpuTemplate, Pointer, Routine, choose, integer
 from ..epilogue import EpilogueRow
+
+_LINES_OF_CHANNELS = 4
+"""Of each pixel, that a task takes."""
 
 
 class ChannelwiseTemplate(CpuTemplate[Channelwise]):
@@ -41,14 +44,17 @@ class ChannelwiseTemplate(CpuTemplate[Channelwise]):
         window, parts = self.op.window, self._channel_parts
         (height, width), channels = window.places, window.image[3] // parts
         rows = window.image[0] * height
-        tasks = self.tasks_for(parts * rows * width * channels * 4, parts * rows)
+        bands = ceil_div(self.tasks_for(parts * rows * width * channels * 4, parts * rows), parts)
+        if not self._is_shared_by_channels:
+            bands = smaller(rows, ceil_div(bands, THREADS) * THREADS if parts > 1 else bands)
         lanes = min(self.cpu.lanes, channels)
         code = Code()
         source = code.tensor(self.op.epilogue.arity, "uint8" if self.op.arithmetic else "float32")
         results = code.reserve(schedule["pixels"] * channels)
-        for unit in code.share(tasks, parts * rows):
-            part, row = divide(unit, rows) if parts > 1 else (0, unit)
-            (image, y), first = divide(row, height), code.let(part * channels)
+        part, band = divide(code.task, bands) if self._is_shared_by_channels else divide(code.task, parts)[::-1]
+        first = code.let(part * channels)
+        for row in code.loop(*code.part(code.let(band), bands, rows)):
+            image, y = divide(row, height)
             top = code.let(y * window.step[0] - window.before[0])
             for x, pixels, is_inner in self._blocks(code, schedule["pixels"]):
                 for vector in code.loop(ceil_div(channels, lanes)):
@@ -61,16 +67,25 @@ class ChannelwiseTemplate(CpuTemplate[Channelwise]):
                     output = EpilogueRow.at(code, self.op.epilogue, row * width + x + pixel)
                     for column, length in code.vectors(channels, self.cpu.lanes, output.together):
                         output.finish((results + (pixel * channels + column)).load(length), first + column)
-        return Routine([code.phase(tasks)])
+        return Routine([code.phase(parts * bands)])
 
     @property
     def _channel_parts(self) -> int:
-        """A product with few rows gives each thread some of the columns, which it then finds in its own cache here."""
+        """So that the rows under a window, and their weights, stay in the first-level cache for the next row.
+
+        An image that comes from further away than the second is read faster whole.
+        """
         vectors, rest = divmod(self.op.window.image[3], self.cpu.lanes)
-        pixels = usual(prod(self.op.window.image[:3]))
-        if is_open(vectors) or rest or pixels * self._CHANNELS_FOR_EACH_PIXEL > self.op.window.image[3]:
+        if is_open(vectors) or rest or usual(prod(self.op.window.image[1:])) > self.cpu.cache * self.cpu.threads:
             return 1
-        return max(parts for parts in divisors(vectors) if parts <= self.cpu.threads)
+        wanted = _LINES_OF_CHANNELS * LINE * (TERMS if self.op.arithmetic else 1) / self.cpu.lanes
+        return min(divisors(vectors), key=lambda parts: abs(log(vectors / parts / wanted)))
+
+    @property
+    def _is_shared_by_channels(self) -> bool:
+        """A product with few rows gives each thread some of the columns, which it then finds in its own cache here."""
+        *pixels, channels = usual(self.op.window.image)
+        return bool(prod(pixels) * self._CHANNELS_FOR_EACH_PIXEL <= channels)
 
     def _blocks(self, code: Code, pixels: int) -> Iterator[tuple[Expr, int, bool]]:
         """Blocks of a row, by first pixel, length, and whether they keep clear of the borders. Those share a loop."""
