@@ -16,14 +16,16 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-typedef int SetAction(int, const struct sigaction *, struct sigaction *);
+static int set_action(int number, const struct sigaction *action, struct sigaction *old) {
+  return ((typeof(sigaction) *)dlsym(RTLD_NEXT, "sigaction"))(number, action, old);
+}
 
 static long allow_cpuid(int is_allowed) { return syscall(SYS_arch_prctl, ARCH_SET_CPUID, is_allowed); }
 
 static void answer(int number, siginfo_t *cause, void *context) {
   greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
   if (cause->si_code != SI_KERNEL || memcmp((void *)registers[REG_RIP], "\x0f\xa2", 2)) {
-    signal(number, SIG_DFL); /* a real fault, which now recurs */
+    set_action(number, &(struct sigaction){.sa_handler = SIG_DFL}, NULL); /* a real fault, which now recurs */
     return;
   }
   unsigned leaf = registers[REG_RAX], part = registers[REG_RCX], a, b, c, d;
@@ -36,14 +38,18 @@ static void answer(int number, siginfo_t *cause, void *context) {
   registers[REG_RIP] += 2;
 }
 
-/* Python's fault handler would take the place of this one. */
+/* Python's and TVM's handlers of faults would take the place of this one. */
 int sigaction(int number, const struct sigaction *action, struct sigaction *old) {
-  return ((SetAction *)dlsym(RTLD_NEXT, "sigaction"))(number, number == SIGSEGV ? NULL : action, old);
+  return set_action(number, number == SIGSEGV ? NULL : action, old);
+}
+
+sighandler_t signal(int number, sighandler_t handler) {
+  return number == SIGSEGV ? SIG_DFL : ((typeof(signal) *)dlsym(RTLD_NEXT, "signal"))(number, handler);
 }
 
 __attribute__((constructor)) static void start(void) {
   const struct sigaction action = {.sa_sigaction = answer, .sa_flags = SA_SIGINFO};
-  if (((SetAction *)dlsym(RTLD_NEXT, "sigaction"))(SIGSEGV, &action, NULL) || allow_cpuid(0)) {
+  if (set_action(SIGSEGV, &action, NULL) || allow_cpuid(0)) {
     perror("CPUID cannot be trapped");
     exit(1);
   }
