@@ -239,6 +239,9 @@ def _install_plugin():
     def register(label, path):
         if devices or (label, path) != (MIGRAPHX, "libmigraphx-ep.so"):
             raise RuntimeError(f"Cannot register {label}")
+        ctypes.CDLL("libonnxruntime.so.1")  # as the real one is linked
+        for folder in Path(sys.prefix).glob("lib/*/site-packages/migraphx_libs"):
+            ctypes.CDLL(next(folder.glob("libmigraphx_c.so*")).name)
         devices.extend(_ep_device(label, memory=index) for index in range(len(GPUS)))
 
     ort.register_execution_provider_library, ort.get_ep_devices = register, lambda: devices

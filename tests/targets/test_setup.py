@@ -3,6 +3,7 @@
 import io
 import json
 import platform
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -16,7 +17,7 @@ import fake_vendors
 from accelc.cli.setup import offer_environments
 from accelc.runtime.errors import InputError, UnavailableError
 from accelc.targets import hardware, setup
-from accelc.targets.environments import environments_folder, python_for, register
+from accelc.targets.environments import environments_folder, interpreter_at, python_for, register
 from accelc.targets.vendor_builds import amd_index_hint, rocm_version, wheels_for
 from toolkit import cli
 
@@ -74,6 +75,56 @@ def test_the_vendors_index_beats_a_newer_wheel_elsewhere_and_a_failure_loses_not
     failed = cli("setup", "rocm", "--index", tmp_path / "nowhere", env=offline)
     assert (failed.returncode, "No matching distribution" in failed.stderr) == (3, True), failed.stderr
     assert (python_for("rocm", "migraphx"), sorted(environments_folder().iterdir())) == (python, contents)
+
+
+def test_rocm_10_gets_migraphx_from_its_second_index_and_the_plugin_finds_every_library(tmp_path, rocm):
+    """As with the real ones, MIGraphX's library needs one of ROCm's, and neither says where the other is."""
+    rocm("10.1")
+    (system := tmp_path / "core-10.1/lib").mkdir()
+    link = ["gcc", "-shared", "-xc", "/dev/null", "-Wl,--no-as-needed", f"-L{system}", "-o"]
+    subprocess.run([*link, system / "libhiprtc.so.7"], check=True)
+    subprocess.run([*link, tmp_path / "built.so", "-l:libhiprtc.so.7"], check=True)
+    (amd := tmp_path / "rocm/onnxruntime").mkdir(parents=True)
+    plugin = fake_vendors.site_files("migraphx-plugin", tmp_path / "links")
+    write_wheel(amd / "whl-next", "onnxruntime-ep-migraphx", "1.0.0+rocm10.1.1", plugin)
+    library = {"migraphx_libs/libmigraphx_c.so.3": (tmp_path / "built.so").read_bytes()}
+    (beside := tmp_path / "rocm/migraphx").mkdir()
+    for package, files in (("migraphx", {}), ("migraphx-libs", library)):
+        write_wheel(beside / "whl-next", package, "2.18.0+rocm10.1.1", files)
+    for package, version in (("numpy", "2.99"), ("onnxruntime", "1.29.0"), ("migraphx", "0.0.1")):
+        write_wheel(tmp_path / "pip", package, version, {})
+
+    done = cli("setup", "rocm", "--index", amd / "whl-next", "--json", env=only_from(tmp_path / "pip"))
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["targets"][0]["device"] == "Fake Card"
+    installed = python_for("rocm", "migraphx").parents[1].glob("lib/*/*/migraphx*.dist-info")
+    assert {path.stem for path in installed} == {"migraphx-2.18.0+rocm10.1.1", "migraphx_libs-2.18.0+rocm10.1.1"}
+
+
+def test_a_rocm_that_pip_installed_beside_migraphx_goes_before_the_systems(tmp_path, rocm, monkeypatch):
+    rocm("10.1")
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/mine")
+    own = [tmp_path / "env/lib/python3.12/site-packages" / name for name in ("migraphx_libs", "_rocm_sdk_core/lib")]
+    for folder in (*own, tmp_path / "core-10.1/lib"):
+        folder.mkdir(parents=True)
+    path = interpreter_at(tmp_path / "env/bin/python").environment["LD_LIBRARY_PATH"]
+    assert path.split(":") == [*map(str, own), "/mine"]
+
+
+def test_a_rocm_whose_migraphx_is_not_known_is_sent_to_the_manual(rocm):
+    rocm("11.0")
+    with pytest.raises(UnavailableError, match=r"(?s)no MIGraphX for ROCm 11\.0.*--python"):
+        wheels_for("rocm", "anywhere")
+
+
+@pytest.mark.parametrize(
+    ("version", "index", "requirement"),
+    [("7.2", "pytorch.org/whl/rocm7.2", "torch"), ("10.1", "amd.com/rocm/whl-next/", "torch[device-all]")],
+)
+def test_rocms_release_decides_pytorchs_build(rocm, version, index, requirement):
+    rocm(version)
+    (wheel,) = wheels_for("torch-rocm")
+    assert (wheel.index[-len(index) :], wheel.requirement) == (index, requirement)
 
 
 def test_a_third_partys_wheels_are_named_and_need_consent(rocm):

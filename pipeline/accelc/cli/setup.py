@@ -157,6 +157,7 @@ def _announce(who: str, name: str, wheels: list["VendorBuild"]) -> None:
     from accelc.targets.vendor_builds import amd_index_hint, rocm_version
 
     lines = [f"{who} needs {wheel.requirement}, from {wheel.publisher}." for wheel in wheels]
+    lines += [f"That needs {package}, from {index}." for wheel in wheels for package, index in wheel.elsewhere]
     if name == "rocm" and rocm_version() is None:
         lines.append("No ROCm was found in /opt/rocm or ROCM_PATH, so these are the builds for ROCm 7.0.")
     if not all(wheel.is_official for wheel in wheels):

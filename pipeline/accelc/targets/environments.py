@@ -4,6 +4,7 @@ Each provider has a small record that names its interpreter. `accelc setup` writ
 """
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from accelc.runtime.records import from_json, to_json
 from accelc.runtime.runner import Plan
 from accelc.support.cache import data_folder
 from accelc.support.files import files_in
+from accelc.targets.vendor_builds import rocm_folder
 from accelc.workers.interpreter import Interpreter
 from accelc.workers.runner import RemoteRunner, find_devices
 
@@ -41,8 +43,20 @@ def interpreters_for(target_name: str, provider: str) -> list[Interpreter]:
 
 
 def interpreter_at(python: Path) -> Interpreter:
-    # Without the last two, this Python's own packages could take the place of the vendor's.
-    return Interpreter(str(python), (str(python),), {"PYTHONPATH": "", "PYTHONHOME": ""})
+    # Without these two, this Python's own packages could take the place of the vendor's.
+    apart = {"PYTHONPATH": "", "PYTHONHOME": ""}
+    return Interpreter(str(python), (str(python),), apart | _library_path(python))
+
+
+def _library_path(python: Path) -> dict[str, str]:
+    """MIGraphX's wheels find neither their own libraries nor ROCm's, and nor does the compiler that they start."""
+    if (migraphx := next(python.parent.parent.glob("lib/python*/site-packages/migraphx_libs"), None)) is None:
+        return {}
+    from_pip = [migraphx.with_name(name) for name in ("_rocm_sdk_core", "_rocm_sdk_libraries")]
+    homes = from_pip if from_pip[0].is_dir() else [rocm_folder()]
+    folders = [migraphx, *(home / folder for home in homes for folder in ("lib", "lib/rocm_sysdeps/lib"))]
+    paths = [*(str(folder) for folder in folders if folder.is_dir()), os.environ.get("LD_LIBRARY_PATH")]
+    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, paths))}
 
 
 def python_for(target_name: str, provider: str) -> Path | None:

@@ -52,10 +52,12 @@ def create(target_name: str, providers: Sequence[str], wheel: VendorBuild) -> En
         if wheel.index and wheel.is_whole_index:
             install += ["--index-url", wheel.index]
         elif wheel.index:  # alone, or pip would take a newer wheel of the same name from its own index
-            # Variables, since they replace the further sources in pip's settings, where options would add to them.
-            only_there = dict.fromkeys(("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS"), _as_url(wheel.index))
-            run(f"Fetching {wheel.requirement}", [*install, "--no-deps", wheel.requirement], only_there)
-        run(f"Installing {wheel.requirement}", [*install, wheel.requirement, wheel.numpy, *wheel.companions])
+            for requirement, index in ((wheel.requirement, wheel.index), *wheel.elsewhere):
+                # Variables, since they replace the further sources in pip's settings, where options would add to them.
+                only_there = dict.fromkeys(("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS"), _as_url(index))
+                run(f"Fetching {requirement}", [*install, "--no-deps", requirement], only_there)
+        wanted = [wheel.requirement, *dict(wheel.elsewhere), wheel.numpy, *wheel.companions]
+        run(f"Installing {wheel.requirement}", [*install, *wanted])
         environment = _examine(target_name, providers, python)
         _record(target_name, providers, environment)
     except BaseException:

@@ -29,6 +29,10 @@ Release = tuple[int, int, int]
 
 _TENSORFLOW_ON_PYPI = {(5, 5): "2.11.1.550", (5, 6): "2.12.0.560", (5, 7): "2.13.0.570", (6, 0): "2.14.0.600"}
 """By release of ROCm. Those for later ones are on AMD's own index."""
+_MIGRAPHX = {(10, 0): "2.17.0", (10, 1): "2.18.0", (10, 2): "2.19.0"}
+"""By release of ROCm."""
+_AMD_PRODUCTS = "https://stable.repo.amd.com/rocm"
+"""From ROCm 10 on, each product has an index under it, which holds the wheels of all releases."""
 _TURING = 75
 _THIRD_PARTY = "a third party (github.com/Looong01/onnxruntime-rocm-build), although its metadata names Microsoft"
 
@@ -49,6 +53,8 @@ class VendorBuild:
     pythons: tuple[str, ...] = ()
     """Those that it has wheels for and that a worker can use, where that is not all of accelc's own."""
     numpy: str = "numpy>=2"
+    elsewhere: tuple[tuple[str, str], ...] = ()
+    """More of the vendor's wheels that it needs, each with the only index that it may come from."""
 
 
 def wheels_for(target_name: str, index: str | None = None, tensorrt: bool = False) -> list[VendorBuild]:
@@ -62,10 +68,14 @@ def wheels_for(target_name: str, index: str | None = None, tensorrt: bool = Fals
 
 
 def rocm_version() -> Release | None:
+    return _release_in(rocm_folder())
+
+
+def rocm_folder() -> Path:
     """From 7.13 on, each release has a folder of its own, and `core` is a link to the one in use."""
     root = Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
-    in_use = _release_in(root / "core") or _release_in(root)
-    return in_use or max(filter(None, map(_release_in, root.glob("core-*"))), default=None)
+    newest_first = sorted(root.glob("core-*"), key=lambda folder: _release_in(folder) or (), reverse=True)
+    return next(filter(_release_in, (root / "core", root, *newest_first)), root)
 
 
 def _release_in(folder: Path) -> Release | None:
@@ -78,7 +88,7 @@ def amd_index_hint() -> str:
     version = rocm_version() or (7, 0, 0)
     if version < (6, 3):
         return "AMD's own wheels for it are too old for accelc. Use --engine tvm, or install ROCm 6.3 or later."
-    index = "https://stable.repo.amd.com/rocm/onnxruntime/whl-next/" if version >= (7, 15) else _amd_index(version)
+    index = f"{_AMD_PRODUCTS}/onnxruntime/whl-next/" if version >= (7, 15) else _amd_index(version)
     if index is None:
         return "To take AMD's own wheels, give the index that ROCm's manual names: accelc setup rocm --index URL"
     return f"To take AMD's own wheels, run: accelc setup rocm --index {index}"
@@ -115,20 +125,37 @@ def _rocm_wheels(index: str | None) -> list[VendorBuild]:
             VendorBuild("migraphx", "onnxruntime-migraphx>=1.23", _THIRD_PARTY, is_official=False),
         ]
     amds = VendorBuild("migraphx", "onnxruntime-migraphx", index, index=index, pythons=("3.12",))
-    if version >= (7, 15):  # one index holds the plugins of all releases
-        plugin = "onnxruntime-ep-migraphx==1.0.0+rocm{}.{}.{}".format(*version)
-        return [replace(amds, requirement=plugin, companions=("onnxruntime==1.29.*",))]
+    if version >= (7, 15):
+        return [_as_plugin(amds, index, version)]
     if version >= (7, 1):
         return [amds]
     both = replace(amds, provider="rocm", requirement="onnxruntime-rocm")  # it holds MIGraphX's provider too
     return [both if version >= (7, 0) else replace(both, numpy="numpy>=1.26,<2")]
 
 
+def _as_plugin(build: VendorBuild, index: str, version: Release) -> VendorBuild:
+    """ROCm no longer holds MIGraphX. Its wheels are pinned, since pip's own index has empty ones of the same names."""
+    if (migraphx := _MIGRAPHX.get(version[:2])) is None:
+        hint = "Install its plugin as ROCm's manual says, and run: accelc setup rocm --python PATH"
+        raise UnavailableError(f"accelc knows of no MIGraphX for ROCm {version[0]}.{version[1]}.", hint)
+    release, beside = "+rocm{}.{}.{}".format(*version), index.replace("/rocm/onnxruntime/", "/rocm/migraphx/")
+    return replace(
+        build,
+        requirement=f"onnxruntime-ep-migraphx==1.0.0{release}",
+        companions=("onnxruntime==1.29.*",),
+        elsewhere=tuple((f"{name}=={migraphx}{release}", beside) for name in ("migraphx", "migraphx-libs")),
+    )
+
+
 def _torch_wheel(name: str, index: str | None) -> VendorBuild:
     if name == "torch-directml":
         return VendorBuild("torch", "torch-directml>=0.2.5.dev0", "Microsoft", index=index, pythons=("3.12", "3.11"))
-    index = index or "https://download.pytorch.org/whl/rocm{}.{}".format(*_installed_rocm())
-    return VendorBuild("torch", "torch", index, index=index, companions=("torchvision",), is_whole_index=True)
+    if index is None:  # from ROCm 10 on, PyTorch's own index skips releases
+        major, minor, _ = _installed_rocm()
+        index = f"{_AMD_PRODUCTS}/whl-next/" if major >= 10 else f"https://download.pytorch.org/whl/rocm{major}.{minor}"
+    kernels = "[device-all]" * ("repo.amd.com/" in index)  # AMD's wheels hold none themselves
+    companions = (f"torchvision{kernels}",)
+    return VendorBuild("torch", f"torch{kernels}", index, index=index, companions=companions, is_whole_index=True)
 
 
 def _tensorflow_wheel(name: str, index: str | None) -> VendorBuild:

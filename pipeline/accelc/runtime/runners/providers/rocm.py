@@ -1,5 +1,6 @@
 """AMD's two providers: ROCm, which ONNX Runtime dropped at 1.23, and MIGraphX, which took its place."""
 
+import ctypes
 import json
 import os
 import warnings
@@ -7,6 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from importlib import import_module
+from pathlib import Path
 from typing import Any, ClassVar
 
 import onnxruntime as ort
@@ -22,12 +24,12 @@ from .plugins import Plugin
 _AMD = 0x1002
 _CACHE, _HIP_GRAPH = "migraphx_model_cache_dir", "migraphx_hip_graph_enable"
 _NO_KERNELS = f"This build holds no kernels for the card.{advice(' `accelc doctor` may know a way round.', '')}"
-# Each overrides the options: with lower precision, another search, or a cache that ignores the weights.
+# Each overrides the options: with lower precision, other tuned settings, or a cache that ignores the weights.
 _OVERRIDES = [
     f"ORT_MIGRAPHX_{name}"
     for name in (
         *("FP16_ENABLE", "BF16_ENABLE", "INT8_ENABLE", "FP8_ENABLE"),
-        *("EXHAUSTIVE_TUNE", "MODEL_CACHE_PATH", "CACHE_DIR", "LOAD_COMPILED_MODEL"),
+        *("EXHAUSTIVE_TUNE", "HIP_GRAPH_ENABLE", "MODEL_CACHE_PATH", "CACHE_DIR", "LOAD_COMPILED_MODEL"),
     )
 ]
 
@@ -93,6 +95,13 @@ class _MiGraphXPlugin(Plugin):
     name = "MIGraphXExecutionProvider"
     title = "MIGraphX"
     module = "onnxruntime_ep_migraphx"
+
+    @classmethod
+    def _library(cls) -> tuple[str, str]:
+        """It needs libonnxruntime.so.1, which that wheel has only under a longer name. A loaded library answers too."""
+        for path in Path(ort.__file__).parent.glob("capi/libonnxruntime.so.1.*"):
+            ctypes.CDLL(str(path))
+        return super()._library()
 
 
 class MiGraphX(_Amd):
