@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import pickle
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +14,12 @@ import pytest
 
 from accelc.runtime.devices import Device, GpuProperties
 from accelc.runtime.errors import EngineError, UnavailableError
-from accelc.runtime.launchers import comgr, hip, launcher_class
+from accelc.runtime.launchers import comgr, graphs, hip, launcher_class
 from accelc.runtime.launchers.base import ALIGNMENT, Dispatch, Span
 from accelc.runtime.launchers.cuda import CudaLauncher, cuda_devices
 from accelc.runtime.launchers.hip import HipLauncher
 from stub_drivers import stub_driver
+from target_options import installed
 from workshops import GpuWorkshop
 
 THREADS = 64
@@ -76,13 +78,14 @@ def test_rocms_libraries_are_also_sought_where_it_keeps_them_from_7_13_on(tmp_pa
     assert str(tmp_path / "core-7.13/lib/libamdhip64.so.7") in comgr.rocm_libraries("amdhip64", (7,))
 
 
-def test_the_variables_that_change_hips_view_of_a_card_are_heeded(hip_stub, monkeypatch):
+@pytest.mark.parametrize(("pairs", "units"), [("0", 40), ("off", 40), ("True", 40), ("true", 80), ("1", 80)])
+def test_the_variables_that_change_hips_view_of_a_card_are_heeded(hip_stub, monkeypatch, pairs, units):
     hip_stub.have(("Stub RX 6700", "gfx1030", 40, 8192))
     monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "10.3.0")
-    monkeypatch.setenv("GPU_ENABLE_WGP_MODE", "0")
+    monkeypatch.setenv("GPU_ENABLE_WGP_MODE", pairs)
     (device,) = HipLauncher.devices("hip")
     assert device.driver.endswith("with HSA_OVERRIDE_GFX_VERSION=10.3.0")
-    assert (device.gpu.architecture, device.gpu.units) == ("gfx1030", 40)
+    assert (device.gpu.architecture, device.gpu.units) == ("gfx1030", units)
 
 
 @pytest.mark.parametrize(
@@ -211,6 +214,14 @@ def test_a_lost_device_is_named_from_then_on_and_still_let_go(either_stub, fault
     for call, argument in (launcher.seconds, recording), (launcher.run, recording), (launcher.allocate, ALIGNMENT):
         with pytest.raises(EngineError, match=f"{launcher.device.name} was lost: .*{cause}"):
             call(argument)
+
+
+def test_each_error_that_nvidias_header_calls_final_is_a_lost_device():
+    header = (installed("headers/nvidia/cuda_runtime/include") / "cuda.h").read_text()
+    described = re.findall(r"/\*\*((?:[^*]|\*(?!/))*)\*/\s*CUDA_ERROR_\w+\s*= (\d+)", header)
+    final = {int(number) for text, number in described if "must be terminated" in re.sub(r"[\s*]+", " ", text)}
+    assert 700 in final
+    assert final <= graphs._LOST
 
 
 def test_each_submission_is_one_graph_that_is_built_once(either_stub):

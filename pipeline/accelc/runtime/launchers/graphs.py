@@ -22,7 +22,7 @@ from .driver import Driver, DriverError
 _STREAM_NON_BLOCKING = 1
 _FUNCTION_MAX_THREADS, _FUNCTION_LOCAL_BYTES = 0, 3
 _OUT_OF_MEMORY = 2
-_LOST = frozenset({214, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719})
+_LOST = frozenset({214, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 """Errors after which a context does no more work: illegal addresses and instructions, time-outs and their like."""
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from .graphs import GraphLauncher, Graphs
 _INTEGRATED, _MULTIPROCESSOR_COUNT, _MAX_SHARED_MEMORY_PER_BLOCK = 16, 63, 74
 _MOST_THREADS = 256
 """LLVM marks each of accelc's kernels for no more."""
+_ON = re.compile(r"true$|\s*[+-]?0*[1-9]")
+"""HIP takes any other value of a variable for off, even `True`."""
 
 
 class _KernelNode(ctypes.Structure):
@@ -77,7 +80,7 @@ class HipDriver(Driver):
     def properties(self, index: int) -> GpuProperties:
         processor = self._processor(index)
         # From gfx10 on, HIP counts pairs of compute units unless it is told not to use them as pairs.
-        counts_pairs = len(processor) > len("gfx90a") and os.environ.get("GPU_ENABLE_WGP_MODE") not in ("0", "false")
+        counts_pairs = len(processor) > len("gfx90a") and _ON.match(os.environ.get("GPU_ENABLE_WGP_MODE", "1"))
         return GpuProperties(
             processor,
             units=self.number("DeviceGetAttribute", _MULTIPROCESSOR_COUNT, index) * (2 if counts_pairs else 1),
