@@ -68,7 +68,7 @@ BUILDS = {
         ("cuda",),
     ),
     "migraphx-old": Build(
-        {"onnxruntime-rocm": "1.21.0"},
+        {"onnxruntime-rocm": "1.19.0"},
         {MIGRAPHX: _flags(WORD, "migraphx_fp16_enable migraphx_exhaustive_tune migraphx_save_compiled_model")},
         ("cuda",),
     ),

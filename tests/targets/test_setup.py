@@ -89,16 +89,16 @@ def test_rocm_10_gets_migraphx_from_its_second_index_and_the_plugin_finds_every_
     write_wheel(amd / "whl-next", "onnxruntime-ep-migraphx", "1.0.0+rocm10.1.1", plugin)
     library = {"migraphx_libs/libmigraphx_c.so.3": (tmp_path / "built.so").read_bytes()}
     (beside := tmp_path / "rocm/migraphx").mkdir()
-    for package, files in (("migraphx", {}), ("migraphx-libs", library)):
-        write_wheel(beside / "whl-next", package, "2.18.0+rocm10.1.1", files)
-    for package, version in (("numpy", "2.99"), ("onnxruntime", "1.29.0"), ("migraphx", "0.0.1")):
+    write_wheel(beside / "whl-next", "migraphx-libs", "2.18.0+rocm10.1.1", library)
+    write_wheel(beside / "whl-next", "migraphx-libs", "2.19.0+rocm10.2.0", library)
+    for package, version in (("numpy", "2.99"), ("onnxruntime", "1.29.0"), ("migraphx-libs", "9.0")):
         write_wheel(tmp_path / "pip", package, version, {})
 
     done = cli("setup", "rocm", "--index", amd / "whl-next", "--json", env=only_from(tmp_path / "pip"))
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["targets"][0]["device"] == "Fake Card"
     installed = python_for("rocm", "migraphx").parents[1].glob("lib/*/*/migraphx*.dist-info")
-    assert {path.stem for path in installed} == {"migraphx-2.18.0+rocm10.1.1", "migraphx_libs-2.18.0+rocm10.1.1"}
+    assert {path.stem for path in installed} == {"migraphx_libs-2.18.0+rocm10.1.1"}
 
 
 def test_a_rocm_that_pip_installed_beside_migraphx_goes_before_the_systems(tmp_path, rocm, monkeypatch):

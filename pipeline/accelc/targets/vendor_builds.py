@@ -134,7 +134,7 @@ def _rocm_wheels(index: str | None) -> list[VendorBuild]:
 
 
 def _as_plugin(build: VendorBuild, index: str, version: Release) -> VendorBuild:
-    """ROCm no longer holds MIGraphX. Its wheels are pinned, since pip's own index has empty ones of the same names."""
+    """ROCm no longer holds MIGraphX. Each index has the wheels of all releases, so the pins name this one."""
     if (migraphx := _MIGRAPHX.get(version[:2])) is None:
         hint = "Install its plugin as ROCm's manual says, and run: accelc setup rocm --python PATH"
         raise UnavailableError(f"accelc knows of no MIGraphX for ROCm {version[0]}.{version[1]}.", hint)
@@ -143,7 +143,7 @@ def _as_plugin(build: VendorBuild, index: str, version: Release) -> VendorBuild:
         build,
         requirement=f"onnxruntime-ep-migraphx==1.0.0{release}",
         companions=("onnxruntime==1.29.*",),
-        elsewhere=tuple((f"{name}=={migraphx}{release}", beside) for name in ("migraphx", "migraphx-libs")),
+        elsewhere=((f"migraphx-libs=={migraphx}{release}", beside),),
     )
 
 
