@@ -15,6 +15,7 @@ from accelc.precision.products import join_biases
 from accelc.precision.reduce import reduce
 from accelc.runtime.compare import compare
 from accelc.runtime.devices import cpu_features
+from accelc.runtime.runners.providers import provider_class
 from toolkit import cli, edit_manifest
 
 RESIDUAL = """g (float[1, 4, 10, 10] x) => (float[1, 6] y) {
@@ -112,6 +113,28 @@ def test_the_form_for_gpus_has_only_signed_bytes_around_zero_and_stays_near(requ
     zeros = [constant(node.inputs[2]) for node in nodes_of(graph, "QuantizeLinear", "DequantizeLinear")]
     assert {(zero.dtype.name, zero.any()) for zero in zeros} == {("int8", False)}
     assert 1e-4 < error_of(probe.run(graph, feeds), export) < 0.08
+
+
+@pytest.mark.parametrize("provider", ["migraphx", "tensorrt"])
+def test_onnx_runtime_hands_that_form_on_and_rounds_nothing_more(residual, probe, tmp_path, provider):
+    """Its basic optimisations run before any provider sees the graph."""
+    import onnx_ir as ir
+    import onnxruntime
+
+    integer = Integer(residual.graph, [sample.inputs for sample in residual.samples], probe, tmp_path)
+    make_symmetric(graph := integer.narrowed([integer.layers[0], *integer.layers[2:]]))
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = "handed.onnx"
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    for entry in provider_class(provider)(0, {}).configuration().items():
+        options.add_session_config_entry(*entry)
+    onnxruntime.InferenceSession(ir.to_proto(graph).SerializeToString(), options)
+
+    def floats_of(model):
+        return [[value.is_initializer() for value in node.inputs[1:]] for node in nodes_of(model, "Conv")]
+
+    assert floats_of(ir.load("handed.onnx")) == floats_of(graph)
+    assert floats_of(graph)[:2] == [[False, True], [True]]
 
 
 def test_data_somewhat_louder_than_the_calibration_is_not_cut_off(export_of, probe, tmp_path):

@@ -244,10 +244,8 @@ def test_a_prepared_variant_runs_where_migraphx_is_the_only_provider(rig_for, ow
     assert take_events(python, "work") == ["compile"]
 
 
-@pytest.mark.parametrize("case", ["migraphx", "tensorrt"])
-def test_int8_is_tried_in_the_form_that_the_provider_takes(rig_for, own_home, case):
-    _, target, provider, name = VENDORS[case]
-    register(target, provider, python := rig_for(case)[1])
+def compile_in_int8(target):
+    """Gives the variant, each of whose ways to run is in the form for GPUs."""
     random = np.random.default_rng(0)
     np.save("real.npy", random.standard_normal((100, 3, 8, 8), np.float32))
     model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20]>
@@ -258,10 +256,31 @@ def test_int8_is_tried_in_the_form_that_the_provider_takes(rig_for, own_home, ca
     options = {"precision": "int8", "calibration": "real.npy", "engine": "ort", "budget": 0, "out": "net"}
     artifact = accelc.compile("net.onnx", target=target, **options)
     (variant,) = (variant for variant in artifact.variants if variant.precision == "int8")
-    conversions = nodes_of(ir.load(artifact.path / variant.graph), "QuantizeLinear", "DequantizeLinear")
-    assert {(zero.dtype.name, zero.any()) for node in conversions for zero in [constant(node.inputs[2])]} == {
-        ("int8", False)
-    }
+    for plan in variant.plans:
+        conversions = nodes_of(ir.load(artifact.path / plan.graph), "QuantizeLinear", "DequantizeLinear")
+        zeros = [constant(node.inputs[2]) for node in conversions]
+        assert {(zero.dtype.name, zero.any()) for zero in zeros} == {("int8", False)}
+    return variant
+
+
+@pytest.mark.parametrize("case", ["migraphx", "tensorrt"])
+def test_int8_is_prepared_without_the_card_for_the_provider_that_has_it(rig_for, own_home, case):
+    _, target, provider, name = VENDORS[case]
+    with pytest.warns(AccelcWarning, match="prepared"):
+        variant = compile_in_int8(target)
+    assert (variant.status, {plan.provider for plan in variant.plans}) == ("prepared", {provider})
+    register(target, provider, python := rig_for(case)[1])
+    with pytest.warns(AccelcWarning, match="checked on the samples.*in int8"):
+        accelc.load("net", precision="int8").close()
+    (session,) = take_events(python, "session")
+    assert session[name].get("trt_int8_enable") == ("True" if case == "tensorrt" else None)
+
+
+@pytest.mark.parametrize("case", ["migraphx", "tensorrt"])
+def test_int8_is_tried_in_the_form_that_the_provider_takes(rig_for, own_home, case):
+    _, target, provider, name = VENDORS[case]
+    register(target, provider, python := rig_for(case)[1])
+    variant = compile_in_int8(target)
     flags = {session[name].get("trt_int8_enable") for session in take_events(python, "session") if name in session}
     assert (variant.provider, flags) == (provider, {"False", "True"} if case == "tensorrt" else {None})
 

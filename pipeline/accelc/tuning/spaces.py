@@ -34,14 +34,14 @@ def spaces_of(survey: Survey, export: Export, options: TuningOptions) -> list[Sp
         forms = [] if space.compiler else [Tweak(rewrites=(form,)) for form in export.main().forms]
         spaces.append(replace(space, tweaks=(*forms, *space.tweaks)))
     return spaces + [
-        _in_precision(space, precision)
+        in_precision(space, precision)
         for precision in export.reduced
         for space in plain
         if gains_from(precision, space.route) and not (precision == "bf16" and space.all_in_bf16 and export.state)
     ]
 
 
-def _in_precision(space: Space, precision: str) -> Space:
+def in_precision(space: Space, precision: str) -> Space:
     default = space.default.in_precision(precision)
     if precision == "bf16" and space.all_in_bf16:
         default = space.all_in_bf16.applied_to(default)
@@ -93,6 +93,13 @@ def route_to_prepare(survey: Survey, options: TuningOptions) -> Route | None:
     if is_absent and not wants_code and survey.routes[0] in admitted:
         return survey.routes[0]
     return compiled if compiled and (is_absent or wants_code or compiled.is_foreign) else None
+
+
+def route_to_prepare_in(precision: str, first: Route, survey: Survey, options: TuningOptions) -> Route | None:
+    """The one for fp32 if it has kernels in that precision too, or else another of its engine's that has."""
+    others = (route for route in survey.routes if route.engine == first.engine and not route.maker)
+    routes = (first, *(route for route in others if options.admits(*route.key)))
+    return next((route for route in routes if precision == "fp32" or gains_from(precision, route)), None)
 
 
 @dataclass(frozen=True)
@@ -212,9 +219,9 @@ def judged_by(request: MetricRequest, export: Export, model: ModelInfo, timeout:
 
 
 def _gains(survey: Survey, precision: str, options: TuningOptions) -> bool:
-    prepared = route_to_prepare(survey, options)
-    routes = [prepared] if prepared else [route for route in survey.working if options.admits(*route.key)]
-    return any(gains_from(precision, route) for route in routes)
+    if prepared := route_to_prepare(survey, options):
+        return route_to_prepare_in(precision, prepared, survey, options) is not None
+    return any(gains_from(precision, route) for route in survey.working if options.admits(*route.key))
 
 
 def _warn(message: str) -> None:

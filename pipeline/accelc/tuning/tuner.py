@@ -29,7 +29,15 @@ from accelc.tuning.final import FinalComparison
 from accelc.tuning.logs import Logs, Result
 from accelc.tuning.options import TuningOptions
 from accelc.tuning.search import Search
-from accelc.tuning.spaces import allows_winograd, gains_from, route_to_prepare, space_for, spaces_of, travels
+from accelc.tuning.spaces import (
+    allows_winograd,
+    in_precision,
+    route_to_prepare,
+    route_to_prepare_in,
+    space_for,
+    spaces_of,
+    travels,
+)
 from accelc.tuning.variants import Fallbacks, NewVariant, new_variant
 from accelc.workers.worker import DEFAULT_TIMEOUT
 
@@ -170,12 +178,17 @@ class Tuner:
         folder = self._builder.new_folder()
         return where_wrong(search.space_of(candidate), candidate, self._export, feeds, folder, self._logs, options)
 
-    def _prepare(self, survey: Survey, route: Route) -> list[NewVariant]:
-        compiled = self._with_code(route) if travels(route) else None
-        space, variants = compiled or Space(route, route.default), []
-        for precision in ("fp32", *(name for name in self._export.reduced if gains_from(name, route))):
+    def _prepare(self, survey: Survey, first: Route) -> list[NewVariant]:
+        variants = []
+        for precision in ("fp32", *self._export.reduced):
+            if (route := route_to_prepare_in(precision, first, survey, self._options)) is None:
+                continue
+            compiled = self._with_code(route) if travels(route) else None
+            space = compiled or Space(route, route.default)
+            if precision == "int8":
+                space = replace(space, for_int8=space_for(route, self._export, self._options).for_int8)
             progress.step(f"{route.target}: preparing the {precision} graph, and checking it on the CPU")
-            candidate = space.default.in_precision(precision)
+            candidate = in_precision(space, precision).default
             graph, on_cpu = self._builder.graph(candidate.rewrites), CPU.routes[0]
             try:
                 with self._trials() as trials:
@@ -191,8 +204,8 @@ class Tuner:
                     progress.step(f"{route.target}: compiling {precision} kernels for {', '.join(space.architectures)}")
                 built = self._export, self._builder, space, candidate, Fallbacks(survey.target.fallbacks, compiled)
                 variants.append(new_variant(*built, self._options, outcome))
-        message = f"{route.target} is not available here, so its variant is prepared: checked on the CPU, and not yet"
-        _warn(f"{message} run on {route.target}. {route.reason} {route.hint or ''}".strip())
+        message = f"{first.target} is not available here, so its variant is prepared: checked on the CPU, and not yet"
+        _warn(f"{message} run on {first.target}. {first.reason} {first.hint or ''}".strip())
         return variants
 
 

@@ -64,6 +64,8 @@ def new_variant(
     plan, files = builder.plan(space, candidate, f"{VARIANTS}/{name}")
     files |= builder.graph(candidate.rewrites).files
 
+    if precision == "int8" and space.for_int8.rewrites:  # any other way would compute in floats, and pass for int8
+        fallbacks = Fallbacks([space.for_int8.applied_to(space.route.default.in_precision(precision))])
     functions = {}
     for each in export.functions:
         planned = _untuned(builder, fallbacks, candidate, each, f"{VARIANTS}/{name}")

@@ -76,6 +76,8 @@ class Provider(ABC):
     """What to do when it is there but will not start."""
     error_hints: ClassVar[dict[str, str]] = {}
     """What an error means, by words or a code in its message. The first that is found counts."""
+    harmful_passes: ClassVar[tuple[str, ...]] = ()
+    """Those of ONNX Runtime's optimiser that must not see this provider's graphs."""
 
     def __init__(self, index: int, settings: Settings) -> None:
         self.index = index
@@ -102,7 +104,7 @@ class Provider(ABC):
     def configuration(self) -> dict[str, str]:
         """Those that are entries in a session's configuration."""
         # A Slice in the place of a Gather would cut a range short where it should refuse it.
-        entries = {"optimization.disable_specified_optimizers": "GatherToSliceFusion"}
+        entries = {"optimization.disable_specified_optimizers": ";".join(("GatherToSliceFusion", *self.harmful_passes))}
         return entries | ({} if self.settings["spinning"] else {"session.intra_op.allow_spinning": "0"})
 
     @property

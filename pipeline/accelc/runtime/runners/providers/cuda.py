@@ -78,6 +78,7 @@ class TensorRt(_Nvidia):
         "graph_capture": (False, True),
         "int8": (False, True),
     }
+    harmful_passes = ("WeightBiasQuantization",)  # it would turn biases into int32, which TensorRT refuses
     start_hint = advice("It needs TensorRT 10. Run: accelc setup cuda --tensorrt", "It needs TensorRT 10.")
 
     def attach(self, options: Any) -> Attachment:

@@ -109,6 +109,7 @@ class MiGraphX(_Amd):
 
     name, title = _MiGraphXPlugin.name, _MiGraphXPlugin.title
     choices: ClassVar[dict[str, Any]] = {"exhaustive_search": (False, True), "hip_graph": (False, True)}
+    harmful_passes = ("WeightBiasQuantization",)  # it would round the layers that int8 has left in float
 
     @classmethod
     def devices(cls) -> list[Device]:
