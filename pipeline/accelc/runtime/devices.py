@@ -105,6 +105,14 @@ def cpu_name() -> str:
     return " ".join(name.split())
 
 
+def wine_version() -> str | None:
+    """None unless this is Windows' Python under Wine."""
+    if sys.platform == "win32" and (ask := getattr(ctypes.CDLL("ntdll"), "wine_get_version", None)):
+        ask.restype = ctypes.c_char_p
+        return str(ask().decode())
+    return None
+
+
 AMX, AVX_VNNI, BF16 = "amxbf16", "avxvnni", "avx512bf16"
 _CPUID_7_0_EDX = "53 b807000000 31c9 0fa2 89d0 5b c3"  # push rbx; eax = 7; ecx = 0; cpuid; eax = edx; pop rbx; ret
 _CPUID_7_1_EAX = "53 b807000000 b901000000 0fa2 5b c3"  # push rbx; eax = 7; ecx = 1; cpuid; pop rbx; ret

@@ -123,6 +123,10 @@ class OrtRunner(Runner):
                     self._session, self._captured, self._run = None, None, _closed
         self._provider.close()
 
+    def __del__(self) -> None:
+        if provider := vars(self).get("_provider"):  # its settings may have been refused
+            provider.let_go(self)
+
     def inherit(self) -> None:
         """In the child of a fork, where its session has no threads."""
         abandon((self._session, vars(self).pop("_binding", None)))
@@ -142,7 +146,7 @@ class OrtRunner(Runner):
 
     @cached_property
     def _binding(self) -> Binding:
-        return Binding(self._session, self._provider.memory)
+        return Binding(self._session, self._provider)
 
     def _run_bound(self, feeds: Arrays) -> Any:
         binding = self._session.io_binding()  # one for each call, since threads cannot share it

@@ -11,7 +11,7 @@ import onnxruntime as ort
 from ..errors import EngineError
 from ..runner import CACHE, NEXT
 from ..tensors import Array, Arrays
-from .providers.base import Memory, Provider
+from .providers.base import Provider
 
 
 class Binding:
@@ -20,10 +20,10 @@ class Binding:
     The session allocates them all. Python's own allocators are left alone, since DirectML's knows only adapter 0.
     """
 
-    def __init__(self, session: Any, memory: Memory) -> None:
-        self._session = session
+    def __init__(self, session: Any, provider: Provider) -> None:
+        self._session, self._buffer = session, provider.buffer
         self._binding = session.io_binding()
-        self._device = ort.OrtDevice.make(*memory.arguments)._get_c_device()
+        self._device = ort.OrtDevice.make(*provider.memory.arguments)._get_c_device()
         self._outputs = [output.name for output in session.get_outputs()]
         self._shapes = {item.name: item.shape for item in session.get_inputs()}
         self._bound: dict[str, Any] = {}
@@ -52,7 +52,7 @@ class Binding:
             self._binding.synchronize_outputs()
             # By index: iterating gives references into the binding, which the next run would change.
             values = self._binding.get_outputs_as_ortvaluevector()
-            return {name: ort.OrtValue(values[index]) for index, name in enumerate(self._outputs) if name not in caches}
+            return {name: self._buffer(values[index]) for index, name in enumerate(self._outputs) if name not in caches}
 
     def read(self, value: Any) -> Array:
         binding = self._session.io_binding()

@@ -69,7 +69,7 @@ class Provider(ABC):
     turn: ClassVar[AbstractContextManager[Any]] = nullcontext()
     """Held for whatever reaches the device. A lock, where all sessions of a process share something that has none."""
     ends_in_turn: ClassVar[bool] = False
-    """Whether a session uses that as it ends, so that it cannot be left to the garbage collector."""
+    """Whether a session uses that as it ends, so that it must be held for that too."""
     setup_hint: ClassVar[str | None] = None
     """What to do when this Python's ONNX Runtime lacks the provider."""
     start_hint: ClassVar[str | None] = None
@@ -120,6 +120,13 @@ class Provider(ABC):
     def allocate(self, session: Any, array: Array) -> Any:
         """A copy on the device that can be updated in place, as graph capture and a cache need."""
         return ort.OrtValue.ortvalue_from_numpy(array, *self.memory.arguments)
+
+    def buffer(self, native: Any) -> Any:
+        """Wraps a tensor that a session has allocated on the device."""
+        return ort.OrtValue(native)
+
+    def let_go(self, owner: object) -> None:  # noqa: B027
+        """Told as the owner of a session is collected, on any thread. It may take all of the owner's attributes."""
 
     def check_feeds(self, feeds: Arrays) -> None:  # noqa: B027
         """Raises for inputs that a GPU provider would get wrong without a word."""

@@ -1,14 +1,14 @@
 """DirectML."""
 
-import ctypes
 import sys
 import threading
+from collections import deque
 from functools import cached_property
 from typing import Any, ClassVar
 
 import onnxruntime as ort
 
-from ...devices import Device
+from ...devices import Device, wine_version
 from ...errors import EngineError, UnavailableError
 from ...forks import has_parents_driver
 from ...tensors import Array
@@ -29,6 +29,47 @@ _newest: dict[int, Any] = {}
 """By adapter. All of its sessions take their scratch memory from the newest one, and crash if that has gone."""
 
 
+class _Turn:
+    """The lock for what all sessions share. To free a session or a buffer changes that too.
+
+    The garbage collector cannot wait for it: the holder may be waiting for the thread that collects. So what is dropped
+    meanwhile is freed as the holder leaves.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._depth = threading.RLock(), 0
+        self._dropped: deque[dict[str, Any]] = deque()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            while self._depth == 1 and self._dropped:
+                self._dropped.popleft()
+        finally:
+            self._depth -= 1
+            self._lock.release()
+
+    def free_attributes(self, owner: object) -> None:
+        attributes, owner.__dict__ = [vars(owner)], {}
+        self._dropped.append(attributes.pop())  # no name is left to hold them beyond the turn
+        if self._lock.acquire(blocking=False):
+            self._depth += 1
+            self.__exit__()
+
+
+_turn = _Turn()
+
+
+class _Buffer(ort.OrtValue):  # type: ignore[misc]
+    turn = _turn  # the module's names may be gone at exit
+
+    def __del__(self) -> None:
+        self.turn.free_attributes(self)
+
+
 class DirectMl(Provider):
     name = "DmlExecutionProvider"
     title = "DirectML"
@@ -38,7 +79,8 @@ class DirectMl(Provider):
         "graph_capture": (False, True),
         "sync_spinning": (False, True),  # only for other languages, since from Python it always spins
     }
-    turn, ends_in_turn = threading.RLock(), True
+    turn: ClassVar[_Turn] = _turn
+    ends_in_turn = True
     setup_hint = (
         "Run: accelc setup dml"
         if sys.platform == "win32"
@@ -79,7 +121,7 @@ class DirectMl(Provider):
     @property
     def sessions_share_device(self) -> bool:
         """Windows gives all who ask for an adapter the same Direct3D device. Wine gives each its own."""
-        return sys.platform != "win32" or not hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
+        return not wine_version()
 
     @cached_property
     def memory(self) -> Memory:
@@ -88,7 +130,13 @@ class DirectMl(Provider):
     def allocate(self, session: Any, array: Array) -> Any:
         if self.index:  # Python's allocator always opens adapter 0, and its buffers crash a session on any other
             raise EngineError("DirectML can capture a graph, or keep a cache, only on adapter 0.")
-        return super().allocate(session, array)
+        return self.buffer(super().allocate(session, array)._get_c_value())
+
+    def buffer(self, native: Any) -> Any:
+        return _Buffer(native)
+
+    def let_go(self, owner: object) -> None:
+        self.turn.free_attributes(owner)
 
     def close(self) -> None:
         """A session with nothing in it becomes the newest, so that this one's memory is freed."""
