@@ -14,6 +14,8 @@ from accelc.runtime.errors import InputError
 from accelc.runtime.records import from_json, to_json
 
 FORMAT_VERSION = 1
+WINE = "Wine"
+"""Starts the name of the system, where that only passes for Windows."""
 _DATA = re.compile(r"^```json\s*^(\{.*\})\s*^```", re.MULTILINE | re.DOTALL)
 
 Status = Literal["passed", "failed", "not run", "skipped"]
@@ -92,6 +94,8 @@ def summary(report: Report) -> str:
     machine = f"{report.system} on {report.architecture}, {report.cpu}, {report.cores} cores, Python {report.python}"
     parts = [f"## accelc {markdown_text(report.accelc_version)}: doctor --full", f"{markdown_text(machine)}."]
     parts.append(f"{report.verdict} It took {report.seconds} s, on {markdown_text(report.date)}.")
+    if report.system.startswith(WINE):
+        parts.append("**This is Wine, not Windows.** A failure may be Wine's own, and the times mean nothing.")
     rows = [[route.target, route.engine, route.label, _software(route), route.tally] for route in report.routes]
     parts += [_table(["Target", "Engine", "Device", "Driver and packages", "Checks"], rows)] * bool(rows)
     return "\n\n".join([*parts, *_times(report), *_problems(report)]) + "\n"

@@ -15,13 +15,13 @@ from accelc.conformance import in_worker
 from accelc.conformance.cases import encoder, on_cpu, residual_network
 from accelc.conformance.checks import CHECKS, NotApplicableError, require_device
 from accelc.conformance.privacy import anonymous
-from accelc.conformance.report import Absence, Report, Result, RouteResults
+from accelc.conformance.report import WINE, Absence, Report, Result, RouteResults
 from accelc.conformance.rig import Rig
 from accelc.engines.base import Route, engine_name
 from accelc.graph.store import Graph, save_graph
 from accelc.measure.rounds import rounded
 from accelc.runtime.compare import DEFAULT_TOLERANCE, check
-from accelc.runtime.devices import cpu_name, usable_cores
+from accelc.runtime.devices import cpu_name, usable_cores, wine_version
 from accelc.runtime.errors import AccelcError, CheckError, is_disk_full, message_of
 from accelc.runtime.tensors import Sample
 from accelc.support import progress
@@ -66,12 +66,17 @@ def run_suite(targets: Sequence[str] = ()) -> Report:
     seconds = round(time.monotonic() - started)
     return anonymous(
         Report(
-            __version__, f"{datetime.now(UTC):%Y-%m-%d}", f"{platform.system()} {platform.release()}",
+            __version__, f"{datetime.now(UTC):%Y-%m-%d}", _system(),
             platform.machine(), cpu_name(), usable_cores(), platform.python_version(), seconds,
             tuple(map(_route_results, routes, results)),
             tuple(absence for found in surveys for absence in _absences(found, routes, bool(targets))),
         )
     )  # fmt: skip
+
+
+def _system() -> str:
+    claimed = f"{platform.system()} {platform.release()}"
+    return f"{WINE} {version} (as {claimed})" if (version := wine_version()) else claimed
 
 
 def _surveys(names: Sequence[str]) -> list[Survey]:
