@@ -6,6 +6,7 @@ import os
 import platform
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
@@ -128,7 +129,9 @@ _INSTRUCTION_SETS = (
 @cache
 def cpu_features() -> tuple[str, ...]:
     present: dict[str, bool] = import_module("numpy._core._multiarray_umath").__cpu_features__
-    system = f"{sys.platform}-{platform.machine()}".lower()
+    # From 3.12 on, an x64 Python that Windows on Arm emulates takes its machine for an Arm.
+    machine = sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else platform.machine()
+    system = f"{sys.platform}-{machine}".lower()
     known = (name.lower() for name in _INSTRUCTION_SETS if present.get(name))
     has_vnni = present.get("AVX2", False) and _has_bits(_CPUID_7_1_EAX, 4)
     return (system, *known, *[AVX_VNNI] * has_vnni, *[AMX] * (present.get("AVX512BF16", False) and _obtain_amx()))
