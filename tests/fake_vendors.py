@@ -22,7 +22,8 @@ import onnxruntime as ort
 CPU, ROCM, MIGRAPHX = "CPUExecutionProvider", "ROCMExecutionProvider", "MIGraphXExecutionProvider"
 CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 DML, AMDGPU = "DmlExecutionProvider", "AMDGPUExecutionProvider"
-RTX, OPENVINO = "NvTensorRtRtxExecutionProvider", "OpenVINOExecutionProvider"
+RTX, OPENVINO, QNN = "NvTensorRtRtxExecutionProvider", "OpenVINOExecutionProvider", "QNNExecutionProvider"
+QUALCOMM = int.from_bytes(b"QCOM", "little")
 GPUS = ((b"Fake Graphics", 2 << 30), (b"Fake Card", 16 << 30))
 LUIDS = (71001, 71002)
 ADAPTERS = {
@@ -30,8 +31,11 @@ ADAPTERS = {
     1: ("Fake Card", 0x1002, LUIDS[1]),
     2: ("Fake RTX", 0x10DE, 71004),
     3: ("Fake Graphics", 0x1002, LUIDS[0]),
+    4: ("Fake Adreno", QUALCOMM, 71005),
+    5: ("Fake Other RTX", 0x10DE, 71006),
 }
-"""As Windows numbers them, which is not as HIP does."""
+"""As Windows numbers them, which is not as HIP or CUDA does."""
+CUDA_LUIDS = (71006, 71004)
 
 FLAG = {"0", "1", "True", "False", "true", "false"}.__contains__
 WORD = {"True", "False"}.__contains__
@@ -105,14 +109,15 @@ BUILDS = {
     "windows-ml": Build(
         {"onnxruntime-windowsml": "1.28.3", "windowsml": "2.5.96"},
         {
-            DML: {"device_id": set("0123").__contains__, "disable_metacommands": WORD},
+            DML: {"device_id": set("012345").__contains__, "disable_metacommands": WORD},
             AMDGPU: _flags(FLAG, "exhaustive_tune hip_graph_enable")
             | {
                 "cache_dir": FOLDER,
                 "profile": {"auto", "eager", "optimize", "migraphx", "directx", "hip"}.__contains__,
             },
             RTX: _flags(FLAG, "enable_cuda_graph"),
-            OPENVINO: {"load_config": lambda text: json.loads(text).keys() == {"GPU"}},
+            OPENVINO: {"load_config": lambda text: all(isinstance(own, dict) for own in json.loads(text).values())},
+            QNN: {"backend_type": {"cpu", "gpu", "htp"}.__contains__},
         },
         (),
     ),
@@ -228,7 +233,10 @@ def _ep_device(name, kind="GPU", vendor=0x1002, facts=(), options=(), memory=Non
     hardware = types.SimpleNamespace(type=types.SimpleNamespace(name=kind), vendor="", vendor_id=vendor)
     hardware.metadata = dict(facts)
     own = None if memory is None else types.SimpleNamespace(device_id=memory, device_vendor_id=vendor)
-    return types.SimpleNamespace(ep_name=name, device=hardware, ep_options=dict(options), memory_info=lambda _: own)
+    device = types.SimpleNamespace(ep_name=name, device=hardware, ep_options=dict(options), memory_info=lambda _: own)
+    # OpenVINO numbers its GPUs where there are several, of any maker.
+    device.ep_metadata = {"ov_device": "GPU.1" if kind == "GPU" else kind} if name == OPENVINO else {}
+    return device
 
 
 def _install_plugin():
@@ -250,16 +258,20 @@ def _install_windows_ml():
     ready = set()
 
     def adapters(name, vendor=None):
+        counted = iter(range(len(ADAPTERS)))
         for number, (title, own, luid) in ADAPTERS.items():
             facts = {"Description": title, "DxgiAdapterNumber": str(number), "LUID": str(luid)}
-            facts["DxgiHighPerformanceIndex"] = str((1, 2, 0, 3).index(number))
+            facts["DxgiHighPerformanceIndex"] = str((1, 2, 0, 3, 4, 5).index(number))
             if vendor in (None, own):
-                options = {DML: {"device_id": str(number)}, RTX: {"device_id": "0"}}.get(name, {})
-                yield _ep_device(name, "GPU", own, facts, options, {AMDGPU: number, RTX: 0}.get(name))
+                count = next(counted)
+                options = {"device_id": str(count)} if name in (DML, RTX) else {}
+                yield _ep_device(name, "GPU", own, facts, options, {AMDGPU: number, RTX: count}.get(name))
+        if name == DML:  # one that only DXCore lists has no number, and is given the first adapter's
+            yield _ep_device(name, "GPU", 0x1002, {"Description": "Fake Remote", "LUID": "71007"}, {"device_id": "0"})
 
     class Catalogue:
         def find_all_providers(self):
-            return list(map(Entry, (AMDGPU, RTX, OPENVINO, "VitisAIExecutionProvider")))
+            return list(map(Entry, (AMDGPU, RTX, OPENVINO, QNN, "VitisAIExecutionProvider")))
 
         def __del__(self, end=os._exit):
             end(5)  # its entries would dangle, and some drivers crash here
@@ -289,9 +301,25 @@ def _install_windows_ml():
     def register(label, path):
         if path != f"{label}.dll" or any(device.ep_name == label for device in devices):
             raise RuntimeError(f"Cannot register {label}")
-        if label == OPENVINO:
-            devices.extend(_ep_device(label, kind, 0x8086) for kind in ("CPU", "NPU"))
-        devices.extend(adapters(label, {AMDGPU: 0x1002, RTX: 0x10DE, OPENVINO: 0x8086}[label]))
+        vendor = {AMDGPU: 0x1002, RTX: 0x10DE, OPENVINO: 0x8086, QNN: QUALCOMM}[label]
+        if label in (OPENVINO, QNN):
+            devices.extend(_ep_device(label, kind, vendor) for kind in ("CPU", "NPU"))
+        devices.extend(adapters(label, vendor))
+
+    def give_count(count):
+        count._obj.value = len(CUDA_LUIDS)
+
+    def give_handle(device, index):
+        device._obj.value = 100 + index
+
+    def give_luid(luid, nodes, device):
+        luid._obj.value, nodes._obj.value = CUDA_LUIDS[device - 100], 1
+
+    cuda = types.SimpleNamespace(
+        cuInit=lambda flags: 0, cuDeviceGetCount=give_count, cuDeviceGet=give_handle, cuDeviceGetLuid=give_luid
+    )
+    other_library = ctypes.CDLL
+    ctypes.CDLL = lambda path, *more: cuda if "libcuda" in str(path) else other_library(path, *more)
 
     devices = list(adapters(DML))
     _module("windowsml", EpCatalog=Catalogue)
@@ -324,6 +352,7 @@ class SessionOptions(ort.SessionOptions):
 
     def add_provider_for_devices(self, devices, options):
         self.chosen = [(device.ep_name, device.ep_options | options) for device in devices]
+        self.devices = devices
 
 
 class Binding(ort.IOBinding):
@@ -338,7 +367,7 @@ class Binding(ort.IOBinding):
 
 
 class Session(ort.InferenceSession):
-    build = None
+    build, is_idle = None, False
 
     def __init__(self, model, options, providers, enable_fallback=1):
         is_verbose, options.log_severity_level = options.log_severity_level == 0, 3
@@ -358,12 +387,24 @@ class Session(ort.InferenceSession):
                 print(f"EP Error Invalid option: {refused[0]}")
                 return
         self.provider, self.options = asked[0]
+        if self.provider in (OPENVINO, QNN):
+            self._choose(*options.devices)
         if is_verbose:
             step = "[V:onnxruntime:, session_state.cc:1 VerifyEachNodeIsAssignedToAnEp]"
             os.write(2, f"{step} Node placements\n{step}  All nodes placed on [{self.provider}].\n".encode())
         elif isinstance(model, str):
             _note("session", dict(asked) | {"NVIDIA_TF32_OVERRIDE": os.environ.get("NVIDIA_TF32_OVERRIDE")})
             self._compile(Path(model).name)
+
+    def _choose(self, device):
+        """Notes what Intel's and Qualcomm's providers make of their options and their device, without a word."""
+        if self.provider == OPENVINO:
+            config = json.loads(self.options.get("load_config", "{}")).get(device.ep_metadata["ov_device"], {})
+            self.options |= {"EXECUTION_MODE_HINT": "PERFORMANCE", "CACHE_DIR": ""} | config
+        else:
+            self.options.setdefault("backend_type", {"GPU": "gpu", "NPU": "htp"}[device.device.type.name])
+            if any(not isinstance(size, int) for item in self.get_inputs() for size in item.shape):
+                self.is_idle = True  # it takes only fixed shapes
 
     def _compile(self, name):
         if self.provider in (MIGRAPHX, TENSORRT, AMDGPU):
@@ -385,7 +426,8 @@ class Session(ort.InferenceSession):
         if self.build.version < "1.24":
             raise AttributeError("get_provider_graph_assignment_info")
         parts = super().get_provider_graph_assignment_info()
-        return lambda: [types.SimpleNamespace(ep_name=self.provider, get_nodes=part.get_nodes) for part in parts]
+        name = CPU if self.is_idle else self.provider
+        return lambda: [types.SimpleNamespace(ep_name=name, get_nodes=part.get_nodes) for part in parts]
 
     def io_binding(self):
         return Binding(self)

@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 
 import accelc
-from accelc.conformance.cases import RECURRENT
+from accelc.conformance.cases import DYNAMIC, RECURRENT, Case, ints
 from accelc.conformance.in_worker import feed_back
+from accelc.engines.registry import engines
 from accelc.targets.environments import register
 from accelc.targets.registry import DML
 from accelc.targets.survey import survey
 from conformance.rig import Rig
-from fake_vendors import AMDGPU, OPENVINO, RTX, make_python, take_events
+from fake_vendors import AMDGPU, OPENVINO, QNN, RTX, make_python, take_events
 from toolkit import cli
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The fake is made of links.")
@@ -37,17 +38,19 @@ def test_nothing_is_downloaded_until_the_user_agrees(python):
 
     unasked = cli("setup", "dml", "--windows-ml", "--python", python, "--json")
     assert "Windows can download AMD's provider" in unasked.stderr
-    assert [item["provider"] for item in findings(unasked)] == ["amdgpu", "tensorrt-rtx", "openvino"]
+    assert [item["provider"] for item in findings(unasked)] == ["amdgpu", "tensorrt-rtx", "openvino", "qnn"]
     assert all("not been downloaded" in item["reason"] and "--windows-ml" in item["hint"] for item in findings(unasked))
     assert take_events(python, "download") == []
 
     agreed = cli("setup", "dml", "--windows-ml", "--python", python, "--json", "--yes")
-    assert take_events(python, "download") == [AMDGPU, RTX, OPENVINO]  # and not that for an NPU
+    assert take_events(python, "download") == [AMDGPU, RTX, OPENVINO, QNN]  # and not that for an NPU
     assert [(item["provider"], item["device"]["index"], item["computed"]) for item in findings(agreed)] == [
         ("amdgpu", 1, True),
         ("amdgpu", 3, True),
         ("tensorrt-rtx", 2, True),
+        ("tensorrt-rtx", 5, True),
         ("openvino", 0, True),
+        ("qnn", 4, True),
     ]
 
 
@@ -65,8 +68,9 @@ def test_a_download_that_fails_is_an_error_with_its_cause(python):
             3,
             {"device_id": "0", "profile": "migraphx", "hip_graph_enable": "1", "exhaustive_tune": "1"},
         ),
-        ("tensorrt-rtx", RTX, 2, {"device_id": "0", "enable_cuda_graph": "1"}),
-        ("openvino", OPENVINO, 0, {"load_config": '{"GPU": {"EXECUTION_MODE_HINT": "ACCURACY", "CACHE_DIR": "/'}),
+        ("tensorrt-rtx", RTX, 2, {"device_id": "1", "enable_cuda_graph": "1"}),
+        ("openvino", OPENVINO, 0, {"EXECUTION_MODE_HINT": "ACCURACY", "CACHE_DIR": "/"}),
+        ("qnn", QNN, 4, {"backend_type": "gpu"}),
     ],
 )
 def test_each_gets_its_own_index_for_the_card_and_keeps_its_precision(python, provider, name, index, wanted):
@@ -80,6 +84,30 @@ def test_each_gets_its_own_index_for_the_card_and_keeps_its_precision(python, pr
         RECURRENT.assert_right(runner.run(RECURRENT.feeds()), RECURRENT.feeds())
     (session,) = take_events(python, "session")
     assert {key: session[name][key][: len(text)] for key, text in wanted.items()} == wanted
+
+
+def test_qualcomms_refuses_what_it_would_cut_to_32_bits_or_leave_to_the_cpu(python):
+    with_downloaded(python, "qnn", QNN)
+    (route,) = (route for route in survey(DML, 4).working if route.provider == "qnn")
+    rig = Rig(route, Path.cwd())
+    with rig.load(Case.parse("(int64[1] x) => (int64[1] y) { y = Mul(x, x) }")) as runner:
+        assert runner.run({"x": ints(5)})["y"] == 25
+        with pytest.raises(accelc.InputError, match="32 bits"):
+            runner.run({"x": ints(2**20)})
+    with pytest.raises(accelc.EngineError, match="takes none of the graph's operators: MatMul"), rig.load(DYNAMIC):
+        pass
+
+
+def test_intels_is_guarded_as_openvino_is_on_a_gpu():
+    assert engines()["ort"].lapses("openvino") == engines()["openvino"].lapses("opencl")
+
+
+def test_directml_offers_only_the_adapters_that_windows_numbers(python):
+    register("dml", "dml", python)
+    (route,) = (route for route in survey(DML).working if route.provider == "dml")
+    assert (route.device.index, route.device.name) == (1, "Fake Card")
+    (route,) = (route for route in survey(DML, 0).working if route.provider == "dml")
+    assert route.device.name == "Fake Arc"
 
 
 def test_directml_is_not_searched_for_a_setting_that_does_nothing_from_python(python):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from accelc.engines.base import IN_BANDS, KEEP_NAN, Engine, Lapses, Route, Space, Tweak, thread_tweaks
 from accelc.engines.kernel_times import WARM_UPS, KernelTime, NamedNodes
+from accelc.engines.openvino import OpenVinoEngine
 from accelc.runtime.reduction import BLOCK_BITS
 from accelc.runtime.runner import CACHE, Plan
 from accelc.runtime.tensors import Arrays
@@ -73,7 +74,9 @@ class OrtEngine(Engine):
         if provider == "cpu":
             mends = ("accelc.graph.wrapping:multiply_out_powers", IN_BANDS)
             return Lapses(LOSES_NAN_ON_CPU, through_floats=_THROUGH_DOUBLES, float_bits=54, mends=mends)
-        return Lapses(None, ignores_indices=True, narrow=provider in ("webgpu", "openvino"), mends=(IN_BANDS,))
+        if provider == "openvino":  # Intel's provider hands the graph to the same kernels
+            return OpenVinoEngine().lapses("opencl")
+        return Lapses(None, ignores_indices=True, narrow=provider in ("webgpu", "qnn"), mends=(IN_BANDS,))
 
     def gains_from(self, precision: str, route: Route) -> bool:
         if precision in BLOCK_BITS:

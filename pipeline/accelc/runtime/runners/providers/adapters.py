@@ -7,10 +7,17 @@ from typing import Any
 from ...devices import Device, cpu_name
 from ...launchers.cards import SOFTWARE_VENDORS
 
+_INDEX = "DxgiAdapterNumber"
 
-def by_performance(ep_devices: list[Any]) -> list[Any]:
-    """Adapter 0 drives the display, and on a laptop is the weaker one."""
-    return sorted(ep_devices, key=lambda item: int(item.device.metadata.get("DxgiHighPerformanceIndex", 0)))
+
+def numbered(ep_devices: list[Any]) -> dict[int, Any]:
+    """The GPUs by Windows' index, the most capable first. Adapter 0 drives the display, and on a laptop is the weaker.
+
+    ONNX Runtime also lists those that only DXCore knows, or that it took for a remote desktop's. They have no index.
+    """
+    gpus = [item for item in ep_devices if item.device.type.name == "GPU" and _INDEX in item.device.metadata]
+    gpus.sort(key=lambda item: int(item.device.metadata.get("DxgiHighPerformanceIndex", 0)))
+    return {int(item.device.metadata[_INDEX]): item for item in gpus}
 
 
 def describe(ep_device: Any, index: int, versions: dict[str, str]) -> Device:
@@ -33,7 +40,8 @@ if sys.platform == "win32":
         for number in range(32):
             try:
                 with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, rf"{_DISPLAY_ADAPTERS}\{number:04}") as key:
-                    if winreg.QueryValueEx(key, "DriverDesc")[0] == adapter:
+                    # ONNX Runtime gives a space for whatever is not ASCII, such as a trademark sign.
+                    if re.sub(r"[^\0-\x7f]", " ", winreg.QueryValueEx(key, "DriverDesc")[0]) == adapter:
                         return str(winreg.QueryValueEx(key, "DriverVersion")[0])
             except OSError:  # numbers stay unused when adapters are removed
                 continue

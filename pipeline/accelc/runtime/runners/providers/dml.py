@@ -95,10 +95,9 @@ class DirectMl(Provider):
         cls.require_built_in()
         if not hasattr(ort, "get_ep_devices"):
             raise UnavailableError(f"ONNX Runtime {ort.__version__} is too old to list adapters.", cls.how_to_set_up())
-        ep_devices = adapters.by_performance([item for item in ort.get_ep_devices() if item.ep_name == cls.name])
-        if not ep_devices:
+        if not (gpus := adapters.numbered([item for item in ort.get_ep_devices() if item.ep_name == cls.name])):
             raise UnavailableError("DirectML finds no GPU.", cls.start_hint)
-        return [adapters.describe(item, int(item.ep_options["device_id"]), build_versions()) for item in ep_devices]
+        return [adapters.describe(item, index, build_versions()) for index, item in gpus.items()]
 
     def attach(self, options: Any) -> Attachment:
         self.require_built_in()

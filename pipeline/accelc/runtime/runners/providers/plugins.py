@@ -52,10 +52,9 @@ class Plugin(Provider):
     @classmethod
     def ep_devices(cls) -> dict[int, Any]:
         """By index, the most capable first. A plugin may also offer processors and NPUs, which are not the target."""
-        offered = [item for item in cls.registered() if "DxgiAdapterNumber" in item.device.metadata]
-        if not (gpus := adapters.by_performance([item for item in offered if item.device.type.name == "GPU"])):
+        if not (gpus := adapters.numbered(cls.registered())):
             raise UnavailableError(f"{cls.title} finds no GPU that it supports.", cls.start_hint)
-        return {int(item.device.metadata["DxgiAdapterNumber"]): item for item in gpus}
+        return gpus
 
     @classmethod
     @cache

@@ -73,7 +73,7 @@ class WebGpu(Plugin):
     @classmethod
     def ep_devices(cls) -> dict[int, Any]:
         """Only one: the plugin picks the most capable GPU by itself, and cannot be given another."""
-        if offered := adapters.by_performance(cls.registered()):
-            return {int(offered[0].device.metadata.get("DxgiAdapterNumber", 0)): offered[0]}
+        if offered := adapters.numbered(cls.registered()) or dict(enumerate(cls.registered())):  # only Windows numbers
+            return dict([next(iter(offered.items()))])
         software = "To allow a software adapter, good only for checks, set ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1."
         raise UnavailableError("The WebGPU plugin offers no device.", f"{cls.start_hint} {software}")
