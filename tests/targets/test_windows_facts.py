@@ -7,6 +7,8 @@ from contextlib import nullcontext
 from importlib.util import module_from_spec
 from types import SimpleNamespace
 
+from accelc.conformance import suite
+from accelc.conformance.report import Report, summary
 from accelc.runtime import devices
 from accelc.runtime.runners.providers import adapters
 
@@ -27,6 +29,15 @@ def test_a_driver_is_found_by_the_name_that_onnx_runtime_has_cut_down_to_ascii(m
     facts = {"Description": "AMD Radeon  RX 7600"}
     card = SimpleNamespace(vendor="AMD", vendor_id=0x1002, type=SimpleNamespace(name="GPU"), metadata=facts)
     assert on_windows.describe(SimpleNamespace(device=card), 0, {}).driver == "32.0.1"
+
+
+def test_a_report_does_not_pass_wine_off_as_windows(monkeypatch):
+    def text():
+        return summary(Report("0.1.0", "2027-01-01", suite._system(), "AMD64", "Ryzen", 2, "3.11.7", 1, (), ()))
+
+    assert "Wine" not in text()
+    monkeypatch.setattr(suite, "wine_version", lambda: "10.0")
+    assert ("Wine 10.0 (as " in text(), "the times mean nothing" in text()) == (True, True)
 
 
 def test_an_x64_python_that_an_arm_emulates_runs_code_for_x86(monkeypatch):
