@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from accelc.conformance.cases import RECURRENT
+from accelc.conformance.cases import Case
 
+# DirectML takes scratch memory for a softmax.
+MODEL = Case.parse("(float[2, 8] x, float[8, 8] w) => (float[2, 8] y) { z = MatMul(x, w) y = Softmax(z) }", opset=17)
 SCRIPT = """
 import json, threading, weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -29,13 +31,17 @@ def load(**settings):
     return OrtRunner(Path.cwd(), Plan("ort", "dml", "model.onnx", settings=settings))
 
 
+def expected(x):
+    return np.exp(x @ weight) / np.exp(x @ weight).sum(-1, keepdims=True)
+
+
 def is_right(runner, count=3):
-    outputs = [runner.run({"x": x, "weight": weight})["y"] for x in inputs[:count]]
-    return np.allclose(outputs, np.sin(inputs[:count] @ weight), atol=1e-3)
+    outputs = [runner.run({"x": x, "w": weight})["y"] for x in inputs[:count]]
+    return np.allclose(outputs, expected(inputs[:count]), atol=1e-3)
 
 
 def on_device(runner, x):
-    return runner.run_on_device({"x": x, "weight": runner.upload(weight)})["y"]
+    return runner.run_on_device({"x": x, "w": runner.upload(weight)})["y"]
 
 
 first, second = load(), load(graph_fusion=False)
@@ -43,9 +49,7 @@ with ThreadPoolExecutor(2) as pool:
     found["side by side"] = all(pool.map(is_right, (first, second), (100, 100)))
 
 buffer = on_device(second, on_device(first, first.upload(inputs[0])))
-found["one reads another's buffer"] = np.allclose(
-    first.download(buffer), np.sin(np.sin(inputs[0] @ weight) @ weight), atol=1e-3
-)
+found["one reads another's buffer"] = np.allclose(first.download(buffer), expected(expected(inputs[0])), atol=1e-3)
 
 load().close()
 found["after a newer one is closed"] = is_right(first)
@@ -68,7 +72,7 @@ print(json.dumps(found))
 
 @pytest.mark.xdist_group("on_windows")
 def test_sessions_on_one_device_take_turns_and_outlive_each_other(on_windows):
-    RECURRENT.save("model.onnx")
+    MODEL.save("model.onnx")
     shutil.copy(Path(__file__).parents[1] / "one_direct3d_device.py", ".")
     found = on_windows("-c", SCRIPT)
     assert (len(found), [name for name, holds in found.items() if not holds]) == (7, [])
