@@ -6,6 +6,7 @@ import os
 import platform
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
@@ -105,6 +106,14 @@ def cpu_name() -> str:
     return " ".join(name.split())
 
 
+def wine_version() -> str | None:
+    """None unless this is Windows' Python under Wine."""
+    if sys.platform == "win32" and (ask := getattr(ctypes.CDLL("ntdll"), "wine_get_version", None)):
+        ask.restype = ctypes.c_char_p
+        return str(ask().decode())
+    return None
+
+
 AMX, AVX_VNNI, BF16 = "amxbf16", "avxvnni", "avx512bf16"
 _CPUID_7_0_EDX = "53 b807000000 31c9 0fa2 89d0 5b c3"  # push rbx; eax = 7; ecx = 0; cpuid; eax = edx; pop rbx; ret
 _CPUID_7_1_EAX = "53 b807000000 b901000000 0fa2 5b c3"  # push rbx; eax = 7; ecx = 1; cpuid; pop rbx; ret
@@ -121,7 +130,9 @@ _INSTRUCTION_SETS = (
 @cache
 def cpu_features() -> tuple[str, ...]:
     present: dict[str, bool] = import_module("numpy._core._multiarray_umath").__cpu_features__
-    system = f"{sys.platform}-{platform.machine()}".lower()
+    # From 3.12 on, an x64 Python that Windows on Arm emulates takes its machine for an Arm.
+    machine = sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else platform.machine()
+    system = f"{sys.platform}-{machine}".lower()
     known = (name.lower() for name in _INSTRUCTION_SETS if present.get(name))
     has_vnni = present.get("AVX2", False) and _has_bits(_CPUID_7_1_EAX, 4)
     return (system, *known, *[AVX_VNNI] * has_vnni, *[AMX] * (present.get("AVX512BF16", False) and _obtain_amx()))
