@@ -176,3 +176,11 @@ def test_a_group_of_one_word_and_one_filter_is_not_taken_for_a_depthwise_convolu
     )
     network, _ = workshop.wander(workshop.graph(body, feeds, constants), feeds, CPUS[0], 0)
     assert in_integers(network) == ["Conv"]
+
+
+@pytest.mark.parametrize(("side", "expected"), [(8, ["Conv"]), (12, [])])
+def test_without_vnni_a_large_image_takes_winograds_convolution_in_floats(workshop, side, expected):
+    body = f"{rounded('x')} {stored('w', 0)} y = Conv<pads=[1, 1, 1, 1]>(x_rounded, w)"
+    feeds = {"x": workshop.floats(1, 16, side, side)}
+    graph = workshop.graph(body, feeds, grid("x", 2**-6, 77) | weights(workshop, "w", (24, 16, 3, 3), 0))
+    assert in_integers(workshop.wander(graph, feeds, CPUS[-1], moves=0)[0]) == expected

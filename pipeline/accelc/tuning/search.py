@@ -36,6 +36,8 @@ _USUAL_BUDGET = 60.0
 _SHORTEST_KERNEL_SEARCH = 15.0
 _IN_REACH = 0.65
 """No tweak is expected to lift an engine that is slower than this, relative to the leader."""
+_LOSS_OF_FAITH, _ALWAYS_IN_REACH = 0.05, 0.9
+"""On a CPU, where tweaks gain little, each that has gained nothing raises that bound by this much, up to the second."""
 _WORTH_KEEPING = 1.03
 _ROUNDS = ((2, 0.6), (1, 1.0), (3, math.inf))
 """Rounds to run, and the share of the speed-up to beat that earns a candidate the next ones."""
@@ -172,12 +174,19 @@ class Search:
         for position in range(max(len(space.tweaks) for space in self._admitted)):
             for space in sorted(self._admitted, key=lambda space: -_speed(self.best(space))):
                 best, ranking = self.best(space), self.ranking()
-                in_reach = bool(ranking) and _speed(best) >= _IN_REACH * _speed(ranking[0])
+                in_reach = bool(ranking) and _speed(best) >= self._reach(space) * _speed(ranking[0])
                 # A default that is merely wrong may be mended by a setting; one that cannot run will not be.
                 if position < len(space.tweaks) and (in_reach or best.status == "wrong"):
                     candidate = self._tweaked(space, space.tweaks[position], best.candidate)
                     if all(candidate != result.candidate for result in self.results):
                         yield space, candidate
+
+    def _reach(self, space: Space) -> float:
+        tried = [result for result in self.results if self.space_of(result.candidate) is space]
+        if space.route.target != "cpu" or not tried:
+            return _IN_REACH
+        fruitless = len(tried) - 1 - tried.index(self.best(space))
+        return min(_ALWAYS_IN_REACH, _IN_REACH + _LOSS_OF_FAITH * fruitless)
 
     def _tweaked(self, space: Space, tweak: Tweak, best: Candidate) -> Candidate:
         """On top of the best so far, or as an earlier search tried it: a best that has since changed is no news."""

@@ -106,7 +106,8 @@ class CpuCompiler(TvmCompiler):
 
     def _traits(self, candidate: Candidate) -> "DeviceTraits":
         traits = self._processor(candidate).traits
-        return traits if _largest_winograd(candidate) == math.inf else replace(traits, pairs=False)
+        is_unlimited = _largest_winograd(candidate) == math.inf
+        return traits if is_unlimited else replace(traits, winograd_pixels=math.inf, pairs=False)
 
     def _rig(self, candidate: Candidate) -> "Rig":
         from .cpu.rig import CpuRig

@@ -20,6 +20,7 @@ LINE = 16
 _FOR_BYTES = ("avx512vnni", AVX_VNNI, "asimddp")
 _CACHES_IN_A_SLICE = 4
 """A core's share of the last level of the cache is a few times the size of its second."""
+_WINOGRAD_PIXELS = 128
 _USUAL_CACHE_BYTES = 512 * 1024
 
 
@@ -93,7 +94,8 @@ class Processor:
         return DeviceTraits(
             self.instructions.dot, largest_pair, _CACHES_IN_A_SLICE * caches, caches // 3, LINE,
             largest_head=512, short_scales=True, leaves_rest=True, prologues=True,
-            bf16=BF16 in self.instructions.needs, amx=AMX in self.instructions.needs, pairs=self.spare_adders,
+            bf16=BF16 in self.instructions.needs, amx=AMX in self.instructions.needs,
+            winograd_pixels=_WINOGRAD_PIXELS, pairs=self.spare_adders,
         )  # fmt: skip
 
 

@@ -37,6 +37,8 @@ class DeviceTraits:
     """Whether it multiplies in bf16. Without that, products that are marked for it stay in fp32."""
     amx: bool = False
     """Whether it has matrix units for that, which outrun Winograd's method in fp32."""
+    winograd_pixels: float = math.inf
+    """From so many on, Winograd's convolution in fp32 gains more than narrow types that only double the speed."""
     pairs: bool = False
     """Whether its products gain by trading multiplications for additions."""
 

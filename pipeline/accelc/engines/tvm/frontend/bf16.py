@@ -17,20 +17,19 @@ from accelc.runtime.kernels.recipes import Recipe
 from ..ops import TO_BF16, Access, Bf16, Convolution, Epilogue, MatrixProduct, Operation
 from ..shapes import Axes, Dims
 from ..sizes import usual
+from . import DeviceTraits
 from .network import Launch
 from .planner import Planner
 from .views import Block, View
 
 _BITS = np.dtype(np.uint16)
-_MANY_PIXELS = 128
-"""From here on Winograd's method in fp32 saves more than bf16 does."""
 _SMALL_GROUP = 8
 """Groups up to this size leave most of a vector idle in a product, and have a template of their own in fp32."""
 
 
 def round_products(planner: Planner) -> None:
     network, amx = planner.network, planner.traits.amx
-    products = {launch for launch in network.launches if _can_round(launch, amx)}
+    products = {launch for launch in network.launches if _can_round(launch, planner.traits)}
     ends = {view.block for view in (*network.inputs.values(), *network.outputs.values())}
     twins = {block: Block(block.size // 2) for block in {_left(launch).block for launch in products}}
     stored, opaque, read = set[Block](), set[Block](), set(ends)
@@ -75,7 +74,7 @@ def _written(launch: Launch) -> Sequence[int]:
     return 0, *range(epilogue.arity - len(epilogue.further), epilogue.arity)
 
 
-def _can_round(launch: Launch, amx: bool) -> bool:
+def _can_round(launch: Launch, traits: DeviceTraits) -> bool:
     """The terms of a sum must lie in pairs, each in a word of its own."""
     op = launch.op
     if not (isinstance(op, MatrixProduct | Convolution) and is_in_bf16(launch.nodes[0])) or op.arithmetic:
@@ -83,8 +82,8 @@ def _can_round(launch: Launch, amx: bool) -> bool:
     left = _left(launch)
     *apart, step = left.broadcast(left.shape).strides
     terms = left.shape[-1] // (op.groups if isinstance(op, Convolution) else 1)
-    has_many_pixels = usual(prod(op.epilogue.shape[:-1])) >= _MANY_PIXELS
-    if isinstance(op, Convolution) and op.suits_winograd and has_many_pixels and not amx:
+    has_many_pixels = usual(prod(op.epilogue.shape[:-1])) >= traits.winograd_pixels
+    if isinstance(op, Convolution) and op.suits_winograd and has_many_pixels and not traits.amx:
         return False
     if isinstance(op, Convolution) and op.groups > 1 and op.filters <= _SMALL_GROUP:
         return False

@@ -25,12 +25,14 @@ from accelc.runtime.tensors import Array
 
 from ..ops import TERMS, WIDENED, Bytes
 from ..shapes import Dims
+from ..sizes import usual
 from . import DeviceTraits
 from .stored import RECIPE, recipe_of
 from .values import known_shape, set_shape
 from .views import View
 
 CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
+_FEWEST_WINOGRAD_CHANNELS = 16
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def take_integer_products(model: ir.Model, traits: DeviceTraits) -> dict[ir.Node
 
 
 def _as_integer_product(node: ir.Node, grid: tuple[float, int] | None, traits: DeviceTraits) -> IntegerProduct | None:
-    if not traits.dot or not grid:
+    if not traits.dot or not grid or (traits.dot == "pairs" and _winograd_pixels(node) >= traits.winograd_pixels):
         return None
     weights, bias = _weights_of(node), optional_operand(node, 2)
     biases = np.float32(0) if bias is None else _dequantised(bias)
@@ -105,6 +107,14 @@ def _as_integer_product(node: ir.Node, grid: tuple[float, int] | None, traits: D
     if dot != WIDENED and _largest_pair(words.array()) > traits.largest_pair:
         return None
     return IntegerProduct(Bytes(dot, zero), words, scales.astype(np.float32), np.asarray(biases, np.float32))
+
+
+def _winograd_pixels(node: ir.Node) -> int:
+    """How many it makes, if it is a convolution that suits the method."""
+    filters, images = _sizes_of(operand(node, 1)), usual(_sizes_of(node.outputs[0]))
+    is_plain = {attribute(node, "group", 1), *attribute(node, "strides", ()), *attribute(node, "dilations", ())} == {1}
+    suits = node.op_type == "Conv" and is_plain and filters[2:] == (3, 3) and filters[1] >= _FEWEST_WINOGRAD_CHANNELS
+    return int(prod(images) // filters[0]) if suits else 0
 
 
 def _largest_pair(words: Array) -> int:
