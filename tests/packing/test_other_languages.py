@@ -54,6 +54,16 @@ def test_cmake_builds_an_example_that_picks_the_code_for_its_processor(convoluti
     assert Path("lib é/weights.bin").stat().st_size < 1.03 * convolutions.model.stat().st_size
 
 
+def test_the_library_takes_terms_in_pairs_just_where_python_does(invoke):
+    model = save("net.onnx", "net (float[32,128] x) => (float[32,128] y) { y = MatMul(x, w) }", {"w": (128, 128)})
+    artifact = accelc.compile(model, target="cpu", engine="tvm", budget=0)
+    invoke("pack", artifact.path, "--format", "c", "-o", "c")
+    (x := np.random.default_rng(0).standard_normal((32, 128), np.float32)).tofile("in")
+    succeeds(built("gcc", "-pthread", "-lm"), "in", "out")
+    with artifact.load() as session:
+        np.testing.assert_array_equal(np.fromfile("out", np.float32), session.run({"x": x})["y"].ravel())
+
+
 def test_only_a_c_library_cannot_be_named_as_one_of_its_own_files(convolutions, invoke):
     assert "example.c" in invoke("pack", convolutions.artifact, "--format", "c", "--name", "example").stderr
     assert invoke("pack", convolutions.artifact, "--format", "wheel", "--name", "example").exit_code == 0

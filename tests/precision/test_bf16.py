@@ -43,3 +43,11 @@ def test_a_variant_rounds_here_and_gives_way_to_fp32_on_other_processors(export_
     with pytest.raises(accelc.UnavailableError, match="lacks avx512bf16"):
         accelc.load(artifact.path, precision="bf16")
     assert accelc.load(artifact.path, precision="fp32").tuned
+
+
+def test_a_gpu_gets_no_variant_that_would_only_pass_for_bf16(export_of):
+    export_of(DENSE, WEIGHTS, random.standard_normal((1, 8, 64)))
+    with pytest.warns(accelc.AccelcWarning) as notices:
+        artifact = accelc.compile("model.onnx", target="dml", engine="ort", precision="bf16", budget=0)
+    assert [variant.precision for variant in artifact.variants] == ["fp32"]
+    assert any("No competing engine of dml gains from bf16" in str(notice.message) for notice in notices)

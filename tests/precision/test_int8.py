@@ -104,6 +104,20 @@ def test_every_product_becomes_an_integer_kernel_and_stays_near(request, probe, 
     assert not {"Conv", "FusedConv", "Gemm", "MatMul"} & {node.op_type for node in onnx.load("fused.onnx").graph.node}
 
 
+def test_a_layer_that_is_left_in_float_between_others_keeps_its_weights(export_of, probe, tmp_path):
+    text = """g (float[1, 8, 4, 4] x) => (float[1, 8, 4, 4] y) {
+        a = Conv(x, first) b = Conv(a, second) c = Conv(b, third) y = Tanh(c)
+    }"""
+    weights = seeded(first=(8, 8, 1, 1), second=(8, 8, 1, 1), third=(8, 8, 1, 1))
+    export = export_of(text, weights, noise(12, 1, 8, 4, 4))
+    feeds = [sample.inputs for sample in export.samples]
+    integer = Integer(export.graph, feeds, probe, tmp_path)
+    integer.largest_weight, layers = 63, integer.layers[::2]
+    as_written = probe.run(integer.narrowed(layers), feeds, fuse=False)
+    pairs = zip(integer.run(layers, feeds), as_written, strict=True)
+    assert np.median([compare([fused], [written], 1).error for fused, written in pairs]) < 1e-5
+
+
 @pytest.mark.parametrize("model", ["residual", "tokens"])
 def test_the_form_for_gpus_has_only_signed_bytes_around_zero_and_stays_near(request, probe, tmp_path, model):
     export = request.getfixturevalue(model)

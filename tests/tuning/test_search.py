@@ -151,6 +151,13 @@ def test_an_engine_far_behind_gets_no_tweaks(export):
     assert [record["candidate"]["settings"] for record in logged()] == [FAST, SLOW]
 
 
+def test_an_engine_that_trails_loses_its_turn_once_its_tweaks_have_gained_nothing(export, monkeypatch):
+    monkeypatch.setattr(search, "_IN_REACH", 0.0)
+    monkeypatch.setattr(search, "_LOSS_OF_FAITH", 0.9)
+    tune(export, FAST, rivals=[space("rival", SLOW, {"delay": 0.09}, {"after": 1})])
+    assert [record["candidate"]["settings"] for record in logged()] == [FAST, SLOW, {"delay": 0.09}]
+
+
 def test_a_larger_budget_goes_on_and_a_repeat_searches_nothing(export):
     assert [loser.status for loser in losers(tune(export, SLOW, FAST, budget=0))] == ["skipped"]
     for options in ({}, {}, {"budget": 0}):

@@ -24,16 +24,12 @@ def adders(monkeypatch):
     return has
 
 
-def paired(network):
-    return sum(isinstance(getattr(launch.op, "arithmetic", None), Pairs) for launch in network.launches)
-
-
 def product_of(workshop, x, w):
     """A runner, and whether it takes pairs."""
     cpu = replace(workshop.devices[0], spare_adders=True)
     network = workshop.lower(workshop.graph("y = MatMul(x, w)", {"x": x}, {"w": w}), cpu)
     schedules = {launch.op: workshop.template(launch.op, cpu).default() for launch in network.launches}
-    return workshop.load(workshop.link(network, schedules, cpu)), bool(paired(network))
+    return workshop.load(workshop.link(network, schedules, cpu)), isinstance(network.launches[0].op.arithmetic, Pairs)
 
 
 LAYERS = {
@@ -49,7 +45,8 @@ def test_layers_match_numpy(workshop, seed, pick):
     body, x, w = [*LAYERS.values()][seed % 4]
     feeds, cpu = {"x": workshop.floats(*x)}, replace(workshop.devices[seed % 3], spare_adders=True)
     network, _ = workshop.wander(workshop.graph(body, feeds, {"w": workshop.floats(*w)}), feeds, cpu, pick(0, 1, 3))
-    assert paired(network) == 1
+    (key,) = (launch.op.key for launch in network.launches if launch.weights)
+    assert key.endswith(" arithmetic=pairs)")
 
 
 def test_errors_stay_as_small_as_each_result_s_own_terms_whatever_the_scales(workshop):

@@ -59,3 +59,9 @@ def test_a_step_of_an_lstm_is_one_product_and_one_cell_at_any_batch(workshop):
 def test_clipping_is_refused_by_name(workshop):
     with pytest.raises(EngineError, match="LSTM: it has clipping"):
         workshop.build(layer(workshop, "LSTM", ", clip=1.0")[0])
+
+
+def test_steps_after_the_first_are_tuned_with_their_weights_in_the_cache(workshop):
+    graph, _ = layer(workshop, "LSTM", "")
+    keys = [launch.op.key for launch in workshop.lower(graph, workshop.devices[0]).launches if launch.weights]
+    assert [key.endswith(" warm") for key in keys] == [False, False, *[True] * (STEPS - 1)]

@@ -20,7 +20,7 @@ class Probe:
         self._folder, self._driver, self._start = folder, driver or Driver(), start or {}
 
     def run(self, model: ir.Model, batches: Iterable[Arrays], fuse: bool = True) -> Iterator[dict[str, Array]]:
-        settings = UNOPTIMISED | {"optimisation": "all"} if fuse else UNOPTIMISED
+        settings = UNOPTIMISED | {"optimisation": "all", "round_weights": False} if fuse else UNOPTIMISED
         with in_this_process(save_graph(model, self._folder), settings) as loaded:
             self._driver.reset(loaded, self._start)
             yield from (self._driver.run(loaded, batch) for batch in batches)

@@ -127,12 +127,15 @@ _INSTRUCTION_SETS = (
 )
 
 
+def architecture() -> str:
+    """This Python's. From 3.12 on, an x64 one that Windows on Arm emulates takes its machine for an Arm."""
+    return (sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else platform.machine()).lower()
+
+
 @cache
 def cpu_features() -> tuple[str, ...]:
     present: dict[str, bool] = import_module("numpy._core._multiarray_umath").__cpu_features__
-    # From 3.12 on, an x64 Python that Windows on Arm emulates takes its machine for an Arm.
-    machine = sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else platform.machine()
-    system = f"{sys.platform}-{machine}".lower()
+    system = f"{sys.platform}-{architecture()}"
     known = (name.lower() for name in _INSTRUCTION_SETS if present.get(name))
     has_vnni = present.get("AVX2", False) and _has_bits(_CPUID_7_1_EAX, 4)
     return (system, *known, *[AVX_VNNI] * has_vnni, *[AMX] * (present.get("AVX512BF16", False) and _obtain_amx()))

@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from accelc.runtime.devices import architecture
 from accelc.runtime.errors import AccelcError, InputError, UnavailableError
 from accelc.runtime.launchers.cuda import CudaDriver
 from accelc.workers.worker import Worker
@@ -107,7 +108,7 @@ def _dml_wheel(index: str | None) -> VendorBuild:
             "DirectML needs Windows.",
             "From WSL, install onnxruntime-directml in a Windows Python, and run: accelc setup dml --python PATH",
         )
-    package = "onnxruntime-windowsml" if platform.machine().lower() == "arm64" else "onnxruntime-directml"
+    package = "onnxruntime-windowsml" if architecture() == "arm64" else "onnxruntime-directml"
     return VendorBuild("dml", f"{package}>=1.24", "Microsoft", index=index)
 
 
@@ -161,7 +162,7 @@ def _torch_wheel(name: str, index: str | None) -> VendorBuild:
 def _tensorflow_wheel(name: str, index: str | None) -> VendorBuild:
     """Up to 2.15, TensorFlow does not say that it cannot be imported beside NumPy 2."""
     systems = ("Linux",) if name == "tensorflow-rocm" else ("Windows", "Linux")
-    if platform.system() not in systems or platform.machine().lower() not in ("x86_64", "amd64"):
+    if platform.system() not in systems or architecture() not in ("x86_64", "amd64"):
         raise UnavailableError(f"{name} is built only for {' and '.join(systems)} on x86-64.")
     old = VendorBuild("tensorflow", name, index or "AMD", index=index, pythons=("3.10",), numpy="numpy<2")
     if name == "tensorflow-directml":  # the package of that very name is TensorFlow 1.15

@@ -29,6 +29,8 @@ LOSES_NAN_ON_CPU = frozenset(
 _THROUGH_DOUBLES = frozenset({"Pow", *(f"Reduce{kind}" for kind in ("L1", "L2", "Mean", "Prod", "Sum", "SumSquare"))})
 _GRAPH_CAPTURE, _HIP_GRAPH = Tweak({"graph_capture": True}), Tweak({"hip_graph": True})
 _BIND_THEIR_OWN_BUFFERS = {"graph_capture", "io_binding"}
+_AS_ROUNDED = Tweak({"round_weights": False})
+"""ONNX Runtime would round the weights of the layers that int8 has left in float, and coarsely."""
 _FOR_INT8 = {"migraphx": Tweak(rewrites=("symmetric",)), "tensorrt": Tweak({"int8": True}, ("symmetric",))}
 """The CUDA and ROCm providers have no convolution of integers."""
 _KERNEL_SUFFIX = "_kernel_time"
@@ -67,7 +69,7 @@ class OrtEngine(Engine):
         tweaks = (tweak for tweak, applies in _tweaks(route, operators) if applies and unfit.isdisjoint(tweak.settings))
         remedy = Tweak(rewrites=("keep-nan-in-ort",)) if route.provider == "cpu" else KEEP_NAN
         replaying = ("graph_capture", "hip_graph") if route.compiles_slowly else ()
-        for_int8 = _FOR_INT8.get(route.provider, Tweak())
+        for_int8 = _FOR_INT8.get(route.provider, _AS_ROUNDED)
         return Space(route, route.default, tuple(tweaks), remedy, keeping_cache=replaying, for_int8=for_int8)
 
     def lapses(self, provider: str) -> Lapses:
@@ -83,7 +85,7 @@ class OrtEngine(Engine):
             return precision == "w4" or route.target != "rocm"
         if precision == "int8":
             return route.provider in ("cpu", "dml", *_FOR_INT8)
-        return route.provider != "cpu" or "asimdhp" in route.device.features
+        return precision == "fp16" and (route.provider != "cpu" or "asimdhp" in route.device.features)
 
     def expected_cpu_nodes(self, route: Route, graph: "Graph") -> dict[str, int]:
         """The device's own count may differ a little, since some operators are fused before they are placed."""

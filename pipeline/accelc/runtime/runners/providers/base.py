@@ -37,6 +37,7 @@ _COMMON_CHOICES: dict[str, Any] = {
     "threads": range(1 << 16),
     "spinning": (True, False),
     "io_binding": (False, True),
+    "round_weights": (True, False),
 }
 # A model whose output is its input: enough to start a provider, with nothing for it to compile.
 EMPTY_MODEL = bytes.fromhex(
@@ -76,8 +77,6 @@ class Provider(ABC):
     """What to do when it is there but will not start."""
     error_hints: ClassVar[dict[str, str]] = {}
     """What an error means, by words or a code in its message. The first that is found counts."""
-    harmful_passes: ClassVar[tuple[str, ...]] = ()
-    """Those of ONNX Runtime's optimiser that must not see this provider's graphs."""
 
     def __init__(self, index: int, settings: Settings) -> None:
         self.index = index
@@ -104,7 +103,8 @@ class Provider(ABC):
     def configuration(self) -> dict[str, str]:
         """Those that are entries in a session's configuration."""
         # A Slice in the place of a Gather would cut a range short where it should refuse it.
-        entries = {"optimization.disable_specified_optimizers": ";".join(("GatherToSliceFusion", *self.harmful_passes))}
+        harmful = ["GatherToSliceFusion", *["WeightBiasQuantization"] * (not self.settings["round_weights"])]
+        entries = {"optimization.disable_specified_optimizers": ";".join(harmful)}
         return entries | ({} if self.settings["spinning"] else {"session.intra_op.allow_spinning": "0"})
 
     @property

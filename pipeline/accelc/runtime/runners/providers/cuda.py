@@ -77,8 +77,8 @@ class TensorRt(_Nvidia):
         "build_effort": (3, 0, 1, 2, 4, 5),
         "graph_capture": (False, True),
         "int8": (False, True),
+        "round_weights": (False,),  # that would turn biases into int32, which TensorRT refuses
     }
-    harmful_passes = ("WeightBiasQuantization",)  # it would turn biases into int32, which TensorRT refuses
     start_hint = advice("It needs TensorRT 10. Run: accelc setup cuda --tensorrt", "It needs TensorRT 10.")
 
     def attach(self, options: Any) -> Attachment:

@@ -108,8 +108,11 @@ class MiGraphX(_Amd):
     """Its builds differ in their options, whatever their versions, and each refuses any that it does not know."""
 
     name, title = _MiGraphXPlugin.name, _MiGraphXPlugin.title
-    choices: ClassVar[dict[str, Any]] = {"exhaustive_search": (False, True), "hip_graph": (False, True)}
-    harmful_passes = ("WeightBiasQuantization",)  # it would round the layers that int8 has left in float
+    choices: ClassVar[dict[str, Any]] = {
+        "exhaustive_search": (False, True),
+        "hip_graph": (False, True),
+        "round_weights": (False,),
+    }
 
     @classmethod
     def devices(cls) -> list[Device]:
