@@ -28,7 +28,7 @@ from accelc.support.timing import time_calls
 
 _TASK = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
 _NOTHING = ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p).value
-_RUNS = 15
+_ROUNDS, _RUNS = 5, 4
 
 
 def compiled(graph: Path, threads: int, folder: Path) -> TvmRunner:
@@ -83,7 +83,11 @@ def report(name: str, graph: Path, feeds: dict, counts: list[int], shows_phases:
         barrier = barrier_seconds(single)
         for cores in counts:
             runner = compiled(graph, cores, Path(scratch, str(cores)))
-            alone, phases = sum(map(np.sum, task_seconds(single, feeds))), task_seconds(runner, feeds)
+            rounds = [(task_seconds(single, feeds), task_seconds(runner, feeds)) for _ in range(_ROUNDS)]
+            own, phases = (
+                [np.median(tasks, axis=0) for tasks in zip(*each, strict=True)] for each in zip(*rounds, strict=True)
+            )
+            alone = sum(map(np.sum, own))
             spans = [phase_seconds(tasks, cores, barrier) for tasks in phases]
             cells.append(f"{cores}: {1e3 * sum(spans):.2f} ms, {alone / cores / sum(spans):.0%}")
             if cores == 2:

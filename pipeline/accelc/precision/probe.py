@@ -10,9 +10,11 @@ from accelc.graph.edits import sizes_of
 from accelc.graph.reference import UNOPTIMISED, in_this_process
 from accelc.graph.store import save_graph
 from accelc.runtime.functions import Driver
+from accelc.runtime.runner import Settings
 from accelc.runtime.tensors import Array, Arrays
 
 _MOST_BYTES_WATCHED = 1 << 30
+_FUSED: Settings = {**UNOPTIMISED, "optimisation": "all", "round_weights": False}
 
 
 class Probe:
@@ -20,8 +22,7 @@ class Probe:
         self._folder, self._driver, self._start = folder, driver or Driver(), start or {}
 
     def run(self, model: ir.Model, batches: Iterable[Arrays], fuse: bool = True) -> Iterator[dict[str, Array]]:
-        settings = UNOPTIMISED | {"optimisation": "all", "round_weights": False} if fuse else UNOPTIMISED
-        with in_this_process(save_graph(model, self._folder), settings) as loaded:
+        with in_this_process(save_graph(model, self._folder), _FUSED if fuse else UNOPTIMISED) as loaded:
             self._driver.reset(loaded, self._start)
             yield from (self._driver.run(loaded, batch) for batch in batches)
 
