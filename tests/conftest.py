@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 from hypothesis import settings
 
 import accelc
-from accelc.measure import rounds
+import fork_server
 from accelc.support import timing
 from accelc.targets import survey
 from toolkit import save_dense
@@ -33,12 +34,23 @@ def _own_home(tmp_path_factory, request):
 
 @pytest.fixture(scope="session", autouse=True)
 def _short_rounds():
-    """No test judges a time, so none needs the long turns that steady one, or minds the tests that run beside it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rounds, "_PAUSE_SECONDS", 0.0)
-        patch.setattr(rounds, "_TURN_SECONDS", 0.005)
-        patch.setattr(timing, "_SHORTEST_WATCH_SECONDS", 0.0001)
-        patch.setattr(timing, "_seconds_of_others", lambda: 0.0)
+        for module, name, value in fork_server.SHORT_ROUNDS:
+            patch.setattr(module, name, value)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forked_processes(request):
+    """A user's own hardware is tested in the processes that accelc itself would start."""
+    with nullcontext() if request.config.getoption("--target", None) else fork_server.serving():
+        yield
+
+
+@pytest.fixture
+def fresh_processes():
+    """Workers and commands are new processes, and not forks of one that has imported what they need."""
+    with fork_server.paused():
         yield
 
 

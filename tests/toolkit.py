@@ -13,6 +13,7 @@ import psutil
 from onnx import TensorProto, helper, numpy_helper
 from typer.testing import CliRunner
 
+import fork_server
 from accelc.cli import app
 
 ROOT = Path(__file__).parents[1]
@@ -60,6 +61,8 @@ def assert_dense(outputs, x, seed=0):
 
 
 def cli(*arguments, env=None, **options):
+    if fork_server.can_fork() and not (env or options):
+        return fork_server.run([*ACCELC, *map(str, arguments)])
     return subprocess.run(
         [*ACCELC, *map(str, arguments)],
         capture_output=True,

@@ -6,19 +6,23 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 
 from toolkit import assert_dense, cli, rows, save_dense
 
-INSTALLED = os.pathsep.join(filter(None, [str(Path(__file__).with_name("toy")), os.environ.get("PYTHONPATH")]))
+
+@pytest.fixture(autouse=True)
+def _installed(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("toy")), prepend=os.pathsep)
 
 
 def printed(*arguments):
-    done = cli(*arguments, "--json", env={"PYTHONPATH": INSTALLED})
+    done = cli(*arguments, "--json")
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
 
-def test_a_toy_target_is_compiled_for_run_verified_and_benched():
+def test_a_toy_target_is_compiled_for_run_verified_and_benched(monkeypatch):
     (variant,) = printed("compile", save_dense("dense.onnx"), "-t", "beads", "-o", "net", "--budget", "30")["variants"]
     assert [variant[key] for key in ("target", "engine", "device", "status")] == ["abacus", "toy", "Abacus", "tuned"]
     measured = variant["measurements"]
@@ -33,6 +37,7 @@ def test_a_toy_target_is_compiled_for_run_verified_and_benched():
     benched = [(row["engine"], row["role"], row["status"]) for row in printed("bench", "net")["results"]]
     assert ("toy", "artifact", "ok") in benched
 
+    monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"].partition(os.pathsep)[2])
     without = cli("run", "net", "--inputs", "in.npz")
     assert (without.returncode, "no engine 'toy'" in without.stderr) == (3, True)
 

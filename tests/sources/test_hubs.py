@@ -174,6 +174,6 @@ def test_a_photograph_is_prepared_as_torchvision_itself_prepares_it(opened, no_n
     assert source.info.classes[281] == "tabby"
 
 
-def test_a_hub_model_compiles_in_a_process_that_has_imported_nothing_yet():
+def test_a_hub_model_compiles_in_a_process_that_has_imported_nothing_yet(fresh_processes):
     done = cli("compile", "timm:test_resnet", "--random-weights", "-t", "cpu", "--engine", "ort", "--budget", "0")
     assert done.returncode == 0, done.stderr

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
+import fork_server
 from accelc import AccelcWarning, EngineError, UnavailableError
 from accelc.support.files import File
 from accelc.workers.interpreter import Interpreter
@@ -17,12 +18,13 @@ from accelc.workers.server import scratch_folder
 from accelc.workers.worker import DeadlineError, OutOfTimeError, Worker, WorkerDiedError
 from toolkit import has_ended, wait_until
 
+pytestmark = pytest.mark.usefixtures("fresh_processes")
 posix = pytest.mark.skipif(os.name == "nt", reason="needs signals")
 
 
 @pytest.fixture(scope="module")
 def worker():
-    with Worker() as shared:
+    with fork_server.paused(), Worker() as shared:
         yield shared
 
 

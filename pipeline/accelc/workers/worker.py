@@ -62,10 +62,7 @@ class Worker(Connection):
         environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **interpreter.environment}
         environment |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
         try:
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log,
-                env=environment, start_new_session=True,
-            )  # fmt: skip
+            self._process = start_process(command, environment, self._log)
         except OSError as error:
             self._log.close()
             raise UnavailableError(f"Cannot start {command[0]}: {error.strerror}.") from error
@@ -189,6 +186,12 @@ class Worker(Connection):
         else:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
+
+
+def start_process(command: list[str], environment: dict[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
+    """In a session of its own, so that it can be killed with its children."""
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=environment, start_new_session=True)
 
 
 def _crash(status: int, output: str) -> WorkerDiedError:
