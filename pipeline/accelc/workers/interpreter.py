@@ -2,11 +2,15 @@
 
 import io
 import json
+import marshal
 import math
+import struct
 import sys
 import zipfile
 from dataclasses import dataclass, field
 from functools import cache
+from importlib.machinery import SourceFileLoader
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 from typing import ClassVar
 
@@ -16,18 +20,23 @@ from accelc.workers.connection import Connection
 _WITH_OUR_PATH = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); from accelc.workers.server import serve; serve()"
 )
-# The code is unpacked in the worker's own folder, so that it goes when the worker does. The working folder is taken off
-# the path by hand, since TensorFlow's builds need Python 3.10, which has no -P.
+# The code is kept in the worker's own folder, so that it goes when the worker does. It stays one archive, since Windows
+# takes seconds to write and delete its hundreds of files. The working folder is taken off the path by hand, since
+# TensorFlow's builds need Python 3.10, which has no -P.
 _WITH_CODE_FROM_STDIN = """\
 import sys
 sys.path[:] = filter(None, sys.path)
-import io, tempfile, zipfile
+import pathlib, tempfile
 folder = tempfile.mkdtemp(prefix='accelc-worker-')
-zipfile.ZipFile(io.BytesIO(sys.stdin.buffer.read(int(sys.argv.pop())))).extractall(folder)
-sys.path.insert(0, folder)
+code = pathlib.Path(folder, '.accelc.zip')
+code.write_bytes(sys.stdin.buffer.read(int(sys.argv.pop())))
+sys.path[:0] = str(code), folder
 from accelc.workers.server import serve
 serve(folder)
 """.replace("\n", ";")
+_SENT_AS_BYTECODE = ("runtime", "support", "workers")
+"""What every worker imports. A Python of another version ignores it, and compiles the source."""
+_UNCHECKED_BYTECODE = MAGIC_NUMBER + struct.pack("<I8x", 1)
 
 
 @dataclass(frozen=True)
@@ -68,5 +77,9 @@ def _worker_code() -> bytes:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", strict_timestamps=False) as archive:
         for source in sorted(package.rglob("*.py")):
-            archive.write(source, source.relative_to(package.parent).as_posix())
+            name = source.relative_to(package.parent)
+            archive.write(source, name.as_posix())
+            if name.parts[1] in _SENT_AS_BYTECODE:
+                code = SourceFileLoader(source.stem, str(source)).get_code(source.stem)
+                archive.writestr(f"{name.as_posix()}c", _UNCHECKED_BYTECODE + marshal.dumps(code))
     return content.getvalue()
