@@ -58,7 +58,7 @@ def _wgsl(phase: Phase, name: str, gpu: Gpu) -> Binary:
     """TVM folds long grids into a second axis, where launchers split them instead."""
     target = {"kind": "webgpu", "max_shared_memory_per_block": gpu.shared_bytes}
     source = _built(_with_exact_constants(phase.function), name, target).inspect_source()
-    source = re.sub(r".*(packGridDimX|num_workgroups).*\n", "", source).replace("blockIdx.z * gridDim.x + ", "")
+    source = re.sub(r"(?m)^.*(packGridDimX|num_workgroups).*\n", "", source).replace("blockIdx.z * gridDim.x + ", "")
     source = source.replace("-2147483648i", "i32(-2147483648)")  # the sign is no part of a literal
     # TVM's variables are arrays of one, which Direct3D's older compiler is slow to see through.
     source = re.sub(r"\b(variable\w*)(?:\[0i\]|( : )array<(.*), 1>)", r"\1\2\3", source)
