@@ -24,7 +24,7 @@ from pathlib import Path
 
 import numpy as np
 
-from accelc.measure import rounds
+from accelc.measure import peak, rounds
 from accelc.runtime.kernels.format_1 import import_without_torch
 from accelc.sources import origins, source
 from accelc.sources.files import FileKind
@@ -34,16 +34,22 @@ from accelc.workers import worker
 SHORT_ROUNDS = (
     (rounds, "_PAUSE_SECONDS", 0.0),
     (rounds, "_TURN_SECONDS", 0.005),
+    (peak, "_SECONDS_FOR_EACH", 0.0),
     (timing, "_SHORTEST_WATCH_SECONDS", 0.0001),
     (timing, "_seconds_of_others", lambda: 0.0),
 )
 """No test judges a time, so none needs the long turns that steady one, or minds the tests that run beside it."""
 
 _READ_EARLY = re.compile(r"(LD|LC|XDG|OMP|MKL|OPENBLAS|TVM|TORCH|HF|OPENCL|OCL)_.*|PYTHON.*|LANG|HOME")
+_WORKERS_PYTHON = [sys.executable, "-P", "-X", "utf8"]
 _PRELOADED = {
-    "engines": "accelc.cli accelc.api.compile accelc.api.load accelc.runtime.runners.ort accelc.runtime.runners.openvino "
-    "accelc.engines.tvm.frontend.pipeline accelc.engines.tvm.cpu.linker accelc.engines.tvm.gpu.rig onnx.reference",
-    "pytorch": "accelc.sources.pytorch.adapter torch._dynamo torch.onnx._internal.exporter._compat onnxscript.optimizer",
+    "engines": """
+        accelc.cli accelc.api.compile accelc.api.load accelc.runtime.runners.ort accelc.runtime.runners.openvino
+        accelc.engines.tvm.frontend.pipeline accelc.engines.tvm.cpu.linker accelc.engines.tvm.gpu.rig onnx.reference
+    """,
+    "pytorch": """
+        accelc.sources.pytorch.adapter torch._dynamo torch.onnx._internal.exporter._compat onnxscript.optimizer
+    """,
 }
 
 folder = None
@@ -62,8 +68,8 @@ def serving():
         yield
         return
     with tempfile.TemporaryDirectory(prefix="forks-") as folder:  # pytest's own are too long for a socket's name
-        os.mkfifo(f"{folder}/alive")
-        with open(f"{folder}/alive", "r+b", buffering=0):  # the servers end when this closes, even by a kill
+        os.mkfifo(Path(folder, "alive"))
+        with Path(folder, "alive").open("r+b", buffering=0):  # the servers end when this closes, even by a kill
             _divert_workers()
             yield
         for server in _servers:
@@ -83,7 +89,7 @@ def paused():
 
 def run(command):
     """As `subprocess.run` with its output captured, for `python -m`."""
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors, open(os.devnull) as nothing:
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors, Path(os.devnull).open() as nothing:
         fork = _Fork("engines", command[:1], command[1:], os.environ, (nothing, output, errors))
         try:
             status = fork.wait()
@@ -131,13 +137,18 @@ def _worker_for_origin(timeout):
 
 def _start_worker(command, environment, log):
     kind = vars(_thread).pop("kind", "engines")
-    if not (can_fork() and kind and command[:2] == [sys.executable, "-P"]):
+    if not (can_fork() and kind and command[0] == sys.executable):
+        return _start_anew(command, environment, log)
+    if command[: len(_WORKERS_PYTHON)] == _WORKERS_PYTHON:
+        arguments = command[len(_WORKERS_PYTHON) :]
+    elif command[1].endswith(".py"):  # a script that plays another Python
+        arguments = command[1:]
+    else:
         return _start_anew(command, environment, log)
     (requests, to_worker), (from_worker, replies) = os.pipe(), os.pipe()
-    with open(requests, "rb") as theirs, open(replies, "wb") as also_theirs:
-        code = command.index("-c")
-        fork = _Fork(kind, command[:code], command[code:], environment, (theirs, also_theirs, log))
-    fork.stdin, fork.stdout = open(to_worker, "wb"), open(from_worker, "rb")  # noqa: SIM115 (the worker closes them)
+    with os.fdopen(requests, "rb") as theirs, os.fdopen(replies, "wb") as also_theirs:
+        fork = _Fork(kind, _WORKERS_PYTHON, arguments, environment, (theirs, also_theirs, log))
+    fork.stdin, fork.stdout = os.fdopen(to_worker, "wb"), os.fdopen(from_worker, "rb")
     return fork
 
 
@@ -147,7 +158,7 @@ class _Fork:
     def __init__(self, kind, python, arguments, environment, streams):
         self.returncode, self._arguments = None, arguments
         self._line = _connect(kind, python, environment)
-        request = pickle.dumps((arguments, dict(environment), os.getcwd()))
+        request = pickle.dumps((arguments, dict(environment), str(Path.cwd())))
         socket.send_fds(self._line, [request], [stream.fileno() for stream in streams])
         self.pid = self._receive()
 
@@ -173,8 +184,11 @@ def _connect(kind, python, environment):
     setting = repr((kind, python, early, os.sched_getaffinity(0)))
     address = f"{folder}/{hashlib.sha256(setting.encode()).hexdigest()[:16]}"
     with _starting:
-        if not os.path.exists(address):
-            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener, open(f"{folder}/log", "ab") as log:
+        if not Path(address).exists():
+            with (
+                socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener,
+                Path(folder, "log").open("ab") as log,
+            ):
                 listener.bind(address)
                 listener.listen()
                 options = {"stdout": log, "stderr": log, "env": environment, "cwd": folder, "start_new_session": True}
@@ -237,7 +251,7 @@ def _tell(line, number):
 
 def _main(kind):
     global folder
-    folder = os.getcwd()
+    folder = str(Path.cwd())
     if not sys.flags.safe_path:
         del sys.path[0]
     gc.disable()
@@ -251,19 +265,28 @@ def _main(kind):
     gc.freeze()
     gc.enable()
 
-    (flag, program, *arguments), environment, working_folder = _serve()
+    arguments, environment, working_folder = _serve()
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(working_folder)
-    tempfile.tempdir, sys.argv = None, [flag, *arguments]
-    np.random.seed()  # noqa: NPY002 (or every fork would draw the same numbers)
+    tempfile.tempdir = None
+    np.random.seed()  # or every fork would draw the same numbers
     if kind == "pytorch":
         sys.modules["torch"].default_generator.seed()
-    if flag == "-m":
-        sys.path.insert(0, working_folder)
-        runpy.run_module(program, run_name="__main__", alter_sys=True)
-    else:
-        exec(program, {"__name__": "__main__"})
+    _run_as_python(arguments)
+
+
+def _run_as_python(arguments):
+    match arguments:
+        case ["-c", code, *rest]:
+            sys.argv = ["-c", *rest]
+            exec(code, {"__name__": "__main__"})
+        case ["-m", module, *rest]:
+            sys.argv, sys.path[:0] = ["-m", *rest], [str(Path.cwd())]
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        case [script, *_]:
+            sys.argv, sys.path[:0] = arguments, [str(Path(script).parent)]
+            runpy.run_path(script, run_name="__main__")
 
 
 if __name__ == "__main__":
