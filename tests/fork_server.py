@@ -40,22 +40,24 @@ SHORT_ROUNDS = (
 )
 """No test judges a time, so none needs the long turns that steady one, or minds the tests that run beside it."""
 
-_READ_EARLY = re.compile(r"(LD|LC|XDG|OMP|MKL|OPENBLAS|TVM|TORCH|HF|OPENCL|OCL)_.*|PYTHON.*|LANG|HOME")
+_READ_EARLY = re.compile(r"(LD|LC|XDG|OMP|MKL|OPENBLAS|TVM|TORCH|HF|OPENCL|OCL|WGPU)_.*|PYTHON.*|LANG|HOME")
 _WORKERS_PYTHON = [sys.executable, "-P", "-X", "utf8"]
 _PRELOADED = {
     "engines": """
         accelc.cli accelc.api.compile accelc.api.load accelc.runtime.runners.ort accelc.runtime.runners.openvino
-        accelc.engines.tvm.frontend.pipeline accelc.engines.tvm.cpu.linker accelc.engines.tvm.gpu.rig onnx.reference
+        accelc.runtime.runners.tvm accelc.runtime.runners.tvm_gpu accelc.runtime.launchers.webgpu
+        accelc.engines.tvm.frontend.pipeline accelc.engines.tvm.cpu.linker accelc.engines.tvm.gpu.rig
+        onnx.reference onnxscript.optimizer
     """,
     "pytorch": """
-        accelc.sources.pytorch.adapter torch._dynamo torch.onnx._internal.exporter._compat onnxscript.optimizer
+        accelc.sources.pytorch.adapter accelc.training.frameworks.pytorch torch._dynamo torch.export._trace
+        torch.onnx._internal.exporter._compat onnxscript.optimizer
     """,
 }
 
 folder = None
 """Holds the servers' sockets. Without one, every process is a new one."""
 _start_anew, _locate = worker.start_process, source.locate
-_library_path = None
 _thread = threading.local()
 _starting = threading.Lock()
 _servers = []
@@ -103,14 +105,7 @@ def run(command):
         )
 
 
-def can_fork():
-    """Stub drivers give each test a library path of its own, which would be a server for each."""
-    return folder is not None and os.environ.get("LD_LIBRARY_PATH") == _library_path
-
-
 def _divert_workers():
-    global _library_path
-    _library_path = os.environ.get("LD_LIBRARY_PATH")
     worker.start_process, source.locate, source.Worker = _start_worker, _locate_and_remember, _worker_for_origin
 
 
@@ -137,7 +132,7 @@ def _worker_for_origin(timeout):
 
 def _start_worker(command, environment, log):
     kind = vars(_thread).pop("kind", "engines")
-    if not (can_fork() and kind and command[0] == sys.executable):
+    if not (folder and kind and command[0] == sys.executable):
         return _start_anew(command, environment, log)
     if command[: len(_WORKERS_PYTHON)] == _WORKERS_PYTHON:
         arguments = command[len(_WORKERS_PYTHON) :]
@@ -179,7 +174,19 @@ class _Fork:
             raise RuntimeError(f"The fork server has ended:\n{Path(folder, 'log').read_text()}") from error
 
 
+def _through_links(library_path):
+    """The loader reads its path once. Each test has its stub drivers in another folder, so servers get links."""
+    for number, entry in enumerate(library_path.split(":")):
+        if Path(entry).name.startswith("stub-"):
+            (new := Path(folder, f"link-{threading.get_native_id()}")).symlink_to(entry)
+            yield str(new.replace(Path(folder, f"libraries-{number}")))
+        else:
+            yield entry
+
+
 def _connect(kind, python, environment):
+    if "LD_LIBRARY_PATH" in environment:
+        environment = {**environment, "LD_LIBRARY_PATH": ":".join(_through_links(environment["LD_LIBRARY_PATH"]))}
     early = sorted(item for item in environment.items() if _READ_EARLY.fullmatch(item[0]))
     setting = repr((kind, python, early, os.sched_getaffinity(0)))
     address = f"{folder}/{hashlib.sha256(setting.encode()).hexdigest()[:16]}"

@@ -61,7 +61,7 @@ def assert_dense(outputs, x, seed=0):
 
 
 def cli(*arguments, env=None, **options):
-    if fork_server.can_fork() and not (env or options):
+    if fork_server.folder and not (env or options):
         return fork_server.run([*ACCELC, *map(str, arguments)])
     return subprocess.run(
         [*ACCELC, *map(str, arguments)],
