@@ -1,8 +1,9 @@
-"""Whole models at full size on accelc's own GPU kernels, against their frameworks."""
+"""Whole models on accelc's own GPU kernels, against their frameworks. `pytest --target` has deeper ones."""
 
 import copy
 from contextlib import closing
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 import onnx_ir as ir
@@ -26,8 +27,25 @@ from generative_models import compiled, decoder, greedy
 from workshops import software_gpu
 
 
-def exported(model):
-    with closing(open_source(model, None, SourceOptions())) as source:
+def shortened(name):
+    """A built-in model and its inputs, with each kind of block but fewer repeats, which a software GPU is slow at."""
+    torch.manual_seed(0)
+    model, inputs = getattr(import_module(f"accelc_models.{name}"), name)()
+    if name == "distilbert":
+        del model.distilbert.transformer.layer[2:]
+    elif name == "vit":
+        del model.vit.layers[2:]
+    elif name == "resnet18":
+        model.layer1, model.layer2, model.layer3 = model.layer1[0], model.layer2[0], model.layer3[0].downsample
+    elif name == "mobilenet":  # the first and the last stages, which still end on 7 by 7 pixels
+        joint = nn.Conv2d(24, 96, 1, stride=2)
+        model.features = nn.Sequential(*model.features[:4], joint, *model.features[14:16], *model.features[17:])
+        inputs = (torch.randn(1, 3, 112, 112),)
+    return model.eval(), inputs
+
+
+def exported(model, inputs=None):
+    with closing(open_source(model, inputs, SourceOptions())) as source:
         (export,) = source.exports
     return export
 
@@ -46,7 +64,7 @@ def beside_its_test_on_windows(model):
 @pytest.mark.parametrize("model", ["resnet18", *map(beside_its_test_on_windows, ("mobilenet", "distilbert")), "vit"])
 def test_a_built_in_model_matches_pytorch_in_fp32_and_in_fp16(workshop, model):
     software_gpu(workshop.provider)  # before the download
-    export, bound = exported(model), bound_for("fp16", None)
+    export, bound = exported(*shortened(model)), bound_for("fp16", None)
     in_fp16 = reduce(export, "fp16", bound, None, workshop.folder, 600)
     assert in_fp16.narrowing.narrow_layers > len(in_fp16.narrowing.float_layers)
     for graph, tolerance in ((export.graph, DEFAULT_TOLERANCE), (in_fp16.graph, bound.tolerance)):
@@ -98,7 +116,7 @@ def test_a_decoder_generates_on_direct3d(on_windows, tmp_path):
 @pytest.mark.parametrize("model", ["mobilenet", "distilbert"])
 def test_a_model_that_wines_directml_refuses_runs_on_direct3d(on_windows, model):
     """A prepared variant opens only if it gives PyTorch's results on its samples."""
-    accelc.compile(model, target="dml", engine="tvm", out="out")
+    accelc.compile(*shortened(model), target="dml", engine="tvm", out="out")
     assert on_windows("-c", RUN_ON_WINDOWS) == ["tvm", "d3d12"]
 
 
