@@ -12,6 +12,15 @@ from toolkit import cli
 
 pytestmark = pytest.mark.usefixtures("own_home")
 
+WITHOUT_WAITING = """
+from accelc.cli import main
+from accelc.measure import peak, rounds
+rounds._PAUSE_SECONDS = rounds._LONGEST_WAIT_SECONDS = peak._SECONDS_FOR_EACH = 0
+rounds._TURN_SECONDS, peak._SQUARES, peak._STREAMED = 0.005, (64,), 256
+main()
+"""
+"""For the commands that time. Wine's own processes make the machine look busy for good."""
+
 
 def variants_of(done):
     assert done.returncode == 0, done.stderr
@@ -46,7 +55,7 @@ def test_a_model_that_the_driver_refuses_gets_the_cause_and_keeps_its_other_vari
 @pytest.mark.xdist_group("on_windows")
 def test_on_windows_doctor_tune_run_and_bench_work_on_an_artifact(on_windows):
     def command(*arguments):
-        return on_windows("-m", "accelc", *arguments, "--json")
+        return on_windows("-c", WITHOUT_WAITING, *arguments, "--json")
 
     checkup = command("doctor")
     assert [target["name"] for target in checkup["targets"] if target["available"]] == ["cpu", "dml"]
@@ -74,7 +83,8 @@ def test_on_windows_an_onnx_file_is_compiled_packed_and_run_among_spaces_and_acc
     monkeypatch.chdir("mes modèles à moi")
     CONVOLUTIONAL.save("réseau un.onnx")
     np.savez("in.npz", **CONVOLUTIONAL.feeds())
-    (variant,) = command("compile", "réseau un.onnx", "-t", "cpu", "--budget", "0", "-o", "déjà vu")["variants"]
+    compiling = "compile", "réseau un.onnx", "-t", "cpu", "--budget", "0", "-o", "déjà vu", "--json"
+    (variant,) = on_windows("-c", WITHOUT_WAITING, *compiling)["variants"]
     assert (variant["status"], variant["engine"]) == ("tuned", "ort")
     command("pack", "déjà vu", "-o", "prêt à partir.zip")
     command("run", "prêt à partir.zip", "--inputs", "in.npz", "-o", "out.npz")
