@@ -159,6 +159,18 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """So do the modules that a test is the first to import."""
+    modules = len(sys.modules)
+    try:
+        return (yield)
+    finally:
+        if len(sys.modules) > modules + 100:
+            gc.collect()
+            gc.freeze()
+
+
 def pytest_xdist_auto_num_workers(config):
-    """A user's own device is tested by one process at a time."""
-    return 0 if config.getoption("--target", None) else min(4, os.cpu_count() or 1)
+    """A user's own device is tested by one process at a time. Otherwise one more works while another waits."""
+    return 0 if config.getoption("--target", None) else min(4, (os.cpu_count() or 1) + 1)
