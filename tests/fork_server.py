@@ -75,6 +75,7 @@ def serving():
             _divert_workers()
             yield
         for server in _servers:
+            server.kill()  # a child of some test's own fork may still hold the pipe
             server.wait()
     folder = None
 
