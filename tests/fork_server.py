@@ -51,7 +51,7 @@ _PRELOADED = {
     """,
     "pytorch": """
         accelc.sources.pytorch.adapter accelc.training.frameworks.pytorch torch._dynamo torch.export._trace
-        torch.onnx._internal.exporter._compat onnxscript.optimizer
+        torch.onnx._internal.exporter._compat onnxscript.optimizer onnxscript.function_libs.torch_lib.ops
     """,
 }
 

@@ -303,3 +303,11 @@ def test_no_code_in_a_checkpoint_runs_without_trust(opened, script):
     with pytest.raises(InputError, match="--trust"):
         opened(script, weights=Path("checkpoint.pt"))
     assert not Path("ran").exists()
+
+
+def test_the_quick_list_of_translations_is_onnx_scripts_own():
+    from torch.onnx._internal.exporter._registration import onnxscript_apis
+
+    from accelc.sources.pytorch.exporter import _stock_translations
+
+    assert [*map(vars, _stock_translations())] == [*map(vars, onnxscript_apis.get_torchlib_ops())]

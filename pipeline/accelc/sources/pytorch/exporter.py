@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import onnx_ir as ir
 import torch
+from onnxscript.function_libs.torch_lib.registration import default_registry
 
 from accelc.graph.canonical import OPSET, name_ends
 from accelc.graph.edits import MODULE, SOURCE_OPERATOR
@@ -98,7 +100,7 @@ def _export(
 def _program(
     flat: _Positional, tensors: tuple[torch.Tensor, ...], dynamic_shapes: Any
 ) -> tuple[ir.Model, torch.export.ExportedProgram]:
-    with own_decompositions(), own_translations_first(), _without_misnamed_guards():
+    with own_decompositions(), own_translations_first(), _without_misnamed_guards(), _listing_quickly():
         program = torch.onnx.export(
             flat, tensors, dynamic_shapes=dynamic_shapes,
             opset_version=OPSET, dynamo=True, optimize=False, verbose=False, custom_translation_table=TABLE,
@@ -121,6 +123,30 @@ def _without_misnamed_guards() -> Iterator[None]:
         yield
     finally:
         unlift._convert_guards_code_to_fn = stock
+
+
+@contextmanager
+def _listing_quickly() -> Iterator[None]:
+    """For each export, ONNX Script would parse the source of its hundreds of translations, to learn their domains."""
+    onnxscript: Any = import_module("torch.onnx._internal.exporter._registration").onnxscript_apis
+    stock, onnxscript.get_torchlib_ops = onnxscript.get_torchlib_ops, _stock_translations
+    try:
+        yield
+    finally:
+        onnxscript.get_torchlib_ops = stock
+
+
+def _stock_translations() -> list[SimpleNamespace]:
+    import_module("onnxscript.function_libs.torch_lib.ops")  # which registers them
+    return [
+        SimpleNamespace(
+            qualified_name=name, function=function, domain=function.opset.domain, name=function.name,
+            is_complex=is_complex,
+        )
+        for name, found in default_registry.items() if not name.startswith("internal::")
+        for is_complex, functions in ((False, found.overloads), (True, found.complex))
+        for function in functions
+    ]  # fmt: skip
 
 
 def _note_origins(model: ir.Model, program: torch.export.ExportedProgram) -> None:
