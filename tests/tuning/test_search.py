@@ -217,6 +217,13 @@ def test_an_engine_whose_default_is_wrong_gets_its_remedy(export):
     assert tune(export, {"fault": "wrong"}, rivals=[rival], budget=0).settings == {"fault": "none"}
 
 
+def test_so_does_one_that_the_logs_call_right(export):
+    rival = space("other", FAST | {"fault": "wrong"}, remedy=Tweak({"fault": "none"}))
+    tune(export, SLOW, rivals=[replace(rival, remedy=None)])
+    forge("other", status="ok", speedup=9.0, interval=[9.0, 9.0])
+    assert tune(export, SLOW, rivals=[rival]).settings == FAST | {"fault": "none"}
+
+
 RIVALS = [space("best", FAST), space("middling", {"delay": 0.015})]
 
 

@@ -76,18 +76,27 @@ def test_rows_that_cannot_be_balanced_come_out_as_in_numpy(workshop):
 
 def test_a_processor_without_spare_adders_multiplies_in_the_ordinary_way(workshop, adders):
     x, w = workshop.floats(40, DEPTH), workshop.floats(DEPTH, COLUMNS)
-    x[:, 1:] = w[0, 0] = 0  # only an ordinary product ignores the other weights exactly
     with_adders = product_of(workshop, x, w)[0].run({"x": x})["y"]
     adders(False)
     without = product_of(workshop, x, w)[0].run({"x": x})["y"]
-    np.testing.assert_allclose(without, x @ w, rtol=1e-6)
-    assert with_adders[:, 0].any()
+    np.testing.assert_allclose(without, x @ w, atol=1e-4)
+    assert (with_adders != without).mean() > 0.5
 
 
-@pytest.mark.parametrize("kind", ["banded", "infinite"])
+@pytest.mark.parametrize("outliers", [1, 4])
+def test_results_that_ignore_a_row_s_outliers_keep_their_accuracy(workshop, outliers):
+    x, w = workshop.floats(120, DEPTH), workshop.floats(DEPTH, COLUMNS)
+    x[:, :outliers], w[:outliers, :100] = np.geomspace(1, 1e12, 120)[:, None], 0
+    runner, is_paired = product_of(workshop, x, w)
+    expected = (x @ w)[:, :100]
+    assert is_paired
+    np.testing.assert_allclose(runner.run({"x": x})["y"][:, :100], expected, atol=3e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("kind", ["pruned", "infinite"])
 def test_weights_that_pairs_would_blur_keep_the_ordinary_product(workshop, kind):
     w = workshop.floats(DEPTH, COLUMNS)
-    w[..., 0] = np.arange(DEPTH) < 9 if kind == "banded" else np.inf
+    w[..., 0] = np.arange(DEPTH) > 20 if kind == "pruned" else np.inf
     assert not product_of(workshop, workshop.floats(40, DEPTH), w)[1]
 
 

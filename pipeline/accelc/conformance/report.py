@@ -91,7 +91,8 @@ def as_json(report: Report) -> str:
 
 def summary(report: Report) -> str:
     """In Markdown."""
-    machine = f"{report.system} on {report.architecture}, {report.cpu}, {report.cores} cores, Python {report.python}"
+    cores = f"{report.cores} core{'s' * (report.cores > 1)}"
+    machine = f"{report.system} on {report.architecture}, {report.cpu}, {cores}, Python {report.python}"
     parts = [f"## accelc {markdown_text(report.accelc_version)}: doctor --full", f"{markdown_text(machine)}."]
     parts.append(f"{report.verdict} It took {report.seconds} s, on {markdown_text(report.date)}.")
     if report.system.startswith(WINE):

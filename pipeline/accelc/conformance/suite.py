@@ -21,7 +21,7 @@ from accelc.engines.base import Route, engine_name
 from accelc.graph.store import Graph, save_graph
 from accelc.measure.rounds import rounded
 from accelc.runtime.compare import DEFAULT_TOLERANCE, check
-from accelc.runtime.devices import cpu_name, usable_cores, wine_version
+from accelc.runtime.devices import cpu_name, package_version, usable_cores, wine_version
 from accelc.runtime.errors import AccelcError, CheckError, is_disk_full, message_of
 from accelc.runtime.tensors import Sample
 from accelc.support import progress
@@ -39,6 +39,7 @@ _STEP_SECONDS = 120.0
 """So that one hung driver cannot take all of the time."""
 _TIMED_SECONDS = 1.0
 _MOST_AT_ONCE = 4
+_TVM = "apache-tvm"
 
 
 def run_suite(targets: Sequence[str] = ()) -> Report:
@@ -94,7 +95,8 @@ def _absences(found: Survey, tried: list[Route], is_named: bool) -> list[Absence
 
 def _route_results(route: Route, results: dict[str, Result]) -> RouteResults:
     device, name = route.device, engine_name(*route.key)
-    return RouteResults(route.target, name, device.name, device.software, device.driver, device.versions, results)
+    versions = device.versions | ({_TVM: package_version(_TVM)} if route.engine == "tvm" else {})
+    return RouteResults(route.target, name, device.name, device.software, device.driver, versions, results)
 
 
 def _attempt(name: str, action: Callable[[Rig], Result | None], route: Route, until: float) -> Result:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from accelc import __version__
 from accelc.engines.base import Candidate
 from accelc.measure.rounds import Rounds, speedup
-from accelc.measure.trials import Trial, failure, outcome_of
+from accelc.measure.trials import Trial, WrongResultError, failure, outcome_of
 from accelc.precision.accuracy import PRECISIONS
 from accelc.runtime.errors import AccelcError, AccelcWarning
 from accelc.runtime.manifest import Difference, Measurements, Outcome, Ratio
@@ -64,8 +64,9 @@ class FinalComparison:
         tried: list[Candidate] = []
         while waiting := [result for result in self._soundest() if result.candidate not in tried]:
             chosen = [result for group in _by_precision(waiting) for result in self._chosen(group)]
+            known = len(self._search.results)
             results = {trial: result for result in chosen if (trial := self._start(result.candidate))}
-            if sum(map(self._shows_a_flaw, results)):
+            if sum(map(self._shows_a_flaw, results)) or len(self._search.results) > known:
                 continue
             tried += [result.candidate for result in chosen]
             if results and (decision := self._compare(results, tuple(tried))):
@@ -99,11 +100,14 @@ class FinalComparison:
         found = self._differences[repr(candidate)] = trial.differences(self._stress)
         if not found or candidate.precision != "fp32":
             return False
-        space = search.space_of(candidate)
-        mended = space.remedy.applied_to(candidate) if space.remedy else candidate
-        if all(mended != result.candidate for result in search.results):
-            search.attempt(space, mended, always=True)
+        self._try_remedy(candidate)
         return True
+
+    def _try_remedy(self, candidate: Candidate) -> None:
+        space = self._search.space_of(candidate)
+        mended = space.remedy.applied_to(candidate) if space.remedy else candidate
+        if all(mended != result.candidate for result in self._search.results):
+            self._search.attempt(space, mended, always=True)
 
     def _chosen(self, ranking: list[Result]) -> list[Result]:
         """The default if it may win, each engine's best unless it has surely lost, and a close runner-up."""
@@ -137,6 +141,8 @@ class FinalComparison:
             except AccelcError as error:
                 self._trials[key] = None
                 self.failures.append(failure(candidate.engine, candidate.provider, space.label(candidate), error))
+                if isinstance(error, WrongResultError):  # the logs may come from other samples
+                    self._try_remedy(candidate)
         return self._trials[key]
 
     def _passed_over(self, candidate: Candidate) -> Outcome:

@@ -180,8 +180,8 @@ class Bf16:
 class Pairs:
     """Has a product of floats take most of its terms in pairs, as `frontend.pairs` explains.
 
-    Its operator gains a last tensor. That holds what undoes each of the two sets of factors, and then, for each column,
-    the sum of the products of its own pairs.
+    Its operator gains a last tensor. That holds what undoes each of the two sets of factors; for each column, the sum
+    of the products of its own pairs; and the most weights that are next to zero in any column.
     """
 
     RUN: ClassVar[int] = 16

@@ -106,7 +106,7 @@ def _lay_out(
             table += [(NOWHERE, size) for size in reversed(entry.sizes)]
             calls.append(Call(entry.symbol, number(entry.tasks), len(table)))
             table += places
-        layers.append(Layer(tuple(str(node.outputs[0].name) for node in launch.nodes), len(calls)))
+        layers.append(Layer(launch.results, len(calls)))
     if len(calls) > _MOST_PHASES:
         raise EngineError(f"The graph needs {len(calls)} kernel calls, and the tvm engine can make {_MOST_PHASES}.")
     return CpuProgram(

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 ORIGIN = "origin"
 """The key in a node's `meta` for the model's own operator, if the node is a step of its spelling."""
+RESULT = "result"
+"""And that for the name of that operator's result."""
 _NOTABLE_SHARE, _NOTABLE_EFFORT = 0.02, 4e6
 """Generic kernels that take less than this share of a network, or about a tenth of a millisecond, get no notice."""
 
@@ -39,6 +41,11 @@ class Launch:
     @property
     def op_type(self) -> str:
         return origin_of(self.nodes[0])
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """Those of the model's own nodes, by which a profile finds its layers."""
+        return tuple(dict.fromkeys(map(result_of, self.nodes)))
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,10 @@ def name_of(node: ir.Node) -> str:
 
 def origin_of(node: ir.Node) -> str:
     return str(node.meta.get(ORIGIN, name_of(node)))
+
+
+def result_of(node: ir.Node) -> str:
+    return str(node.meta.get(RESULT, node.outputs[0].name))
 
 
 def refusal(op_type: str, cause: object = None) -> EngineError:

@@ -22,8 +22,10 @@ from .views import View
 _FEWEST_ROWS, _SHORTEST_SIDE, _FEWEST_WEIGHTS = 32, 64, 2**14
 """With fewer, the product waits for its weights, its epilogue or the balancing, and not for the multipliers."""
 _NEGLIGIBLE = 1e-30
-_SMALL_WEIGHT, _MOST_SMALL = 1 / 32, 1 / 3
-"""A column with more small weights, as in a bank of filters, may owe its accuracy to ignoring most of a row."""
+_NEXT_TO_ZERO = 2.0**-10
+"""Of the usual size of a weight."""
+_SHARE_OF_ZEROS = 1 / 16
+"""With more in a column, as after pruning or in a bank of filters, few rows would be fit for pairs."""
 
 
 def pair_products(network: LoweredNetwork) -> None:
@@ -58,9 +60,8 @@ def _balanced(weights: View) -> tuple[Pairs, View] | None:
     of_terms = np.einsum("kn,n->k", sizes, _inverse(sizes.mean(axis=0))) / matrix.shape[1]
     sizes *= _inverse(of_terms)[:, None]
     of_columns = sizes.mean(axis=0)
-    live_terms, is_live = np.count_nonzero(of_terms > _NEGLIGIBLE), of_columns > _NEGLIGIBLE
-    large = np.count_nonzero(sizes > _SMALL_WEIGHT * of_columns, axis=0)
-    if not is_live.any() or large[is_live].min() < (1 - _MOST_SMALL) * live_terms:
+    zeros = np.count_nonzero(of_terms > _NEGLIGIBLE) - np.count_nonzero(sizes > _NEXT_TO_ZERO * of_columns, axis=0)
+    if (most_zeros := zeros.max(initial=0, where=of_columns > _NEGLIGIBLE)) > _SHARE_OF_ZEROS * len(matrix):
         return None
     # With mixed signs, the products within a row cancel even if it is all positive, and the sums stay small.
     signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(matrix))
@@ -68,7 +69,7 @@ def _balanced(weights: View) -> tuple[Pairs, View] | None:
     np.multiply(matrix, pairs.term_factors[:, None], out=sizes)
     runs = np.multiply(sizes, pairs.column_factors, out=sizes).reshape(-1, Pairs.RUN, matrix.shape[1])
     own = sum(np.einsum("rn,rn->n", runs[:, first], runs[:, first + 1], dtype=float) for first in Pairs.FIRSTS)
-    table = [signs * _restoring(of_terms), _restoring(of_columns), own]
+    table = [signs * _restoring(of_terms), _restoring(of_columns), own, [most_zeros]]
     return pairs, View.of(np.concatenate(table, dtype=np.float32))
 
 

@@ -154,7 +154,8 @@ def _lower_node(planner: Planner, node: ir.Node, opset: int) -> None:
     rules = RULES | (sequences.SERIAL_RULES if planner.traits.serial else sequences.PARALLEL_RULES)
     try:
         if name_of(node) not in rules:
-            raise NoTemplateError("it has no template for this operator")
+            form = "this form of it" if name_of(node) in SPELLINGS else "this operator"
+            raise NoTemplateError(f"it has no template for {form}")
         rules[name_of(node)](planner, node)
     except NoTemplateError as reason:
         planner.network.fallbacks[node] = str(reason)

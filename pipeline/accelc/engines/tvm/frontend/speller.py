@@ -16,7 +16,7 @@ from accelc.graph.writer import Writer
 from accelc.runtime.tensors import Array
 
 from ..sizes import Dim, is_open
-from .network import ORIGIN, has_graphs, name_of, origin_of, refusing
+from .network import ORIGIN, RESULT, has_graphs, name_of, origin_of, refusing, result_of
 from .open_shapes import OpenShapes
 from .values import as_value, content_of, known_shape, open_content, set_shape
 
@@ -210,7 +210,7 @@ class _Steps(Writer):
         self, op_type: str, inputs: Sequence[Input], attributes: Mapping[str, Any], count: int
     ) -> Sequence[ir.Value]:
         added = ir.node(op_type, [], attributes, num_outputs=count, metadata_props=dict(self.node.metadata_props))
-        added.meta[ORIGIN] = origin_of(self.node)
+        added.meta[ORIGIN], added.meta[RESULT] = origin_of(self.node), result_of(self.node)
         graph_of(self.node).insert_before(self.node, added)
         set_inputs(added, [as_value(x) if isinstance(x, np.ndarray) and x.dtype.hasobject else x for x in inputs])
         return self.walk.settle(added)

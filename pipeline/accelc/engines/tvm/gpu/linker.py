@@ -135,7 +135,7 @@ def _lay_out(
         guards=tuple(StoredGuard(homes[c.stray.block][1], c.op_type, number(c.size)) for c in network.checks),
         kernels={phase.kernel.name: StoredKernel(phase.kernel.threads, phase.kernel.writable) for phase in phases},
         launches=tuple(launches),
-        layers=tuple(tuple(str(node.outputs[0].name) for node in launch.nodes) for launch in network.launches),
+        layers=tuple(launch.results for launch in network.launches),
         uses_half=any(tensor.dtype == "float16" for phase in phases for tensor in phase.tensors),
         formulas=number.formulas(network.conditions.items()),  # last, when it has all that are needed
     )

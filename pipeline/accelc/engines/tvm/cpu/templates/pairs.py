@@ -24,6 +24,8 @@ from .reductions import across_lanes
 
 _SUMS_OF_SQUARES = 1e-30, 1e30
 """Those of the rows that can be balanced."""
+_MATTERS = 2.0**-6
+"""The size from which a term of a balanced row does."""
 _EXCESS, _SCALE, _USES_PAIRS = range(3)
 """What follows a balanced row: the sum of its own pairs' products, what it was divided by, and one or zero."""
 
@@ -58,7 +60,7 @@ class PairsTemplate(ProductTemplate):
     """With one column part, each task balances its own rows. With more, a phase before balances them all.
 
     A tile is multiplied in the ordinary way on a processor without spare adders, and if one of its rows cannot be
-    balanced, so that infinities come out as they should.
+    balanced: one with an infinity, or with a few terms that dwarf the rest.
     """
 
     @property
@@ -133,11 +135,16 @@ class PairsTemplate(ProductTemplate):
         is_fit = tirx.And(tirx.And(square > low, square < high), integer(SPARE_ADDERS) > 0)
         scale = code.held(tirx.Select(is_fit, tirx.sqrt(square * (1 / op.depth.size)), splat(1.0)))
         inverse, end = code.held(1.0 / scale), target + op.depth.size
+        mattering = code.variable(splat(0.0, lanes))
         for term, _ in code.vectors(op.depth.size, lanes):
-            code.store(target + term, (target + term).load(lanes) * inverse)
+            code.store(target + term, terms := code.held((target + term).load(lanes) * inverse))
+            code.assign(mattering, tirx.Select(tirx.abs(terms) > _MATTERS, mattering.load() + 1.0, mattering.load()))
+        # A result that could ignore all of a row's large terms would still get their rounding errors.
+        most_zeros = (table + (op.depth.size + 2 * op.columns)).load()
+        is_spread = across_lanes(code, mattering.load(), operator.add) > most_zeros * 2.0
         code.store(end + _EXCESS, tirx.Select(is_fit, product * inverse * inverse, splat(0.0)))
         code.store(end + _SCALE, scale)
-        code.store(end + _USES_PAIRS, tirx.Select(is_fit, splat(1.0), splat(0.0)))
+        code.store(end + _USES_PAIRS, tirx.Select(tirx.And(is_fit, is_spread), splat(1.0), splat(0.0)))
 
     def _restore(
         self, code: Code, sums: Pointer, rows: Pointer, row: Expr, panel: Expr, tile: Tile, uses_pairs: Expr
