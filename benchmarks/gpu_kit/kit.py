@@ -118,7 +118,7 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, thing):
         if isinstance(thing, ir.Node):
-            return _Node, (thing.op_type, thing.outputs[0].name)
+            return _Node, (thing.op_type, thing.outputs[0].name, dict(thing.meta))
         if isinstance(thing, Recipe) or type(thing).__module__.partition(".")[0] in ("tvm", "tvm_ffi"):
             return type(None), ()
         if isinstance(thing, np.ndarray) and (recipe := self._recipes.get(thing.flat[:_MARK].tobytes())):
@@ -129,8 +129,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _Node:
-    def __init__(self, op_type, result):
-        self.op_type, self.outputs = op_type, [SimpleNamespace(name=result)]
+    def __init__(self, op_type, result, meta):
+        self.op_type, self.outputs, self.meta = op_type, [SimpleNamespace(name=result)], meta
 
 
 def _drawn(recipe, size, shape):
