@@ -3,7 +3,7 @@
 Each model is compiled for so many threads, with default schedules. Every task is timed on one core, in the program's
 order. The pool's dealing and taking are then played out, and each phase pays for a barrier, measured on two threads.
 
-python benchmarks/cores.py resnet mobilenet artifacts/mine/model.onnx [--cores 2 8 16] [--phases]
+python benchmarks/cores.py resnet mobilenet artifacts/mine/model.onnx [--cores 2 8 16] [--batch N] [--phases]
 """
 
 import argparse
@@ -116,11 +116,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="+")
     parser.add_argument("--cores", type=int, nargs="+", default=[2, 8, 16])
+    parser.add_argument("--batch", type=int)
     parser.add_argument("--phases", action="store_true", help="show where threads wait")
     given = parser.parse_args()
     for model in given.models:
         with tempfile.TemporaryDirectory() as scratch:
-            artifact = accelc.compile(model, target="cpu", engine="ort", budget=0, out=Path(scratch, "artifact"))
+            artifact = accelc.compile(
+                model, target="cpu", engine="ort", budget=0, batch=given.batch, out=Path(scratch, "a")
+            )
             feeds = read_samples(artifact.path / artifact.manifest.exports[0].samples)[0].inputs
             print(report(model, artifact.path / "model.onnx", feeds, given.cores, given.phases), flush=True)
 

@@ -34,6 +34,8 @@ _SMALLEST_SHARE = 0.003
 _SMALLEST_GAIN, _SMALLEST_BUSY_GAIN = 0.015, 0.1
 _WORTHWHILE_GAIN, _SHARE_OF_PATIENCE, _LEAST_PATIENCE = 0.005, 0.2, 8.0
 """A search ends when it has gained less of the network's time than this, in this share of its own or these seconds."""
+_GAIN_BEYOND_LOGS = 0.02
+"""Takes that gain's place in a short search, if the logs already know every kernel."""
 _CHALLENGERS = 3
 _ROUNDS, _FURTHER_ROUNDS = 12, 40
 _TURN_SECONDS, _LONGEST_TIMING_SECONDS = 1e-3, 0.5
@@ -201,12 +203,15 @@ def search(
     stopwatch = _Stopwatch(rig.shares_the_processor, is_quiet=not (rig.shares_the_processor and Watch().was_busy()))
     overhead, last_gain, to_beat = _USUAL_COMPARISON_SECONDS, time.monotonic(), math.inf
     patience = max(_LEAST_PATIENCE, _SHARE_OF_PATIENCE * (deadline - last_gain))
+    total = sum(task.seconds for task in tasks)
+    is_known = all(task.leader for task in unfinished if task.seconds >= _SMALLEST_SHARE * total)
+    worthwhile = max(_WORTHWHILE_GAIN, is_known * _GAIN_BEYOND_LOGS * _LEAST_PATIENCE / patience)
     while True:
         total = sum(task.seconds for task in tasks)
         start = time.monotonic()
         is_guess = any(not task.leader or task.doubtful for task in unfinished)
         if is_guess or total < to_beat:
-            last_gain, to_beat = start, math.inf if is_guess else (1 - _WORTHWHILE_GAIN) * total
+            last_gain, to_beat = start, math.inf if is_guess else (1 - worthwhile) * total
         stopwatch.deadline = deadline - (_build_seconds(network, tasks) if machines == 1 else 0)
         for_each_call = (stopwatch.deadline - start - overhead) / _CALLS_IN_A_COMPARISON
         unfinished = [t for t in unfinished if t.seconds >= _SMALLEST_SHARE * total and t.call_seconds < for_each_call]
