@@ -193,6 +193,11 @@ def _as_words(sums: Expr) -> Expr:
     return tirx.reinterpret(typed("float32", lanes_of(sums)), sums)
 
 
+def odd_pitch(floats: Dim) -> Dim:
+    """Room for a row, in an odd number of lines, so that rows use all of the cache's sets."""
+    return round_up(floats, 2 * LINE) + LINE
+
+
 def pack_panels(matrices: Recipe, width: int) -> Recipe:
     """From the axes (matrix, depth, column) to (matrix, panel, depth, column), filling the last panel with zeros."""
     count, depth, _ = matrices.shape

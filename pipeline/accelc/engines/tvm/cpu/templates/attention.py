@@ -15,7 +15,7 @@ from ...tir import Expr, divide, least, offset_in, splat
 from .. import LINE
 from ..code import Code, CpuTemplate, Phase, Pointer, Routine
 from ..epilogue import EpilogueRow
-from ..tiles import Tile
+from ..tiles import Tile, odd_pitch
 from .reductions import RowCopy
 
 _ROWS = 6
@@ -88,7 +88,7 @@ class AttentionTemplate(CpuTemplate[Attention]):
         queries = code.at(code.tensor(first) + offset_in(op.batch, head))
         keys = self._packed_keys(code, code.at(code.tensor(first + 1) + offset_in(op.keys.batch, head)), scoring)
         values = self._packed_values(code, code.at(code.tensor(first + 2) + offset_in(op.values.batch, head)), weighing)
-        panels, pitch = ceil_div(op.length, scoring.width), round_up(op.length, 2 * LINE) + LINE
+        panels, pitch = ceil_div(op.length, scoring.width), odd_pitch(op.length)
         scores, weights = code.reserve(panels * height * scoring.width), code.reserve(height * pitch)
         scales, sums = code.reserve(height), code.reserve(_ROWS * weighing.width)
         for block in code.loop(*code.part(part, parts, blocks)):

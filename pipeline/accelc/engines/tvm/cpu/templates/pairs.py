@@ -12,13 +12,13 @@ from accelc.runtime.kernels.recipes import Recipe
 
 from ...ops import MatrixProduct, Pairs
 from ...search import Schedule
-from ...shapes import Axes, round_up
+from ...shapes import Axes, divisors
 from ...sizes import SPARE_ADDERS
 from ...tir import Expr, Variable, least, offset_in, offset_of, splat
-from .. import LINE, Processor
+from .. import Processor
 from ..code import Code, Phase, Pointer, Routine, integer
 from ..epilogue import EpilogueRow
-from ..tiles import Split, Tile, Upcoming, best_tiles
+from ..tiles import Split, Tile, Upcoming, best_tiles, odd_pitch
 from .product import ProductTemplate
 from .reductions import across_lanes
 
@@ -65,8 +65,7 @@ class PairsTemplate(ProductTemplate):
 
     @property
     def _pitch(self) -> int:
-        """An odd number of lines, to use all of the cache's sets."""
-        return int(round_up(self.op.depth.size, 2 * LINE) + LINE)
+        return int(odd_pitch(self.op.depth.size))
 
     def pack(self, weights: Recipe, schedule: Schedule) -> Recipe:
         pairs = self.op.arithmetic
@@ -174,11 +173,7 @@ class PairsTemplate(ProductTemplate):
         return super()._around(shape, by_rows) | {"prefetch": False}
 
     def _depths(self) -> list[int]:
-        return [
-            depth
-            for depth in range(2 * Pairs.RUN, self.op.depth.size + 1, Pairs.RUN)
-            if self.op.depth.size % depth == 0
-        ]
+        return [runs * Pairs.RUN for runs in divisors(self.op.depth.size // Pairs.RUN) if runs > 1]
 
 
 def product_template(op: MatrixProduct, cpu: Processor) -> ProductTemplate:

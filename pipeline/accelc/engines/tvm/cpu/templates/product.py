@@ -11,14 +11,14 @@ from accelc.runtime.kernels.recipes import Recipe
 
 from ...ops import Bytes, MatrixProduct
 from ...search import Schedule
-from ...shapes import Axes, ceil_div, round_up
+from ...shapes import Axes, ceil_div
 from ...sizes import THREADS, Dim, is_open, larger, smaller, usual
 from ...tir import Expr, divide, least, offset_in, splat
 from .. import LINE
 from ..amx import AmxTile, amx_tiles
 from ..code import Code, CpuTemplate, Phase, Pointer, Routine, choose, integer
 from ..epilogue import EpilogueRow, load
-from ..tiles import Split, Tile, Upcoming, best_tiles, even_parts, nearby_parts, pack_panels
+from ..tiles import Split, Tile, Upcoming, best_tiles, even_parts, nearby_parts, odd_pitch, pack_panels
 from .packing import Packing
 
 _ANY_ROWS = 5040
@@ -148,8 +148,7 @@ class ProductTemplate(CpuTemplate[MatrixProduct]):
             tile = AmxTile(tile.rows, tile.vectors, tile.lanes, row_stride=op.rows.strides[-1])
         walk, blocks = self._blocks(schedule, tile)
         split = Split.of(schedule, *self._counts(tile), op.batch.size, self.cpu.threads)
-        # An odd number of lines, to use all of the cache's sets.
-        pitch = round_up(walk.size, 2 * LINE) + LINE if op.prologue else 0
+        pitch = odd_pitch(walk.size) if op.prologue else 0
         band, share = code.reserve(split.most_tiles * tile.rows * pitch), self._share(code, schedule, split, tile)
         left = code.at(left + offset_in(op.batch, share.batch))
         with tile.set_up(code, walk):
