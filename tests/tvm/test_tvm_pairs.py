@@ -46,7 +46,7 @@ def test_layers_match_numpy(workshop, seed, pick):
     feeds, cpu = {"x": workshop.floats(*x)}, replace(workshop.devices[seed % 3], spare_adders=True)
     network, _ = workshop.wander(workshop.graph(body, feeds, {"w": workshop.floats(*w)}), feeds, cpu, pick(0, 1, 3))
     (key,) = (launch.op.key for launch in network.launches if launch.weights)
-    assert key.endswith(" arithmetic=pairs)")
+    assert key.endswith(" arithmetic=adders)")
 
 
 def test_errors_stay_as_small_as_each_result_s_own_terms_whatever_the_scales(workshop):

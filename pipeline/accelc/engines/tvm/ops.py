@@ -192,7 +192,7 @@ class Pairs:
     """Together they bring the weights to a size of about one."""
 
     def __str__(self) -> str:
-        return "pairs"
+        return "adders"  # "pairs" is how keys name a way of multiplying bytes
 
 
 Arithmetic = Bytes | Bf16 | Pairs | None
